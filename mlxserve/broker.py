@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import secrets
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Literal
 
 from mlxserve.checkpoint import Checkpoint
@@ -114,18 +114,10 @@ class Broker:
         in_use = {*self.engine.loaded, *(reply.model for reply in self.replies.values())}
         return await self._registry.builder(name, in_use)
 
-    async def submit(self, request: ChatRequest, id_prefix: str, client: str = "") -> Reply:
-        if len(self.replies) + self._preparing >= self.settings.max_queue:
-            message = (
-                f"{self.settings.max_queue} requests are running or waiting (--max-queue). Try again shortly."
-            )
-            raise RequestError(message, code="queue_full", status=429)
-        self._preparing += 1
-        try:
+    async def submit(self, request: ChatRequest, id_prefix: str, client: str) -> Reply:
+        with self._place_in_queue():
             builder = await self.builder(request.model)
             job, prompt = await asyncio.to_thread(builder.build, id_prefix + secrets.token_hex(12), request)
-        finally:
-            self._preparing -= 1
         self._check_open()
         if not self.replies:
             self._idle.clear()
@@ -134,16 +126,10 @@ class Broker:
         self._send(Admit(job))
         return reply
 
-    async def preload(self, name: str | None) -> str:
-        reply = await self.submit(ChatRequest(raw_prompt=(0,), model=name, max_tokens=0), "load-")
-        while not isinstance(last := (await reply.take(None))[-1], Finished):
-            if isinstance(last, Failed):
-                raise last.error
-        return reply.model
-
     async def count_tokens(self, request: ChatRequest) -> int:
-        builder = await self.builder(request.model)
-        return await asyncio.to_thread(builder.count_tokens, request)
+        with self._place_in_queue():
+            builder = await self.builder(request.model)
+            return await asyncio.to_thread(builder.count_tokens, request)
 
     def cancel(self, reply_id: str) -> None:
         if reply_id in self.replies:
@@ -180,6 +166,17 @@ class Broker:
             self._pass_on(reply_id, Failed(self._unavailable()))
         self.settled.set()
         self.dead.set()
+
+    @contextlib.contextmanager
+    def _place_in_queue(self) -> Iterator[None]:
+        if len(self.replies) + self._preparing >= (most := self.settings.max_queue):
+            message = f"{most} requests are running or waiting (--max-queue). Try again shortly."
+            raise RequestError(message, code="queue_full", status=429)
+        self._preparing += 1
+        try:
+            yield
+        finally:
+            self._preparing -= 1
 
     def _stalled(self) -> None:
         self.die(EngineFailure("The engine has stalled."))

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import huggingface_hub.constants
 from huggingface_hub.errors import HfHubHTTPError, HFValidationError, LocalEntryNotFoundError
+from huggingface_hub.utils.tqdm import disable_progress_bars
 
 from mlxserve.errors import MlxserveError, first_line
 from mlxserve.host import format_bytes
@@ -103,7 +104,8 @@ def obtain(model: str, *, with_code: bool = False) -> Checkpoint:
         return local
     patterns = [*_MODEL_FILES, "*.py"] if with_code else _MODEL_FILES
     try:
-        files = huggingface_hub.snapshot_download(model, allow_patterns=patterns, dry_run=True)
+        with disable_progress_bars():
+            files = huggingface_hub.snapshot_download(model, allow_patterns=patterns, dry_run=True)
         if not any(Path(file.filename).match(_WEIGHTS) for file in files):
             raise MlxserveError(f"{model} has no {_WEIGHTS} files, so MLX cannot load it.")
         size = sum(file.file_size or 0 for file in files if file.will_download)

@@ -6,13 +6,12 @@ import json
 import logging
 import signal
 import threading
-from collections.abc import Callable, Coroutine, Iterator
-
-import uvicorn
+from collections.abc import Callable, Coroutine
 
 from mlxserve import host
 from mlxserve.api.app import create_app
 from mlxserve.api.listening import listen, url_of
+from mlxserve.api.transport import HttpServer
 from mlxserve.broker import Broker
 from mlxserve.errors import EngineFailure, MlxserveError, first_line
 from mlxserve.registry import Registry
@@ -27,22 +26,10 @@ _SAVE_SECONDS = 30.0
 _EXAMPLE = {"messages": [{"role": "user", "content": "What is 17 * 23? Be brief."}]}
 
 
-class _HttpServer(uvicorn.Server):
-    def __init__(self, config: uvicorn.Config) -> None:
-        super().__init__(config)
-        self.closing = asyncio.Event()
-
-    @contextlib.contextmanager
-    def capture_signals(self) -> Iterator[None]:
-        yield  # the daemon handles them
-
-    async def main_loop(self) -> None:
-        await self.closing.wait()  # uvicorn's own wakes ten times a second
-
-
 class Daemon:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
+        host.raise_file_limit()
         self._listeners = listen(settings)
         self.url = url_of(*self._listeners[0].getsockname()[:2])
         host.load_fast_blas()
@@ -71,12 +58,7 @@ class Daemon:
         log.info("Listening on %s", self.url)
         if self._settings.no_vision:
             log.info("--no-vision: vision weights are never loaded.")
-        app = create_app(self.broker, self._settings)
-        server = _HttpServer(
-            uvicorn.Config(
-                app, log_config=None, access_log=False, lifespan="off", timeout_graceful_shutdown=2
-            )
-        )
+        server = HttpServer(create_app(self.broker, self._settings))
         self.worker.start()
         threading.Thread(target=self._open_default_model, name="download", daemon=True).start()
         serving = asyncio.create_task(server.serve(self._listeners))

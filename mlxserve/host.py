@@ -1,15 +1,19 @@
 """The machine that we run on: its files, its memory and its BLAS."""
 
+import contextlib
 import ctypes
 import importlib.util
 import os
 import platform
+import resource
 import sys
 from pathlib import Path
 from typing import Literal
 
 import platformdirs
 import psutil
+
+_MOST_FILES = 10_240  # macOS refuses more, even where its hard limit is "unlimited"
 
 
 def is_macos() -> bool:
@@ -40,6 +44,15 @@ def total_memory() -> int:
         return min(physical, int(Path("/sys/fs/cgroup/memory.max").read_text()))
     except (OSError, ValueError):
         return physical
+
+
+def raise_file_limit() -> None:
+    """macOS starts a process with 256, and idle connections could take them all."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = _MOST_FILES if hard == resource.RLIM_INFINITY else min(hard, _MOST_FILES)
+    if 0 <= soft < wanted:
+        with contextlib.suppress(ValueError, OSError):  # the system has a lower limit of its own
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
 
 
 def decode_text(raw: bytes) -> str:

@@ -115,6 +115,8 @@ class ChatRequest:
     """Text or tokens to continue as they are, in place of `messages`."""
     model: str | None = None
     max_tokens: int | None = None
+    max_tokens_name: str = "max_tokens"
+    """What the client's API calls it."""
     sampling: Sampling = Sampling()
     thinking: ThinkingOptions = ThinkingOptions()
     tool_use: ToolUse = ToolUse()

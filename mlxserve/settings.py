@@ -1,57 +1,27 @@
 """Every setting, once. The flags, the variables and the config file's keys are made from this class."""
 
-import json
-import re
 from pathlib import Path
-from typing import Annotated, Any, Literal, cast, get_origin
+from typing import Literal, cast, get_origin
 
-from pydantic import (
-    AfterValidator,
-    BaseModel,
-    BeforeValidator,
-    ByteSize,
-    ConfigDict,
-    Field,
-    SecretStr,
-    field_validator,
-    model_validator,
-)
+from pydantic import BaseModel, ByteSize, ConfigDict, Field, SecretStr, field_validator, model_validator
 
 from mlxserve.host import is_apple_silicon, state_folder
-from mlxserve.request import MAX_COUNT, Json, Sampling
+from mlxserve.request import Json, Sampling
+from mlxserve.values import (
+    Bits,
+    Count,
+    Duration,
+    Location,
+    Penalty,
+    PositiveCount,
+    Probability,
+    RepetitionPenalty,
+    Size,
+    Temperature,
+    Variables,
+)
 
-
-def _seconds(value: Any) -> Any:
-    if not isinstance(value, str):
-        return value
-    if not (parts := re.fullmatch(r"\s*(\d+\.?\d*)\s*([smh]?)\s*", value)):
-        raise ValueError("Input should be a duration such as 90s, 15m or 2h")
-    return float(parts[1]) * {"": 1, "s": 1, "m": 60, "h": 3600}[parts[2]]
-
-
-def _not_a_boolean(value: Any) -> Any:
-    if isinstance(value, bool):
-        raise ValueError("Input should be a number")
-    return value
-
-
-def _located(path: Path) -> Path:
-    try:
-        return path.expanduser().absolute()
-    except RuntimeError:
-        raise ValueError("There is no such user; a path in your home starts with ~/") from None
-
-
-Integer = Annotated[int, BeforeValidator(_not_a_boolean)]
-Number = Annotated[float, BeforeValidator(_not_a_boolean)]
-Count = Annotated[Integer, Field(ge=0, le=MAX_COUNT)]
-PositiveCount = Annotated[Integer, Field(ge=1, le=MAX_COUNT)]
-Size = Annotated[ByteSize, Field(ge=0), BeforeValidator(_not_a_boolean)]
-Duration = Annotated[Number, Field(ge=0, le=MAX_COUNT), BeforeValidator(_seconds)]
-Location = Annotated[Path, AfterValidator(_located)]
-Variables = Annotated[
-    Json, BeforeValidator(lambda value: json.loads(value) if isinstance(value, str) else value)
-]
+_FOR_THE_MODELS_OWN = "In place of the model's default."
 
 
 def _default_model() -> str:
@@ -92,17 +62,13 @@ class Settings(BaseModel):
     )
 
     max_tokens: PositiveCount | None = Field(None, description="The limit for requests that give none.")
-    temperature: Number | None = Field(None, ge=0, le=100, description="In place of the model's default.")
-    top_p: Number | None = Field(None, ge=0, le=1, description="In place of the model's default.")
-    top_k: Count | None = Field(None, description="In place of the model's default.")
-    min_p: Number | None = Field(None, ge=0, le=1, description="In place of the model's default.")
-    repetition_penalty: Number | None = Field(
-        None, ge=0.01, le=100, description="In place of the model's default."
-    )
-    presence_penalty: Number | None = Field(None, ge=-2, le=2, description="In place of the model's default.")
-    frequency_penalty: Number | None = Field(
-        None, ge=-2, le=2, description="In place of the model's default."
-    )
+    temperature: Temperature | None = Field(None, description=_FOR_THE_MODELS_OWN)
+    top_p: Probability | None = Field(None, description=_FOR_THE_MODELS_OWN)
+    top_k: Count | None = Field(None, description=_FOR_THE_MODELS_OWN)
+    min_p: Probability | None = Field(None, description=_FOR_THE_MODELS_OWN)
+    repetition_penalty: RepetitionPenalty | None = Field(None, description=_FOR_THE_MODELS_OWN)
+    presence_penalty: Penalty | None = Field(None, description=_FOR_THE_MODELS_OWN)
+    frequency_penalty: Penalty | None = Field(None, description=_FOR_THE_MODELS_OWN)
 
     chat_template: Location | None = Field(
         None, description="A Jinja file to use in place of the model's template."
@@ -123,9 +89,7 @@ class Settings(BaseModel):
     draft_model: str | None = Field(
         None, min_length=1, description="A small model to draft with. It selects model."
     )
-    kv_bits: (
-        Annotated[Literal[4, 8], BeforeValidator(lambda bits: {"4": 4, "8": 8}.get(str(bits), bits))] | None
-    ) = Field(None, description="Quantise the attention cache to 4 or 8 bits.")
+    kv_bits: Bits | None = Field(None, description="Quantise the attention cache to 4 or 8 bits.")
     stream_experts: bool = Field(False, description="Read routed experts from disk as they are needed.")
     expert_cache_size: Size = Field(cast(ByteSize, "0"), description="Memory for much-used experts.")
     wired_memory: bool = Field(

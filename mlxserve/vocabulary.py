@@ -50,7 +50,7 @@ class Vocabulary:
         """Control tokens spelled in `text` stay text."""
         if self._plain is None:
             return list(self.tokenizer.encode(text, add_special_tokens=False, split_special_tokens=True))
-        return list(self._plain.encode(text).ids)
+        return list(self._plain.encode_batch_fast([text])[0].ids)  # unlike `encode`, it frees the GIL
 
     def encode_within(self, text: str, *, controls: bool = True) -> list[int]:
         """Encode a fragment, without the space that SentencePiece puts at the start of a text."""

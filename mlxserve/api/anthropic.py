@@ -10,16 +10,16 @@ from pydantic import BeforeValidator, Field
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 
-from mlxserve.api.body import Body, read_body, validate
+from mlxserve.api.body import Body, Items, at_most, read_body, validate
 from mlxserve.api.content import Part, as_parts, flatten, newest_user
 from mlxserve.api.fields import SamplingFields, Stops, ThinkingFields
 from mlxserve.api.refusals import anthropic_error
 from mlxserve.api.respond import ReplyResponse, Translator, named_event, report
-from mlxserve.api.tools import Function, answer_schema, drop_hosted, tool_call, tool_use
+from mlxserve.api.tools import Function, ToolObjects, answer_schema, log_hosted, tool_call, tool_use
 from mlxserve.errors import InvalidThinkingBudget
 from mlxserve.events import AnswerDelta, CallDelta, Event, Failed, Finished, ReasoningDelta, Started
-from mlxserve.request import ChatRequest, Json, Message, Tool, ToolCall
-from mlxserve.settings import Integer
+from mlxserve.request import MAX_MESSAGES, ChatRequest, Json, Message, Tool, ToolCall
+from mlxserve.values import Integer
 
 # An agent's first system line changes with each request, and would spoil every cache hit.
 _BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:.*\n*")
@@ -58,7 +58,7 @@ class _Block(Part):
         return self.thinking
 
 
-_Blocks = Annotated[list[_Block], BeforeValidator(as_parts)]
+_Blocks = Annotated[Items[_Block], BeforeValidator(as_parts)]
 
 
 class _Result(Body):
@@ -96,8 +96,8 @@ class _OutputConfig(Body):
 class _Prompt(SamplingFields, ThinkingFields):
     model: str | None = None
     system: _Blocks = Field(default_factory=list)
-    messages: list[_Message] = Field(min_length=1)
-    tools: list[Json] = Field(default_factory=list)
+    messages: Annotated[Items[_Message], at_most(MAX_MESSAGES)] = Field(min_length=1)
+    tools: ToolObjects = Field(default_factory=list)
     tool_choice: Json = Field(default_factory=lambda: {"type": "auto"})
     output_config: _OutputConfig = _OutputConfig()
     output_format: Json = Field(default_factory=dict)
@@ -133,13 +133,12 @@ class _Prompt(SamplingFields, ThinkingFields):
         return {"type": "auto"} if self.tool_choice.get("name", "") in dropped else self.tool_choice
 
     def _tools(self) -> list[Tool]:
-        tools = []
-        for index, entry in enumerate(self.tools):
-            if _is_function(entry):
-                tools.append(validate(entry, Function, f"tools[{index}]").tool())
-            else:
-                drop_hosted(str(entry["type"]))
-        return tools
+        log_hosted(entry["type"] for entry in self.tools if not _is_function(entry))
+        return [
+            validate(entry, Function, f"tools[{index}]").tool()
+            for index, entry in enumerate(self.tools)
+            if _is_function(entry)
+        ]
 
 
 def _is_function(tool: Json) -> bool:
@@ -153,7 +152,15 @@ class _Messages(_Prompt):
 
 
 async def messages(http: Request) -> Response:
-    body = await read_body(http, _Messages)
+    return await read_body(http, _Messages, _reply)
+
+
+async def count_tokens(http: Request) -> Response:
+    request = await read_body(http, _Prompt, _Prompt.request)
+    return JSONResponse({"input_tokens": await http.app.state.broker.count_tokens(request)})
+
+
+def _reply(body: _Messages) -> Response:
     request = replace(body.request(), max_tokens=body.max_tokens, stop=tuple(body.stop_sequences))
     ceiling = request.thinking.ceiling
     if request.thinking.enabled and ceiling is not None and body.max_tokens and ceiling >= body.max_tokens:
@@ -162,12 +169,7 @@ async def messages(http: Request) -> Response:
             "thinking.budget_tokens",
         )
     translator = _MessagesTranslator(hides_thinking=getattr(body.thinking, "display", None) == "omitted")
-    return ReplyResponse(http.app.state.broker, request, translator, stream=body.stream)
-
-
-async def count_tokens(http: Request) -> Response:
-    request = (await read_body(http, _Prompt)).request()
-    return JSONResponse({"input_tokens": await http.app.state.broker.count_tokens(request)})
+    return ReplyResponse(request, translator, stream=body.stream)
 
 
 class _MessagesTranslator(Translator):

@@ -1,20 +1,18 @@
 """From the bytes of a request to a checked model, or a 400 that names the field."""
 
 import asyncio
-import json
-import re
-from typing import Any, TypeVar
+from collections.abc import Callable
+from typing import Annotated, Any, TypeVar
 
-import pydantic_core
-from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 from starlette.requests import Request
 
+from mlxserve.api.parsing import parse_json
 from mlxserve.errors import RequestError
 
 MAX_BODY_BYTES = 64 * 2**20
-MAX_VALUES = 500_000
 UPLOAD_SECONDS = 120
-_LONGEST_BODY_ON_THE_LOOP = 2**18
+_LONGEST_BODY_ON_THE_LOOP = 2**14
 
 
 class Body(BaseModel):
@@ -25,17 +23,39 @@ class Body(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _drop_nulls(cls, data: Any) -> Any:
-        return (
-            {key: value for key, value in data.items() if value is not None}
-            if isinstance(data, dict)
-            else data
-        )
+        if not isinstance(data, dict):
+            return data
+        return {key: value for key, value in data.items() if value is not None}
 
 
 B = TypeVar("B", bound=Body)
+T = TypeVar("T")
+Items = Annotated[list[T], Field(fail_fast=True)]
+"""A list that stops at its first bad item: an error for each could take gigabytes."""
 
 
-async def read_body(request: Request, shape: type[B]) -> B:
+def at_most(limit: int) -> BeforeValidator:
+    """For a list. Unlike `max_length`, it refuses before any item is checked."""
+
+    def check(items: Any) -> Any:
+        if isinstance(items, list) and len(items) > limit:
+            raise ValueError(f"There are {len(items)}; the limit is {limit}")
+        return items
+
+    return BeforeValidator(check)
+
+
+async def read_body(request: Request, shape: type[B], translate: Callable[[B], T]) -> T:
+    """All work that grows with the body belongs in `translate`, which a large one does off the loop."""
+    raw = await _receive(request)
+
+    def work() -> T:
+        return translate(validate(parse_json(raw), shape))
+
+    return await asyncio.to_thread(work) if len(raw) > _LONGEST_BODY_ON_THE_LOOP else work()
+
+
+async def _receive(request: Request) -> bytes:
     declared = request.headers.get("content-length", "")
     _check_size(int(declared) if declared.isdecimal() else 0)
     raw = bytearray()
@@ -46,9 +66,7 @@ async def read_body(request: Request, shape: type[B]) -> B:
                 _check_size(len(raw))
     except TimeoutError:
         raise RequestError(f"The body took over {UPLOAD_SECONDS} seconds to arrive.", status=408) from None
-    if len(raw) > _LONGEST_BODY_ON_THE_LOOP:
-        return await asyncio.to_thread(lambda: validate(_counted(parse_json(bytes(raw))), shape))
-    return validate(parse_json(bytes(raw)), shape)
+    return bytes(raw)
 
 
 def _check_size(size: int) -> None:
@@ -56,39 +74,6 @@ def _check_size(size: int) -> None:
         raise RequestError(
             f"The body is over {MAX_BODY_BYTES >> 20} MB.", code="request_too_large", status=413
         )
-
-
-def _counted(data: Any) -> Any:
-    """Each value costs far more as a checked model, or as an error, than it did as text."""
-    count, unseen = 0, [data]
-    while unseen:
-        value = unseen.pop()
-        if isinstance(value, dict | list):
-            if (count := count + len(value)) > MAX_VALUES:
-                raise RequestError(f"The body has too many JSON values; the limit is {MAX_VALUES}.")
-            unseen += value.values() if isinstance(value, dict) else value
-    return data
-
-
-def parse_json(raw: bytes) -> Any:
-    try:
-        return _finite(pydantic_core.from_json(raw, allow_inf_nan=False), raw)
-    except ValueError as error:
-        try:
-            # JavaScript apps that cut a string inside an emoji send a lone surrogate. It becomes U+FFFD.
-            text = json.dumps(json.loads(raw), ensure_ascii=False, allow_nan=False)
-            mended = text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
-            return pydantic_core.from_json(mended, allow_inf_nan=False)
-        except (ValueError, RecursionError):
-            cause = "it nests more than 200 levels deep" if "recursion" in str(error) else error
-            raise RequestError(f"The body is not valid JSON: {cause}.", code="invalid_json") from None
-
-
-def _finite(value: Any, raw: bytes) -> Any:
-    """A number such as 1e999 parses to infinity, which could not be written back as JSON."""
-    if re.search(rb"[eE]\+?\d{3}|\d{309}", raw):
-        json.dumps(value, allow_nan=False)
-    return value
 
 
 def validate(data: Any, shape: type[B], within: str = "") -> B:

@@ -1,14 +1,14 @@
 """Messages as OpenAI's chat API and Ollama's both spell them."""
 
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import AliasChoices, Field
 
-from mlxserve.api.body import Body
+from mlxserve.api.body import Body, Items, at_most
 from mlxserve.api.content import ROLES, Content, Part, flatten, newest_user, reasoning_in
 from mlxserve.api.tools import CallEntry
-from mlxserve.request import Message
+from mlxserve.request import MAX_MESSAGES, Message
 
 
 class ChatMessage(Body):
@@ -18,17 +18,20 @@ class ChatMessage(Body):
     reasoning_content: str | None = None
     reasoning: str | None = None
     thinking: str | None = None
-    tool_calls: list[CallEntry] = Field(default_factory=list)
+    tool_calls: Annotated[Items[CallEntry], at_most(MAX_MESSAGES)] = Field(default_factory=list)
     tool_call_id: str | None = None
     name: str | None = Field(None, validation_alias=AliasChoices("tool_name", "name"))
 
     def message(self, param: str, newest: bool) -> Message:
-        content = flatten([*self.content, *(Part(type="image") for _ in self.images)], param, newest=newest)
+        content = flatten(self.content + [Part(type="image")] * len(self.images), param, newest=newest)
         if self.role != "assistant":
             return Message(ROLES[self.role], content, tool_call_id=self.tool_call_id, name=self.name)
         echoes = [self.reasoning_content, self.reasoning, self.thinking, reasoning_in(self.content)]
         reasoning = max((echo for echo in echoes if echo is not None), key=bool, default=None)
         return Message("assistant", content, reasoning, tuple(entry.call() for entry in self.tool_calls))
+
+
+ChatMessages = Annotated[Items[ChatMessage], at_most(MAX_MESSAGES)]
 
 
 def to_messages(given: Sequence[ChatMessage]) -> tuple[Message, ...]:

@@ -5,7 +5,7 @@ from typing import Annotated
 
 from pydantic import BeforeValidator
 
-from mlxserve.api.body import Body
+from mlxserve.api.body import Body, Items
 from mlxserve.errors import RequestError
 from mlxserve.request import Role
 
@@ -42,7 +42,7 @@ def _typed(part: object) -> object:
     return {"text": part} if isinstance(part, str) else part
 
 
-Content = Annotated[list[Part], BeforeValidator(as_parts)]
+Content = Annotated[Items[Part], BeforeValidator(as_parts)]
 
 
 def flatten(parts: Sequence[Part], param: str, *, newest: bool = False) -> str:

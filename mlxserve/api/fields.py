@@ -4,10 +4,10 @@ from typing import Annotated, Any
 
 from pydantic import AliasChoices, BeforeValidator, Field
 
-from mlxserve.api.body import Body
+from mlxserve.api.body import Body, at_most
 from mlxserve.errors import InvalidThinkingBudget, RequestError
 from mlxserve.request import EFFORTS, MAX_COUNT, Json, Sampling, ThinkingOptions
-from mlxserve.settings import Integer, Number
+from mlxserve.values import Integer, Number, Penalty, Probability, RepetitionPenalty, Temperature
 
 MAX_TOP_LOGPROBS = 20
 MAX_STOPS = 256
@@ -28,27 +28,26 @@ _THINKING_TYPES = {"enabled": True, "adaptive": True, "auto": None, "disabled": 
 TokenLimit = Annotated[
     Annotated[Integer, Field(ge=1)] | None, BeforeValidator(lambda limit: None if limit == -1 else limit)
 ]
-_Repetition = Annotated[
-    Annotated[Number, Field(ge=0.01, le=100)] | None, BeforeValidator(lambda penalty: penalty or None)
-]
+_Repetition = Annotated[RepetitionPenalty | None, BeforeValidator(lambda penalty: penalty or None)]
+_Biases = Annotated[dict[int, Annotated[Number, Field(ge=-100, le=100)]], Field(fail_fast=True)]
 Stops = Annotated[
     list[Annotated[str, Field(max_length=MAX_STOP_LENGTH)]],
-    Field(max_length=MAX_STOPS),
+    at_most(MAX_STOPS),
     BeforeValidator(lambda stop: [stop] if isinstance(stop, str) else stop),
 ]
 
 
 class SamplingFields(Body):
-    temperature: Number | None = Field(None, ge=0, le=100)
-    top_p: Number | None = Field(None, ge=0, le=1)
+    temperature: Temperature | None = None
+    top_p: Probability | None = None
     top_k: Integer | None = Field(None, ge=-1)
-    min_p: Number | None = Field(None, ge=0, le=1)
+    min_p: Probability | None = None
     repetition_penalty: _Repetition = Field(
         None, validation_alias=AliasChoices("repetition_penalty", "repeat_penalty")
     )
-    presence_penalty: Number | None = Field(None, ge=-2, le=2)
-    frequency_penalty: Number | None = Field(None, ge=-2, le=2)
-    logit_bias: dict[int, Annotated[Number, Field(ge=-100, le=100)]] | None = None
+    presence_penalty: Penalty | None = None
+    frequency_penalty: Penalty | None = None
+    logit_bias: _Biases | None = None
     seed: Integer | None = None
 
     def sampling(self) -> Sampling:

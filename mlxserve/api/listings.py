@@ -58,7 +58,7 @@ async def ollama_running(http: Request) -> Response:
 
 
 async def ollama_show(http: Request) -> Response:
-    builder = await http.app.state.broker.builder((await read_body(http, _Show)).model)
+    builder = await http.app.state.broker.builder(await read_body(http, _Show, lambda body: body.model))
     checkpoint = builder.model.checkpoint
     entry = _ollama_entry(checkpoint)
     family, context = entry["details"]["family"], checkpoint.context_length

@@ -8,18 +8,22 @@ from typing import Any, Literal
 
 from pydantic import Field, model_validator
 from starlette.requests import Request
-from starlette.responses import JSONResponse, Response
+from starlette.responses import Response
 
 from mlxserve.api.body import read_body, unsupported
-from mlxserve.api.chat_messages import ChatMessage, to_messages
+from mlxserve.api.chat_messages import ChatMessages, to_messages
 from mlxserve.api.fields import MAX_TOP_LOGPROBS, SamplingFields, Stops, ThinkingFields
 from mlxserve.api.refusals import ollama_error
 from mlxserve.api.respond import ReplyResponse, Translator, logprob_entries, report, to_json
-from mlxserve.api.tools import ANY_OBJECT, ToolEntry, function_tools, tool_use
+from mlxserve.api.tools import ANY_OBJECT, ToolEntries, function_tools, tool_use
 from mlxserve.errors import RequestError
 from mlxserve.events import AnswerDelta, CallDelta, Event, Failed, Finished, ReasoningDelta, TokenLogprob
 from mlxserve.request import EFFORTS, ChatRequest, Json, Message, ToolCall
-from mlxserve.settings import Integer
+from mlxserve.values import Integer
+
+_OPTIONS = {"num_predict", "stop", "repeat_penalty"}.union(
+    SamplingFields.model_fields, ThinkingFields.model_fields
+)
 
 
 class _Generation(SamplingFields, ThinkingFields):
@@ -38,16 +42,9 @@ class _Generation(SamplingFields, ThinkingFields):
     def _lift_options(cls, data: Any) -> Any:
         if not isinstance(data, dict) or not isinstance(options := data.get("options"), dict):
             return data
-        known = {
-            *SamplingFields.model_fields,
-            *ThinkingFields.model_fields,
-            "repeat_penalty",
-            "num_predict",
-            "stop",
-        }
-        return data | {name: value for name, value in options.items() if name in known and value is not None}
+        return data | {name: options[name] for name in _OPTIONS if options.get(name) is not None}
 
-    def respond(self, http: Request, translator: "_OllamaTranslator", **particular: Any) -> Response:
+    def reply(self, translator: "_OllamaTranslator", **particular: Any) -> Response:
         level = self.think if isinstance(self.think, str) else None
         if level not in (None, "none", *EFFORTS):
             raise RequestError(f"think must be true, false or one of {', '.join(EFFORTS)}.", param="think")
@@ -57,6 +54,7 @@ class _Generation(SamplingFields, ThinkingFields):
         request = ChatRequest(
             model=self.model,
             max_tokens=self.num_predict if self.num_predict >= 0 else None,
+            max_tokens_name="num_predict",
             sampling=self.sampling(),
             thinking=switched.thinking_options(level),
             stop=tuple(self.stop),
@@ -65,12 +63,12 @@ class _Generation(SamplingFields, ThinkingFields):
             template_kwargs=self.template_kwargs(),
             **particular,
         )
-        return ReplyResponse(http.app.state.broker, request, translator, stream=self.stream)
+        return ReplyResponse(request, translator, stream=self.stream)
 
 
 class _Chat(_Generation):
-    messages: list[ChatMessage] = Field(default_factory=list)
-    tools: list[ToolEntry] = Field(default_factory=list)
+    messages: ChatMessages = Field(default_factory=list)
+    tools: ToolEntries = Field(default_factory=list)
 
 
 class _Generate(_Generation):
@@ -84,36 +82,45 @@ class _Generate(_Generation):
 
 
 async def chat(http: Request) -> Response:
-    body = await read_body(http, _Chat)
-    if not body.messages:
-        return await _only_load(http, body, _ChatTranslator())
-    tools = tool_use(function_tools(body.tools), "auto")
-    return body.respond(http, _ChatTranslator(), messages=to_messages(body.messages), tool_use=tools)
+    return await read_body(http, _Chat, _chat_reply)
 
 
 async def generate(http: Request) -> Response:
-    body = await read_body(http, _Generate)
+    return await read_body(http, _Generate, _generated_reply)
+
+
+def _chat_reply(body: _Chat) -> Response:
+    if not body.messages:
+        return _only_load(body, _ChatTranslator())
+    tools = tool_use(function_tools(body.tools), "auto")
+    return body.reply(_ChatTranslator(), messages=to_messages(body.messages), tool_use=tools)
+
+
+def _generated_reply(body: _Generate) -> Response:
     for name in ("suffix", "template", "images", "context"):
         if getattr(body, name):
             raise unsupported(name, "Leave it out.")
     if not body.prompt:
-        return await _only_load(http, body, _GenerateTranslator())
+        return _only_load(body, _GenerateTranslator())
     if body.raw:
-        return body.respond(http, _GenerateTranslator(), raw_prompt=body.prompt)
-    messages = (*[Message("system", body.system)] * bool(body.system), Message("user", body.prompt))
-    return body.respond(http, _GenerateTranslator(), messages=messages)
+        return body.reply(_GenerateTranslator(), raw_prompt=body.prompt)
+    system = [Message("system", body.system)] if body.system else []
+    return body.reply(_GenerateTranslator(), messages=(*system, Message("user", body.prompt)))
 
 
-async def _only_load(http: Request, body: _Generation, translator: "_OllamaTranslator") -> Response:
+def _only_load(body: _Generation, translator: "_OllamaTranslator") -> Response:
     """Apps send an empty request to have a model ready."""
-    translator.model = await http.app.state.broker.preload(body.model)
-    return JSONResponse(translator.line(Message("assistant")) | {"done": True, "done_reason": "load"})
+    translator.only_loads = True
+    return ReplyResponse(
+        ChatRequest(raw_prompt=(0,), model=body.model, max_tokens=0), translator, stream=False
+    )
 
 
 class _OllamaTranslator(Translator):
     id_prefix = "ollama-"
     media_type = "application/x-ndjson"
     report_key = "thinking"
+    only_loads = False
 
     def __init__(self) -> None:
         self._started = time.perf_counter_ns()
@@ -154,6 +161,8 @@ class _OllamaTranslator(Translator):
         return self.line(end.message, end.logprobs) | self._ending(end)
 
     def _ending(self, end: Finished) -> Json:
+        if self.only_loads:
+            return {"done": True, "done_reason": "load"}
         return {
             "done": True,
             "done_reason": "length" if end.reason == "length" else "stop",
@@ -172,10 +181,8 @@ class _ChatTranslator(_OllamaTranslator):
     def says(self, message: Message) -> Json:
         said: Json = {"role": "assistant", "content": message.content}
         said |= {"thinking": message.reasoning} if message.reasoning else {}
-        return {
-            "message": said
-            | ({"tool_calls": list(map(_call, message.tool_calls))} if message.tool_calls else {})
-        }
+        said |= {"tool_calls": list(map(_call, message.tool_calls))} if message.tool_calls else {}
+        return {"message": said}
 
 
 class _GenerateTranslator(_OllamaTranslator):

@@ -8,15 +8,15 @@ from pydantic import Field
 from starlette.requests import Request
 from starlette.responses import Response
 
-from mlxserve.api.body import Body, read_body, unsupported
-from mlxserve.api.chat_messages import ChatMessage, to_messages
+from mlxserve.api.body import Body, Items, read_body, unsupported
+from mlxserve.api.chat_messages import ChatMessages, to_messages
 from mlxserve.api.fields import MAX_TOP_LOGPROBS, SamplingFields, Stops, ThinkingFields, TokenLimit
 from mlxserve.api.refusals import openai_error
 from mlxserve.api.respond import ReplyResponse, Translator, logprob_entries, report, to_json
-from mlxserve.api.tools import ToolEntry, answer_schema, function_tools, tool_use
+from mlxserve.api.tools import ToolEntries, answer_schema, function_tools, tool_use
 from mlxserve.events import AnswerDelta, CallDelta, Event, Failed, Finished, ReasoningDelta, TokenLogprob
 from mlxserve.request import ChatRequest, Json, ToolCall
-from mlxserve.settings import Integer
+from mlxserve.values import Integer
 
 
 class _StreamOptions(Body):
@@ -47,20 +47,20 @@ class _Generation(SamplingFields, ThinkingFields):
 
 
 class _Chat(_Generation):
-    messages: list[ChatMessage] = Field(min_length=1)
+    messages: ChatMessages = Field(min_length=1)
     logprobs: bool = False
     top_logprobs: Integer = Field(0, ge=0, le=MAX_TOP_LOGPROBS)
-    tools: list[ToolEntry] = Field(default_factory=list)
+    tools: ToolEntries = Field(default_factory=list)
     parallel_tool_calls: bool = True
     tool_choice: Any = "auto"
     response_format: Json = Field(default_factory=dict)
     reasoning_format: Any = None
     functions: list[Any] = Field(default_factory=list)
-    modalities: list[Literal["text"]] = Field(default_factory=list)
+    modalities: Items[Literal["text"]] = Field(default_factory=list)
 
 
 class _Completion(_Generation):
-    prompt: str | list[Integer] | list[str] | list[list[Integer]]
+    prompt: str | Items[Integer] | Items[str] | Items[Items[Integer]]
     logprobs: Integer | None = Field(None, ge=0, le=MAX_TOP_LOGPROBS)
     echo: bool = False
     suffix: str = ""
@@ -76,7 +76,14 @@ class _Completion(_Generation):
 
 
 async def chat_completions(http: Request) -> Response:
-    body = await read_body(http, _Chat)
+    return await read_body(http, _Chat, _chat_reply)
+
+
+async def completions(http: Request) -> Response:
+    return await read_body(http, _Completion, _text_reply)
+
+
+def _chat_reply(body: _Chat) -> Response:
     if body.functions:
         raise unsupported("functions", "Send them as tools.")
     request = body.request(
@@ -87,17 +94,16 @@ async def chat_completions(http: Request) -> Response:
     )
     translator = _ChatTranslator(body.stream_options.include_usage, request.top_logprobs is not None)
     translator.may_inline = body.reasoning_format != "separate"
-    return ReplyResponse(http.app.state.broker, request, translator, stream=body.stream)
+    return ReplyResponse(request, translator, stream=body.stream)
 
 
-async def completions(http: Request) -> Response:
-    body = await read_body(http, _Completion)
+def _text_reply(body: _Completion) -> Response:
     for name, asked in (("echo", body.echo), ("suffix", body.suffix), ("best_of", body.best_of != 1)):
         if asked:
             raise unsupported(name, "Leave it out.")
     request = body.request(raw_prompt=body.raw_prompt(), top_logprobs=body.logprobs)
     translator = _TextTranslator(body.stream_options.include_usage, body.logprobs is not None)
-    return ReplyResponse(http.app.state.broker, request, translator, stream=body.stream)
+    return ReplyResponse(request, translator, stream=body.stream)
 
 
 class _CompletionTranslator(Translator):

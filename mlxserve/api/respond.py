@@ -70,9 +70,8 @@ class Translator(ABC):
 
 
 class ReplyResponse(Response):
-    def __init__(self, broker: Broker, request: ChatRequest, translator: Translator, *, stream: bool) -> None:
+    def __init__(self, request: ChatRequest, translator: Translator, *, stream: bool) -> None:
         super().__init__()
-        self._broker = broker
         self._request = request
         self._translator = translator
         self._streams = stream
@@ -93,16 +92,12 @@ class ReplyResponse(Response):
                 task.cancel()
 
     async def _serve(self, scope: Scope, receive: Receive, send: Send) -> None:
+        broker: Broker = scope["app"].state.broker
         translator = self._translator
-        translator.reply_id, translator.model = (
-            f"{translator.id_prefix}refused",
-            self._request.model or "default",
-        )
+        translator.reply_id = f"{translator.id_prefix}refused"
+        translator.model = self._request.model or "default"
         try:
-            client = Headers(scope=scope).get("user-agent", "").partition(" ")[0][:60]
-            reply = await self._broker.submit(
-                self._request, translator.id_prefix, client.replace("Mozilla/5.0", "A browser")
-            )
+            reply = await broker.submit(self._request, translator.id_prefix, _client_name(scope))
         except Exception as error:
             if not isinstance(error, MlxserveError):
                 log.exception("Could not prepare a request")
@@ -128,7 +123,7 @@ class ReplyResponse(Response):
                 while not await self._write(events, send):
                     events = await take()
         finally:
-            self._broker.cancel(reply.id)
+            broker.cancel(reply.id)
 
     async def _refuse(self, error: RequestError, scope: Scope, receive: Receive, send: Send) -> None:
         if self._streams and self._translator.streams_refusal(error):
@@ -153,3 +148,8 @@ class ReplyResponse(Response):
 
 def _ends(events: list[Event]) -> bool:
     return bool(events) and isinstance(events[-1], Finished | Failed)
+
+
+def _client_name(scope: Scope) -> str:
+    product = Headers(scope=scope).get("user-agent", "").partition(" ")[0][:60]
+    return product.replace("Mozilla/5.0", "A browser")

@@ -7,28 +7,27 @@ from pydantic import BeforeValidator, Field
 from starlette.requests import Request
 from starlette.responses import Response
 
-from mlxserve.api.body import Body, read_body, unsupported, validate
+from mlxserve.api.body import Body, Items, at_most, read_body, unsupported, validate
 from mlxserve.api.content import ROLES, Content, flatten, newest_user
 from mlxserve.api.fields import SamplingFields, ThinkingFields, TokenLimit
 from mlxserve.api.respond import ReplyResponse
-from mlxserve.api.responses_output import ResponsesTranslator, ToolOrigin
+from mlxserve.api.responses_output import ResponsesTranslator
+from mlxserve.api.responses_tools import ToolOffer, flat_name
 from mlxserve.api.tools import (
-    MAX_TOOLS,
-    Function,
+    ToolObjects,
     answer_schema,
-    check_tool_count,
-    drop_hosted,
+    log_hosted,
     tool_call,
     tool_use,
 )
 from mlxserve.errors import RequestError
-from mlxserve.request import MAX_MESSAGES, ChatRequest, Json, Message, Tool
+from mlxserve.request import MAX_MESSAGES, ChatRequest, Json, Message
 
-_RAW_INPUT = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
-_NAMESPACE_NOTE = 500  # characters of its description, which each of its tools repeats
 _LONGEST_JOINED_THOUGHT = 100_000  # joining copies it
 _CALLS = ("function_call", "custom_tool_call")
 _RESULTS = ("function_call_output", "custom_tool_call_output")
+_TURN_KINDS = ("message", "reasoning", *_CALLS, *_RESULTS)
+_KINDS = (*_TURN_KINDS, "additional_tools", "item_reference")
 
 
 class _Item(Body):
@@ -43,14 +42,6 @@ class _Item(Body):
     output: Content = Field(default_factory=list)
 
 
-class _Tool(Body):
-    type: str = "function"
-    name: str = ""
-    description: str = ""
-    tools: list[Json] = Field(default_factory=list, max_length=MAX_TOOLS)
-    format: Json = Field(default_factory=dict)
-
-
 class _Text(Body):
     format: Json = Field(default_factory=dict)
 
@@ -61,10 +52,10 @@ def _as_items(given: Any) -> Any:
 
 class _Create(SamplingFields, ThinkingFields):
     model: str | None = None
-    input: Annotated[list[Json], BeforeValidator(_as_items)] = Field(min_length=1, max_length=MAX_MESSAGES)
+    input: Annotated[Items[Json], at_most(MAX_MESSAGES), BeforeValidator(_as_items)] = Field(min_length=1)
     instructions: str = ""
     max_output_tokens: TokenLimit = None
-    tools: list[Json] = Field(default_factory=list)
+    tools: ToolObjects = Field(default_factory=list)
     tool_choice: Any = "auto"
     parallel_tool_calls: bool = True
     text: _Text = _Text()
@@ -77,29 +68,33 @@ class _Create(SamplingFields, ThinkingFields):
 
 
 async def create(http: Request) -> Response:
-    body = await read_body(http, _Create)
+    return await read_body(http, _Create, _reply)
+
+
+def _reply(body: _Create) -> Response:
     for name in ("previous_response_id", "conversation", "prompt", "background"):
         if getattr(body, name):
             raise unsupported(name, "This server stores nothing, so send the whole conversation in input.")
     if body.top_logprobs:
         raise unsupported("top_logprobs", "Use /v1/chat/completions for log-probabilities.")
-    offered = _offered_tools(body.tools, "tools")
+    offer = ToolOffer()
+    offer.add(body.tools, "tools")
     for index, entry in enumerate(body.input):
         if entry.get("type") == "additional_tools":
-            offered += _offered_tools(
-                validate(entry, _Tool, f"input[{index}]").tools, f"input[{index}].tools"
-            )
-            check_tool_count(len(offered))
+            offer.add_from(entry, f"input[{index}]")
+    log_hosted([*offer.hosted, *(kind for entry in body.input if (kind := _kind(entry)) not in _KINDS)])
+    system = [Message("system", body.instructions)] if body.instructions else []
     choice = body.tool_choice
     if isinstance(choice, dict) and choice.get("namespace"):
-        choice = {"name": _flat_name(str(choice["namespace"]), str(choice.get("name")))}
+        choice = {"name": flat_name(str(choice["namespace"]), str(choice.get("name")))}
     request = ChatRequest(
-        messages=(*[Message("system", body.instructions)] * bool(body.instructions), *_messages(body.input)),
+        messages=(*system, *_messages(body.input)),
         model=body.model,
         max_tokens=body.max_output_tokens,
+        max_tokens_name="max_output_tokens",
         sampling=body.sampling(),
         thinking=body.thinking_options(),
-        tool_use=tool_use([tool for tool, _ in offered], choice, body.parallel_tool_calls),
+        tool_use=tool_use(offer.tools, choice, body.parallel_tool_calls),
         schema=answer_schema(body.text.format, "text.format"),
         template_kwargs=body.template_kwargs(),
     )
@@ -108,68 +103,31 @@ async def create(http: Request) -> Response:
     translator = ResponsesTranslator(
         echoed={
             "tools": [
-                {"type": "function", "strict": False, **tool.as_function()["function"]} for tool, _ in offered
+                {"type": "function", "strict": False, **tool.as_function()["function"]}
+                for tool in offer.tools
             ],
             "tool_choice": request.tool_use.choice,
             "parallel_tool_calls": body.parallel_tool_calls,
             "max_output_tokens": body.max_output_tokens,
         },
-        origins={tool.name: origin for tool, origin in offered},
+        origins=offer.origins,
         as_summary=bool(body.reasoning.summary),
     )
-    return ReplyResponse(http.app.state.broker, request, translator, stream=body.stream)
+    return ReplyResponse(request, translator, stream=body.stream)
 
 
-def _flat_name(namespace: str, name: str) -> str:
-    return f"{namespace.removesuffix('__')}__{name}" if namespace else name
-
-
-def _offered_tools(entries: list[Json], param: str, namespace: str = "") -> list[tuple[Tool, ToolOrigin]]:
-    """Models know only flat functions, so namespaces become prefixes and raw input one string argument."""
-    offered = []
-    for index, entry in enumerate(entries):
-        where = f"{param}[{index}]"
-        outline = validate(entry, _Tool, where) if entry.get("type") in ("custom", "namespace") else None
-        if outline and outline.type == "namespace":
-            for tool, origin in _offered_tools(outline.tools, f"{where}.tools", outline.name):
-                offered.append(
-                    (
-                        replace(
-                            tool,
-                            description=f"{outline.description[:_NAMESPACE_NOTE]}\n{tool.description}".strip(),
-                        ),
-                        origin,
-                    )
-                )
-        elif outline or entry.get("type") in ("function", None):
-            tool = validate(entry, Function, where).tool()
-            if outline:
-                grammar = outline.format.get("definition")
-                syntax = f"\n\nThe input must follow this grammar:\n{grammar}" if grammar else ""
-                tool = Tool(tool.name, tool.description + syntax, _RAW_INPUT)
-            origin = ToolOrigin(tool.name, namespace, is_custom=bool(outline))
-            offered.append((replace(tool, name=_flat_name(namespace, tool.name)), origin))
-        else:
-            drop_hosted(str(entry["type"]))
-        check_tool_count(len(offered))
-    return offered
+def _kind(entry: Json) -> Any:
+    return entry.get("type") or "message"
 
 
 def _messages(entries: list[Json]) -> list[Message]:
-    kinds = [entry.get("type") or "message" for entry in entries]
-    roles = [
-        entry.get("role", "user") if k == "message" else "tool"
-        for k, entry in zip(kinds, entries, strict=True)
-    ]
-    newest = newest_user(roles)
+    newest = newest_user([e.get("role", "user") if _kind(e) == "message" else "tool" for e in entries])
     messages: list[Message] = []
-    for index, (kind, entry) in enumerate(zip(kinds, entries, strict=True)):
-        param = f"input[{index}]"
+    for index, entry in enumerate(entries):
+        kind, param = _kind(entry), f"input[{index}]"
         if kind == "item_reference" or entry.keys() == {"id"}:
             raise unsupported(param, "Send the item itself.", what="item_reference")
-        if kind not in ("message", "reasoning", *_CALLS, *_RESULTS):
-            if kind != "additional_tools":
-                drop_hosted(str(kind))
+        if kind not in _TURN_KINDS:
             continue
         item = validate(entry, _Item, param)
         if kind in _RESULTS:
@@ -201,6 +159,6 @@ def _add_to_turn(messages: list[Message], kind: str, item: _Item, param: str) ->
         turn = replace(turn, content=flatten(item.content, param))
     else:
         arguments = {"input": item.input} if kind == "custom_tool_call" else item.arguments
-        call = tool_call(item.call_id, _flat_name(item.namespace, item.name), arguments)
+        call = tool_call(item.call_id, flat_name(item.namespace, item.name), arguments)
         turn = replace(turn, tool_calls=(*turn.tool_calls, call))
     messages.append(turn)

@@ -6,18 +6,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from mlxserve.api.respond import Translator, named_event, report
+from mlxserve.api.responses_tools import ToolOrigin
 from mlxserve.errors import PromptTooLong, RequestError
 from mlxserve.events import AnswerDelta, CallDelta, Event, Failed, Finished, ReasoningDelta
 from mlxserve.request import Json, ToolCall
-
-
-@dataclass(frozen=True)
-class ToolOrigin:
-    """How the client declared a tool that the model knows as a plain function."""
-
-    name: str
-    namespace: str = ""
-    is_custom: bool = False
 
 
 @dataclass(frozen=True)
@@ -128,11 +120,8 @@ class ResponsesTranslator(Translator):
     def _add_call(self, call: ToolCall) -> str:
         origin = self._origins.get(call.name, ToolOrigin(call.name))
         if origin.is_custom:
-            kind, field, value = (
-                "custom_tool_call",
-                "input",
-                str(call.arguments_object.get("input", call.arguments)),
-            )
+            kind, field = "custom_tool_call", "input"
+            value = str(call.arguments_object.get("input", call.arguments))
         else:
             kind, field, value = "function_call", "arguments", call.arguments
         item = {"id": self._item_id, "type": kind, "call_id": call.id, "name": origin.name}

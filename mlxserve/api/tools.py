@@ -2,12 +2,12 @@
 
 import json
 import logging
-from collections.abc import Iterable
-from typing import Any, Literal
+from collections.abc import Iterable, Sequence
+from typing import Annotated, Any, Literal
 
 from pydantic import AliasChoices, Field
 
-from mlxserve.api.body import Body, validate
+from mlxserve.api.body import Body, Items, at_most, validate
 from mlxserve.errors import RequestError
 from mlxserve.request import Json, Tool, ToolCall, ToolUse
 
@@ -15,6 +15,8 @@ log = logging.getLogger(__name__)
 
 MAX_TOOLS = 1024
 ANY_OBJECT: Json = {"type": "object"}
+_CHOICE_TYPES = ("auto", "none", "any", "required", "function", "tool", "custom", None)
+_MOST_KINDS_LOGGED = 8
 
 
 class Function(Body):
@@ -33,13 +35,17 @@ class ToolEntry(Body):
     function: Function | None = None
 
 
+ToolEntries = Annotated[Items[ToolEntry], at_most(MAX_TOOLS)]
+ToolObjects = Annotated[Items[Json], at_most(MAX_TOOLS)]
+
+
 class _Allowed(ToolEntry):
     name: str = ""
 
 
 class _AllowedTools(Body):
     mode: Literal["auto", "required"] = "auto"
-    tools: list[_Allowed]
+    tools: Annotated[Items[_Allowed], at_most(MAX_TOOLS)]
 
 
 class _Called(Body):
@@ -61,30 +67,21 @@ def tool_call(call_id: str, name: str, arguments: str | Json) -> ToolCall:
     )
 
 
-def function_tools(entries: Iterable[ToolEntry]) -> list[Tool]:
-    tools = []
+def function_tools(entries: Sequence[ToolEntry]) -> list[Tool]:
     for index, entry in enumerate(entries):
-        if entry.function:
-            tools.append(entry.function.tool())
-        elif entry.type == "function":
+        if entry.type == "function" and not entry.function:
             raise RequestError(f"tools[{index}].function is missing.", param=f"tools[{index}].function")
-        else:
-            drop_hosted(entry.type)
-    return tools
+    log_hosted(entry.type for entry in entries if not entry.function)
+    return [entry.function.tool() for entry in entries if entry.function]
 
 
-def drop_hosted(kind: str) -> None:
-    log.info("Dropping a tool of type %r: only its provider knows its schema or runs it.", kind[:60])
-
-
-def check_tool_count(count: int) -> None:
-    if count > MAX_TOOLS:
-        raise RequestError(f"There are at least {count} tools; the limit is {MAX_TOOLS}.", param="tools")
+def log_hosted(kinds: Iterable[object]) -> None:
+    if distinct := sorted({str(kind)[:60] for kind in kinds})[:_MOST_KINDS_LOGGED]:
+        log.info("Dropping the hosted tools %s: only their provider can run them.", distinct)
 
 
 def tool_use(tools: list[Tool], choice: Any, parallel: bool = True) -> ToolUse:
     """`choice` is a mode, or an object that names a tool in any API's way."""
-    check_tool_count(len(tools))
     if isinstance(choice, dict):
         named = choice["function"] if isinstance(choice.get("function"), dict) else choice
         if (name := named.get("name")) is not None:
@@ -95,17 +92,7 @@ def tool_use(tools: list[Tool], choice: Any, parallel: bool = True) -> ToolUse:
             return ToolUse(tuple(tools), "required", only=(name,), parallel=False)
         if choice.get("type") == "allowed_tools":
             return _allowed_tools(tools, choice.get("allowed_tools", choice), parallel)
-        is_hosted = choice.get("type") not in (
-            "auto",
-            "none",
-            "any",
-            "required",
-            "function",
-            "tool",
-            "custom",
-            None,
-        )
-        choice = "auto" if is_hosted else choice.get("type")
+        choice = choice.get("type") if choice.get("type") in _CHOICE_TYPES else "auto"  # a hosted tool
     choice = "required" if choice == "any" else choice
     if choice not in ("auto", "none", "required"):
         raise RequestError("tool_choice must be auto, none, required, or name a tool.", param="tool_choice")
@@ -118,7 +105,7 @@ def tool_use(tools: list[Tool], choice: Any, parallel: bool = True) -> ToolUse:
 
 def _allowed_tools(tools: list[Tool], choice: Any, parallel: bool) -> ToolUse:
     allowed = validate(choice, _AllowedTools, "tool_choice")
-    names = [entry.function.name if entry.function else entry.name for entry in allowed.tools]
+    names = {entry.function.name if entry.function else entry.name for entry in allowed.tools}
     only = tuple(tool.name for tool in tools if tool.name in names)
     return ToolUse(tuple(tools), allowed.mode if only else "none", only, parallel)
 

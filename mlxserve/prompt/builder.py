@@ -9,7 +9,7 @@ from mlxserve.errors import MlxserveError, PromptTooLong, RequestError
 from mlxserve.events import Finished
 from mlxserve.job import Job, ModelSpec
 from mlxserve.prompt.chat import ChatPrompt
-from mlxserve.prompt.limits import check_size
+from mlxserve.prompt.limits import check_length, check_size
 from mlxserve.prompt.probe import opening_of
 from mlxserve.prompt.template import ChatTemplate
 from mlxserve.prompt.turns import TurnBook
@@ -32,6 +32,7 @@ class JobBuilder:
         on_disk = settings.disk_cache_size and settings.cache_size != 0
         folder = CacheFolder(settings.cache_root, checkpoint, settings.disk_cache_size) if on_disk else None
         self.model = ModelSpec(checkpoint, settings, vocabulary, folder, draft)
+        self._context = checkpoint.context_length
         self._book = TurnBook(folder)
         self.template = ChatTemplate(tokenizer, vocabulary, settings)
         self._grammars = GrammarCompiler(vocabulary, self.template.tool_format)
@@ -39,11 +40,14 @@ class JobBuilder:
             raise MlxserveError(f"--reasoning-budget-message must not contain {end}: the server writes that.")
 
     def build(self, job_id: str, request: ChatRequest) -> tuple[Job, ChatPrompt | None]:
-        check_size(request, self.model.vocabulary, self.model.checkpoint.context_length)
+        check_size(request, self.model.vocabulary, self._context)
+        if request.max_tokens is None:
+            request = replace(request, max_tokens=self.model.settings.max_tokens)
         if request.raw_prompt is not None:
             tokens, processor = self._raw_prompt(request, request.raw_prompt)
             return replace(self._job(job_id, request, tokens, processor), forks=[len(tokens) - 1]), None
         prompt = self.chat_prompt(request)
+        check_length(prompt.text, self.model.vocabulary, self._context, "messages")
         processor = self._processor(request, prompt.tokens, prompt.opening)
         if processor.needs_closed_prompt:
             prompt.close_block()
@@ -63,14 +67,14 @@ class JobBuilder:
 
     def count_tokens(self, request: ChatRequest) -> int:
         try:
-            check_size(request, self.model.vocabulary, self.model.checkpoint.context_length)
+            check_size(request, self.model.vocabulary, self._context)
         except PromptTooLong as error:
             return error.tokens
         return len(self.chat_prompt(request).tokens)
 
     def prewarm(self, prompt: ChatPrompt, end: Finished) -> Job | None:
         tokens = prompt.next_prefix(end)
-        if not 1 < len(tokens) < self.model.checkpoint.context_length:
+        if not 1 < len(tokens) < self._context:
             return None
         request = ChatRequest(max_tokens=0)
         job = self._job("prewarm", request, tokens, self._processor(request, tokens, Opening.CLOSED))
@@ -81,7 +85,7 @@ class JobBuilder:
     def _job(
         self, job_id: str, request: ChatRequest, tokens: list[int], processor: ThinkingBudgetProcessor
     ) -> Job:
-        context_left, max_tokens = self._context_left(tokens, request), self._max_tokens(request)
+        context_left, max_tokens = self._context_left(tokens, request), request.max_tokens
         return Job(
             id=job_id,
             model=self.model,
@@ -104,6 +108,7 @@ class JobBuilder:
     ) -> tuple[list[int], ThinkingBudgetProcessor]:
         vocabulary = self.model.vocabulary
         if isinstance(prompt, str):
+            check_length(prompt, vocabulary, self._context, "prompt")
             has_bos = prompt.startswith(vocabulary.tokenizer.bos_token or "\0")
             tokens = vocabulary.tokenizer.encode(prompt, add_special_tokens=not has_bos, verbose=False)
         else:
@@ -133,8 +138,7 @@ class JobBuilder:
         settings, style = self.model.settings, self.template.facts.style
         if request.raw_prompt is not None:
             style = replace(style, declared=False)
-        context_left = self._context_left(tokens, request)
-        allowance = allowance_for(request.thinking, settings, self._max_tokens(request), context_left)
+        allowance = allowance_for(request, settings, self._context_left(tokens, request))
         if request.max_tokens == 0:  # it only fills the cache
             allowance = Allowance()
         message = request.thinking.message
@@ -161,11 +165,8 @@ class JobBuilder:
             schema, tool_use.callable, parallel=tool_use.parallel, answer_header=header
         )
 
-    def _max_tokens(self, request: ChatRequest) -> int | None:
-        return self.model.settings.max_tokens if request.max_tokens is None else request.max_tokens
-
     def _context_left(self, tokens: list[int], request: ChatRequest) -> int:
-        context = self.model.checkpoint.context_length
+        context = self._context
         if len(tokens) >= context:
             raise PromptTooLong(len(tokens), context, "messages" if request.raw_prompt is None else "prompt")
         return context - len(tokens)

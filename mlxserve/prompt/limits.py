@@ -6,6 +6,7 @@ from mlxserve.vocabulary import Vocabulary
 
 MAX_SCHEMA_CHARACTERS = 2**20
 MAX_CHARACTERS_PER_TOKEN = 32  # ordinary text has about four
+_CHARACTERS_WORTH_SAMPLING = 6  # for each token of context
 _SAMPLE = 50_000
 
 
@@ -26,3 +27,14 @@ def check_size(request: ChatRequest, vocabulary: Vocabulary, context: int) -> No
         sample = "".join(text[:_SAMPLE] for text in texts)[:_SAMPLE]
         estimate = max(context, characters * len(vocabulary.encode(sample)) // len(sample))
         raise PromptTooLong(estimate, context, "messages" if request.messages else "prompt")
+
+
+def check_length(text: str, vocabulary: Vocabulary, context: int, param: str) -> None:
+    """Tokenising takes about 200 bytes for each token, so stop counting once the answer is beyond doubt."""
+    if len(text) <= max(_SAMPLE, _CHARACTERS_WORTH_SAMPLING * context):
+        return
+    tokens = 0
+    for start in range(0, len(text), _SAMPLE):
+        tokens += len(vocabulary.encode(text[start : start + _SAMPLE]))
+        if tokens > 2 * context:
+            raise PromptTooLong(tokens * len(text) // min(len(text), start + _SAMPLE), context, param)

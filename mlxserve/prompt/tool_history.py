@@ -1,6 +1,7 @@
 """Reshapes a tool loop into what one template shows, so that the model sees every call and result."""
 
 import json
+from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
@@ -34,15 +35,20 @@ def fit_tool_loops(messages: Sequence[Message], facts: ToolFacts, tool_format: T
             fitted.append(Message("assistant", turn.content))
             turn = replace(turn, content="")
         if len(turn.tool_calls) > 1 and not facts.takes_parallel_calls:
-            for call in calls:
-                answers = [result for result in results if result.tool_call_id == call.id]
-                results = [result for result in results if result.tool_call_id != call.id]
-                fitted += [replace(turn, tool_calls=(call,)), *answers]
-                turn = Message("assistant")
-            fitted += results
+            fitted += _one_call_a_turn(turn, results)
         else:
             fitted += [turn, *results]
     return fitted
+
+
+def _one_call_a_turn(turn: Message, results: list[Message]) -> Iterator[Message]:
+    answers = defaultdict(list)
+    for result in results:
+        answers[result.tool_call_id].append(result)
+    for index, call in enumerate(turn.tool_calls):
+        yield replace(Message("assistant") if index else turn, tool_calls=(call,))
+        yield from answers[call.id]
+    yield from answers[None]  # those that the template takes only as the user's words
 
 
 def _with_results(messages: Sequence[Message]) -> Iterator[tuple[Message, list[Message]]]:
@@ -64,12 +70,18 @@ def _matched(
     if not calls:
         return renamed, results
     by_id = {call.id: index for index, call in enumerate(calls) if call.id}
-    unanswered = dict.fromkeys(range(len(calls)))
+    by_name: dict[str | None, deque[int]] = defaultdict(deque)
+    for index, call in enumerate(calls):
+        by_name[call.name].append(index)
+        by_name[None].append(index)
+    answered: set[int] = set()
     paired = []
     for result in results:
-        by_name = (index for index in unanswered if result.name in (None, calls[index].name))
-        index = by_id[result.tool_call_id] if result.tool_call_id in by_id else next(by_name, len(calls) - 1)
-        unanswered.pop(index, None)
+        waiting = by_name[result.name]
+        while waiting and waiting[0] in answered:
+            waiting.popleft()
+        index = by_id.get(result.tool_call_id or "", waiting[0] if waiting else len(calls) - 1)
+        answered.add(index)
         paired.append((index, replace(result, tool_call_id=renamed[index].id, name=calls[index].name)))
     return renamed, [result for _, result in sorted(paired, key=lambda pair: pair[0])]
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from mlxserve.errors import InvalidThinkingBudget
-from mlxserve.request import ThinkingOptions
+from mlxserve.request import ChatRequest
 from mlxserve.settings import Settings
 
 EFFORT_BUDGETS = {"minimal": 128, "low": 512, "medium": 2048, "high": 8192}
@@ -21,6 +21,7 @@ class Allowance:
     lower_to_fit: bool = False
     reserve: int = 0
     max_tokens: int | None = None
+    max_tokens_name: str = "max_tokens"
     context_left: int | None = None
     seconds: float | None = None
     stops_loops: bool = False
@@ -55,9 +56,8 @@ class Plan:
     """False if not even the forced tail fits, so the block must be closed in the prompt."""
 
 
-def allowance_for(
-    options: ThinkingOptions, settings: Settings, max_tokens: int | None, context_left: int
-) -> Allowance:
+def allowance_for(request: ChatRequest, settings: Settings, context_left: int) -> Allowance:
+    options = request.thinking
     automatic = options.budget is None and (options.effort is not None or options.ceiling is not None)
     if automatic:
         budget = _lowest(EFFORT_BUDGETS.get(options.effort or ""), options.ceiling, settings.thinking_budget)
@@ -68,7 +68,8 @@ def allowance_for(
         chosen=not automatic and budget is not None,
         lower_to_fit=settings.fit_thinking_budget,
         reserve=settings.reply_reserve,
-        max_tokens=max_tokens,
+        max_tokens=request.max_tokens,
+        max_tokens_name=request.max_tokens_name,
         context_left=context_left,
         seconds=settings.thinking_seconds if options.seconds is None else options.seconds,
         stops_loops=settings.stop_thinking_loops,
@@ -86,8 +87,8 @@ def plan_thinking(allowance: Allowance, overhead: Overhead) -> Plan:
         if allowance.max_tokens is not None and needed > allowance.max_tokens and not allowance.lower_to_fit:
             raise InvalidThinkingBudget(
                 f"A thinking budget of {budget} leaves no room for an answer within {allowance.max_tokens} "
-                f"tokens: it requires max_tokens >= {needed}. Raise max_tokens, lower thinking_budget, or "
-                "start the server with --fit-thinking-budget."
+                f"tokens: it requires max_tokens >= {needed}. Raise {allowance.max_tokens_name}, lower "
+                "thinking_budget, or start the server with --fit-thinking-budget."
             )
     kept_for_answer = max(min(allowance.reserve, limit // 2), overhead.shortest_answer)
     room = limit - kept_for_answer - overhead.thinking

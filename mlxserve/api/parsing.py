@@ -1,0 +1,54 @@
+"""JSON from a client, refused before it costs much if it is past a limit."""
+
+import json
+import math
+from typing import Any
+
+import pydantic_core
+
+from mlxserve.errors import RequestError
+
+MAX_VALUES = 500_000
+
+
+def parse_json(raw: bytes) -> Any:
+    if len(raw) > MAX_VALUES and _has_too_many_values(raw):
+        raise RequestError(f"The body has too many JSON values; the limit is {MAX_VALUES}.")
+    try:
+        return _finite(pydantic_core.from_json(raw, allow_inf_nan=False))
+    except ValueError as error:
+        try:
+            return _with_mended_text(raw)
+        except (ValueError, RecursionError):
+            cause = "it nests more than 200 levels deep" if "recursion" in str(error) else error
+            raise RequestError(f"The body is not valid JSON: {cause}.", code="invalid_json") from None
+
+
+def _has_too_many_values(raw: bytes) -> bool:
+    """Counted in the text: a parser would build millions of objects, and hold the GIL until it had."""
+    most_quotes = 4 * (MAX_VALUES + 1)  # a key's and a value's
+    parts = raw.replace(b"\\\\", b"").replace(b'\\"', b"").split(b'"', most_quotes)
+    if len(parts) > most_quotes:
+        return True
+    outline = b"0".join(parts[::2]).translate(None, b" \t\r\n")
+    filled = outline.count(b"[") + outline.count(b"{") - outline.count(b"[]") - outline.count(b"{}")
+    return outline.count(b",") + filled > MAX_VALUES
+
+
+def _finite(data: Any) -> Any:
+    """A number such as 1e999 parses to infinity, which could not be written back as JSON."""
+    unseen = [data]
+    while unseen:
+        value = unseen.pop()
+        if isinstance(value, dict | list):
+            unseen += value.values() if isinstance(value, dict) else value
+        elif isinstance(value, float) and math.isinf(value):
+            raise ValueError("a number is out of range")
+    return data
+
+
+def _with_mended_text(raw: bytes) -> Any:
+    """JavaScript apps that cut a string inside an emoji send a lone surrogate. It becomes U+FFFD."""
+    text = json.dumps(json.loads(raw), ensure_ascii=False, allow_nan=False)
+    mended = text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+    return pydantic_core.from_json(mended, allow_inf_nan=False)
