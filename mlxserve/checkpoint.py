@@ -77,9 +77,8 @@ class Checkpoint:
     @property
     def lacks_code(self) -> bool:
         """Code is downloaded only once it is trusted."""
-        wanted = self.config.get("model_file") or _read_json(self.folder / "tokenizer_config.json").get(
-            "auto_map"
-        )
+        tokenizer = _read_json(self.folder / "tokenizer_config.json")
+        wanted = self.config.get("model_file") or tokenizer.get("auto_map")
         return bool(wanted) and not any(self.folder.glob("*.py"))
 
     @property

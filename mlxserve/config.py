@@ -46,10 +46,8 @@ def load_configuration(
         raise MlxserveError(
             f'{_place(path, text, "models")}: a model\'s section is written [models."its/name"].'
         )
-    from_file, overriding = (
-        _known(stored, NAMES, path, text),
-        (environment() if variables is None else variables) | flags,
-    )
+    from_file = _known(stored, NAMES, path, text)
+    overriding = (environment() if variables is None else variables) | flags
     sources = {name: _place(path, text, name) for name in from_file}
     sources |= {name: flag_name(name) if name in flags else _PREFIX + name.upper() for name in overriding}
 
@@ -120,9 +118,8 @@ def _straightened(text: str) -> str:
         except tomllib.TOMLDecodeError as error:
             number = re.search(r"at line (\d+)", str(error))
             index = int(number[1]) - 1 if number else len(lines) - 1
-            line = re.sub(r"(?<!\w)[‘’]|[‘’](?!\w)", "'", re.sub("[“”„]", '"', lines[index])).replace(
-                "\xa0", " "
-            )
+            line = re.sub("[“”„]", '"', lines[index].replace("\xa0", " "))
+            line = re.sub(r"(?<!\w)[‘’]|[‘’](?!\w)", "'", line)
             if line == lines[index]:
                 break
             lines[index] = line
@@ -133,12 +130,8 @@ def _parse(text: str, path: Path) -> Json:
     try:
         stored = tomllib.loads(_straightened(text))
     except tomllib.TOMLDecodeError as error:
-        hint = (
-            " Text needs quotes, and true and false are in lower case."
-            if "Invalid value" in str(error)
-            else ""
-        )
-        raise MlxserveError(f"{path}: {error}.{hint}") from None
+        hint = " Text needs quotes, and true and false are in lower case."
+        raise MlxserveError(f"{path}: {error}.{hint if 'Invalid value' in str(error) else ''}") from None
     if (version := stored.pop("version", FORMAT_VERSION)) != FORMAT_VERSION:
         raise MlxserveError(
             f"{path} has format version {version}; this mlxserve reads version {FORMAT_VERSION}."

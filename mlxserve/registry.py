@@ -35,11 +35,9 @@ class Registry:
 
     async def checkpoints(self) -> list[Checkpoint]:
         found = await asyncio.to_thread(catalog.scan, self._settings, self._can_load)
-        default = [self.default] if self.default else []
-        return [
-            *default,
-            *(other for other in found.values() if not default or other.name != default[0].name),
-        ]
+        if not self.default:
+            return list(found.values())
+        return [self.default, *(other for other in found.values() if other.name != self.default.name)]
 
     async def builder(self, asked: str | None, in_use: Container[str]) -> JobBuilder:
         name = self._resolve(asked)

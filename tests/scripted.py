@@ -1,7 +1,5 @@
 """Plays a given token stream through the state machine, as the engine would."""
 
-import importlib
-from dataclasses import replace
 from functools import cache
 from types import SimpleNamespace
 
@@ -11,15 +9,7 @@ from mlxserve.reply.assembler import ReplyAssembler
 from mlxserve.reply.tool_formats import FORMATS
 from mlxserve.vocabulary import Vocabulary
 
-
-def _with_parser(tool_format):
-    if not tool_format.parser_name:
-        return tool_format
-    module = importlib.import_module(f"mlx_lm.tool_parsers.{tool_format.parser_name}")
-    return replace(tool_format, parser=module.parse_tool_call)
-
-
-FORMATS_BY_NAME = {tool_format.name: _with_parser(tool_format) for tool_format in FORMATS}
+FORMATS_BY_NAME = {tool_format.name: tool_format for tool_format in FORMATS}
 
 
 @cache

@@ -16,7 +16,7 @@ from mlx.utils import tree_flatten
 
 from harness import ANSWER, QUESTION, assert_matches_mlx_lm, filler, user
 from mlxserve.checkpoint import Checkpoint
-from mlxserve.engine.loading import Network
+from mlxserve.engine.network import Network
 from mlxserve.errors import MlxserveError
 from mlxserve.settings import Settings
 

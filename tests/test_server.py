@@ -11,7 +11,7 @@ import pytest
 
 from harness import ANSWER, QUESTION, filler, run_cli, until, user
 from mlxserve.engine.batch import Batch
-from mlxserve.engine.loading import Network
+from mlxserve.engine.network import Network
 from mlxserve.errors import MlxserveError
 
 

@@ -7,7 +7,8 @@ import mlx_lm
 from mlxserve.bench.works import Stream
 from mlxserve.checkpoint import Checkpoint
 from mlxserve.engine import memory
-from mlxserve.engine.loading import Network, read_tokenizer
+from mlxserve.engine.loading import read_tokenizer
+from mlxserve.engine.network import Network
 from mlxserve.request import Json
 from mlxserve.settings import Settings
 

@@ -49,16 +49,12 @@ def timed(stream: Stream, messages: list[Json], limit: int, **fields: object) ->
     for chunk in stream({"messages": messages, "max_tokens": limit, "temperature": 0, **fields}):
         usage = chunk.get("usage") or usage
         delta = chunk["choices"][0].get("delta", {}) if chunk.get("choices") else {}
-        content, thought = (
-            delta.get("content") or "",
-            delta.get("reasoning_content") or delta.get("reasoning") or "",
-        )
+        content = delta.get("content") or ""
+        thought = delta.get("reasoning_content") or delta.get("reasoning") or ""
         if content or thought:
             arrivals.append(time.perf_counter() - began)
-            turn |= {
-                "content": turn["content"] + content,
-                "reasoning_content": turn["reasoning_content"] + thought,
-            }
+            turn["content"] += content
+            turn["reasoning_content"] += thought
     arrivals = arrivals or [time.perf_counter() - began]
     return Timed(
         arrivals[0],

@@ -32,13 +32,11 @@ class DiskTier:
             files = self._files(tokens, [end])
             arrays: dict[tuple[str, int], Arrays] = {}
             with ThreadPoolExecutor(_READERS) as pool:
-                for (name, place), tensors in zip(
-                    files.items(), pool.map(self._folder.read, files), strict=True
-                ):
+                for name, tensors in zip(files, pool.map(self._folder.read, files), strict=True):
                     if tensors is None:
                         present.remove(name)
                     else:
-                        arrays[place] = {key: from_raw(tensor) for key, tensor in tensors.items()}
+                        arrays[files[name]] = {key: from_raw(tensor) for key, tensor in tensors.items()}
             if len(arrays) == len(files):
                 spans = [
                     Span(_block_start(at), at, part) for (kind, at), part in arrays.items() if kind == "span"

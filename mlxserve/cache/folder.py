@@ -42,14 +42,9 @@ class CacheFolder:
         """Small files that other threads want written when the engine is next idle."""
 
     def names(self) -> set[str]:
-        try:
-            return {
-                file.name.removesuffix(_SUFFIX)
-                for file in os.scandir(self.path)
-                if file.name.endswith(_SUFFIX)
-            }
-        except OSError:
-            return set()
+        return {
+            file.name.removesuffix(_SUFFIX) for file in _listing(self.path) if file.name.endswith(_SUFFIX)
+        }
 
     def read(self, name: str) -> Tensors | None:
         path = self.path / (name + _SUFFIX)
@@ -85,9 +80,8 @@ class CacheFolder:
         self.path.mkdir(mode=0o700, exist_ok=True)
         if shutil.disk_usage(self.path).free < _SPARE_DISK + sum(len(t.data) for t in tensors.values()):
             raise OSError("the disk is almost full")
-        descriptor, partial = tempfile.mkstemp(
-            ".partial", f"{name}.", self.path
-        )  # readable by the owner only
+        # Only the owner can read what mkstemp makes.
+        descriptor, partial = tempfile.mkstemp(".partial", f"{name}.", self.path)
         try:
             with os.fdopen(descriptor, "wb") as file:
                 write_tensors(file, tensors, self._metadata(name, tensors))
@@ -105,13 +99,13 @@ class CacheFolder:
 
     def make_room(self, needed: int) -> None:
         """Remove the least recently used files of any model, and what a crash left half written."""
-        files = sorted(cached_files(self.root), key=lambda entry: entry[1].st_mtime_ns)
-        excess = sum(status.st_size for _, status in files) + needed - self.limit
-        for file, status in files:
-            abandoned = file.suffix != _SUFFIX and status.st_mtime < time.time() - _ABANDONED_SECONDS
-            if excess > 0 or abandoned:
-                file.unlink(missing_ok=True)
-                excess -= status.st_size
+        files = sorted(cached_files(self.root), key=lambda file: file.stat().st_mtime_ns)
+        excess = sum(file.stat().st_size for file in files) + needed - self.limit
+        long_ago = time.time() - _ABANDONED_SECONDS
+        for file in files:
+            if excess > 0 or (not file.name.endswith(_SUFFIX) and file.stat().st_mtime < long_ago):
+                Path(file).unlink(missing_ok=True)
+                excess -= file.stat().st_size
 
     def _metadata(self, name: str, tensors: Tensors) -> dict[str, str]:
         checksum = 0
@@ -126,14 +120,21 @@ class CacheFolder:
         }
 
 
-def cached_files(root: Path) -> Iterator[tuple[Path, os.stat_result]]:
+def cached_files(root: Path) -> Iterator[os.DirEntry[str]]:
     """Only files that we named: the user may point --cache-dir at a folder that holds others."""
-    for folder in root.glob("*/"):
-        if _MODEL_FOLDER.fullmatch(folder.name):
-            for file in folder.glob("*"):
-                if _OUR_FILE.fullmatch(file.name):
-                    with contextlib.suppress(FileNotFoundError):
-                        yield file, file.stat()
+    for folder in _listing(root):
+        for file in _listing(Path(folder)) if _MODEL_FOLDER.fullmatch(folder.name) else ():
+            if _OUR_FILE.fullmatch(file.name):
+                with contextlib.suppress(FileNotFoundError):
+                    file.stat()  # the entry remembers it, even if another server removes the file
+                    yield file
+
+
+def _listing(folder: Path) -> list[os.DirEntry[str]]:
+    try:
+        return list(os.scandir(folder))
+    except OSError:
+        return []
 
 
 def _fingerprint(checkpoint: Checkpoint) -> str:

@@ -140,21 +140,18 @@ class PromptCache:
             self._tree.use(self._chat)
         else:
             self._chat, self._asides = context.tokens, 0
-        if self._tree.size > self.limit:
-            at_risk = [(old, self._tree.find(old.tokens)) for old in self._unsaved if not old.held]
-            self._tree.evict(self.limit)
-            for old, whole in at_risk:
-                if len(self._tree.find(old.tokens)) < len(whole):
-                    old.held = whole
-            self._bound_unsaved()
-        else:
-            self._tree.evict(self.limit)  # it also limits the number of arrays
+        unwritten = self._unsaved if self._tree.size > self.limit else []
+        at_risk = [(old, self._tree.find(old.tokens)) for old in unwritten if not old.held]
+        self._tree.evict(self.limit)  # even below the limit, as it also bounds the number of arrays
+        for old, whole in at_risk:
+            if len(self._tree.find(old.tokens)) < len(whole):
+                old.held = whole
+        self._bound_unsaved()
 
     def _queue(self, new: _Unsaved) -> None:
         def is_outdated(old: _Unsaved) -> bool:
-            return common_length(old.tokens, new.tokens) == len(old.tokens) and not (
-                old.held and not new.held
-            )
+            is_prefix = common_length(old.tokens, new.tokens) == len(old.tokens)
+            return is_prefix and not (old.held and not new.held)
 
         self._unsaved = [*(old for old in self._unsaved[-_MOST_UNSAVED:] if not is_outdated(old)), new]
         self._bound_unsaved()

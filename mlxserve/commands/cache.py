@@ -25,8 +25,8 @@ def list_(**_flags: object) -> None:
     """Show how much is stored for each model."""
     root = current_settings().cache_root
     by_model: dict[Path, list[os.stat_result]] = defaultdict(list)
-    for file, status in cached_files(root):
-        by_model[file.parent].append(status)
+    for file in cached_files(root):
+        by_model[Path(file).parent].append(file.stat())
     for folder, files in sorted(by_model.items()):
         used = datetime.fromtimestamp(max(file.st_mtime for file in files))
         size = format_bytes(sum(file.st_size for file in files))
@@ -41,13 +41,13 @@ def list_(**_flags: object) -> None:
 def clear(**_flags: object) -> None:
     """Delete every stored conversation. It is safe while a server runs."""
     root = current_settings().cache_root
-    files = list(cached_files(root))
-    for file, _ in files:
+    files = {Path(file): file.stat().st_size for file in cached_files(root)}
+    for file in files:
         try:
             file.unlink(missing_ok=True)
         except OSError as error:
             raise MlxserveError(f"Cannot delete {file}: {error.strerror}.") from None
-    for folder in {file.parent for file, _ in files}:
+    for folder in {file.parent for file in files}:
         with contextlib.suppress(OSError):
             folder.rmdir()
-    click.echo(f"Deleted {format_bytes(sum(status.st_size for _, status in files))} from {root}")
+    click.echo(f"Deleted {format_bytes(sum(files.values()))} from {root}")

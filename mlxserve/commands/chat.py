@@ -110,11 +110,8 @@ def _reply(client: Client, body: Json) -> Json:
             delta = chunk["choices"][0]["delta"] if chunk["choices"] else {}
             for field in ("reasoning_content", "content"):
                 if text := delta.get(field):
-                    gap = (
-                        "\n\n"
-                        if field == "content" and turn["reasoning_content"] and not turn["content"]
-                        else ""
-                    )
+                    begins_answer = field == "content" and not turn["content"]
+                    gap = "\n\n" if begins_answer and turn["reasoning_content"] else ""
                     click.secho(gap + _CONTROL_CHARACTERS.sub("", text), nl=False, dim=field != "content")
                     turn[field] += text
     if "usage" not in seen or not turn["content"]:

@@ -24,10 +24,7 @@ class Client:
 
     @classmethod
     def of(cls, settings: Settings) -> "Client":
-        return cls(
-            url_of(settings.host, settings.port),
-            settings.key,
-        )
+        return cls(url_of(settings.host, settings.port), settings.key)
 
     def health(self) -> Json | None:
         """None if no mlxserve answers."""

@@ -18,7 +18,8 @@ from mlxserve.host import format_bytes
 def inspect(name: str, **_flags: object) -> None:
     """Say how a model reasons and calls tools, and what memory it needs. No weights are loaded."""
     from mlxserve.cache.state import kind_of
-    from mlxserve.engine.loading import Network, read_tokenizer
+    from mlxserve.engine.loading import read_tokenizer
+    from mlxserve.engine.network import Network
     from mlxserve.prompt.template import ChatTemplate
     from mlxserve.vocabulary import Vocabulary
 

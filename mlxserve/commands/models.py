@@ -29,11 +29,10 @@ def list_models(**_flags: object) -> None:
     settings, default = current_settings(), None
     with contextlib.suppress(MlxserveError):
         default = catalog.locate(settings.model, settings)
-    rows = {
-        default.name
-        if default
-        else settings.model: f"{format_bytes(default.size) if default else 'not downloaded'}, default"
-    }
+    if default:
+        rows = {default.name: f"{format_bytes(default.size)}, default"}
+    else:
+        rows = {settings.model: "not downloaded, default"}
     for name, found in catalog.scan(settings, can_load).items():
         rows.setdefault(name, format_bytes(found.size))
     for name, note in rows.items():

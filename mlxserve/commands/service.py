@@ -49,9 +49,8 @@ def install(**_flags: object) -> None:
     if not (state and state.pid == (Client.of(settings).health() or {}).get("pid", 0)):
         for listener in listen(settings):  # a busy port must not cost the running service
             listener.close()
-    save_settings(
-        environment() | given_flags(), settings, found.name
-    )  # launchd does not pass the shell's variables on
+    # launchd does not pass the shell's variables on.
+    save_settings(environment() | given_flags(), settings, found.name)
     launchctl.unload()
     try:
         for folder in (agent_path().parent, crash_log().parent):

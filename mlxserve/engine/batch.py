@@ -5,7 +5,7 @@ from typing import cast
 import mlx.core as mx
 
 from mlxserve.cache.state import ModelState
-from mlxserve.engine.loading import Network
+from mlxserve.engine.network import Network
 from mlxserve.engine.row import LONGEST_RIDE, Row
 
 _STEPS_BETWEEN_EVALUATIONS = 256
@@ -44,11 +44,9 @@ class Batch:
             self._read(already_fed=False)
             if self.must_regroup:
                 return
-        draft = (
-            speculator.draft(lone.tokens_left - 1)
-            if speculator and lone and lone.pending <= 2 * LONGEST_RIDE
-            else []
-        )
+        draft = []
+        if speculator and lone and lone.pending <= 2 * LONGEST_RIDE:
+            draft = speculator.draft(lone.tokens_left - 1)
 
         inputs = self._inputs(draft)
         logits = self._state.forward(self._network.model, inputs)
@@ -101,11 +99,8 @@ class Batch:
 
     def _choose(self, logits: mx.array, likeliest: mx.array | None) -> None:
         ready = [index for index, row in enumerate(self.rows) if not (row.done or row.overfed or row.pending)]
-        if (
-            likeliest is not None
-            and len(ready) == len(self.rows)
-            and all(row.takes_argmax for row in self.rows)
-        ):
+        are_unsteered = len(ready) == len(self.rows) and all(row.takes_argmax for row in self.rows)
+        if likeliest is not None and are_unsteered:
             self._choosers, self._chosen = [(row, ()) for row in self.rows], likeliest
             return
         tokens = []

@@ -7,7 +7,7 @@ from mlxserve.cache.context import Context, Snapshot, common_length
 from mlxserve.cache.prompt_cache import PromptCache
 from mlxserve.cache.state import ModelState
 from mlxserve.engine import memory
-from mlxserve.engine.loading import Network
+from mlxserve.engine.network import Network
 from mlxserve.engine.row import LONGEST_RIDE, Row
 from mlxserve.job import ModelSpec
 

@@ -209,10 +209,8 @@ class Row:
     def _timings(self) -> dict[str, float]:
         now = time.perf_counter()
         started, prefilled = self._started or now, self._prefilled or now
-        computed = (
-            min(self.fed, len(self.job.prompt)) if not self._completion_tokens else len(self.job.prompt)
-        )
-        computed = max(0, computed - self._cached)
+        prompt_length = len(self.job.prompt)
+        computed = max(0, (prompt_length if self.has_output else min(self.fed, prompt_length)) - self._cached)
         return {
             "queue_ms": round(1000 * (started - self._arrived), 1),
             "cache_n": self._cached,

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 from mlxserve.engine import memory
 from mlxserve.engine.batch import Batch
-from mlxserve.engine.loading import Network
+from mlxserve.engine.network import Network
 from mlxserve.engine.prefill import Prefiller
 from mlxserve.engine.row import LONGEST_RIDE, Row
 from mlxserve.engine.speculation import LookupDrafter, ModelDrafter, Speculator
@@ -100,29 +100,33 @@ class Scheduler:
         for row in list(self._starting):
             with self._failing([row]):
                 if not row.done:
-                    others = [other for other in self.rows if other not in self._starting and not other.done]
-                    if leader := self.prefiller.leader_for(row, others):
-                        if not self.prefiller.has_reached(leader, row):
-                            continue
-                        self._dissolve([batch for batch in self._batches if leader in batch.rows])
-                        if leader in self._filling:
-                            self.prefiller.share(leader)
+                    if self._waits_for_a_leader(row):
+                        continue
                     self.prefiller.resume(row)
                     self._filling.append(row)
             self._starting.remove(row)
 
+    def _waits_for_a_leader(self, row: Row) -> bool:
+        """A prefix that another row is computing is taken from the cache, once that row has put it there."""
+        others = [other for other in self.rows if other not in self._starting and not other.done]
+        if not (leader := self.prefiller.leader_for(row, others)):
+            return False
+        if not self.prefiller.has_reached(leader, row):
+            return True
+        self._dissolve([batch for batch in self._batches if leader in batch.rows])
+        if leader in self._filling:
+            self.prefiller.share(leader)
+        return False
+
     def _prefill(self) -> bool:
         """The shortest first, so that an agent does not hold up a chat. True if it finished them all."""
-        rows = sorted(
-            (row for row in self._filling if not row.done and not row.is_prefilled), key=lambda r: r.pending
-        )
+        rows = [row for row in self._filling if not row.done and not row.is_prefilled]
+        rows.sort(key=lambda row: row.pending)
         quota = self._settings.prefill_size
         if self._batches:
             quota = min(quota, _CHUNK_BESIDE_STREAMS)
-        if (
-            len(short := self.prefiller.short_prompts([row for row in rows if self._may_share(row)], quota))
-            > 1
-        ):
+        short = self.prefiller.short_prompts([row for row in rows if self._may_share(row)], quota)
+        if len(short) > 1:
             self._before_long_work()
             with self._failing(short):
                 quota -= self.prefiller.advance_together(short)
@@ -149,26 +153,26 @@ class Scheduler:
 
     def _regroup(self) -> None:
         """Rows step as one batch where their caches allow. Otherwise each is a batch, and they take turns."""
-
-        joining = any(row.is_prefilled and self._may_share(row) for row in self._filling)
-        if joining or (
-            len(self._batches) > 1 and sum(self._may_share(batch.rows[0]) for batch in self._batches) > 1
-        ):
-            self._dissolve([batch for batch in self._batches if self._may_share(batch.rows[0])])
+        sharing = [batch for batch in self._batches if self._may_share(batch.rows[0])]
+        if len(sharing) > 1 or any(row.is_prefilled and self._may_share(row) for row in self._filling):
+            self._dissolve(sharing)
             self._retire()
         ready = [row for row in self._filling if row.is_prefilled and not row.done]
         together = [row for row in ready if self._may_share(row)]
-        for row in together if len(together) > 1 else ():
-            if row.pending > LONGEST_RIDE:  # a long forced tail, in one pass of its own
+        for row in together:
+            if len(together) > 1 and row.pending > LONGEST_RIDE:  # a long forced tail, in a pass of its own
                 with self._failing([row]):
                     self.prefiller.advance(row, row.pending)
-        for rows in (
-            [row for row in together if not row.done],
-            *([row] for row in ready if row not in together),
-        ):
+        self._form_batch([row for row in together if not row.done])
+        for row in ready:
+            if row not in together:
+                self._form_batch([row])
+
+    def _form_batch(self, rows: list[Row]) -> None:
+        if rows:
             self._filling = [row for row in self._filling if row not in rows]
             with self._failing(rows):
-                self._batches += [Batch(self.network, rows)] if rows else []
+                self._batches.append(Batch(self.network, rows))
 
     def _may_share(self, row: Row) -> bool:
         return self.network.can_batch and row.fed > 0 and not row.runs_alone

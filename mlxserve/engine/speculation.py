@@ -10,7 +10,7 @@ import numpy as np
 
 from mlxserve.cache.context import common_length
 from mlxserve.cache.state import ModelState
-from mlxserve.engine.loading import Network
+from mlxserve.engine.network import Network
 from mlxserve.errors import first_line
 from mlxserve.request import MAX_COUNT
 
@@ -133,9 +133,8 @@ class Speculator:
             self._last_step = now, length
             if len(self._plain_seconds) < 2:
                 return False
-        return len(self._tokens) >= self._resume_at and self._drafter.is_hopeful(
-            self._tokens, caution=2 * self._losses
-        )
+        is_paused = len(self._tokens) < self._resume_at
+        return not is_paused and self._drafter.is_hopeful(self._tokens, caution=2 * self._losses)
 
     def draft(self, most: int) -> list[int]:
         self._draft_began = time.perf_counter()
@@ -147,19 +146,16 @@ class Speculator:
             return []
 
     def record(self, drafted: int, accepted: int) -> None:
-        self._drafted, self._accepted, self._last_accepted = (
-            self._drafted + drafted,
-            self._accepted + accepted,
-            accepted,
-        )
+        self._drafted += drafted
+        self._accepted += accepted
+        self._last_accepted = accepted
         self._last_step = (0.0, -2)
         if not self._measures:
             return
         plain = sorted(self._plain_seconds)[len(self._plain_seconds) // 2]
         saved = (accepted + 1) * plain - (time.perf_counter() - self._draft_began)
-        self._seconds_saved = min(
-            self._seconds_saved + saved, 4 * plain
-        )  # an old gain excuses only a few losses
+        # An old gain excuses only a few losses.
+        self._seconds_saved = min(self._seconds_saved + saved, 4 * plain)
         if saved > 0:
             self._losses = max(0, self._losses - 1)
         elif self._seconds_saved < 0:

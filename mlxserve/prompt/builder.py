@@ -46,7 +46,7 @@ class JobBuilder:
         if request.raw_prompt is not None:
             tokens, processor = self._raw_prompt(request, request.raw_prompt)
             return replace(self._job(job_id, request, tokens, processor), forks=[len(tokens) - 1]), None
-        prompt = self.chat_prompt(request)
+        prompt = self._chat_prompt(request)
         check_length(prompt.text, self.model.vocabulary, self._context, "messages")
         processor = self._processor(request, prompt.tokens, prompt.opening)
         if processor.needs_closed_prompt:
@@ -57,20 +57,12 @@ class JobBuilder:
         job = replace(job, forks=prompt.forks(), keeps_reasoning=prompt.keeps_reasoning(), purpose=purpose)
         return job, prompt
 
-    def chat_prompt(self, request: ChatRequest) -> ChatPrompt:
-        thinking = (
-            self.model.settings.thinking if request.thinking.enabled is None else request.thinking.enabled
-        )
-        if thinking is None and request.thinking.off_unless_asked:
-            thinking = False
-        return ChatPrompt(request, thinking, self.template, self.model.vocabulary, self._book)
-
     def count_tokens(self, request: ChatRequest) -> int:
         try:
             check_size(request, self.model.vocabulary, self._context)
         except PromptTooLong as error:
             return error.tokens
-        return len(self.chat_prompt(request).tokens)
+        return len(self._chat_prompt(request).tokens)
 
     def prewarm(self, prompt: ChatPrompt, end: Finished) -> Job | None:
         tokens = prompt.next_prefix(end)
@@ -81,6 +73,14 @@ class JobBuilder:
         if prompt.is_first_turn:
             job = replace(job, purpose="guess" if prompt.keeps_reasoning() else "opening")
         return replace(job, is_prewarm=True)
+
+    def _chat_prompt(self, request: ChatRequest) -> ChatPrompt:
+        thinking = request.thinking.enabled
+        if thinking is None:
+            thinking = self.model.settings.thinking
+        if thinking is None and request.thinking.off_unless_asked:
+            thinking = False
+        return ChatPrompt(request, thinking, self.template, self.model.vocabulary, self._book)
 
     def _job(
         self, job_id: str, request: ChatRequest, tokens: list[int], processor: ThinkingBudgetProcessor
@@ -126,11 +126,8 @@ class JobBuilder:
         vocabulary, protocol = self.model.vocabulary, self.template.facts.style.protocol
         start = next((i for i in reversed(range(len(tokens))) if tokens[i] in vocabulary.stop_tokens), 0)
         turn = b"".join(map(vocabulary.piece, tokens[start:])).decode(errors="ignore")
-        return (
-            Opening.OPEN
-            if turn.rfind(protocol.start) > turn.rfind(protocol.end)
-            else opening_of(turn, protocol)
-        )
+        is_open = turn.rfind(protocol.start) > turn.rfind(protocol.end)
+        return Opening.OPEN if is_open else opening_of(turn, protocol)
 
     def _processor(
         self, request: ChatRequest, tokens: list[int], opening: Opening

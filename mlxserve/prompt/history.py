@@ -45,9 +45,9 @@ class History:
                 continue
             digest.update(text[digested:start].encode())
             digested = start
-            end = (
-                self._template.turn_end.search(text, start) if digest.digest() == turn.prompt_digest else None
-            )
+            if digest.digest() != turn.prompt_digest:
+                continue
+            end = self._template.turn_end.search(text, start)
             if end and self._is_whole(turn, index, unescape(text[start : end.start()])):
                 tokens += encode(text[encoded:start], self._stretches) + turn.tokens.tolist()
                 encoded = end.start()
@@ -68,10 +68,8 @@ class History:
         generated = b"".join(map(self._vocabulary.piece, turn.tokens.tolist())).decode(errors="replace")
         if turn.had_block and not (protocol.end in rendered and protocol.end in generated):
             return False
-
-        if (
-            message := self.messages[index]
-        ).tool_calls:  # templates respell these, so check what surrounds them
+        message = self.messages[index]
+        if message.tool_calls:  # templates respell these, so check what surrounds them
             result = self.messages[index + 1].content.strip()[:40]
             holds_result = bool(result) and rendered.count(result) > generated.count(result)
             return (

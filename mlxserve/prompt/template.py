@@ -1,6 +1,5 @@
 """One model's chat template: messages in, text out."""
 
-import importlib
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -45,11 +44,7 @@ class ChatTemplate:
         self.facts = probe(
             self._render, source, {token.content for token in vocabulary.added.values()}, described
         )
-        self.tool_format = find_format(
-            source,
-            vocabulary.tokenizer.init_kwargs.get("tool_parser_type"),
-            lambda name: importlib.import_module(f"mlx_lm.tool_parsers.{name}"),
-        )
+        self.tool_format = find_format(source, vocabulary.tokenizer.init_kwargs.get("tool_parser_type"))
         protocol = self.facts.style.protocol
         call_markers = [marker for marker in (self.tool_format.start, self.tool_format.end) if marker]
         self.escaper = Escaper(vocabulary, source, [protocol.start, protocol.end, *call_markers])
@@ -58,18 +53,17 @@ class ChatTemplate:
 
     def render(self, request: ChatRequest, thinking: bool | None) -> RenderedPrompt:
         messages = request.messages
-        unfinished = (
-            messages[-1] if messages[-1].role == "assistant" and not messages[-1].tool_calls else None
-        )
+        last = messages[-1]
+        unfinished = last if last.role == "assistant" and not last.tool_calls else None
         if unfinished and len(messages) == 1:
             raise RequestError("messages must have a user message before the assistant's.", param="messages")
         text = self.render_messages(messages[:-1] if unfinished else messages, request, thinking)
         prompt = RenderedPrompt(text, opening_of(text, self.facts.style.protocol))
         if not (self.facts.thinks_by_default if thinking is None else thinking):
-            has_switch = self.facts.switch and prompt.opening is Opening.UNOPENED
-            prompt = (
-                replace(prompt, opening=Opening.CLOSED) if has_switch else self.close_block(prompt, request)
-            )
+            if self.facts.switch and prompt.opening is Opening.UNOPENED:
+                prompt = replace(prompt, opening=Opening.CLOSED)
+            else:
+                prompt = self.close_block(prompt, request)
         return self._continue(prompt, unfinished, request) if unfinished else prompt
 
     def render_messages(
@@ -108,11 +102,8 @@ class ChatTemplate:
 
     def before_empty_block(self, text: str) -> str:
         head, start, block = text.rpartition(self.facts.style.protocol.start)
-        return (
-            head
-            if start and self.facts.style.protocol.end in block and not self.turn_end.search(block)
-            else text
-        )
+        is_last = start and self.facts.style.protocol.end in block and not self.turn_end.search(block)
+        return head if is_last else text
 
     def _continue(self, prompt: RenderedPrompt, message: Message, request: ChatRequest) -> RenderedPrompt:
         message = self._escaped(message)

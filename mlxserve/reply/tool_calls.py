@@ -12,7 +12,6 @@ import regex  # for its partial matches
 from mlxserve.reply.tool_formats import ToolFormat
 from mlxserve.request import Tool, ToolCall
 
-_HARMONY_CALL = regex.compile(r"to=(?:functions\.)?([^\s<]+).*?<\|message\|>", regex.DOTALL)
 _LONGEST_GAP = 16
 _GAP = rf"\s{{0,{_LONGEST_GAP}}}+"
 _decoder = json.JSONDecoder(strict=False)  # models put raw newlines in strings
@@ -21,7 +20,7 @@ _decoder = json.JSONDecoder(strict=False)  # models put raw newlines in strings
 class CallReader:
     def __init__(self, tool_format: ToolFormat, tools: Sequence[Tool]) -> None:
         self.start, self.end, self.bare_starts = tool_format.start, tool_format.end, tool_format.bare_starts
-        self._format = tool_format
+        self._format, self._parser = tool_format, tool_format.parser
         self._tools = [tool.as_function() for tool in tools]
         self._names = {tool.name for tool in tools}
         head, middle, foot = map(_loosely, (tool_format.head, tool_format.middle, tool_format.foot))
@@ -41,8 +40,8 @@ class CallReader:
 
     def read(self, text: str) -> tuple[list[ToolCall], str]:
         """The calls at the start of `text`, delimiters included, and whatever is left that is no call."""
-        if self._format.name == "harmony":
-            header = _HARMONY_CALL.search(text)
+        if self._format.header_pattern:
+            header = regex.search(self._format.header_pattern, text, regex.DOTALL)
             calls = _attempt(lambda: {"name": header[1], "arguments": text[header.end() :]}) if header else []
             return calls, "" if calls else text
         calls, rest = [], text.removeprefix(self.start).removesuffix(self.end)
@@ -89,12 +88,9 @@ class CallReader:
             end = len(text)
         else:
             return None
-        parser = self._format.parser
-        return (
-            (calls, end)
-            if parser and (calls := _attempt(lambda: parser(text[:end].strip(), self._tools)))
-            else None
-        )
+        parser = self._parser
+        calls = _attempt(lambda: parser(text[:end].strip(), self._tools)) if parser else []
+        return (calls, end) if calls else None
 
 
 def _loosely(literal: str) -> str:

@@ -1,8 +1,10 @@
 """How each family writes a tool call. A new family is a new row."""
 
+import importlib
 import json
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from types import ModuleType
 from typing import Any
 
 from mlxserve.request import Json
@@ -29,19 +31,24 @@ class ToolFormat:
     sign: str = ""
     """Text that only this format's templates hold, for the formats that mlx-lm does not find."""
     parser_name: str = ""
-    parser: Parser | None = None
     native_head: str | None = None
     """How the model begins a call, where that is a syntax that only its parser knows."""
     string_quote: str = ""
     """Set where arguments are like JSON, but with bare keys and this around strings."""
     bare_starts: tuple[str, ...] = ()
     """An answer that begins like this is a call, even without `start`."""
+    header_pattern: str = ""
+    """Where a call is a header and then JSON: a pattern for the header, whose one group is the name."""
 
     def write(self, calls: Sequence[tuple[str, Json]]) -> str:
         bodies = [
             self.head + name + self.middle + self._arguments(values) + self.foot for name, values in calls
         ]
         return self.start + self.joiner.join(bodies) + self.end
+
+    @property
+    def parser(self) -> Parser | None:
+        return _parser_module(self.parser_name).parse_tool_call if self.parser_name else None
 
     @property
     def has_own_syntax(self) -> bool:
@@ -77,6 +84,7 @@ FORMATS = (
     ToolFormat(
         "harmony", "<|channel|>commentary to=", "", "functions.", " <|constrain|>json<|message|>", "",
         sign="<|channel|>commentary", one_call_a_turn=True,
+        header_pattern=r"to=(?:functions\.)?([^\s<]+).*?<\|message\|>",
     ),
     replace(
         _DEEPSEEK, name="deepseek_r1", sign="'```json'",
@@ -121,17 +129,19 @@ FORMATS = (
 )  # fmt: skip
 
 
-def find_format(template_source: str, inferred: str | None, load_parser: Callable[[str], Any]) -> ToolFormat:
+def find_format(template_source: str, inferred: str | None) -> ToolFormat:
     """`inferred` is the parser that mlx-lm chose. A model with no format of its own is taught JSON."""
-    if inferred:
-        found = next((known for known in FORMATS if known.name == inferred), None)
-    else:
+    if not inferred:
         signed = (known for known in FORMATS if known.sign and known.sign in template_source)
-        found = next(signed, JSON_TOOLS)
-    if found is None:
-        module = load_parser(str(inferred))
-        found = ToolFormat(str(inferred), module.tool_call_start, module.tool_call_end, native_head="")
-        return replace(found, parser=module.parse_tool_call)
-    return (
-        replace(found, parser=load_parser(found.parser_name).parse_tool_call) if found.parser_name else found
+        return next(signed, JSON_TOOLS)
+    if found := next((known for known in FORMATS if known.name == inferred), None):
+        return found
+    module = _parser_module(inferred)
+    return ToolFormat(
+        inferred, module.tool_call_start, module.tool_call_end, parser_name=inferred, native_head=""
     )
+
+
+def _parser_module(name: str) -> ModuleType:
+    """mlx-lm's parsers work on text alone."""
+    return importlib.import_module(f"mlx_lm.tool_parsers.{name}")
