@@ -129,6 +129,9 @@ def generate(chance):
     if lists and chance.random() < 0.04:  # thousands of messages, tools or stop strings
         holder, key = chance.choice(lists)
         holder[key] *= 1000
+        if chance.random() < 0.5:  # and long ones, or wrong ones
+            inner, place = chance.choice(list(places(holder[key][:1])))
+            inner[place] = chance.choice(["word " * 400, None, 5])
     else:
         for holder, key in chance.choices(everywhere, k=chance.choice([1, 1, 2, 3])):
             holder[key] = chance.choice(NASTY)

@@ -134,6 +134,17 @@ def test_a_thought_that_is_not_shown_still_comes_back(thinker):
     )
 
 
+def test_a_budget_that_does_not_fit_names_the_limit_as_the_api_does(thinker):
+    body = {"messages": QUESTION, "input": "Hi", "thinking_budget": 50, "thinking": {"type": "enabled"}}
+    limits = {"max_tokens": 20, "max_output_tokens": 20, "options": {"num_predict": 20}}
+    for path, name in [
+        ("/v1/messages", "max_tokens"),
+        ("/v1/responses", "max_output_tokens"),
+        ("/api/chat", "num_predict"),
+    ]:
+        assert f"Raise {name}," in thinker.http.post(path, json=body | limits).text
+
+
 def test_responses_custom_namespace_and_hosted_tools(serve, toy, caplog):
     caplog.set_level("INFO", "mlxserve")
     create = Responses(serve(toy("plain", "caller"), thinking_budget=2)).client.responses.create

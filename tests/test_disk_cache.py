@@ -1,5 +1,7 @@
 """The disk tier."""
 
+import errno
+import os
 import shutil
 from types import SimpleNamespace
 
@@ -110,6 +112,29 @@ def test_a_full_or_unwritable_disk_costs_a_log_line(serve, toy, root, tmp_path, 
     monkeypatch.setattr("shutil.disk_usage", lambda _: SimpleNamespace(free=0))
     converse(serve, toy())
     assert caplog.text.count("Cannot write the disk cache") == 2 and not files(root)
+
+
+@pytest.mark.parametrize(
+    ("call", "code"),
+    [
+        ("tempfile.mkstemp", errno.EROFS),
+        ("os.utime", errno.EROFS),
+        ("mlxserve.cache.folder.write_tensors", errno.ENOSPC),
+    ],
+)
+def test_a_disk_that_fills_or_turns_read_only_keeps_what_it_has(
+    serve, toy, root, caplog, monkeypatch, call, code
+):
+    def refuse(*_, **__):
+        raise OSError(code, os.strerror(code))
+
+    first, messages = converse(serve, toy("hybrid"))
+    stored, server = {file: file.read_bytes() for file in files(root)}, serve(toy("hybrid"))
+    monkeypatch.setattr(call, refuse)
+    assert assert_matches_mlx_lm(server, toy("hybrid"), messages).cached >= first.total_tokens - 1
+    server.stop()
+    assert os.strerror(code) in caplog.text
+    assert {file: file.read_bytes() for file in root.glob("*/*")} == stored
 
 
 def test_list_and_clear(serve, toy, root):

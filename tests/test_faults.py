@@ -149,6 +149,17 @@ def test_a_reader_that_stalls_holds_nobody_up(serve, toy, caplog):
         assert server.chat(thinking_budget=0).content == ANSWER
 
 
+def test_a_reader_that_stalls_for_good_is_dropped_and_its_work_stopped(serve, toy, monkeypatch, caplog):
+    caplog.set_level("INFO", "mlxserve")
+    server = serve(toy("plain", "runaway", max_position_embeddings=2**20), speculate="off")
+    server.daemon._listeners[0].setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4096)
+    monkeypatch.setattr("mlxserve.api.transport.PATIENCE_SECONDS", 1)
+    client, request = send_raw(server, {"messages": [user("Hi")], "stream": True})
+    with client:
+        client.sendall(request)
+        until(lambda: "finish cancelled" in caplog.text)
+
+
 @pytest.mark.parametrize("arch", ["hybrid", "sliding"])
 def test_disconnects_at_every_stage(serve, toy, arch):
     server, chance = serve(toy(arch, "runaway"), max_concurrency=2, prefill_size=16), random.Random(0)

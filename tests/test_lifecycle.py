@@ -149,17 +149,6 @@ def test_both_loopback_addresses(thinker):
     assert thinker.http.get(f"http://[::1]:{httpx.URL(thinker.url).port}/health").status_code == 200
 
 
-def test_limits(serve, toy, monkeypatch):
-    server = serve(toy("plain", "runaway"), max_queue=1)
-    stream, _ = server.start_thinking()
-    response = server.post()
-    assert (response.status_code, response.headers["retry-after"]) == (429, "5")
-    stream.close()
-    monkeypatch.setattr("mlxserve.api.body.MAX_BODY_BYTES", 1000)
-    for content in (b" " * 1001, iter([b" " * 600] * 2)):
-        assert server.http.post("/v1/chat/completions", content=content).status_code == 413
-
-
 def test_metrics_status_and_doctor(thinker, toy):
     thinker.chat(thinking_budget=5)
     metrics = thinker.http.get("/metrics").text

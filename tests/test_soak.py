@@ -1,120 +1,178 @@
-"""Long runs and large inputs. `make stress` runs them at full size, and prints their figures."""
+"""Long runs. `make stress` runs them at full size, and prints their figures."""
 
-import gc
 import io
 import json
 import random
 import statistics
 import subprocess
-import time
+import sys
+import tracemalloc
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import mlx.core as mx
 import psutil
 import pytest
 
-from harness import ANSWER, ServerProcess, filler, first_thoughts, trial_size, until, user
+import mlxserve
+from harness import ANSWER, TOOLS, ServerProcess, deltas, filler, first_thoughts, trial_size, until, user
 from mlxserve.engine.batch import Batch
-from mlxserve.engine.row import Row
 from mlxserve.host import is_macos
 
-PATHS = ["/v1/chat/completions", "/v1/messages", "/v1/responses", "/api/chat"]
+PATHS = [
+    "/v1/chat/completions",
+    "/v1/messages",
+    "/v1/responses",
+    "/api/chat",
+    "/api/generate",
+    "/v1/completions",
+]
 CONVERSATIONS = 12
+CLIENTS = 32
 
 
 def conversation(number):
+    """A third are long enough for the disk cache."""
     return [
-        {"role": "system", "content": filler(60, str(number % 3))},
+        {"role": "system", "content": filler(60 if number % 3 else 520, str(number % 6))},
         user(filler(5 + 7 * number, str(number))),
     ]
 
 
+class Visitor:
+    """The kinds of request in the soak. Each checks its own reply."""
+
+    def __init__(self, server):
+        self.server = server
+        self.expected = [server.score(conversation(number)).top_logprobs for number in range(CONVERSATIONS)]
+
+    def visit(self, seed):
+        chance = random.Random(seed)
+        kinds = {self.capped: 10, self.scored: 4, self.left: 2, self.cancelled: 1, self.hurried: 1}
+        kinds |= {self.two_turns: 1, self.structured: 1}
+        [kind] = chance.choices(list(kinds), list(kinds.values()))
+        kind([conversation(chance.randrange(1, 3))[0], user(f"Question {seed}")], chance)
+        return kind.__name__
+
+    def scored(self, _, chance):
+        """With any of another's state, a reply would have other log-probabilities."""
+        number = chance.randrange(CONVERSATIONS)
+        scores = self.server.score(conversation(number)).top_logprobs
+        assert scores == pytest.approx(self.expected[number], abs=2e-3)
+
+    def capped(self, messages, chance):
+        budget = chance.randrange(20)
+        with self._open(messages, chance, thinking_budget=budget, stream=chance.random() < 0.5) as response:
+            text = response.read().decode()
+        report = {"budget": budget, "tokens": first_thoughts(budget)[1], "ended_by": "budget"}
+        assert json.dumps(report, separators=(",", ":")) in text and ANSWER.split()[-1] in text
+
+    def left(self, messages, chance):
+        with self._open(messages, chance, stream=True) as response:
+            assert response.status_code == 200 and next(response.iter_bytes())
+
+    def cancelled(self, messages, _):
+        stream, reply_id = self.server.start_thinking(messages)
+        assert self.server.http.delete(f"/v1/requests/{reply_id}").status_code == 200
+        assert not deltas(list(stream), "content")
+
+    def hurried(self, messages, _):
+        stream, reply_id = self.server.start_thinking(messages)
+        self.server.http.post(f"/v1/requests/{reply_id}/answer-now")
+        chunks = list(stream)
+        assert ("".join(deltas(chunks, "content")), chunks[-2]["thinking"]["ended_by"]) == (ANSWER, "client")
+
+    def two_turns(self, messages, chance):
+        for budget in chance.sample(range(20), 2):
+            reply = self.server.chat(messages, thinking_budget=budget)
+            assert (reply.reasoning, reply.reasoning_tokens, reply.content) == (
+                *first_thoughts(budget),
+                ANSWER,
+            )
+            messages = [*messages, reply.message, user("Why?")]
+
+    def structured(self, messages, chance):
+        shape = {"type": "json_schema", "schema": {"const": (number := chance.randrange(1000))}}
+        reply = self.server.chat(
+            messages, thinking_budget=3, response_format=shape, tools=TOOLS, tool_choice="none"
+        )
+        assert (reply.reasoning_tokens, json.loads(reply.content)) == (3, number)
+
+    def _open(self, messages, chance, **fields):
+        path, question = chance.choice(PATHS), messages[-1]["content"]
+        prompt = f"{question}<think>\n" if path == "/v1/completions" else None
+        body = {"messages": messages, "input": messages, "temperature": 0, **fields}
+        return self.server.http.stream(
+            "POST", path, json=body | {"prompt": question if path == "/api/generate" else prompt}
+        )
+
+
 def test_many_clients_over_all_apis(toy):
-    total = trial_size(160, 5000)
-    flags = ["--max-concurrency", 8, "--cache-size", "2MB", "--thinking"]
-    with ServerProcess(toy("hybrid"), *flags, stderr=subprocess.DEVNULL, patience=600) as server:
-        # A reply with any of another's state would have other log-probabilities than these.
-        expected = [server.score(conversation(number)).top_logprobs for number in range(CONVERSATIONS)]
-        process = psutil.Process(server.process.pid)
+    total, parts, kinds = trial_size(160, 5000), trial_size(2, 5), Counter()
+    flags = ["--max-concurrency", 8, "--cache-size", "2MB", "--disk-cache-size", "3MB", "--thinking"]
+    with ServerProcess(toy("hybrid", "runaway"), *flags, stderr=subprocess.DEVNULL, patience=600) as server:
+        visitor, process = Visitor(server), psutil.Process(server.process.pid)
 
-        def visit(seed):
-            chance = random.Random(seed)
-            number, budget, path = chance.randrange(CONVERSATIONS), chance.randrange(20), chance.choice(PATHS)
-            messages = conversation(number)
-            if seed % 4 == 0:
-                assert server.score(messages).top_logprobs == pytest.approx(expected[number], abs=2e-3)
-                return
-            messages[-1] = user(f"{seed} {messages[-1]['content'][:20]}")
-            body = {"messages": messages, "input": messages, "thinking_budget": budget, "temperature": 0}
-            with server.http.stream("POST", path, json=body | {"stream": seed % 2 == 1}) as response:
-                if seed % 10 == 1:
-                    next(response.iter_bytes())
-                    return
-                text = response.read().decode()
-            report = {"budget": budget, "tokens": first_thoughts(budget)[1], "ended_by": "budget"}
-            assert json.dumps(report, separators=(",", ":")) in text and ANSWER.split()[-1] in text
+        def open_files():
+            return process.num_fds() - len(process.net_connections())
 
-        def usage_after(seeds):
-            with ThreadPoolExecutor(32) as pool:
-                list(pool.map(visit, seeds))
-            until(lambda: not server.http.get("/v1/requests").json()["data"])
-            files = process.num_fds() - len(process.net_connections())
-            return process.memory_info().rss, process.num_threads(), files, len(process.net_connections())
+        def usage_after(part):
+            with ThreadPoolExecutor(CLIENTS) as pool:
+                kinds.update(pool.map(visitor.visit, range(part, total, parts)))
+            # Kept-alive connections close after five seconds, and by then the disk cache is written.
+            until(lambda: all(link.status == psutil.CONN_LISTEN for link in process.net_connections()))
+            assert not server.http.get("/v1/requests").json()["data"]
+            return process.memory_info().rss / 1e6, process.num_threads(), open_files()
 
-        early, late = usage_after(range(total // 2)), usage_after(range(total // 2, total))
-    print(f"after {total // 2} and {total} requests (bytes, threads, files, sockets): {early}, {late}")
+        memory, threads, files = zip(*map(usage_after, range(parts)), strict=True)
+    print(f"\n{total} visits: {dict(kinds)}")
+    print(f"after each {total // parts}: MB {[round(mb) for mb in memory]}, threads {threads}, files {files}")
     lazy = 8 if is_macos() else 0  # Metal starts threads and opens its shader cache as it goes
-    assert late[0] < 1.1 * early[0] and late[3] <= 40
-    assert late[1] <= early[1] + 2 + lazy and late[2] <= early[2] + lazy
+    assert max(memory) < 1.1 * memory[0]
+    assert max(threads) <= threads[0] + 2 + lazy and max(files) <= files[0] + lazy
 
 
-def test_a_long_hybrid_reply_keeps_a_flat_graph(serve, toy, monkeypatch):
-    length, sizes, own_seconds = trial_size(600, 20_000), [], []
-    step, accept = Batch.step, Row.accept
+class Work:
+    """What a call costs in lines of our code run and in bytes allocated. Unlike a time, neither is noisy."""
+
+    def __init__(self, call):
+        self.lines = 0
+        tracemalloc.start()
+        earlier = sys.gettrace()
+        sys.settrace(self._trace)
+        try:
+            call()
+        finally:
+            sys.settrace(earlier)
+            self.bytes = tracemalloc.get_traced_memory()[1]
+            tracemalloc.stop()
+
+    def _trace(self, frame, event, _):
+        self.lines += event == "line"
+        return (
+            self._trace if frame.f_code.co_filename.startswith(str(Path(mlxserve.__file__).parent)) else None
+        )
+
+
+def test_a_long_hybrid_reply_keeps_a_flat_graph_and_a_constant_cost(serve, toy, monkeypatch):
+    length, edges, works = trial_size(1500, 20_000), [], []
+    step = Batch.step
 
     def measured_step(batch):
-        step(batch)
-        if batch._steps % 100 == 99:
-            mx.export_to_dot(graph := io.StringIO(), *batch._state.arrays())
-            sizes.append(graph.getvalue().count("->"))
-
-    def measured_accept(*arguments):
-        began = time.thread_time()
-        kept = accept(*arguments)
-        own_seconds.append(time.thread_time() - began)
-        return kept
+        if batch._steps % 10:
+            return step(batch)
+        works.append(Work(lambda: step(batch)))
+        mx.export_to_dot(graph := io.StringIO(), *batch._state.arrays())
+        return edges.append(graph.getvalue().count("->"))
 
     monkeypatch.setattr(Batch, "step", measured_step)
-    monkeypatch.setattr(Row, "accept", measured_accept)
     server = serve(toy("hybrid", "runaway", num_hidden_layers=2), speculate="off", patience=1800)
-    gc.collect()
     reply = server.chat(thinking_budget=length)
-    first, last = (
-        1e6 * statistics.median(part) for part in (own_seconds[: length // 10], own_seconds[-length // 10 :])
-    )
-    print(f"{length} tokens: {max(sizes)} pending edges at most; {first:.0f} µs a token, then {last:.0f}")
-    assert (reply.reasoning_tokens, reply.content) == (length, ANSWER) and max(sizes) < 50
-
-
-def test_what_is_past_a_limit_is_refused_without_the_work(thinker, monkeypatch):
-    vocabulary, encoded = thinker.scheduler.model.vocabulary, []
-    encode = vocabulary.tokenizer.encode
-    monkeypatch.setattr(
-        vocabulary.tokenizer, "encode", lambda text, **how: encoded.append(len(text)) or encode(text, **how)
-    )
-    tool = {"type": "function", "function": {"name": "f"}}
-    for fields, words in [
-        ({"messages": [user("word " * 2_000_000)]}, "prompt is too long"),
-        ({"messages": [user("")] * 20_001}, "the limit is 20000"),
-        ({"tools": [tool] * 1025}, "the limit is 1024"),
-        ({"messages": [user("Hi"), {"role": "assistant", "reasoning": "word " * 2_000_000}]}, "too long"),
-        ({"messages": [5] * 600_000}, "the limit is 500000"),
-        ({"stop": ["x"] * 257}, "at most 256"),
-    ]:
-        response = thinker.post(**fields)
-        assert response.status_code == 400 and words in response.text
-    assert (
-        "prompt is too long"
-        in thinker.http.post("/v1/completions", json={"prompt": "word " * 2_000_000}).text
-    )
-    assert sum(encoded) < 500_000
+    tenths = works[: len(works) // 10], works[-len(works) // 10 :]
+    lines = [statistics.median(work.lines for work in tenth) for tenth in tenths]
+    allocated = [statistics.median(work.bytes for work in tenth) for tenth in tenths]
+    print(f"\n{length} tokens: {max(edges)} pending edges at most")
+    print(f"a step in the first and last tenth: {lines} lines of ours, {allocated} bytes allocated")
+    assert (reply.reasoning_tokens, reply.content) == (length, ANSWER) and max(edges) < 50
+    assert lines[1] <= lines[0] and allocated[1] <= 1.1 * allocated[0]

@@ -1,86 +1,144 @@
-"""The server's own time and memory at a usual size and at ten times that. The model's share is left out.
+"""The server's time and memory at a usual size and at ten times that, and how soon it refuses far more.
+
+Requests go over HTTP to a toy of one layer, whose prefill needs no attention and so is linear. They are
+timed as hits, so that the time is the server's own.
 
 cd tests && python -m benchmarks.scale
 """
 
+import json
+import os
 import random
+import subprocess
 import tempfile
+import time
 import timeit
 import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
+from itertools import chain
 from pathlib import Path
 
-import mlx.core as mx
 import numpy as np
 
-import toys
-from harness import CITY, filler
-from mlxserve.cache.context import Context, Span
-from mlxserve.cache.tree import PrefixTree
-from mlxserve.checkpoint import Checkpoint
-from mlxserve.engine.loading import read_tokenizer
-from mlxserve.prompt.builder import JobBuilder
-from mlxserve.request import ChatRequest, Message, Tool, ToolUse
-from mlxserve.settings import Settings
+from mlxserve.host import load_fast_blas
 
-HI = (Message("user", "Hi"),)
+load_fast_blas()
 
+import mlx.core as mx  # noqa: E402
 
-def prompt(builder, size):
-    request = ChatRequest((Message("user", filler(size)),))
-    return lambda: builder.build("id", request)
+import toys  # noqa: E402
+from harness import CITY, QUESTION, Client, Server, ServerProcess, filler, user  # noqa: E402
+from mlxserve.cache.context import Context, Span  # noqa: E402
+from mlxserve.cache.disk import DiskTier  # noqa: E402
+from mlxserve.cache.folder import CacheFolder  # noqa: E402
+from mlxserve.cache.tree import PrefixTree  # noqa: E402
+from oversized import body_of, past_a_limit, tool, within_the_limits  # noqa: E402
 
-
-def history(builder, size):
-    turns = tuple(
-        Message(("user", "assistant")[number % 2], filler(60, str(number))) for number in range(size + 1)
-    )
-    return lambda: builder.build("id", ChatRequest(turns))
+CONTEXT = 131_072
 
 
-def tools(builder, size):
-    offered = ToolUse(
-        tuple(Tool(f"tool{number}", "Does a thing.", CITY) for number in range(size)), "required"
-    )
-    return lambda: builder.build("id", ChatRequest(HI, tool_use=offered))
+def asking(server, messages, **fields):
+    return lambda: server.chat(messages, max_tokens=1, enable_thinking=False, **fields)
 
 
-def cache_entries(_builder, size):
-    tree, chance = PrefixTree(), random.Random(0)
+def prompt(server, size):
+    return asking(server, [user(filler(size))])
+
+
+def history(server, size):
+    roles = ("user", "assistant")
+    return asking(server, [{"role": roles[n % 2], "content": filler(60, str(n))} for n in range(size + 1)])
+
+
+def tools(server, size):
+    return asking(server, QUESTION, tools=[tool(n, **CITY) for n in range(size)], tool_choice="required")
+
+
+def conversations():
+    chance = random.Random(0)
+    while True:
+        tokens = np.array(chance.choices(range(50), k=200), np.int32)
+        yield Context(tokens, [Span(0, 200, {"0.0": mx.zeros((1, 1, 200, 4))})], {})
+
+
+def entries_in_memory(_server, size):
+    tree, new = PrefixTree(), conversations()
 
     def store_and_find():
-        tokens = np.array(chance.choices(range(50), k=200), np.int32)
-        tree.insert(Context(tokens, [Span(0, 200, {"0.0": mx.zeros((1, 1, 200, 4))})], {}), ())
-        tree.evict(size * 200 * 16)
-        tree.find(tokens)
+        tree.insert(context := next(new), ())
+        tree.evict(size * context.attention_size)
+        tree.find(context.tokens)
 
     for _ in range(size):
         store_and_find()
     return store_and_find
 
 
+def entries_on_disk(server, size):
+    root = Path(os.environ["MLXSERVE_HOME"]) / f"disk-{size}"
+    folder, new = CacheFolder(root, server.scheduler.model.checkpoint, 2**30), conversations()
+    disk = DiskTier(folder, "float32", needs_snapshots=False)
+
+    def store_and_find():
+        list(disk.save(context := next(new), [len(context)]))
+        assert len(disk.find(context.tokens, 0)) == len(context)
+
+    store_and_find()
+    [file] = folder.path.iterdir()
+    for number in range(size):
+        file.with_name(f"span-200-{number:032x}.safetensors").write_bytes(file.read_bytes())
+    return store_and_find
+
+
 def measure(work):
-    seconds = min(timeit.repeat(work, number=1, repeat=7))
+    work()
+    seconds = min(timeit.repeat(work, number=1, repeat=9))
+    time.sleep(1)  # for the engine to free the last request's state
+    mx.reset_peak_memory()
+    before = mx.get_active_memory()
     tracemalloc.start()
     work()
-    peak = tracemalloc.get_traced_memory()[1]
+    peak = tracemalloc.get_traced_memory()[1] + max(0, mx.get_peak_memory() - before)
     tracemalloc.stop()
     return seconds, peak
 
 
-def main():
-    with tempfile.TemporaryDirectory() as scratch:
-        checkpoint = Checkpoint.read("toy", toys.build(Path(scratch), max_position_embeddings=2**20))
-        settings = Settings(disk_cache_size=0)
-        builder = JobBuilder(checkpoint, settings, read_tokenizer(checkpoint, settings))
-        for work, size in ((prompt, 10_000), (history, 100), (tools, 50), (cache_entries, 500)):
-            (usual_time, usual_memory), (time, memory) = (
-                measure(work(builder, n)) for n in (size, 10 * size)
+def growth(model):
+    sizes = {prompt: 10_000, history: 100, tools: 50, entries_in_memory: 500, entries_on_disk: 500}
+    with Server(model, disk_cache_size=0, prewarm=False, patience=600) as server:
+        for work, size in sizes.items():
+            (usual_time, usual_memory), (seconds, memory) = (
+                measure(work(server, n)) for n in (size, 10 * size)
             )
             print(
                 f"{work.__name__}, {size:,} to {10 * size:,}: "
-                f"{1000 * usual_time:.2f} to {1000 * time:.2f} ms "
-                f"({time / usual_time:.1f} times), memory {memory / usual_memory:.1f} times"
+                f"{1000 * usual_time:.2f} to {1000 * seconds:.2f} ms "
+                f"({seconds / usual_time:.1f} times), memory {memory / usual_memory:.1f} times"
             )
+
+
+def refusals(model):
+    with ServerProcess(model, stderr=subprocess.DEVNULL) as server, ThreadPoolExecutor(1) as pool:
+        other = Client(server.url)
+        for name, path, fields, words in chain(past_a_limit(CONTEXT), within_the_limits()):
+            raw, waits, began = json.dumps(body_of(fields)).encode(), [], time.perf_counter()
+            answer = pool.submit(server.http.post, path, content=raw)
+            while not (waits and answer.done()):
+                waits.append(timeit.timeit(other.is_healthy, number=1))
+                time.sleep(0.01)
+            assert words in answer.result().text, answer.result().text
+            print(
+                f"{name}, {len(raw) / 1e6:.1f} MB: refused in {time.perf_counter() - began:.2f} s, "
+                f"and another client waited at most {max(waits):.2f} s"
+            )
+
+
+def main():
+    with tempfile.TemporaryDirectory() as scratch:
+        os.environ["MLXSERVE_HOME"] = scratch
+        model = toys.build(Path(scratch) / "toy", num_hidden_layers=1, max_position_embeddings=CONTEXT)
+        growth(model)
+        refusals(model)
 
 
 if __name__ == "__main__":

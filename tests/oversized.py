@@ -1,0 +1,60 @@
+"""Bodies that are as large or as wrong as they can be, and words of the refusal that each must get."""
+
+from harness import QUESTION, user
+
+CHAT, MESSAGES, RESPONSES = "/v1/chat/completions", "/v1/messages", "/v1/responses"
+TOO_LONG = "prompt is too long"
+
+
+def tool(number, **parameters):
+    return {"type": "function", "function": {"name": f"f{number}", "parameters": parameters}}
+
+
+def schema(**keywords):
+    return {"response_format": {"type": "json_schema", "schema": keywords}}
+
+
+def past_a_limit(context):
+    """Each is a name, a path, the fields of a body and the words."""
+    many = 200_000
+    for path in (CHAT, MESSAGES, RESPONSES, "/api/chat"):
+        yield f"hosted tools, {path}", path, {"tools": [{"type": "x"}] * many}, "the limit is 1024"
+        field = "input" if path == RESPONSES else "messages"
+        yield f"messages, {path}", path, {field: [user("")] * 100_000}, "the limit is 20000"
+    group = {"type": "namespace", "name": "n", "tools": [{"name": "f"}] * 1000}
+    yield "tools in namespaces", RESPONSES, {"tools": [group] * 200}, "the limit is 1024"
+    allowed = {"type": "allowed_tools", "tools": [{"name": "f"}] * many}
+    yield "allowed tools", CHAT, {"tools": [tool(0)], "tool_choice": allowed}, "the limit is 1024"
+    yield "stop strings", CHAT, {"stop": ["x"] * many}, "the limit is 256"
+    yield "values", CHAT, {"unknown": [[]] * 5_000_000}, "the limit is 500000"
+    yield "wrong tokens", "/v1/completions", {"prompt": [None] * 2 * many}, "prompt[0]"
+    yield "wrong parts", CHAT, {"messages": [user([5] * 2 * many)]}, "messages[0].content[0]"
+    yield "wrong biases", CHAT, {"logit_bias": dict.fromkeys(range(many), "x")}, "logit_bias"
+    yield "schema", CHAT, schema(enum=[f"option {number}" for number in range(many)]), "invalid_schema"
+    for name, text in [
+        ("words", "word " * 2_000_000),
+        ("digits", ("1" * 308 + " ") * 100_000),
+        ("words under the text limit", "word " * 6 * context),
+        ("control tokens under the text limit", "<|im_end|>" * 3 * context),
+    ]:
+        yield name, CHAT, {"messages": [user(text)]}, TOO_LONG
+        yield f"{name}, to continue", "/v1/completions", {"prompt": text + "word " * context}, TOO_LONG
+    thought = {"role": "assistant", "reasoning": "word " * 2_000_000}
+    yield "reasoning", CHAT, {"messages": [*QUESTION, thought]}, TOO_LONG
+    yield "long messages", CHAT, {"messages": [user("word " * 500)] * 20_000}, TOO_LONG
+
+
+def within_the_limits():
+    """These are refused only once they have been read, since no single count rules them out."""
+    yield "parts", MESSAGES, {"messages": [user(["a"] * 490_000)]}, TOO_LONG
+    yield "results", MESSAGES, {"messages": [user([{"type": "tool_result"}] * 240_000)]}, "the limit is 20000"
+    calls = {"role": "assistant", "tool_calls": [tool(number) for number in range(9000)]}
+    results = [{"role": "tool", "name": "none of them", "content": ""}] * 9000
+    yield "calls", CHAT, {"messages": [*QUESTION, calls, *results]}, TOO_LONG
+    wide = tool(0, type="object", properties=dict.fromkeys(range(200_000), {}))  # noqa: RUF024
+    yield "parameters", CHAT, {"tools": [wide], "tool_choice": "required"}, TOO_LONG
+    yield "a lone surrogate", CHAT, {"messages": [user("x" * 60_000_000 + "\ud800")]}, TOO_LONG
+
+
+def body_of(fields):
+    return {"messages": QUESTION, "input": QUESTION, **fields}

@@ -1,0 +1,134 @@
+"""Past a limit, a request is refused without the work, and no client can use up what others need."""
+
+import contextlib
+import json
+import random
+import resource
+import socket
+import sys
+
+import httpx
+import psutil
+import pytest
+
+from generated import NASTY
+from harness import ANSWER, QUESTION, TOOLS, ServerProcess, until
+from mlxserve.api.parsing import parse_json
+from mlxserve.errors import RequestError
+from mlxserve.host import raise_file_limit
+from oversized import body_of, past_a_limit
+
+CONTEXT = 32768
+
+
+def test_what_is_past_a_limit_is_refused_without_tokenising_it_all(thinker, monkeypatch):
+    vocabulary, encoded = thinker.scheduler.model.vocabulary, []
+    for name in ("encode", "encode_text"):
+        encode = getattr(vocabulary, name)
+        monkeypatch.setattr(
+            vocabulary, name, lambda text, encode=encode: encoded.append(text) or encode(text)
+        )
+    for name, path, fields, words in past_a_limit(CONTEXT):
+        encoded.clear()
+        response = thinker.http.post(path, json=body_of(fields))
+        assert (response.status_code, words in response.text) == (400, True), f"{name}: {response.text}"
+        assert sum(map(len, encoded)) <= 200_000, name
+    assert thinker.chat(thinking_budget=0).content == ANSWER
+
+
+def test_a_long_text_of_few_tokens_is_served(serve, toy):
+    server = serve(toy(num_hidden_layers=1, controls=("w" * 20,), max_position_embeddings=4096))
+    assert server.score([{"role": "user", "content": "w" * 20 * 4000}]).prompt_tokens < 4096
+
+
+def test_values_are_counted_exactly_whatever_their_text_holds(monkeypatch):
+    def count(value):
+        items = value.values() if isinstance(value, dict) else value
+        return len(items) + sum(map(count, items)) if isinstance(value, dict | list) else 0
+
+    chance = random.Random(0)
+    tricky = [*NASTY[17:30], '",[{', "\\", '\\"', '\\\\",', "[]", [""], [], {}, {'"': {}, ",": [[], 0]}]
+    for _ in range(500):
+        value = chance.choices(tricky, k=chance.randint(1, 6))
+        raw = json.dumps(value, indent=chance.choice([None, 1])).encode()
+        monkeypatch.setattr("mlxserve.api.parsing.MAX_VALUES", count(value))
+        assert len(parse_json(raw)) == len(value)
+        monkeypatch.setattr("mlxserve.api.parsing.MAX_VALUES", count(value) - 1)
+        with pytest.raises(RequestError, match="too many JSON values"):
+            parse_json(raw)
+
+
+@pytest.mark.parametrize("number", ["1e999", "-1E+400", "1" * 400 + ".0"])
+def test_a_number_that_overflows_is_refused(number):
+    with pytest.raises(RequestError, match="out of range"):
+        parse_json(b'{"a": [{"b": %b}]}' % number.encode())
+
+
+def test_hosted_tools_cost_one_log_line(thinker, caplog):
+    caplog.set_level("INFO", "mlxserve")
+    hosted = [{"type": f"hosted{number}"} for number in range(1000)]
+    for path in ("/v1/chat/completions", "/v1/messages", "/v1/responses"):
+        fields = {"tools": hosted, "input": [*hosted, *QUESTION], "thinking_budget": 0}
+        assert thinker.http.post(path, json=body_of(fields)).status_code == 200
+    assert caplog.text.count("Dropping") == 3
+
+
+def test_a_full_queue_refuses_whatever_would_take_work(serve, toy):
+    server = serve(toy("plain", "runaway"), max_queue=1)
+    stream, _ = server.start_thinking(tools=TOOLS)
+    for path in ("/v1/chat/completions", "/v1/messages/count_tokens", "/api/generate"):
+        response = server.http.post(path, json=body_of({}))
+        assert (response.status_code, response.headers["retry-after"]) == (429, "5")
+    stream.close()
+
+
+def test_a_body_that_is_too_large(thinker, monkeypatch):
+    monkeypatch.setattr("mlxserve.api.body.MAX_BODY_BYTES", 1000)
+    for content in (b" " * 1001, iter([b" " * 600] * 2)):
+        assert thinker.http.post("/v1/chat/completions", content=content).status_code == 413
+
+
+def connect(server):
+    return socket.create_connection(("127.0.0.1", httpx.URL(server.url).port), timeout=60)
+
+
+@pytest.mark.parametrize(
+    "sent",
+    [
+        b"",
+        b"POST /v1/chat/completions HTTP/1.1\r\nHo",
+        b"POST /v1/chat/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: 9\r\n\r\n{",
+    ],
+)
+def test_a_client_that_never_finishes_its_request_is_dropped(thinker, monkeypatch, sent):
+    monkeypatch.setattr("mlxserve.api.transport.PATIENCE_SECONDS", 1)
+    monkeypatch.setattr("mlxserve.api.body.UPLOAD_SECONDS", 0.1)
+    with connect(thinker) as client:
+        client.sendall(sent)
+        assert client.makefile("rb").read()[:12] == (b"HTTP/1.1 408" if sent.endswith(b"{") else b"")
+
+
+def test_a_client_that_waits_for_a_slow_reply_is_kept(serve, toy, monkeypatch):
+    server = serve(toy("plain", "runaway"), speculate="off")
+    monkeypatch.setattr("mlxserve.api.transport.PATIENCE_SECONDS", 1)
+    response = httpx.post(
+        f"{server.url}/v1/chat/completions",
+        json=body_of({"thinking_seconds": 2.5, "temperature": 0}),
+        timeout=60,
+        trust_env=False,
+    )
+    assert response.json()["choices"][0]["message"]["content"] == ANSWER
+
+
+def test_idle_connections_do_not_use_up_the_files_that_macos_allows_at_first(toy):
+    raise_file_limit()  # for this end of the connections
+    hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    limit = f"import resource; resource.setrlimit(resource.RLIMIT_NOFILE, (256, {hard}))"
+    command = [sys.executable, "-c", f"{limit}; import mlxserve.__main__"]
+    with ServerProcess(toy(), command=command) as server, contextlib.ExitStack() as idle:
+        process = psutil.Process(server.process.pid)
+        for count in range(1, 401):
+            idle.enter_context(connect(server))
+            if count % 100 == 0:  # a Mac's backlog holds 128
+                until(lambda count=count: process.num_fds() > count, 20)
+        assert server.chat(thinking_budget=0).content == ANSWER

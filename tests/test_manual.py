@@ -1,0 +1,102 @@
+"""The manual is true: its links lead somewhere, its flags exist, and its commands run, on toys."""
+
+import json
+import re
+import shlex
+import shutil
+import subprocess
+from pathlib import Path
+
+import anthropic
+import click
+import httpx
+import ollama
+import openai
+import pytest
+
+from harness import ANSWER, QUESTION, ServerProcess, run_cli, until
+from mlxserve.cli import mlxserve
+from mlxserve.config import config_file, load_configuration
+
+ROOT = Path(__file__).parents[1]
+PAGES = {page: page.read_text() for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
+MANUAL = "\n".join(PAGES.values())
+FENCED = re.compile(r"```(\w*)\n(.*?)```", re.DOTALL)
+MODEL = re.compile(r"mlx-community/[\w.-]+|HuggingFaceTB/[\w.-]+|\bID$")
+
+
+def blocks(language):
+    return [text for name, text in FENCED.findall(MANUAL) if name == language]
+
+
+def commands(program):
+    lines = [line.partition(" #")[0].strip() for block in blocks("sh") for line in block.splitlines()]
+    quoted = re.findall(r"`([^`]+)`", FENCED.sub("", MANUAL))
+    return sorted({text for text in [*lines, *quoted] if text.startswith(f"{program} ")})
+
+
+def flags_of(command):
+    own = {flag for option in command.params for flag in (*option.opts, *option.secondary_opts)}
+    inner = command.commands.values() if isinstance(command, click.Group) else ()
+    return own.union(*map(flags_of, inner))
+
+
+def test_links_lead_somewhere():
+    for page, text in PAGES.items():
+        for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):
+            file = (page.parent / target).resolve() if target else page
+            assert file.exists(), f"{page.name}: {target}"
+            headings = re.findall(r"^#+ (.+)", PAGES.get(file, ""), re.MULTILINE)
+            slugs = [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
+            assert anchor in ("", *slugs), f"{page.name}: {target}#{anchor}"
+
+
+def test_flags_and_make_targets_exist():
+    assert set(re.findall(r"(?<![\w-])--[a-z][a-z-]+(?![\w/-])", MANUAL)) <= {"--help", *flags_of(mlxserve)}
+    targets = re.findall(r"^([a-z-]+):", (ROOT / "Makefile").read_text(), re.MULTILINE)
+    assert {command.split()[1] for command in commands("make")} <= set(targets)
+
+
+# The service's commands would change the real launchd of a Mac. test_service.py runs them against a stand-in.
+@pytest.mark.parametrize("command", [text for text in commands("mlxserve") if " service" not in text])
+def test_a_command_runs(command, thinker, toy, monkeypatch):
+    monkeypatch.setenv("MLXSERVE_MODEL", str(toy()))
+    monkeypatch.setenv("MLXSERVE_PORT", str(httpx.URL(thinker.url).port))
+    command = re.sub(r"http://[\d.:]+", thinker.url, MODEL.sub(str(toy()), command)).partition(" > ")[0]
+    command = re.sub(r"--url$", f"--url {thinker.url}", command)
+    words = shlex.split(re.sub(r"PUBLISHER/\S+", str(toy("moe")), command))[1:]
+    if words[0].startswith("--") and words != ["--help"]:
+        with ServerProcess(toy(), *words) as server:
+            assert server.chat().content == ANSWER
+    else:
+        briefly = ["--rounds", 1, "--tokens", 32, "--work", "decode"] if words[0] == "bench" else []
+        result = run_cli(*words, *briefly, input="Hi\n")
+        assert result.returncode == 0 and result.stdout, result.stderr
+
+
+@pytest.mark.skipif(not shutil.which("curl"), reason="no curl here")
+def test_the_readmes_request(serve, toy):
+    [command] = commands("curl")
+    server = serve(toy(), thinking_budget=64, temperature=0)
+    words = shlex.split(command.replace("http://127.0.0.1:8080", server.url))
+    reply = json.loads(subprocess.run([*words, "--noproxy", "*"], capture_output=True, check=True).stdout)
+    assert f'"thinking": {json.dumps(reply["thinking"])}' in PAGES[ROOT / "README.md"]
+
+
+def test_the_python_examples(thinker, toy, capsys, caplog, monkeypatch):
+    caplog.set_level("INFO", "mlxserve")
+    monkeypatch.setenv("no_proxy", "*")
+    for example in blocks("python"):
+        example = MODEL.sub(str(toy()), example).replace("http://127.0.0.1:8080", thinker.url)
+        exec(example, {"openai": openai, "anthropic": anthropic, "ollama": ollama, "messages": QUESTION})
+    assert "ThinkingReport(budget=64, tokens=64, ended_by='budget')" in capsys.readouterr().out
+    assert until(lambda: caplog.text.count("finish stop") == 3)
+
+
+def test_the_config_example():
+    [example] = blocks("toml")
+    config_file().parent.mkdir()
+    config_file().write_text(example)
+    settings = load_configuration({}).settings
+    [name] = settings.per_model
+    assert (settings.thinking_budget, settings.for_model(name).thinking_budget) == (512, 128)
