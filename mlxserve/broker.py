@@ -24,6 +24,7 @@ from mlxserve.job import (
     ModelSpec,
     Notice,
 )
+from mlxserve.lanes import off_the_loop
 from mlxserve.monitor import Monitor
 from mlxserve.prompt.builder import JobBuilder
 from mlxserve.prompt.chat import ChatPrompt
@@ -114,10 +115,13 @@ class Broker:
         in_use = {*self.engine.loaded, *(reply.model for reply in self.replies.values())}
         return await self._registry.builder(name, in_use)
 
-    async def submit(self, request: ChatRequest, id_prefix: str, client: str) -> Reply:
+    async def submit(self, request: ChatRequest, id_prefix: str, client: str, *, is_large: bool) -> Reply:
+        job_id = id_prefix + secrets.token_hex(12)
         with self._place_in_queue():
             builder = await self.builder(request.model)
-            job, prompt = await asyncio.to_thread(builder.build, id_prefix + secrets.token_hex(12), request)
+            job, prompt = await off_the_loop(
+                lambda: builder.build(job_id, request), may_be_slow=is_large or request.has_grammar
+            )
         self._check_open()
         if not self.replies:
             self._idle.clear()
@@ -126,10 +130,10 @@ class Broker:
         self._send(Admit(job))
         return reply
 
-    async def count_tokens(self, request: ChatRequest) -> int:
+    async def count_tokens(self, request: ChatRequest, *, is_large: bool) -> int:
         with self._place_in_queue():
             builder = await self.builder(request.model)
-            return await asyncio.to_thread(builder.count_tokens, request)
+            return await off_the_loop(lambda: builder.count_tokens(request), may_be_slow=is_large)
 
     def cancel(self, reply_id: str) -> None:
         if reply_id in self.replies:

@@ -8,7 +8,7 @@ from mlxserve.checkpoint import Checkpoint
 from mlxserve.errors import MlxserveError
 from mlxserve.events import EndedBy, Event
 from mlxserve.reply.assembler import ReplyAssembler
-from mlxserve.reply.grammar import Grammar
+from mlxserve.reply.matcher import Matcher
 from mlxserve.request import Purpose, Sampling
 from mlxserve.settings import Settings
 from mlxserve.thinking.processor import ThinkingBudgetProcessor
@@ -40,7 +40,7 @@ class Job:
     top_logprobs: int | None
     processor: ThinkingBudgetProcessor
     assembler: ReplyAssembler
-    grammar: Grammar | None = None
+    grammar: Matcher | None = None
     forks: Sequence[int] = ()
     """Places where a later prompt is likely to part from this one."""
     keeps_reasoning: bool = True

@@ -126,3 +126,7 @@ class ChatRequest:
     top_logprobs: int | None = None
     """None asks for no log-probabilities, and 0 for the chosen token's alone."""
     template_kwargs: Json = field(default_factory=dict)
+
+    @property
+    def has_grammar(self) -> bool:
+        return self.schema is not None or self.tool_use.choice == "required"

@@ -12,6 +12,7 @@ with mock.patch.dict(os.environ, OPENBLAS_NUM_THREADS="1"):  # on toys, more thr
 
 import toys
 from harness import Server
+from mlxserve.cache.state import ModelState
 
 
 @pytest.fixture(autouse=True)
@@ -55,3 +56,13 @@ def thinker(serve, toy):
 @pytest.fixture
 def runaway(serve, toy):
     return serve(toy("plain", "runaway"))
+
+
+@pytest.fixture
+def passes(monkeypatch):
+    """The shape of every forward pass."""
+    shapes, forward = [], ModelState.forward
+    monkeypatch.setattr(
+        ModelState, "forward", lambda s, m, inputs: shapes.append(inputs.shape) or forward(s, m, inputs)
+    )
+    return shapes

@@ -25,6 +25,11 @@ def past_a_limit(context):
     yield "tools in namespaces", RESPONSES, {"tools": [group] * 200}, "the limit is 1024"
     allowed = {"type": "allowed_tools", "tools": [{"name": "f"}] * many}
     yield "allowed tools", CHAT, {"tools": [tool(0)], "tool_choice": allowed}, "the limit is 1024"
+    named = group | {"name": "n" * 500_000}
+    yield "a namespace's name", RESPONSES, {"tools": [named]}, "at most 256"
+    call = {"role": "assistant", "tool_calls": [{"function": {"name": "f" * 100_000}}]}
+    results = [{"role": "tool", "content": ""}] * 5000
+    yield "a call's name", CHAT, {"messages": [*QUESTION, call, *results]}, "the limit is 1024"
     yield "stop strings", CHAT, {"stop": ["x"] * many}, "the limit is 256"
     yield "values", CHAT, {"unknown": [[]] * 5_000_000}, "the limit is 500000"
     yield "wrong tokens", "/v1/completions", {"prompt": [None] * 2 * many}, "prompt[0]"
@@ -53,7 +58,30 @@ def within_the_limits():
     yield "calls", CHAT, {"messages": [*QUESTION, calls, *results]}, TOO_LONG
     wide = tool(0, type="object", properties=dict.fromkeys(range(200_000), {}))  # noqa: RUF024
     yield "parameters", CHAT, {"tools": [wide], "tool_choice": "required"}, TOO_LONG
+    yield "integers", CHAT, {"unknown": [10**4000] * 15_000, "n": 2}, "n other than 1"
     yield "a lone surrogate", CHAT, {"messages": [user("x" * 60_000_000 + "\ud800")]}, TOO_LONG
+
+
+def chain(length, link):
+    links = {str(number): link({"$ref": f"#/$defs/{number + 1}"}) for number in range(length)}
+    return {"$ref": "#/$defs/0", "$defs": links | {str(length): {"type": "null"}}}
+
+
+def hostile_schemas():
+    """In the server's own process, each of these would crash it or hold it for minutes."""
+    late = {"a": {"type": "boolean"}, "b": {"type": "string", "pattern": f"^{'ab' * 450_000}$"}}
+    schemas = {
+        "references": chain(20_000, lambda next_one: next_one),
+        "arrays": chain(9000, lambda next_one: {"type": "array", "items": next_one}),
+        "optional properties": {"type": "object", "properties": {number: {} for number in range(30_000)}},
+        "patterns": {"type": "string", "allOf": [{"pattern": f"{number}x"} for number in range(20_000)]},
+        "optional letters": {"type": "string", "pattern": f"^{'a?' * 100_000}$"},
+        "a pattern met in mid-reply": {"type": "object", "properties": late, "required": list(late)},
+    }
+    for name, keywords in schemas.items():
+        yield f"a schema of {name}", CHAT, schema(**keywords) | {"enable_thinking": False}, "invalid_schema"
+    required = {"tools": [tool(0, **chain(2800, lambda next_one: next_one))], "tool_choice": "required"}
+    yield "a tool of references", CHAT, required, "invalid_schema"
 
 
 def body_of(fields):

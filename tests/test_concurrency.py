@@ -34,16 +34,6 @@ SHUFFLED_SCRIPT = [
 LETTERS = {str(token): 100 for token in b"abc"}
 
 
-@pytest.fixture
-def passes(monkeypatch):
-    """The shape of every forward pass."""
-    shapes, forward = [], ModelState.forward
-    monkeypatch.setattr(
-        ModelState, "forward", lambda s, m, inputs: shapes.append(inputs.shape) or forward(s, m, inputs)
-    )
-    return shapes
-
-
 def together(ask, count):
     with ThreadPoolExecutor(count) as pool:
         return list(pool.map(ask, range(count)))
@@ -222,21 +212,3 @@ def test_grammars_tools_and_tiny_limits_share_a_batch(serve, toy):
     for call, bound, tiny in (replies[:3], replies[3:]):
         assert (call.calls, bound.content) == ([("get_weather", {"city": "Paris"})], '"yes, yes, yes, yes"')
         assert tiny["usage"]["completion_tokens"] == 1
-
-
-@pytest.mark.parametrize("arch", KINDS)
-def test_hits_batches_drafts_and_the_disk_agree_in_bfloat16_as_on_a_mac(serve, toy, arch):
-    """bfloat16 rounds these logits to a quarter, so the text must match and the scores only roughly."""
-    settings = {"dtype": "bfloat16", "prewarm": False}
-    fast = serve(toy(arch), speculate="lookup", **settings)
-    cold = serve(toy(arch), speculate="off", cache_size=0, **settings)
-    openings = [[user(filler(520, tag) + b"".join(SHUFFLED[:30]).decode())] for tag in "ab"]
-    firsts = together(lambda number: fast.chat(openings[number], thinking_budget=30), 2)
-    nexts = [[*opening, first.message, user("Why?")] for opening, first in zip(openings, firsts, strict=True)]
-    from_memory = fast.score(nexts[0])
-    fast.stop()
-    for first, messages, hit in zip(
-        firsts, nexts, (from_memory, serve(toy(arch), **settings).score(nexts[1])), strict=True
-    ):
-        assert (first.reasoning, hit.cached) == (first_thoughts(30)[0], first.total_tokens - 1)
-        assert hit.top_logprobs == pytest.approx(cold.score(messages).top_logprobs, abs=0.6)

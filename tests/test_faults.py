@@ -14,6 +14,7 @@ import pytest
 from harness import (
     ANSWER,
     KINDS,
+    TOLERANCE,
     ServerProcess,
     assert_matches_mlx_lm,
     deltas,
@@ -135,7 +136,7 @@ def test_two_servers_share_a_home(serve, toy, monkeypatch, caplog):
     with ThreadPoolExecutor(2) as pool:
         first, second = pool.map(converse, servers)
     for scores in (first[3:], second[:5], second[3:]):
-        assert sum(scores, []) == pytest.approx(sum(first[:5], []), abs=2e-3)  # noqa: RUF017
+        assert sum(scores, []) == pytest.approx(sum(first[:5], []), abs=TOLERANCE)  # noqa: RUF017
     assert "the cache file" not in caplog.text and "Cannot write" not in caplog.text
 
 

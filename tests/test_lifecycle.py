@@ -1,5 +1,6 @@
 """Models on demand, idling, memory, shutdown, access and operations."""
 
+import os
 import shutil
 import signal
 import socket
@@ -8,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 import mlx.core as mx
+import psutil
 import pytest
 
 from harness import ANSWER, QUESTION, ServerProcess, deltas, filler, run_cli, until, user
@@ -101,6 +103,26 @@ def test_a_signal_lets_thoughts_answer_and_saves_the_cache(toy, tmp_path, stop_s
         )
         assert server.process.wait(30) == 0
     assert list((tmp_path / "home" / "cache").glob("*/span-*"))
+
+
+def test_ctrl_c_reaches_the_whole_group_and_a_schema_still_answers(toy):
+    with ServerProcess(toy("plain", "runaway"), process_group=0) as server:
+        stream, _ = server.start_thinking(
+            response_format={"type": "json_schema", "schema": {"const": "done"}}
+        )
+        helpers = psutil.Process(server.process.pid).children(recursive=True)
+        os.killpg(server.process.pid, signal.SIGINT)
+        assert "".join(deltas(list(stream), "content")) == '"done"'
+        assert server.process.wait(30) == 0
+    assert len(helpers) >= 2
+    until(lambda: all(map(has_ended, helpers)))
+
+
+def has_ended(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
 
 
 def test_draining_admits_nothing_and_is_bounded(serve, toy, monkeypatch):

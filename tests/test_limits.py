@@ -6,17 +6,20 @@ import random
 import resource
 import socket
 import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 import psutil
 import pytest
 
 from generated import NASTY
-from harness import ANSWER, QUESTION, TOOLS, ServerProcess, until
+from harness import ANSWER, QUESTION, TOOLS, ServerProcess, deltas, until, user
 from mlxserve.api.parsing import parse_json
 from mlxserve.errors import RequestError
 from mlxserve.host import raise_file_limit
-from oversized import body_of, past_a_limit
+from mlxserve.reply.matcher import Matchers
+from oversized import body_of, hostile_schemas, past_a_limit, schema
 
 CONTEXT = 32768
 
@@ -36,6 +39,54 @@ def test_what_is_past_a_limit_is_refused_without_tokenising_it_all(thinker, monk
     assert thinker.chat(thinking_budget=0).content == ANSWER
 
 
+def test_counting_far_past_the_context_is_an_estimate(thinker):
+    body = {"messages": [user("word " * 6 * CONTEXT)]}
+    count = thinker.http.post("/v1/messages/count_tokens", json=body).json()["input_tokens"]
+    assert count == pytest.approx(30 * CONTEXT, rel=0.01)
+
+
+def test_no_schema_crashes_the_server_or_harms_another_reply(serve, toy):
+    server = serve(toy("plain", "runaway", num_hidden_layers=1, max_position_embeddings=2**18))
+    stream, reply_id = server.start_thinking(**schema(const="unharmed"))
+    for name, path, fields, words in hostile_schemas():
+        response = server.http.post(path, json=body_of(fields))
+        assert (response.status_code, words in response.text) == (400, True), f"{name}: {response.text}"
+    server.http.post(f"/v1/requests/{reply_id}/answer-now")
+    assert "".join(deltas(list(stream), "content")) == '"unharmed"'
+
+
+def test_schemas_leave_no_process_behind_and_outlive_their_host(thinker):
+    matchers = next(iter(thinker.daemon.registry._builders.values()))._grammars._matchers
+    for number in range(2):
+        assert thinker.chat(**schema(const=number), thinking_budget=1).content == str(number)
+        assert thinker.post(**schema(type="nonsense")).status_code == 400
+        host = matchers._host._process
+        until(lambda host=host: not psutil.Process(host.pid).children())
+        host.kill()
+        host.wait()
+
+
+def test_slow_preparations_leave_threads_for_the_quick(thinker, monkeypatch):
+    released, start = threading.Event(), Matchers.start
+    monkeypatch.setattr(Matchers, "start", lambda *arguments: released.wait(60) and start(*arguments))
+    with ThreadPoolExecutor(40) as pool:
+        slow = [pool.submit(thinker.chat, **schema(const=1), enable_thinking=False) for _ in range(40)]
+        until(lambda: thinker.daemon.broker._preparing == 40)
+        assert thinker.chat(thinking_budget=0).content == ANSWER and not any(reply.done() for reply in slow)
+        released.set()
+    assert {reply.result().content for reply in slow} == {"1"}
+
+
+def test_large_bodies_are_bounded_together_and_small_ones_still_pass(serve, toy, monkeypatch):
+    monkeypatch.setattr("mlxserve.api.intake.MAX_BYTES_HELD", 500_000)
+    server, large = serve(toy("plain", "runaway")), {"unknown": "x" * 499_000}
+    stream, _ = server.start_thinking(**large)
+    assert server.post(**large).json()["error"]["code"] == "queue_full"
+    assert server.chat(thinking_budget=0, unknown="x" * 5000).content == ANSWER
+    stream.close()
+    until(lambda: server.post(**large, thinking_budget=0).status_code == 200)
+
+
 def test_a_long_text_of_few_tokens_is_served(serve, toy):
     server = serve(toy(num_hidden_layers=1, controls=("w" * 20,), max_position_embeddings=4096))
     assert server.score([{"role": "user", "content": "w" * 20 * 4000}]).prompt_tokens < 4096
@@ -50,7 +101,9 @@ def test_values_are_counted_exactly_whatever_their_text_holds(monkeypatch):
     tricky = [*NASTY[17:30], '",[{', "\\", '\\"', '\\\\",', "[]", [""], [], {}, {'"': {}, ",": [[], 0]}]
     for _ in range(500):
         value = chance.choices(tricky, k=chance.randint(1, 6))
-        raw = json.dumps(value, indent=chance.choice([None, 1])).encode()
+        raw = json.dumps(value, indent=chance.choice([None, 1])).encode(
+            chance.choice(["utf-8", "utf-8-sig", "utf-16", "utf-32-be"])
+        )
         monkeypatch.setattr("mlxserve.api.parsing.MAX_VALUES", count(value))
         assert len(parse_json(raw)) == len(value)
         monkeypatch.setattr("mlxserve.api.parsing.MAX_VALUES", count(value) - 1)
@@ -83,7 +136,7 @@ def test_a_full_queue_refuses_whatever_would_take_work(serve, toy):
 
 
 def test_a_body_that_is_too_large(thinker, monkeypatch):
-    monkeypatch.setattr("mlxserve.api.body.MAX_BODY_BYTES", 1000)
+    monkeypatch.setattr("mlxserve.api.intake.MAX_BODY_BYTES", 1000)
     for content in (b" " * 1001, iter([b" " * 600] * 2)):
         assert thinker.http.post("/v1/chat/completions", content=content).status_code == 413
 

@@ -16,7 +16,18 @@ import psutil
 import pytest
 
 import mlxserve
-from harness import ANSWER, TOOLS, ServerProcess, deltas, filler, first_thoughts, trial_size, until, user
+from harness import (
+    ANSWER,
+    TOLERANCE,
+    TOOLS,
+    ServerProcess,
+    deltas,
+    filler,
+    first_thoughts,
+    trial_size,
+    until,
+    user,
+)
 from mlxserve.engine.batch import Batch
 from mlxserve.host import is_macos
 
@@ -59,7 +70,7 @@ class Visitor:
         """With any of another's state, a reply would have other log-probabilities."""
         number = chance.randrange(CONVERSATIONS)
         scores = self.server.score(conversation(number)).top_logprobs
-        assert scores == pytest.approx(self.expected[number], abs=2e-3)
+        assert scores == pytest.approx(self.expected[number], abs=TOLERANCE)
 
     def capped(self, messages, chance):
         budget = chance.randrange(20)

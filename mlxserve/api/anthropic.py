@@ -13,6 +13,7 @@ from starlette.responses import JSONResponse, Response
 from mlxserve.api.body import Body, Items, at_most, read_body, validate
 from mlxserve.api.content import Part, as_parts, flatten, newest_user
 from mlxserve.api.fields import SamplingFields, Stops, ThinkingFields
+from mlxserve.api.intake import is_large
 from mlxserve.api.refusals import anthropic_error
 from mlxserve.api.respond import ReplyResponse, Translator, named_event, report
 from mlxserve.api.tools import Function, ToolObjects, answer_schema, log_hosted, tool_call, tool_use
@@ -157,7 +158,8 @@ async def messages(http: Request) -> Response:
 
 async def count_tokens(http: Request) -> Response:
     request = await read_body(http, _Prompt, _Prompt.request)
-    return JSONResponse({"input_tokens": await http.app.state.broker.count_tokens(request)})
+    count = await http.app.state.broker.count_tokens(request, is_large=is_large(http.scope))
+    return JSONResponse({"input_tokens": count})
 
 
 def _reply(body: _Messages) -> Response:

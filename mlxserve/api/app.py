@@ -9,6 +9,7 @@ from starlette.routing import Route
 
 from mlxserve.api import anthropic, listings, ollama, openai, operations, page, requests, responses
 from mlxserve.api.guards import Guard
+from mlxserve.api.intake import Intake
 from mlxserve.api.refusals import refusal
 from mlxserve.broker import Broker
 from mlxserve.errors import MlxserveError, RequestError, as_request_error
@@ -40,7 +41,7 @@ def create_app(broker: Broker, settings: Settings) -> Starlette:
             Route("/api/ps", listings.ollama_running),
             Route("/api/version", listings.ollama_version),
         ],
-        middleware=[Middleware(Guard, settings)],
+        middleware=[Middleware(Guard, settings), Middleware(Intake)],
         exception_handlers=dict.fromkeys(
             (MlxserveError, HTTPException, ClientDisconnect, Exception), _refuse
         ),

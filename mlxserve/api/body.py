@@ -7,10 +7,11 @@ from typing import Annotated, Any, TypeVar
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 from starlette.requests import Request
 
+from mlxserve.api.intake import is_large
 from mlxserve.api.parsing import parse_json
 from mlxserve.errors import RequestError
+from mlxserve.lanes import off_the_loop
 
-MAX_BODY_BYTES = 64 * 2**20
 UPLOAD_SECONDS = 120
 _LONGEST_BODY_ON_THE_LOOP = 2**14
 
@@ -47,33 +48,18 @@ def at_most(limit: int) -> BeforeValidator:
 
 async def read_body(request: Request, shape: type[B], translate: Callable[[B], T]) -> T:
     """All work that grows with the body belongs in `translate`, which a large one does off the loop."""
-    raw = await _receive(request)
+    try:
+        async with asyncio.timeout(UPLOAD_SECONDS):
+            raw = await request.body()
+    except TimeoutError:
+        raise RequestError(f"The body took over {UPLOAD_SECONDS} seconds to arrive.", status=408) from None
 
     def work() -> T:
         return translate(validate(parse_json(raw), shape))
 
-    return await asyncio.to_thread(work) if len(raw) > _LONGEST_BODY_ON_THE_LOOP else work()
-
-
-async def _receive(request: Request) -> bytes:
-    declared = request.headers.get("content-length", "")
-    _check_size(int(declared) if declared.isdecimal() else 0)
-    raw = bytearray()
-    try:
-        async with asyncio.timeout(UPLOAD_SECONDS):
-            async for chunk in request.stream():
-                raw += chunk
-                _check_size(len(raw))
-    except TimeoutError:
-        raise RequestError(f"The body took over {UPLOAD_SECONDS} seconds to arrive.", status=408) from None
-    return bytes(raw)
-
-
-def _check_size(size: int) -> None:
-    if size > MAX_BODY_BYTES:
-        raise RequestError(
-            f"The body is over {MAX_BODY_BYTES >> 20} MB.", code="request_too_large", status=413
-        )
+    if len(raw) <= _LONGEST_BODY_ON_THE_LOOP:
+        return work()
+    return await off_the_loop(work, may_be_slow=is_large(request.scope))
 
 
 def validate(data: Any, shape: type[B], within: str = "") -> B:

@@ -12,6 +12,7 @@ MAX_VALUES = 500_000
 
 
 def parse_json(raw: bytes) -> Any:
+    raw = _as_utf8(raw)
     if len(raw) > MAX_VALUES and _has_too_many_values(raw):
         raise RequestError(f"The body has too many JSON values; the limit is {MAX_VALUES}.")
     try:
@@ -22,6 +23,12 @@ def parse_json(raw: bytes) -> Any:
         except (ValueError, RecursionError):
             cause = "it nests more than 200 levels deep" if "recursion" in str(error) else error
             raise RequestError(f"The body is not valid JSON: {cause}.", code="invalid_json") from None
+
+
+def _as_utf8(raw: bytes) -> bytes:
+    """Some Windows tools write UTF-16, or put a byte order mark first."""
+    encoding = json.detect_encoding(raw)
+    return raw if encoding == "utf-8" else raw.decode(encoding, "replace").encode()
 
 
 def _has_too_many_values(raw: bytes) -> bool:
@@ -49,6 +56,6 @@ def _finite(data: Any) -> Any:
 
 def _with_mended_text(raw: bytes) -> Any:
     """JavaScript apps that cut a string inside an emoji send a lone surrogate. It becomes U+FFFD."""
-    text = json.dumps(json.loads(raw), ensure_ascii=False, allow_nan=False)
+    text = json.dumps(json.loads(raw.decode(errors="surrogatepass")), ensure_ascii=False, allow_nan=False)
     mended = text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
     return pydantic_core.from_json(mended, allow_inf_nan=False)

@@ -13,6 +13,7 @@ from starlette.responses import JSONResponse, Response
 from starlette.types import Receive, Scope, Send
 
 from mlxserve.api.inline import InlineReasoning
+from mlxserve.api.intake import is_large
 from mlxserve.api.refusals import refusal
 from mlxserve.broker import Broker
 from mlxserve.errors import MlxserveError, RequestError, as_request_error
@@ -97,7 +98,9 @@ class ReplyResponse(Response):
         translator.reply_id = f"{translator.id_prefix}refused"
         translator.model = self._request.model or "default"
         try:
-            reply = await broker.submit(self._request, translator.id_prefix, _client_name(scope))
+            reply = await broker.submit(
+                self._request, translator.id_prefix, _client_name(scope), is_large=is_large(scope)
+            )
         except Exception as error:
             if not isinstance(error, MlxserveError):
                 log.exception("Could not prepare a request")

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pydantic import Field
 
 from mlxserve.api.body import Body, validate
-from mlxserve.api.tools import MAX_TOOLS, Function, ToolObjects
+from mlxserve.api.tools import MAX_NAME_LENGTH, MAX_TOOLS, Function, ToolObjects
 from mlxserve.errors import RequestError
 from mlxserve.request import Json, Tool
 
@@ -23,10 +23,13 @@ class ToolOrigin:
 
 
 class _Tool(Body):
-    name: str = ""
+    name: str = Field("", max_length=MAX_NAME_LENGTH)
     description: str = ""
     tools: ToolObjects = Field(default_factory=list)
     format: Json = Field(default_factory=dict)
+
+
+_NO_NAMESPACE = _Tool()
 
 
 def flat_name(namespace: str, name: str) -> str:
@@ -41,30 +44,30 @@ class ToolOffer:
         self.origins: dict[str, ToolOrigin] = {}
         self.hosted: list[object] = []
 
-    def add(self, entries: list[Json], param: str, namespace: str = "", notes: tuple[str, ...] = ()) -> None:
+    def add(self, entries: list[Json], param: str, group: _Tool = _NO_NAMESPACE) -> None:
         for index, entry in enumerate(entries):
             where, kind = f"{param}[{index}]", entry.get("type")
             if kind == "namespace":
-                group = validate(entry, _Tool, where)
-                self.add(group.tools, f"{where}.tools", group.name, (*notes, group.description))
+                inner = validate(entry, _Tool, where)
+                self.add(inner.tools, f"{where}.tools", inner)
             elif kind == "custom":
-                self._add(_raw_input_tool(entry, where), namespace, notes, is_custom=True)
+                self._add(_raw_input_tool(entry, where), group, is_custom=True)
             elif kind in ("function", None):
-                self._add(validate(entry, Function, where).tool(), namespace, notes, is_custom=False)
+                self._add(validate(entry, Function, where).tool(), group, is_custom=False)
             else:
                 self.hosted.append(kind)
+            if len(self.tools) + len(self.hosted) > MAX_TOOLS:
+                raise RequestError(f"There are too many tools; the limit is {MAX_TOOLS}.", param="tools")
 
     def add_from(self, item: Json, param: str) -> None:
         self.add(validate(item, _Tool, param).tools, f"{param}.tools")
 
-    def _add(self, tool: Tool, namespace: str, notes: tuple[str, ...], *, is_custom: bool) -> None:
-        if len(self.tools) == MAX_TOOLS:
-            raise RequestError(f"There are too many tools; the limit is {MAX_TOOLS}.", param="tools")
-        name, description = flat_name(namespace, tool.name), tool.description
-        for note in reversed(notes):
-            description = f"{note[:_NAMESPACE_NOTE]}\n{description}".strip()
+    def _add(self, tool: Tool, group: _Tool, *, is_custom: bool) -> None:
+        name, description = flat_name(group.name, tool.name), tool.description
+        if group is not _NO_NAMESPACE:
+            description = f"{group.description[:_NAMESPACE_NOTE]}\n{description}".strip()
         self.tools.append(Tool(name, description, tool.parameters))
-        self.origins[name] = ToolOrigin(tool.name, namespace, is_custom)
+        self.origins[name] = ToolOrigin(tool.name, group.name, is_custom)
 
 
 def _raw_input_tool(entry: Json, param: str) -> Tool:

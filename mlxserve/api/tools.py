@@ -14,13 +14,15 @@ from mlxserve.request import Json, Tool, ToolCall, ToolUse
 log = logging.getLogger(__name__)
 
 MAX_TOOLS = 1024
+MAX_NAME_LENGTH = 256
+_LONGEST_CALLED_NAME = 1024  # a namespace's and a tool's, or one that the model made up
 ANY_OBJECT: Json = {"type": "object"}
 _CHOICE_TYPES = ("auto", "none", "any", "required", "function", "tool", "custom", None)
 _MOST_KINDS_LOGGED = 8
 
 
 class Function(Body):
-    name: str = Field(min_length=1, max_length=256, pattern=r"^\S+$")
+    name: str = Field(min_length=1, max_length=MAX_NAME_LENGTH, pattern=r"^\S+$")
     description: str = ""
     parameters: Json = Field(
         default_factory=dict, validation_alias=AliasChoices("parameters", "input_schema")
@@ -62,9 +64,10 @@ class CallEntry(Body):
 
 
 def tool_call(call_id: str, name: str, arguments: str | Json) -> ToolCall:
-    return ToolCall(
-        call_id, name, arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
-    )
+    if len(name) > _LONGEST_CALLED_NAME:  # templates repeat it for each result
+        raise RequestError(f"A call's name has {len(name)} characters; the limit is {_LONGEST_CALLED_NAME}.")
+    text = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
+    return ToolCall(call_id, name, text)
 
 
 def function_tools(entries: Sequence[ToolEntry]) -> list[Tool]:

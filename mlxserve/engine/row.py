@@ -172,14 +172,20 @@ class Row:
                 tokens=() if assembler.dropped_calls else tuple(self.tokens[len(self.job.prompt) :]),
             )
         )
-        self.done = True
+        self._end()
 
     def fail(self, error: BaseException) -> None:
         if not isinstance(error, MlxserveError):
             log.error("%s failed", self.job.id, exc_info=error)
         if not self.done:
             self._emit(Failed(as_request_error(error)))
-        self.done = self.failed = True
+        self.failed = True
+        self._end()
+
+    def _end(self) -> None:
+        self.done = True
+        if self.job.grammar:
+            self.job.grammar.close()
 
     def _take_forced(self) -> None:
         while self.job.processor.forced and not self.done:

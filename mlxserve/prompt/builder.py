@@ -14,7 +14,8 @@ from mlxserve.prompt.probe import opening_of
 from mlxserve.prompt.template import ChatTemplate
 from mlxserve.prompt.turns import TurnBook
 from mlxserve.reply.assembler import ReplyAssembler
-from mlxserve.reply.grammar import Grammar, GrammarCompiler
+from mlxserve.reply.grammar import GrammarCompiler
+from mlxserve.reply.matcher import Matcher
 from mlxserve.reply.tool_calls import CallReader
 from mlxserve.request import ChatRequest, Purpose, Sampling
 from mlxserve.settings import Settings
@@ -47,7 +48,6 @@ class JobBuilder:
             tokens, processor = self._raw_prompt(request, request.raw_prompt)
             return replace(self._job(job_id, request, tokens, processor), forks=[len(tokens) - 1]), None
         prompt = self._chat_prompt(request)
-        check_length(prompt.text, self.model.vocabulary, self._context, "messages")
         processor = self._processor(request, prompt.tokens, prompt.opening)
         if processor.needs_closed_prompt:
             prompt.close_block()
@@ -60,9 +60,9 @@ class JobBuilder:
     def count_tokens(self, request: ChatRequest) -> int:
         try:
             check_size(request, self.model.vocabulary, self._context)
+            return len(self._chat_prompt(request).tokens)
         except PromptTooLong as error:
             return error.tokens
-        return len(self._chat_prompt(request).tokens)
 
     def prewarm(self, prompt: ChatPrompt, end: Finished) -> Job | None:
         tokens = prompt.next_prefix(end)
@@ -80,7 +80,7 @@ class JobBuilder:
             thinking = self.model.settings.thinking
         if thinking is None and request.thinking.off_unless_asked:
             thinking = False
-        return ChatPrompt(request, thinking, self.template, self.model.vocabulary, self._book)
+        return ChatPrompt(request, thinking, self.template, self.model.vocabulary, self._book, self._context)
 
     def _job(
         self, job_id: str, request: ChatRequest, tokens: list[int], processor: ThinkingBudgetProcessor
@@ -144,7 +144,7 @@ class JobBuilder:
         rules = AnswerRules(
             calls=self._call_reader(request),
             banned_opener=self.template.tool_format.start if tool_use.tools and not tool_use.callable else "",
-            has_grammar=request.schema is not None or tool_use.choice == "required",
+            has_grammar=request.has_grammar,
         )
         return ThinkingBudgetProcessor(self.model.vocabulary, style, opening, allowance, message, rules)
 
@@ -152,11 +152,11 @@ class JobBuilder:
         tools = request.tool_use.callable
         return CallReader(self.template.tool_format, tools) if tools else None
 
-    def _grammar(self, request: ChatRequest) -> Grammar | None:
+    def _grammar(self, request: ChatRequest) -> Matcher | None:
+        if not request.has_grammar:
+            return None
         tool_use, headers = request.tool_use, self.template.facts.style.protocol.headers
         schema = None if tool_use.choice == "required" else request.schema
-        if schema is None and tool_use.choice != "required":
-            return None
         header = headers.answer if headers and tool_use.callable else ""
         return self._grammars.compile(
             schema, tool_use.callable, parallel=tool_use.parallel, answer_header=header

@@ -7,6 +7,7 @@ from mlxserve.errors import RequestError
 from mlxserve.events import Finished
 from mlxserve.prompt.conversation import split_inline_reasoning
 from mlxserve.prompt.history import History
+from mlxserve.prompt.limits import check_length
 from mlxserve.prompt.sentinels import ANSWER, FOLLOW_UP, QUESTION, THOUGHT
 from mlxserve.prompt.template import ChatTemplate
 from mlxserve.prompt.turns import TurnBook
@@ -25,23 +26,15 @@ class ChatPrompt:
         template: ChatTemplate,
         vocabulary: Vocabulary,
         book: TurnBook,
+        context: int,
     ) -> None:
         self._thinking, self._template, self._vocabulary, self._book = thinking, template, vocabulary, book
         protocol = template.facts.style.protocol
         self._history = self._history_of([split_inline_reasoning(m, protocol) for m in request.messages])
         self._request = replace(request, messages=tuple(self._history.messages))
         self._rendered = template.render(self._request, thinking)
-        self._tokens: list[int] = []
-
-    @property
-    def text(self) -> str:
-        return self._rendered.text
-
-    @property
-    def tokens(self) -> list[int]:
-        """Made on first use, so that an absurd `text` can be refused first."""
-        self._tokens = self._tokens or self._history.encode(self.text)
-        return self._tokens
+        check_length(self._rendered.text, vocabulary, context, "messages")
+        self.tokens = self._history.encode(self._rendered.text)
 
     @property
     def opening(self) -> Opening:
@@ -53,11 +46,11 @@ class ChatPrompt:
 
     def close_block(self) -> None:
         self._rendered = self._template.close_block(self._rendered, self._request)
-        self._tokens = []
+        self.tokens = self._history.encode(self._rendered.text)
 
     def forks(self) -> list[int]:
         """Where another prompt is likely to part from this one, found by rendering such prompts."""
-        messages, text = self._history.messages, self.text
+        messages, text = self._history.messages, self._rendered.text
         system = [message for message in messages[:8] if message.role == "system"]
         another_chat = self._render([*system, Message("user", QUESTION)])
         next_turn = self._render([*messages, Message("assistant", ANSWER), Message("user", FOLLOW_UP)])
@@ -82,7 +75,7 @@ class ChatPrompt:
     def remember(self, end: Finished) -> None:
         turns = self._history.turns
         if self._is_whole_turn(end):
-            text, tokens = self.text, end.tokens
+            text, tokens = self._rendered.text, end.tokens
             if end.message.tool_calls and self.opening is Opening.CLOSED:
                 # Many templates leave their empty block out of a tool loop, so count it as part of the turn.
                 head = self._template.before_empty_block(text)

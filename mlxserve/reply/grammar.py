@@ -6,11 +6,7 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
-import llguidance
-import llguidance.hf
-import numpy as np
-
-from mlxserve.errors import RequestError, first_line
+from mlxserve.reply.matcher import Matcher, Matchers
 from mlxserve.reply.tool_formats import JSON_TOOLS, ToolFormat
 from mlxserve.request import Json, Tool
 from mlxserve.vocabulary import Vocabulary, any_of
@@ -22,35 +18,15 @@ _LOOSE_STRING = {"type", "description", "title", "default", "examples", "minLeng
 _NOT_STRINGS = ("object", "array", "integer", "number", "boolean")
 
 
-class Grammar:
-    """One reply's place in its grammar."""
-
-    def __init__(self, matcher: llguidance.LLMatcher) -> None:
-        self._matcher = matcher
-
-    def allowed(self, size: int) -> np.ndarray:
-        bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
-        self._check()
-        return np.unpackbits(bits, count=size, bitorder="little").view(bool)
-
-    def consume(self, token: int) -> None:
-        self._matcher.consume_token(token)
-        self._check()
-
-    def _check(self) -> None:
-        if self._matcher.is_error():
-            cause = self._matcher.get_error().strip().partition("\n")[0]
-            raise RequestError(f"The schema is too complex to follow: {cause}", code="invalid_schema")
-
-
 class GrammarCompiler:
     def __init__(self, vocabulary: Vocabulary, tool_format: ToolFormat) -> None:
         self._vocabulary = vocabulary
         self._format = tool_format
+        self._matchers = Matchers(vocabulary)
 
     def compile(
         self, schema: Json | None, tools: Sequence[Tool], *, parallel: bool, answer_header: str
-    ) -> Grammar:
+    ) -> Matcher:
         """The answer is a value of `schema`, or calls to `tools`."""
         rules, choices = [], []
         if schema is not None:
@@ -66,17 +42,7 @@ class GrammarCompiler:
             more = f"({self._literal(tool_format.joiner)} call)*" if may_repeat else ""
             choices.append(f"{self._literal(tool_format.start)} call {more} {self._literal(tool_format.end)}")
         source = "\n".join([f"start: {' | '.join(choices)}", *rules])
-        matcher = llguidance.LLMatcher(
-            self._tokenizer, llguidance.LLMatcher.grammar_from_lark(source), log_level=0
-        )
-        matcher.compute_bitmask()
-        if matcher.is_error():
-            param = "tools" if schema is None else "response_format"
-            cause = re.sub(r"^at \d+\(\d+\): ", "", matcher.get_error().strip().partition("\n")[0])[:300]
-            raise RequestError(
-                f"The schema in {param} cannot be used: {cause}", param=param, code="invalid_schema"
-            )
-        return Grammar(matcher)
+        return self._matchers.start(source, "tools" if schema is None else "response_format")
 
     def _call_rules(self, rule: str, tool: Tool) -> list[str]:
         schema = {"type": "object", "additionalProperties": False, **tool.parameters}
@@ -126,17 +92,6 @@ class GrammarCompiler:
     @cached_property
     def _controls(self) -> re.Pattern[str]:
         return any_of(token.content for token in self._vocabulary.added.values() if token.content[0] in "<[")
-
-    @cached_property
-    def _tokenizer(self) -> llguidance.LLTokenizer:
-        vocabulary = self._vocabulary
-        try:
-            return llguidance.hf.from_tokenizer(
-                vocabulary.tokenizer, len(vocabulary), sorted(vocabulary.stop_tokens)
-            )
-        except ValueError as error:
-            message = f"Structured output does not work with this model's tokenizer: {first_line(error)}"
-            raise RequestError(message, code="unsupported_parameter") from error
 
 
 def _json_rule(schema: Json, *, lenient: bool = False) -> str:

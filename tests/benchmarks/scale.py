@@ -32,7 +32,7 @@ from mlxserve.cache.context import Context, Span  # noqa: E402
 from mlxserve.cache.disk import DiskTier  # noqa: E402
 from mlxserve.cache.folder import CacheFolder  # noqa: E402
 from mlxserve.cache.tree import PrefixTree  # noqa: E402
-from oversized import body_of, past_a_limit, tool, within_the_limits  # noqa: E402
+from oversized import body_of, hostile_schemas, past_a_limit, tool, within_the_limits  # noqa: E402
 
 CONTEXT = 131_072
 
@@ -120,7 +120,7 @@ def growth(model):
 def refusals(model):
     with ServerProcess(model, stderr=subprocess.DEVNULL) as server, ThreadPoolExecutor(1) as pool:
         other = Client(server.url)
-        for name, path, fields, words in chain(past_a_limit(CONTEXT), within_the_limits()):
+        for name, path, fields, words in chain(past_a_limit(CONTEXT), within_the_limits(), hostile_schemas()):
             raw, waits, began = json.dumps(body_of(fields)).encode(), [], time.perf_counter()
             answer = pool.submit(server.http.post, path, content=raw)
             while not (waits and answer.done()):

@@ -1,0 +1,61 @@
+"""The program that runs llguidance. It holds one tokenizer, and forks a process for each reply.
+
+llguidance is native code. Some schemas overflow its stack, and some take it minutes, even in mid-reply. Here
+that ends one small process, where in the server it would end or freeze every request.
+This file is run by its path and imports nothing of ours, so that it starts quickly and is safe to fork.
+"""
+
+import contextlib
+import os
+import resource
+import signal
+import socket
+from multiprocessing.connection import Connection
+
+import llguidance
+
+CPU_SECONDS = 3
+"""For compiling, and again for each token."""
+
+
+def _host(server: Connection) -> None:
+    """Takes a tokenizer, then the socket of each reply. It answers each with None, or with what is wrong."""
+    try:
+        tokenizer = llguidance.LLTokenizer(*server.recv())
+    except ValueError as error:
+        server.send(str(error))
+        return
+    server.send(None)
+    with socket.socket(fileno=os.dup(server.fileno())) as inbox:
+        while descriptors := socket.recv_fds(inbox, 1, 1)[1]:
+            with Connection(descriptors[0]) as reply:
+                if os.fork() == 0:
+                    try:
+                        inbox.close()
+                        server.close()
+                        _follow(tokenizer, reply)
+                    finally:
+                        os._exit(0)
+            server.send(None)
+
+
+def _follow(tokenizer: llguidance.LLTokenizer, reply: Connection) -> None:
+    """Takes a grammar, then tokens. It answers each with a bit mask for the next token, or what is wrong."""
+    source = reply.recv()
+    signal.setitimer(signal.ITIMER_PROF, CPU_SECONDS)  # with no handler, its signal ends the process
+    matcher = llguidance.LLMatcher(tokenizer, llguidance.LLMatcher.grammar_from_lark(source), log_level=0)
+    while True:
+        mask = matcher.compute_bitmask()
+        reply.send(matcher.get_error()[:1000] if matcher.is_error() else mask)
+        token = reply.recv()
+        signal.setitimer(signal.ITIMER_PROF, CPU_SECONDS)
+        matcher.consume_token(token)
+
+
+if __name__ == "__main__":
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # so that no zombies gather
+    for stop in (signal.SIGINT, signal.SIGTERM):  # after which the server's replies go on for a while
+        signal.signal(stop, signal.SIG_IGN)
+    with contextlib.suppress(EOFError, ConnectionError):  # the server has gone
+        _host(Connection(0))
