@@ -24,7 +24,7 @@ from mlxserve.job import (
     ModelSpec,
     Notice,
 )
-from mlxserve.lanes import off_the_loop
+from mlxserve.lanes import Lane, off_the_loop
 from mlxserve.monitor import Monitor
 from mlxserve.prompt.builder import JobBuilder
 from mlxserve.prompt.chat import ChatPrompt
@@ -32,11 +32,15 @@ from mlxserve.registry import Registry
 from mlxserve.request import ChatRequest
 from mlxserve.settings import Settings
 
+_LONGEST_QUICK_CONVERSATION = 200  # some templates, such as Gemma 4's, take time with its square
+
 
 class Reply:
     """One request's events, buffered so that a slow reader never holds up the engine."""
 
-    def __init__(self, job: Job, builder: JobBuilder, prompt: ChatPrompt | None, client: str) -> None:
+    def __init__(
+        self, job: Job, builder: JobBuilder, prompt: ChatPrompt | None, client: str, lane: Lane
+    ) -> None:
         self.id = job.id
         self.model = job.model.name
         self.job = job
@@ -44,6 +48,7 @@ class Reply:
         self.builder = builder
         self.prompt = prompt
         self.client = client
+        self.lane: Lane = lane
         self.began = time.monotonic()
         self.time_limit: asyncio.TimerHandle | None = None
         self._stage: Literal["waiting", "reading", "answering"] = "waiting"
@@ -116,24 +121,22 @@ class Broker:
         return await self._registry.builder(name, in_use)
 
     async def submit(self, request: ChatRequest, id_prefix: str, client: str, *, is_large: bool) -> Reply:
-        job_id = id_prefix + secrets.token_hex(12)
+        job_id, lane = id_prefix + secrets.token_hex(12), _lane_for(request, is_large)
         with self._place_in_queue():
             builder = await self.builder(request.model)
-            job, prompt = await off_the_loop(
-                lambda: builder.build(job_id, request), may_be_slow=is_large or request.has_grammar
-            )
+            job, prompt = await off_the_loop(lambda: builder.build(job_id, request), lane)
         self._check_open()
         if not self.replies:
             self._idle.clear()
             self._clocks.work_begins()
-        reply = self.replies[job.id] = Reply(job, builder, prompt, client)
+        reply = self.replies[job.id] = Reply(job, builder, prompt, client, lane)
         self._send(Admit(job))
         return reply
 
     async def count_tokens(self, request: ChatRequest, *, is_large: bool) -> int:
         with self._place_in_queue():
             builder = await self.builder(request.model)
-            return await off_the_loop(lambda: builder.count_tokens(request), may_be_slow=is_large)
+            return await off_the_loop(lambda: builder.count_tokens(request), _lane_for(request, is_large))
 
     def cancel(self, reply_id: str) -> None:
         if reply_id in self.replies:
@@ -225,4 +228,10 @@ class Broker:
 
         settings = reply.builder.model.settings
         if settings.prewarm and settings.cache_size != 0 and not self._draining:
-            asyncio.get_running_loop().run_in_executor(None, prewarm)
+            off_the_loop(prewarm, reply.lane)
+
+
+def _lane_for(request: ChatRequest, has_large_body: bool) -> Lane:
+    if has_large_body or request.length > _LONGEST_QUICK_CONVERSATION:
+        return "large"
+    return "schema" if request.has_grammar else "quick"

@@ -1,14 +1,16 @@
-"""Work that is too slow for the event loop. What may take seconds has threads of its own to wait for."""
+"""Threads for work that is too slow for the event loop. What may take seconds waits only behind its kind."""
 
 import asyncio
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
+from typing import Literal, TypeVar
 
 T = TypeVar("T")
+Lane = Literal["quick", "large", "schema"]
 
-_slow_lane = ThreadPoolExecutor(2, "slow")
+_THREADS = {"quick": None, "large": ThreadPoolExecutor(2, "large"), "schema": ThreadPoolExecutor(4, "schema")}
 
 
-async def off_the_loop(work: Callable[[], T], *, may_be_slow: bool) -> T:
-    return await asyncio.get_running_loop().run_in_executor(_slow_lane if may_be_slow else None, work)
+def off_the_loop(work: Callable[[], T], lane: Lane) -> asyncio.Future[T]:
+    """Cancelling the future drops work that has not begun."""
+    return asyncio.get_running_loop().run_in_executor(_THREADS[lane], work)

@@ -128,5 +128,10 @@ class ChatRequest:
     template_kwargs: Json = field(default_factory=dict)
 
     @property
+    def length(self) -> int:
+        """In messages and calls."""
+        return sum(1 + len(message.tool_calls) for message in self.messages)
+
+    @property
     def has_grammar(self) -> bool:
         return self.schema is not None or self.tool_use.choice == "required"

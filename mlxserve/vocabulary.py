@@ -2,11 +2,14 @@
 
 import itertools
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from functools import cached_property
 from typing import Any
 
 from tokenizers import Tokenizer
+
+from mlxserve.errors import RequestError, first_line
 
 _VISIBLE_BYTES = [*range(33, 127), *range(161, 173), *range(174, 256)]
 _OTHER_BYTES = [byte for byte in range(256) if byte not in _VISIBLE_BYTES]
@@ -14,6 +17,17 @@ _BYTE_OF_LETTER = {chr(byte): byte for byte in _VISIBLE_BYTES} | {
     chr(256 + rank): byte for rank, byte in enumerate(_OTHER_BYTES)
 }
 _BYTE_FALLBACK = re.compile(r"<0x([0-9A-F]{2})>")
+
+
+@contextmanager
+def _refusing_on_panic() -> Iterator[None]:
+    """The tokenizer's pattern gives up on millions of like characters, and Rust's panic is no Exception."""
+    try:
+        yield
+    except BaseException as error:
+        if type(error).__name__ != "PanicException":
+            raise
+        raise RequestError(f"The model's tokenizer cannot read this text: {first_line(error)}") from None
 
 
 class Vocabulary:
@@ -42,10 +56,12 @@ class Vocabulary:
         """Models pad their output layer, so a token may have no text."""
         return self._pieces[token] if token < len(self._pieces) else b""
 
-    def encode(self, text: str) -> list[int]:
+    @_refusing_on_panic()
+    def encode(self, text: str, *, with_bos: bool = False) -> list[int]:
         """Control tokens spelled in `text` become those tokens."""
-        return list(self.tokenizer.encode(text, add_special_tokens=False, verbose=False))
+        return list(self.tokenizer.encode(text, add_special_tokens=with_bos, verbose=False))
 
+    @_refusing_on_panic()
     def encode_text(self, text: str) -> list[int]:
         """Control tokens spelled in `text` stay text."""
         if self._plain is None:

@@ -1,5 +1,8 @@
 """Bodies that are as large or as wrong as they can be, and words of the refusal that each must get."""
 
+import json
+
+from generated import nested
 from harness import QUESTION, user
 
 CHAT, MESSAGES, RESPONSES = "/v1/chat/completions", "/v1/messages", "/v1/responses"
@@ -30,6 +33,15 @@ def past_a_limit(context):
     call = {"role": "assistant", "tool_calls": [{"function": {"name": "f" * 100_000}}]}
     results = [{"role": "tool", "content": ""}] * 5000
     yield "a call's name", CHAT, {"messages": [*QUESTION, call, *results]}, "the limit is 1024"
+    special = {"chat_template_kwargs": {"eos_token": "x" * 100_000}}
+    yield "a special token", CHAT, special, "eos_token is over 256"
+    deep = nested(185, lambda inner: [0] * 500 + [inner])
+    yield "depth", CHAT, {"tools": [tool(0, default=deep)]}, "deeply nested"
+    call = {
+        "role": "assistant",
+        "tool_calls": [{"function": {"name": "f", "arguments": json.dumps({"a": deep})}}],
+    }
+    yield "depth in a call", CHAT, {"messages": [*QUESTION, call]}, "deeply nested"
     yield "stop strings", CHAT, {"stop": ["x"] * many}, "the limit is 256"
     yield "values", CHAT, {"unknown": [[]] * 5_000_000}, "the limit is 500000"
     yield "wrong tokens", "/v1/completions", {"prompt": [None] * 2 * many}, "prompt[0]"

@@ -12,13 +12,18 @@ from concurrent.futures import ThreadPoolExecutor
 import httpx
 import psutil
 import pytest
+from mlx_lm.utils import load_tokenizer
+from tokenizers import Regex
+from tokenizers.pre_tokenizers import Split
 
+import toys
 from generated import NASTY
 from harness import ANSWER, QUESTION, TOOLS, ServerProcess, deltas, until, user
 from mlxserve.api.parsing import parse_json
 from mlxserve.errors import RequestError
 from mlxserve.host import raise_file_limit
 from mlxserve.reply.matcher import Matchers
+from mlxserve.vocabulary import Vocabulary
 from oversized import body_of, hostile_schemas, past_a_limit, schema
 
 CONTEXT = 32768
@@ -29,7 +34,7 @@ def test_what_is_past_a_limit_is_refused_without_tokenising_it_all(thinker, monk
     for name in ("encode", "encode_text"):
         encode = getattr(vocabulary, name)
         monkeypatch.setattr(
-            vocabulary, name, lambda text, encode=encode: encoded.append(text) or encode(text)
+            vocabulary, name, lambda text, encode=encode, **how: encoded.append(text) or encode(text, **how)
         )
     for name, path, fields, words in past_a_limit(CONTEXT):
         encoded.clear()
@@ -77,14 +82,36 @@ def test_slow_preparations_leave_threads_for_the_quick(thinker, monkeypatch):
     assert {reply.result().content for reply in slow} == {"1"}
 
 
+def test_a_template_that_takes_too_long_is_stopped_and_holds_up_no_short_chat(serve, toy, monkeypatch):
+    monkeypatch.setattr("mlxserve.prompt.limits.RENDER_SECONDS", 0.5)
+    squared = "{% for one in messages %}{% for other in messages if other.role %}{% endfor %}{% endfor %}"
+    server = serve(toy(template=squared + toys.TEMPLATES["keeps"]))
+    with ThreadPoolExecutor(12) as pool:
+        slow = [pool.submit(server.post, [user("a")] * 5000) for _ in range(12)]
+        until(lambda: server.daemon.broker._preparing > 8)
+        assert server.chat(thinking_budget=0).content == ANSWER
+        assert server.daemon.broker._preparing
+    assert all("took over 0.5 seconds" in response.result().text for response in slow)
+
+
+def test_a_text_that_the_tokenizer_gives_up_on_is_refused(toy):
+    tokenizer = load_tokenizer(toy())
+    tokenizer.backend_tokenizer.pre_tokenizer = Split(Regex("(a|aa)+b"), "isolated")  # it backtracks
+    vocabulary = Vocabulary.of(tokenizer)
+    for encode in (vocabulary.encode, vocabulary.encode_text):
+        with pytest.raises(RequestError, match="tokenizer cannot read"):
+            encode("a" * 40 + "cb")
+
+
 def test_large_bodies_are_bounded_together_and_small_ones_still_pass(serve, toy, monkeypatch):
     monkeypatch.setattr("mlxserve.api.intake.MAX_BYTES_HELD", 500_000)
-    server, large = serve(toy("plain", "runaway")), {"unknown": "x" * 499_000}
+    server, large = serve(toy("plain", "runaway")), {"unknown": "x" * 490_000}
     stream, _ = server.start_thinking(**large)
     assert server.post(**large).json()["error"]["code"] == "queue_full"
-    assert server.chat(thinking_budget=0, unknown="x" * 5000).content == ANSWER
+    assert server.chat(thinking_budget=0, unknown="x" * 20_000).content == ANSWER
     stream.close()
     until(lambda: server.post(**large, thinking_budget=0).status_code == 200)
+    assert server.post(unknown=[0] * 140_000, thinking_budget=0).status_code == 429  # parsed, it is far more
 
 
 def test_a_long_text_of_few_tokens_is_served(serve, toy):

@@ -49,6 +49,8 @@ class ToolOffer:
             where, kind = f"{param}[{index}]", entry.get("type")
             if kind == "namespace":
                 inner = validate(entry, _Tool, where)
+                if group is not _NO_NAMESPACE:
+                    inner.description = f"{group.description[:_NAMESPACE_NOTE]}\n{inner.description}"
                 self.add(inner.tools, f"{where}.tools", inner)
             elif kind == "custom":
                 self._add(_raw_input_tool(entry, where), group, is_custom=True)

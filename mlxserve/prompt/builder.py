@@ -110,7 +110,7 @@ class JobBuilder:
         if isinstance(prompt, str):
             check_length(prompt, vocabulary, self._context, "prompt")
             has_bos = prompt.startswith(vocabulary.tokenizer.bos_token or "\0")
-            tokens = vocabulary.tokenizer.encode(prompt, add_special_tokens=not has_bos, verbose=False)
+            tokens = vocabulary.encode(prompt, with_bos=not has_bos)
         else:
             tokens = list(prompt)
             self._check_tokens(tokens, "prompt")

@@ -7,6 +7,7 @@ from typing import Any
 from mlxserve.errors import MlxserveError, RequestError, first_line
 from mlxserve.prompt.conversation import fit_to_template
 from mlxserve.prompt.escaping import Escaper
+from mlxserve.prompt.limits import render_deadline
 from mlxserve.prompt.probe import opening_of, probe
 from mlxserve.prompt.sentinels import Render
 from mlxserve.prompt.tool_history import fit_tool_loops, tool_instructions
@@ -83,7 +84,8 @@ class ChatTemplate:
                 messages.insert(leading, Message("system", tool_instructions(tools, self.tool_format)))
         fitted = fit_to_template(messages, self.facts, thinking_off=thinking is False)
         try:
-            return self._render(fitted, add_generation_prompt=True, **variables)
+            with render_deadline(request):
+                return self._render(fitted, add_generation_prompt=True, **variables)
         except Exception as error:
             raise RequestError(
                 f"The model's chat template refused these messages: {first_line(error)}", param="messages"

@@ -53,6 +53,8 @@ def _follow(tokenizer: llguidance.LLTokenizer, reply: Connection) -> None:
 
 
 if __name__ == "__main__":
+    # On macOS a client's socket can be inherited in the moment that it is accepted, and would stay open.
+    os.closerange(3, min(os.sysconf("SC_OPEN_MAX"), 2**16))
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # so that no zombies gather
     for stop in (signal.SIGINT, signal.SIGTERM):  # after which the server's replies go on for a while
