@@ -94,13 +94,14 @@ def test_a_template_that_takes_too_long_is_stopped_and_holds_up_no_short_chat(se
     assert all("took over 0.5 seconds" in response.result().text for response in slow)
 
 
-def test_a_text_that_the_tokenizer_gives_up_on_is_refused(toy):
+def test_a_text_that_the_tokenizer_gives_up_on_is_refused(toy, capfd):
     tokenizer = load_tokenizer(toy())
     tokenizer.backend_tokenizer.pre_tokenizer = Split(Regex("(a|aa)+b"), "isolated")  # it backtracks
     vocabulary = Vocabulary.of(tokenizer)
     for encode in (vocabulary.encode, vocabulary.encode_text):
         with pytest.raises(RequestError, match="tokenizer cannot read"):
             encode("a" * 40 + "cb")
+        assert "panicked" in capfd.readouterr().err
 
 
 def test_large_bodies_are_bounded_together_and_small_ones_still_pass(serve, toy, monkeypatch):
