@@ -19,8 +19,8 @@ test-models: $(VENV)/.installed-dev
 	$(BIN)/pytest -q -m models
 
 stress: $(VENV)/.installed-dev
-	STRESS=1 $(BIN)/pytest -q -s tests/test_bad_input.py tests/test_limits.py tests/test_faults.py \
-		tests/test_disk_cache.py tests/test_experts.py tests/test_soak.py
+	STRESS=1 $(BIN)/pytest -q -s tests/trials tests/api/test_limits.py \
+		tests/cache/test_disk.py tests/runner/test_experts.py
 	cd tests && $(abspath $(BIN))/python -m benchmarks.scale
 	cd tests && $(abspath $(BIN))/python -m benchmarks.long_reply
 

@@ -1,3 +1,3 @@
-from mlxserve.cli import main
+from mlxserve.cli.app import main
 
 main()

@@ -8,14 +8,14 @@ import signal
 import threading
 from collections.abc import Callable, Coroutine
 
-from mlxserve import host
 from mlxserve.api.app import create_app
-from mlxserve.api.listening import listen, url_of
-from mlxserve.api.transport import HttpServer
-from mlxserve.broker import Broker
+from mlxserve.api.transport.server import HttpServer
+from mlxserve.api.transport.sockets import listen, url_of
+from mlxserve.config.settings import Settings
 from mlxserve.errors import EngineFailure, MlxserveError, first_line
-from mlxserve.registry import Registry
-from mlxserve.settings import Settings
+from mlxserve.server.engine_client import EngineClient
+from mlxserve.server.registry import Registry
+from mlxserve.system import host
 
 log = logging.getLogger(__name__)
 
@@ -34,13 +34,15 @@ class Daemon:
         self.url = url_of(*self._listeners[0].getsockname()[:2])
         host.load_fast_blas()
         # Only now, after the BLAS that MLX should use.
-        from mlxserve.engine.loading import can_load, read_tokenizer
-        from mlxserve.engine.worker import Worker
+        from mlxserve.engine.core import EngineCore
+        from mlxserve.runner.loading import can_load, read_tokenizer
 
         self._loop = asyncio.new_event_loop()
-        self.worker = Worker(lambda notices: self._call_on_loop(self.broker.receive, notices))
+        self.core = EngineCore(lambda notices: self._call_on_loop(self.engine.receive, notices))
         self.registry = Registry(settings, read_tokenizer, can_load)
-        self.broker: Broker = Broker(settings, self.registry, self.worker.send, lambda: self.worker.pulse)
+        self.engine: EngineClient = EngineClient(
+            settings, self.registry, self.core.send, lambda: self.core.heartbeat
+        )
         self._stop_asked = asyncio.Event()
 
     def run(self) -> None:
@@ -58,39 +60,39 @@ class Daemon:
         log.info("Listening on %s", self.url)
         if self._settings.no_vision:
             log.info("--no-vision: vision weights are never loaded.")
-        server = HttpServer(create_app(self.broker, self._settings))
-        self.worker.start()
+        server = HttpServer(create_app(self.engine, self._settings))
+        self.core.start()
         threading.Thread(target=self._open_default_model, name="download", daemon=True).start()
         serving = asyncio.create_task(server.serve(self._listeners))
         announcing = asyncio.create_task(self._announce())
 
-        await _first(self._stop_asked.wait(), self.broker.dead.wait())
+        await _first(self._stop_asked.wait(), self.engine.dead.wait())
         announcing.cancel()
-        failure, has_loaded = self.broker.failure, self.broker.settled.is_set()
+        failure, has_loaded = self.engine.failure, self.engine.settled.is_set()
         if not failure:
             log.info("Stopping")
             self._stop_asked.clear()  # a second signal cuts the wait short
-            await _first(self.broker.drain(DRAIN_SECONDS), self._stop_asked.wait())
-            self.broker.die(MlxserveError("The server is stopping."))
+            await _first(self.engine.drain(DRAIN_SECONDS), self._stop_asked.wait())
+            self.engine.die(MlxserveError("The server is stopping."))
         server.closing.set()
         await serving
-        self.worker.stop(_SAVE_SECONDS if has_loaded and not isinstance(failure, EngineFailure) else 0)
+        self.core.stop(_SAVE_SECONDS if has_loaded and not isinstance(failure, EngineFailure) else 0)
         if failure:
             raise failure
 
     def _open_default_model(self) -> None:
         try:
-            self._call_on_loop(self.broker.load, self.registry.open_default().model)
+            self._call_on_loop(self.engine.load, self.registry.open_default().model)
         except MlxserveError as error:
-            self._call_on_loop(self.broker.die, error)
+            self._call_on_loop(self.engine.die, error)
         except Exception as error:
             self._call_on_loop(
-                self.broker.die, MlxserveError(f"Cannot load {self._settings.model}: {first_line(error)}")
+                self.engine.die, MlxserveError(f"Cannot load {self._settings.model}: {first_line(error)}")
             )
 
     async def _announce(self) -> None:
-        await self.broker.settled.wait()
-        if not self.broker.failure:
+        await self.engine.settled.wait()
+        if not self.engine.failure:
             key = " -H 'Authorization: Bearer YOUR_KEY'" if self._settings.api_key else ""
             log.info("Ready. Point a chat app at %s/v1, or try:", self.url)
             log.info("  curl %s/v1/chat/completions%s -d '%s'", self.url, key, json.dumps(_EXAMPLE))

@@ -3,14 +3,14 @@
 from collections.abc import Sequence
 from typing import Any
 
+from mlxserve.chat.probe.template import opening_of
+from mlxserve.chat.render.template import ChatTemplate
+from mlxserve.config.settings import Settings
+from mlxserve.core.request import MAX_COUNT
 from mlxserve.errors import InvalidThinkingBudget
-from mlxserve.prompt.probe import opening_of
-from mlxserve.prompt.template import ChatTemplate
-from mlxserve.request import MAX_COUNT
-from mlxserve.settings import Settings
+from mlxserve.models.vocabulary import Vocabulary
 from mlxserve.thinking.plan import Allowance
 from mlxserve.thinking.processor import ThinkingBudgetProcessor
-from mlxserve.vocabulary import Vocabulary
 
 
 def cap_thinking(

@@ -4,7 +4,7 @@ from unittest import mock
 
 import pytest
 
-from mlxserve.host import load_fast_blas
+from mlxserve.system.host import load_fast_blas
 
 os.environ["MLX_ENABLE_TF32"] = "0"  # newer Macs would round float32 far beyond our tolerance
 with mock.patch.dict(os.environ, OPENBLAS_NUM_THREADS="1"):  # on toys, more threads only spin

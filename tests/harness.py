@@ -14,9 +14,9 @@ import mlx_lm
 import pytest
 
 import toys
+from mlxserve.config.settings import Settings
 from mlxserve.daemon import Daemon
 from mlxserve.errors import MlxserveError
-from mlxserve.settings import Settings
 
 ANSWER = b"".join(toys.ANSWER).decode()
 KINDS = ["plain", "hybrid", "sliding"]
@@ -36,9 +36,9 @@ TOOLS = [{"type": "function", "function": WEATHER}]
 
 
 class Client:
-    def __init__(self, url, patience=120):
+    def __init__(self, url, timeout=120):
         self.url = url
-        self.http = httpx.Client(base_url=url, timeout=patience, trust_env=False)
+        self.http = httpx.Client(base_url=url, timeout=timeout, trust_env=False)
 
     def post(self, messages=QUESTION, **fields):
         return self.http.post("/v1/chat/completions", json={"messages": messages, "temperature": 0, **fields})
@@ -76,14 +76,14 @@ class Client:
 
 
 class Server(Client):
-    def __init__(self, model, *, wait=True, patience=120, **settings):
+    def __init__(self, model, *, wait=True, timeout=120, **settings):
         self.daemon = Daemon(Settings(model=str(model), **{"port": 0, **settings}))
-        super().__init__(self.daemon.url, patience)
+        super().__init__(self.daemon.url, timeout)
         self.error = None
         self._thread = threading.Thread(target=self._run, daemon=True)
         self._thread.start()
         if wait:
-            until(lambda: self.error or self.is_healthy(), patience)
+            until(lambda: self.error or self.is_healthy(), timeout)
         if self.error:
             raise self.error
 
@@ -95,7 +95,7 @@ class Server(Client):
 
     @property
     def scheduler(self):
-        return next(iter(self.daemon.worker.residents.schedulers.values()))
+        return next(iter(self.daemon.core.pool.schedulers.values()))
 
     def stop(self):
         self.daemon.stop()
@@ -113,12 +113,12 @@ class Server(Client):
 class ServerProcess(Client):
     """For what needs a process of its own: signals, and memory as the system sees it."""
 
-    def __init__(self, model, *flags, command=COMMAND, patience=120, **options):
+    def __init__(self, model, *flags, command=COMMAND, timeout=120, **options):
         port = free_port()
-        super().__init__(f"http://127.0.0.1:{port}", patience)
+        super().__init__(f"http://127.0.0.1:{port}", timeout)
         words = [*command, "--model", model, "--port", port, *flags]
         self.process = subprocess.Popen(list(map(str, words)), stdin=subprocess.DEVNULL, **options)
-        until(lambda: self.process.poll() is not None or self.is_healthy(), patience)
+        until(lambda: self.process.poll() is not None or self.is_healthy(), timeout)
         assert self.process.poll() is None, "the server exited"
 
     def __enter__(self):
@@ -167,8 +167,8 @@ def run_cli(*words, **options):
     )
 
 
-def until(condition, patience=60):
-    deadline = time.monotonic() + patience
+def until(condition, timeout=60):
+    deadline = time.monotonic() + timeout
     while not (result := condition()):
         assert time.monotonic() < deadline, "it never happened"
         time.sleep(0.02)

@@ -5,9 +5,9 @@ from types import SimpleNamespace
 
 from mlx_lm.utils import load_tokenizer
 
-from mlxserve.reply.assembler import ReplyAssembler
-from mlxserve.reply.tool_formats import FORMATS
-from mlxserve.vocabulary import Vocabulary
+from mlxserve.models.vocabulary import Vocabulary
+from mlxserve.output.assembler import ReplyAssembler
+from mlxserve.output.tools.formats import FORMATS
 
 FORMATS_BY_NAME = {tool_format.name: tool_format for tool_format in FORMATS}
 

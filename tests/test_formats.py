@@ -7,13 +7,13 @@ import tomllib
 import mlx.core as mx
 import numpy as np
 
-from mlxserve.cache.context import Context, Snapshot, Span
 from mlxserve.cache.disk import DiskTier
+from mlxserve.cache.entry import CacheEntry, Snapshot, Span
 from mlxserve.cache.folder import CacheFolder
-from mlxserve.checkpoint import Checkpoint
-from mlxserve.config import config_file, load_configuration
-from mlxserve.prompt.turns import Turn, TurnBook, turn_keys
-from mlxserve.request import Message, ToolCall
+from mlxserve.chat.turns.book import Turn, TurnBook, turn_keys
+from mlxserve.config.sources import config_file, load_configuration
+from mlxserve.core.request import Message, ToolCall
+from mlxserve.models.checkpoint import Checkpoint
 
 CACHE_VERSION_1 = {
     "team--model-821413e6d70234e5/span-256-2d5b8c56a90035433475a5cce67aed66": "a03f53bf24f41272",
@@ -83,7 +83,7 @@ def test_the_disk_cache_is_named_and_laid_out_as_in_version_1(tmp_path):
     os.utime(tmp_path / "model.safetensors", (1, 1))
     folder = CacheFolder(tmp_path / "cache", Checkpoint.read("team/model", tmp_path), 2**20)
     entries = mx.arange(300, dtype=mx.float32).reshape(1, 1, 300, 1)
-    context = Context(
+    context = CacheEntry(
         np.arange(300, dtype=np.int32),
         [Span(0, 300, {"1.0": entries, "1.1": entries})],
         {300: Snapshot({"0.0": mx.ones((1, 2), mx.bfloat16)})},

@@ -15,8 +15,8 @@ import openai
 import pytest
 
 from harness import ANSWER, QUESTION, ServerProcess, run_cli, until
-from mlxserve.cli import mlxserve
-from mlxserve.config import config_file, load_configuration
+from mlxserve.cli.app import mlxserve
+from mlxserve.config.sources import config_file, load_configuration
 
 ROOT = Path(__file__).parents[1]
 PAGES = {page: page.read_text() for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}

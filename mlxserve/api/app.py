@@ -7,16 +7,23 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from mlxserve.api import anthropic, listings, ollama, openai, operations, page, requests, responses
-from mlxserve.api.guards import Guard
-from mlxserve.api.intake import Intake
-from mlxserve.api.refusals import refusal
-from mlxserve.broker import Broker
+from mlxserve.api import listings
+from mlxserve.api.anthropic import messages as anthropic
+from mlxserve.api.errors import error_response
+from mlxserve.api.middleware.access import AccessControl
+from mlxserve.api.middleware.body_size import BodySizeLimit
+from mlxserve.api.native import page
+from mlxserve.api.native import running as requests
+from mlxserve.api.native import status as operations
+from mlxserve.api.ollama import generation as ollama
+from mlxserve.api.openai import completions as openai
+from mlxserve.api.openai.responses import request as responses
+from mlxserve.config.settings import Settings
 from mlxserve.errors import MlxserveError, RequestError, as_request_error
-from mlxserve.settings import Settings
+from mlxserve.server.engine_client import EngineClient
 
 
-def create_app(broker: Broker, settings: Settings) -> Starlette:
+def create_app(engine: EngineClient, settings: Settings) -> Starlette:
     app = Starlette(
         routes=[
             Route("/health", operations.health),
@@ -41,12 +48,12 @@ def create_app(broker: Broker, settings: Settings) -> Starlette:
             Route("/api/ps", listings.ollama_running),
             Route("/api/version", listings.ollama_version),
         ],
-        middleware=[Middleware(Guard, settings), Middleware(Intake)],
+        middleware=[Middleware(AccessControl, settings), Middleware(BodySizeLimit)],
         exception_handlers=dict.fromkeys(
             (MlxserveError, HTTPException, ClientDisconnect, Exception), _refuse
         ),
     )
-    app.state.broker = broker
+    app.state.engine = engine
     return app
 
 
@@ -57,4 +64,4 @@ async def _refuse(http: Request, error: Exception) -> Response:
         error = RequestError(message, code="unknown_route", status=error.status_code)
     elif isinstance(error, ClientDisconnect):
         error = RequestError("The body ended early.")
-    return refusal(as_request_error(error), path)
+    return error_response(as_request_error(error), path)

@@ -7,10 +7,10 @@ from pydantic import AliasChoices, Field
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 
-from mlxserve.api.body import Body, read_body
-from mlxserve.checkpoint import Checkpoint
-from mlxserve.request import Json
-from mlxserve.settings import Settings
+from mlxserve.api.schemas.body import Body, read_body
+from mlxserve.config.settings import Settings
+from mlxserve.core.request import Json
+from mlxserve.models.checkpoint import Checkpoint
 
 # Clients gate features on this, and parse it as three integers. Codex wants 0.13.4 or later.
 _OLLAMA_VERSION = "0.13.4"
@@ -22,18 +22,18 @@ class _Show(Body):
 
 
 async def openai_models(http: Request) -> Response:
-    broker = http.app.state.broker
+    engine = http.app.state.engine
     entries = [
-        _openai_entry(checkpoint, broker.settings.for_model(checkpoint.name, is_default=index == 0))
-        for index, checkpoint in enumerate(await broker.checkpoints())
+        _openai_entry(checkpoint, engine.settings.for_model(checkpoint.name, is_default=index == 0))
+        for index, checkpoint in enumerate(await engine.checkpoints())
     ]
     ends = {"first_id": entries[0]["id"], "last_id": entries[-1]["id"], "has_more": False} if entries else {}
     return JSONResponse({"object": "list", "data": entries, **ends})
 
 
 async def openai_model(http: Request) -> Response:
-    builder = await http.app.state.broker.builder(http.path_params["name"])
-    return JSONResponse(_openai_entry(builder.model.checkpoint, builder.model.settings))
+    frontend = await http.app.state.engine.frontend(http.path_params["name"])
+    return JSONResponse(_openai_entry(frontend.model.checkpoint, frontend.model.settings))
 
 
 async def ollama_version(_http: Request) -> Response:
@@ -41,7 +41,7 @@ async def ollama_version(_http: Request) -> Response:
 
 
 async def ollama_tags(http: Request) -> Response:
-    return JSONResponse({"models": list(map(_ollama_entry, await http.app.state.broker.checkpoints()))})
+    return JSONResponse({"models": list(map(_ollama_entry, await http.app.state.engine.checkpoints()))})
 
 
 async def ollama_running(http: Request) -> Response:
@@ -52,14 +52,14 @@ async def ollama_running(http: Request) -> Response:
             "expires_at": _NEVER,
             "context_length": loaded.checkpoint.context_length,
         }
-        for loaded in http.app.state.broker.engine.loaded.values()
+        for loaded in http.app.state.engine.status.loaded.values()
     ]
     return JSONResponse({"models": entries})
 
 
 async def ollama_show(http: Request) -> Response:
-    builder = await http.app.state.broker.builder(await read_body(http, _Show, lambda body: body.model))
-    checkpoint = builder.model.checkpoint
+    frontend = await http.app.state.engine.frontend(await read_body(http, _Show, lambda body: body.model))
+    checkpoint = frontend.model.checkpoint
     entry = _ollama_entry(checkpoint)
     family, context = entry["details"]["family"], checkpoint.context_length
     return JSONResponse(
@@ -69,7 +69,7 @@ async def ollama_show(http: Request) -> Response:
             "template": "",
             "parameters": f"num_ctx {context}",
             "model_info": {"general.architecture": family, f"{family}.context_length": context},
-            "capabilities": ["completion", "tools", *["thinking"] * builder.template.facts.style.declared],
+            "capabilities": ["completion", "tools", *["thinking"] * frontend.template.facts.style.declared],
         }
     )
 

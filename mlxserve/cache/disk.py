@@ -11,8 +11,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
-from mlxserve.arrays import from_raw, to_raw
-from mlxserve.cache.context import NOTHING, Arrays, Context, Snapshot, Span
+from mlxserve.cache.arrays import from_raw, to_raw
+from mlxserve.cache.entry import NOTHING, Arrays, CacheEntry, Snapshot, Span
 from mlxserve.cache.folder import CacheFolder
 
 BLOCK = 256
@@ -25,7 +25,7 @@ class DiskTier:
         self._number_format = number_format
         self._needs_snapshots = needs_snapshots
 
-    def find(self, tokens: np.ndarray, beyond: int) -> Context:
+    def find(self, tokens: np.ndarray, beyond: int) -> CacheEntry:
         """The longest stored prefix of `tokens`, if it is longer than `beyond`."""
         present = self._folder.names()
         while end := self._reach(tokens, present, beyond):
@@ -42,10 +42,10 @@ class DiskTier:
                     Span(_block_start(at), at, part) for (kind, at), part in arrays.items() if kind == "span"
                 ]
                 snapshots = {end: Snapshot(arrays["state", end])} if self._needs_snapshots else {}
-                return Context(tokens[:end], spans, snapshots)
+                return CacheEntry(tokens[:end], spans, snapshots)
         return NOTHING
 
-    def save(self, context: Context, ends: Iterable[int]) -> Iterator[None]:
+    def save(self, context: CacheEntry, ends: Iterable[int]) -> Iterator[None]:
         """Write what the disk lacks, pausing after each file so that a request need not wait for all."""
         now = time.time_ns()
         files = self._files(context.tokens, ends)

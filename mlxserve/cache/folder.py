@@ -13,8 +13,8 @@ import zlib
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from mlxserve.checkpoint import Checkpoint
-from mlxserve.tensorfile import RawTensor, read_header, write_tensors
+from mlxserve.models.checkpoint import Checkpoint
+from mlxserve.models.tensorfile import RawTensor, read_header, write_tensors
 
 log = logging.getLogger(__name__)
 

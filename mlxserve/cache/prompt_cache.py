@@ -7,14 +7,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from mlxserve.cache.context import NOTHING, Context, common_length
 from mlxserve.cache.disk import DiskTier
+from mlxserve.cache.entry import NOTHING, CacheEntry, common_length
 from mlxserve.cache.folder import SHORTEST_CONVERSATION, CacheFolder
 from mlxserve.cache.state import Kind, ModelState, kind_of
 from mlxserve.cache.tree import PrefixTree
+from mlxserve.core.request import Purpose
 from mlxserve.errors import first_line
-from mlxserve.host import format_bytes
-from mlxserve.request import Purpose
+from mlxserve.system.host import format_bytes
 
 log = logging.getLogger(__name__)
 
@@ -25,7 +25,7 @@ _MOST_ASIDES = 8
 
 @dataclass(frozen=True)
 class Hit:
-    context: Context
+    context: CacheEntry
     shared: int
     """Where the prompt leaves the nearest entry. Without a snapshot there, `context` is shorter."""
 
@@ -33,8 +33,8 @@ class Hit:
 @dataclass(eq=False)
 class _Unsaved:
     tokens: np.ndarray
-    forks: Sequence[int]
-    held: Context | None
+    snapshot_points: Sequence[int]
+    held: CacheEntry | None
     """Kept here until it is written, because the memory tier has no room for it."""
 
 
@@ -79,15 +79,15 @@ class PromptCache:
             best = max(best, self._disk.find(tokens, len(best) + len(best) // 50), key=len)
         return Hit(best, max(map(len, [best, *stored])))
 
-    def store(self, context: Context, forks: Sequence[int], purpose: Purpose) -> None:
+    def store(self, context: CacheEntry, snapshot_points: Sequence[int], purpose: Purpose) -> None:
         context = self._resumable(context)
         if not self.limit or not len(context):
             return
         size = _size(context)
         to_disk = self._disk is not None and len(context) >= SHORTEST_CONVERSATION
         if size <= self.limit:
-            self._insert(context, forks, purpose)
-        elif purpose == "guess":
+            self._insert(context, snapshot_points, purpose)
+        elif purpose == "prewarm":
             return
         else:
             fate = "It goes to disk" if to_disk else "It is not kept"
@@ -95,7 +95,7 @@ class PromptCache:
                 "No room for %d tokens (%s) in --cache-size. %s.", len(context), format_bytes(size), fate
             )
         if to_disk:
-            self._queue(_Unsaved(context.tokens, forks, None if size <= self.limit else context))
+            self._queue(_Unsaved(context.tokens, snapshot_points, None if size <= self.limit else context))
 
     def shrink(self, limit: int) -> None:
         if self.size > limit:
@@ -116,8 +116,12 @@ class PromptCache:
                 if _size(context) > self._folder.limit:
                     log.info("No room for %d tokens in --disk-cache-size.", len(context))
                 elif len(context) >= SHORTEST_CONVERSATION:
-                    forks = [f for f in unsaved.forks if f in context.snapshots or not self._needs_snapshots]
-                    ends = [fork for fork in forks if SHORTEST_CONVERSATION <= fork < len(context)]
+                    snapshot_points = [
+                        f
+                        for f in unsaved.snapshot_points
+                        if f in context.snapshots or not self._needs_snapshots
+                    ]
+                    ends = [fork for fork in snapshot_points if SHORTEST_CONVERSATION <= fork < len(context)]
                     yield from self._disk.save(context, [*ends, len(context)])
                 self._unsaved.remove(unsaved)
             for name in list(self._folder.deferred):
@@ -131,10 +135,10 @@ class PromptCache:
             self._unsaved.clear()
             self._folder.deferred.clear()
 
-    def _insert(self, context: Context, forks: Sequence[int], purpose: Purpose) -> None:
-        self._tree.insert(context, forks)
+    def _insert(self, context: CacheEntry, snapshot_points: Sequence[int], purpose: Purpose) -> None:
+        self._tree.insert(context, snapshot_points)
         # Neither a title, nor a guess at the next turn, may push out the chat that it is about.
-        is_aside = purpose == "guess" or (purpose == "opening" and len(context) < 0.9 * len(self._chat))
+        is_aside = purpose == "prewarm" or (purpose == "opening" and len(context) < 0.9 * len(self._chat))
         if is_aside and self._asides < _MOST_ASIDES:
             self._asides += 1
             self._tree.use(self._chat)
@@ -162,11 +166,11 @@ class PromptCache:
             log.info("%d tokens left the cache before they could be written to disk.", len(held[0].tokens))
             self._unsaved.remove(held.pop(0))
 
-    def _resumable(self, context: Context) -> Context:
+    def _resumable(self, context: CacheEntry) -> CacheEntry:
         return context.prefix(max(context.snapshots, default=0)) if self._needs_snapshots else context
 
 
-def _size(context: Context) -> int:
+def _size(context: CacheEntry) -> int:
     """The least that resuming at its end takes."""
     end = context.snapshots.get(len(context))
     return context.attention_size + (end.size if end else 0)

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from mlxserve.cache.context import Context, Snapshot, Span, common_length, compact, size_of
+from mlxserve.cache.entry import CacheEntry, Snapshot, Span, common_length, compact, size_of
 
 _LONGEST_NODE = 1024  # bounds the copy that a split makes
 _MOST_ARRAYS = 200_000  # Metal allows 499,000 buffers in all
@@ -41,13 +41,13 @@ class PrefixTree:
     def use(self, tokens: np.ndarray) -> None:
         self._refresh(self._walk(tokens)[0])
 
-    def find(self, tokens: np.ndarray) -> Context:
+    def find(self, tokens: np.ndarray) -> CacheEntry:
         """All that is stored of `tokens`."""
         path, shared = self._walk(tokens)
         snapshots = {node.span.end: node.snapshot for node in path if node.snapshot}
-        return Context(tokens, [node.span for node in path], snapshots).prefix(shared)
+        return CacheEntry(tokens, [node.span for node in path], snapshots).prefix(shared)
 
-    def insert(self, context: Context, forks: Collection[int]) -> None:
+    def insert(self, context: CacheEntry, snapshot_points: Collection[int]) -> None:
         path, shared = self._walk(context.tokens)
         if path and shared < min(path[-1].span.end, len(context)):
             path[-1] = self._split(path[-1], shared)
@@ -64,7 +64,7 @@ class PrefixTree:
                 path.insert(index, self._split(path[index], position))
             path[index].snapshot = path[index].snapshot or snapshot
             self._account(path[index])
-        self._thin(path, forks)
+        self._thin(path, snapshot_points)
         self._refresh(path)
 
     def evict(self, limit: int) -> None:
@@ -109,7 +109,7 @@ class PrefixTree:
         self._account(head)
         return head
 
-    def _thin(self, path: list[_Node], forks: Collection[int]) -> None:
+    def _thin(self, path: list[_Node], snapshot_points: Collection[int]) -> None:
         """Keep a long chat's snapshots from outweighing its attention: the older, the sparser."""
         attention = sum(size_of(node.span.arrays) for node in path)
         held = [node for node in path if node.snapshot]
@@ -118,7 +118,7 @@ class PrefixTree:
             gaps = {
                 index: (ends[index + 1] - ends[index - 1]) / (ends[-1] - ends[index])
                 for index in range(1, len(held) - 1)
-                if ends[index] not in forks
+                if ends[index] not in snapshot_points
             }
             dropped = held.pop(min(gaps, key=gaps.__getitem__))
             dropped.snapshot = None

@@ -5,8 +5,8 @@ from typing import cast
 import mlx.core as mx
 
 from mlxserve.cache.state import ModelState
-from mlxserve.engine.network import Network
-from mlxserve.engine.row import LONGEST_RIDE, Row
+from mlxserve.engine.sequence import LONGEST_RIDE, Sequence
+from mlxserve.runner.model import Model
 
 _STEPS_BETWEEN_EVALUATIONS = 256
 
@@ -14,14 +14,14 @@ _STEPS_BETWEEN_EVALUATIONS = 256
 class Batch:
     """Rows that step together. While it lasts it holds their state; a lone row's is used as it is."""
 
-    def __init__(self, network: Network, rows: list[Row]) -> None:
+    def __init__(self, network: Model, rows: list[Sequence]) -> None:
         self.rows = rows
         self._network = network
         self._lone = rows[0] if len(rows) == 1 else None
         self._state = self._lone.state if self._lone else ModelState.merge([row.take_state() for row in rows])
         # Streamed experts wait in every layer anyway, and a wasted pass would be read from disk.
         self._may_run_ahead = self._state.can_rewind and not network.experts
-        self._choosers: list[tuple[Row, tuple[mx.array, ...]]] = []
+        self._choosers: list[tuple[Sequence, tuple[mx.array, ...]]] = []
         self._chosen = mx.zeros(0)  # one token for each chooser, perhaps still computing
         self._is_greedy = all(row.sampler.is_argmax for row in rows)
         self._steps = 0
@@ -38,7 +38,7 @@ class Batch:
             self._read(already_fed=False)  # someone is waiting for the first token, so it goes out at once
             return
         speculator = lone.speculator if lone and self._state.can_rewind else None
-        if speculator and not speculator.is_hopeful():
+        if speculator and not speculator.should_draft():
             speculator = None
         if speculator or not self._may_run_ahead or all(row.tokens_left <= 1 for row in self.rows):
             self._read(already_fed=False)
@@ -57,24 +57,24 @@ class Batch:
         everything = [] if self._steps % _STEPS_BETWEEN_EVALUATIONS else self._state.arrays()
         mx.async_eval(logits if likeliest is None else likeliest, everything)
         for row in self.rows:
-            row.fed += inputs.shape[1]
+            row.num_computed += inputs.shape[1]
 
         if lone and speculator and draft:
             accepted = self._verify(lone, logits, likeliest, draft)
             if accepted < len(draft):
-                lone.fed -= self._state.rewind(len(draft) - accepted)
+                lone.num_computed -= self._state.rewind(len(draft) - accepted)
             speculator.record(len(draft), accepted)
         else:
             self._read(already_fed=True)
             self._choose(logits, likeliest)
 
-    def dissolve(self) -> list[Row]:
+    def dissolve(self) -> list[Sequence]:
         """Hand each row its own state again, with nothing in it that is not in its tokens."""
         self._read(already_fed=False)
         for index, row in enumerate(self.rows):
             row.state = self._state if self._lone else self._state.extract(index)
             if row.overfed:
-                row.fed -= row.state.rewind(row.overfed)
+                row.num_computed -= row.state.rewind(row.overfed)
                 row.overfed = 0
         return self.rows
 
@@ -82,11 +82,12 @@ class Batch:
         if len(self._choosers) == len(self.rows):
             return self._chosen[:, None]
         if self._lone:
-            return mx.array([self._lone.tokens[self._lone.fed :] + draft])
+            return mx.array([self._lone.tokens[self._lone.num_computed :] + draft])
         # Rows with known tokens to catch up on, such as a forced tail, ride along one token a step.
         lazy = {row: self._chosen[index : index + 1] for index, (row, _) in enumerate(self._choosers)}
         tokens = [
-            lazy[row] if row in lazy else mx.array([row.tokens[row.fed]], mx.uint32) for row in self.rows
+            lazy[row] if row in lazy else mx.array([row.tokens[row.num_computed]], mx.uint32)
+            for row in self.rows
         ]
         return mx.concatenate(tokens)[:, None]
 
@@ -117,7 +118,7 @@ class Batch:
             self._chosen = mx.concatenate(tokens)
             mx.async_eval(self._chosen, [scores for _, scores in self._choosers])
 
-    def _verify(self, row: Row, logits: mx.array, likeliest: mx.array | None, draft: list[int]) -> int:
+    def _verify(self, row: Sequence, logits: mx.array, likeliest: mx.array | None, draft: list[int]) -> int:
         """Sample each position as a plain step would, while the draft agrees. So no draw changes."""
         greedy = [] if likeliest is None else cast(list[int], likeliest.tolist())
         for index, drafted in enumerate([*draft, None]):

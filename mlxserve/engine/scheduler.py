@@ -4,14 +4,14 @@ import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from mlxserve.engine import memory
 from mlxserve.engine.batch import Batch
-from mlxserve.engine.network import Network
+from mlxserve.engine.commands import ModelSpec
 from mlxserve.engine.prefill import Prefiller
-from mlxserve.engine.row import LONGEST_RIDE, Row
+from mlxserve.engine.sequence import LONGEST_RIDE, Sequence
 from mlxserve.engine.speculation import LookupDrafter, ModelDrafter, Speculator
 from mlxserve.errors import first_line
-from mlxserve.job import ModelSpec
+from mlxserve.runner import memory
+from mlxserve.runner.model import Model
 
 log = logging.getLogger(__name__)
 
@@ -23,12 +23,12 @@ _REPLY_ESTIMATE = 1024
 class Scheduler:
     def __init__(self, model: ModelSpec, before_long_work: Callable[[], None]) -> None:
         self.model = model
-        self.network = Network(model.checkpoint, model.settings)
+        self.network = Model(model.checkpoint, model.settings)
         self.prefiller = Prefiller(self.network, model)
         self._settings = settings = model.settings
         self._drafter = None
         if model.draft:
-            small = Network(model.draft, settings.model_copy(update={"stream_experts": False}))
+            small = Model(model.draft, settings.model_copy(update={"stream_experts": False}))
             self._drafter = ModelDrafter(
                 small,
                 len(model.vocabulary),
@@ -37,12 +37,12 @@ class Scheduler:
             )
         self.weight_bytes = sum(network.weight_bytes for network in self._networks)
         self._before_long_work = before_long_work
-        self._starting: list[Row] = []
-        self._filling: list[Row] = []
+        self._starting: list[Sequence] = []
+        self._filling: list[Sequence] = []
         self._batches: list[Batch] = []
 
     @property
-    def rows(self) -> list[Row]:
+    def rows(self) -> list[Sequence]:
         return [*self._starting, *self._filling, *(row for batch in self._batches for row in batch.rows)]
 
     def load(self) -> None:
@@ -53,7 +53,7 @@ class Scheduler:
         self._retire()
         return len(self.rows) < self._settings.max_concurrency
 
-    def bytes_needed(self, *newcomers: Row) -> int:
+    def bytes_needed(self, *newcomers: Sequence) -> int:
         """An estimate for the running rows and these. A batch pads each row to its longest."""
         rows = [*self.rows, *newcomers]
         lengths = [len(row.tokens) + min(row.tokens_left, _REPLY_ESTIMATE) for row in rows]
@@ -69,7 +69,7 @@ class Scheduler:
             + chunk * self.network.working_bytes_per_token
         )
 
-    def admit(self, row: Row) -> None:
+    def admit(self, row: Sequence) -> None:
         if self.network.experts:
             row.meters.append(self.network.experts.meter())
         if (mode := self._settings.speculation) != "off":
@@ -93,7 +93,7 @@ class Scheduler:
                 batch.step()
 
     @property
-    def _networks(self) -> list[Network]:
+    def _networks(self) -> list[Model]:
         return [self.network, *([self._drafter.network] if self._drafter else [])]
 
     def _start(self) -> None:
@@ -106,7 +106,7 @@ class Scheduler:
                     self._filling.append(row)
             self._starting.remove(row)
 
-    def _waits_for_a_leader(self, row: Row) -> bool:
+    def _waits_for_a_leader(self, row: Sequence) -> bool:
         """A prefix that another row is computing is taken from the cache, once that row has put it there."""
         others = [other for other in self.rows if other not in self._starting and not other.done]
         if not (leader := self.prefiller.leader_for(row, others)):
@@ -168,14 +168,14 @@ class Scheduler:
             if row not in together:
                 self._form_batch([row])
 
-    def _form_batch(self, rows: list[Row]) -> None:
+    def _form_batch(self, rows: list[Sequence]) -> None:
         if rows:
             self._filling = [row for row in self._filling if row not in rows]
             with self._failing(rows):
                 self._batches.append(Batch(self.network, rows))
 
-    def _may_share(self, row: Row) -> bool:
-        return self.network.can_batch and row.fed > 0 and not row.runs_alone
+    def _may_share(self, row: Sequence) -> bool:
+        return self.network.can_batch and row.num_computed > 0 and not row.runs_alone
 
     def _dissolve(self, batches: list[Batch]) -> None:
         for batch in batches:
@@ -184,7 +184,7 @@ class Scheduler:
                 self._batches.remove(batch)
 
     @contextmanager
-    def _failing(self, rows: list[Row], batch: Batch | None = None) -> Iterator[None]:
+    def _failing(self, rows: list[Sequence], batch: Batch | None = None) -> Iterator[None]:
         """A batch cannot tell whose fault it was, so each of its rows starts again alone from its tokens."""
         try:
             yield

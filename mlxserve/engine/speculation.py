@@ -8,11 +8,11 @@ from typing import Protocol, cast
 import mlx.core as mx
 import numpy as np
 
-from mlxserve.cache.context import common_length
+from mlxserve.cache.entry import common_length
 from mlxserve.cache.state import ModelState
-from mlxserve.engine.network import Network
+from mlxserve.core.request import MAX_COUNT
 from mlxserve.errors import first_line
-from mlxserve.request import MAX_COUNT
+from mlxserve.runner.model import Model
 
 log = logging.getLogger(__name__)
 
@@ -23,7 +23,7 @@ _LONGEST_PAUSE = 256
 
 
 class Drafter(Protocol):
-    def is_hopeful(self, tokens: list[int], caution: int) -> bool: ...
+    def should_draft(self, tokens: list[int], caution: int) -> bool: ...
     def draft(self, tokens: list[int], last_accepted: int) -> list[int]: ...
 
 
@@ -35,7 +35,7 @@ class LookupDrafter:
         self._indexed = _KEY_LENGTH
         self._followed = (0, 0)  # where the last draft came from, and the length that it went on from
 
-    def is_hopeful(self, tokens: list[int], caution: int) -> bool:
+    def should_draft(self, tokens: list[int], caution: int) -> bool:
         return self._match(tokens)[1] >= _KEY_LENGTH + caution
 
     def draft(self, tokens: list[int], last_accepted: int) -> list[int]:
@@ -64,7 +64,7 @@ class ModelDrafter:
     """A small model's greedy continuation. It outlives a row, so the next turn finds its context."""
 
     def __init__(
-        self, network: Network, vocabulary_size: int, chunk: int, is_running: Callable[[list[int]], bool]
+        self, network: Model, vocabulary_size: int, chunk: int, is_running: Callable[[list[int]], bool]
     ) -> None:
         self.network = network
         self._vocabulary_size = vocabulary_size
@@ -74,7 +74,7 @@ class ModelDrafter:
         self._owner: list[int] = []
         self._fed = 0
 
-    def is_hopeful(self, tokens: list[int], caution: int) -> bool:
+    def should_draft(self, tokens: list[int], caution: int) -> bool:
         """Rows that take turns would wipe each other's context, so it stays with the first."""
         return tokens is self._owner or not self._is_running(self._owner)
 
@@ -124,7 +124,7 @@ class Speculator:
     def timings(self) -> dict[str, float]:
         return {"draft_n": self._drafted, "draft_n_accepted": self._accepted}
 
-    def is_hopeful(self) -> bool:
+    def should_draft(self) -> bool:
         """Asked at each step, before its last token is known: a draft costs the overlap with the GPU."""
         if self._measures:
             now, length = time.perf_counter(), len(self._tokens)
@@ -134,7 +134,7 @@ class Speculator:
             if len(self._plain_seconds) < 2:
                 return False
         is_paused = len(self._tokens) < self._resume_at
-        return not is_paused and self._drafter.is_hopeful(self._tokens, caution=2 * self._losses)
+        return not is_paused and self._drafter.should_draft(self._tokens, caution=2 * self._losses)
 
     def draft(self, most: int) -> list[int]:
         self._draft_began = time.perf_counter()

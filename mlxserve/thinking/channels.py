@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from enum import Enum, auto
 from typing import Protocol
 
+from mlxserve.models.vocabulary import Vocabulary
 from mlxserve.thinking.markers import Marker, MarkerScanner
 from mlxserve.thinking.protocols import ReasoningProtocol
-from mlxserve.vocabulary import Vocabulary
 
 _LONGEST_HEADER = 256
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from mlxserve.vocabulary import Vocabulary
+from mlxserve.models.vocabulary import Vocabulary
 
 
 @dataclass(frozen=True, eq=False)

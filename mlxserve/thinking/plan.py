@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from mlxserve.config.settings import Settings
+from mlxserve.core.request import ChatRequest
 from mlxserve.errors import InvalidThinkingBudget
-from mlxserve.request import ChatRequest
-from mlxserve.settings import Settings
 
 EFFORT_BUDGETS = {"minimal": 128, "low": 512, "medium": 2048, "high": 8192}
 SPLIT_CHARACTER_TOKENS = 3

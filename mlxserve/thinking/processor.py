@@ -5,14 +5,14 @@ from collections import deque
 from dataclasses import dataclass, replace
 from typing import Any
 
+from mlxserve.core.events import EndedBy, ThinkingReport
 from mlxserve.errors import InvalidThinkingBudget
-from mlxserve.events import EndedBy, ThinkingReport
+from mlxserve.models.vocabulary import Vocabulary
 from mlxserve.thinking.channels import CallSyntax, Channel, Channels, Opening, Piece
 from mlxserve.thinking.loops import LoopDetector
 from mlxserve.thinking.markers import Marker, missing_bytes
 from mlxserve.thinking.plan import SPLIT_CHARACTER_TOKENS, Allowance, Overhead, Plan, plan_thinking
 from mlxserve.thinking.protocols import BlockStyle
-from mlxserve.vocabulary import Vocabulary
 
 _MOST_BLANK_TOKENS = 4
 

@@ -8,7 +8,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from mlxserve.host import load_fast_blas
+from mlxserve.system.host import load_fast_blas
 
 load_fast_blas()
 
@@ -59,7 +59,7 @@ def main():
         print(
             f"8,000 tokens: cold {statistics.median(cold):.0f} ms, restarted {statistics.median(warm):.0f} ms"
         )
-        with Server(model, disk_cache_size=0, prewarm=False, patience=600) as server:
+        with Server(model, disk_cache_size=0, prewarm=False, timeout=600) as server:
             for tokens in (3000, 30_000):
                 messages = [*conversation(tokens, ""), user("Why?")]
                 first_token_ms(server, messages)

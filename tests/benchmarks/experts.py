@@ -49,7 +49,7 @@ def compare(folder, sentences, tokens, rounds, caches):
     flags |= {f"cache {size}": [*common, "--stream-experts", "--expert-cache-size", size] for size in caches}
     with contextlib.ExitStack() as stack:
         servers = {
-            name: stack.enter_context(ServerProcess(folder, *words, patience=900, stderr=subprocess.DEVNULL))
+            name: stack.enter_context(ServerProcess(folder, *words, timeout=900, stderr=subprocess.DEVNULL))
             for name, words in flags.items()
         }
 

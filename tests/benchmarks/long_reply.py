@@ -15,7 +15,7 @@ from unittest import mock
 
 import numpy as np
 
-from mlxserve.host import load_fast_blas
+from mlxserve.system.host import load_fast_blas
 
 load_fast_blas()
 
@@ -56,7 +56,7 @@ def main():
     with tempfile.TemporaryDirectory() as scratch:
         model = toys.build(Path(scratch), "hybrid", "runaway", num_hidden_layers=2)
         with (
-            Server(model, speculate="off", disk_cache_size=0, reply_reserve=0, patience=1800) as server,
+            Server(model, speculate="off", disk_cache_size=0, reply_reserve=0, timeout=1800) as server,
             mock.patch.object(Batch, "step", timed_step),
             mock.patch.object(ModelState, "forward", left_out(ModelState.forward)),
             mock.patch.object(mx, "async_eval", left_out(mx.async_eval)),

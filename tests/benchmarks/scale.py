@@ -20,7 +20,7 @@ from pathlib import Path
 
 import numpy as np
 
-from mlxserve.host import load_fast_blas
+from mlxserve.system.host import load_fast_blas
 
 load_fast_blas()
 
@@ -28,8 +28,8 @@ import mlx.core as mx  # noqa: E402
 
 import toys  # noqa: E402
 from harness import CITY, QUESTION, Client, Server, ServerProcess, filler, user  # noqa: E402
-from mlxserve.cache.context import Context, Span  # noqa: E402
 from mlxserve.cache.disk import DiskTier  # noqa: E402
+from mlxserve.cache.entry import CacheEntry, Span  # noqa: E402
 from mlxserve.cache.folder import CacheFolder  # noqa: E402
 from mlxserve.cache.tree import PrefixTree  # noqa: E402
 from oversized import body_of, hostile_schemas, past_a_limit, tool, within_the_limits  # noqa: E402
@@ -58,7 +58,7 @@ def conversations():
     chance = random.Random(0)
     while True:
         tokens = np.array(chance.choices(range(50), k=200), np.int32)
-        yield Context(tokens, [Span(0, 200, {"0.0": mx.zeros((1, 1, 200, 4))})], {})
+        yield CacheEntry(tokens, [Span(0, 200, {"0.0": mx.zeros((1, 1, 200, 4))})], {})
 
 
 def entries_in_memory(_server, size):
@@ -105,7 +105,7 @@ def measure(work):
 
 def growth(model):
     sizes = {prompt: 10_000, history: 100, tools: 50, entries_in_memory: 500, entries_on_disk: 500}
-    with Server(model, disk_cache_size=0, prewarm=False, patience=600) as server:
+    with Server(model, disk_cache_size=0, prewarm=False, timeout=600) as server:
         for work, size in sizes.items():
             (usual_time, usual_memory), (seconds, memory) = (
                 measure(work(server, n)) for n in (size, 10 * size)

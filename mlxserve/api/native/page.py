@@ -1,0 +1,38 @@
+"""The web page's files."""
+
+from pathlib import Path
+
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.responses import PlainTextResponse, Response
+
+_FOLDER = Path(__file__).parents[2] / "web"
+_TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
+_FILES = {file.name: file for file in _FOLDER.iterdir() if file.suffix in _TYPES}
+_HEADERS = {
+    # Trusted Types with no policy make every way of turning text into markup throw.
+    "Content-Security-Policy": (
+        "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; img-src 'self'; "
+        "base-uri 'none'; form-action 'none'; frame-ancestors 'none'; "
+        "require-trusted-types-for 'script'; trusted-types 'none'"
+    ),
+    "X-Content-Type-Options": "nosniff",
+    "Referrer-Policy": "no-referrer",
+    "Cache-Control": "no-cache",
+}
+
+
+async def index(http: Request) -> Response:
+    """Ollama's clients ask here too, only to see that a server is up."""
+    wants_page = "text/html" in http.headers.get("accept", "")
+    return _file("index.html") if wants_page else PlainTextResponse("mlxserve is running")
+
+
+async def static(http: Request) -> Response:
+    return _file(http.path_params["name"])
+
+
+def _file(name: str) -> Response:
+    if not (file := _FILES.get(name)):
+        raise HTTPException(404)
+    return Response(file.read_bytes(), headers=_HEADERS, media_type=_TYPES[file.suffix])

@@ -1,0 +1,196 @@
+"""Ollama's chat and generate routes."""
+
+import time
+from abc import abstractmethod
+from collections.abc import Sequence
+from datetime import UTC, datetime
+from typing import Any, Literal
+
+from pydantic import Field, model_validator
+from starlette.requests import Request
+from starlette.responses import Response
+
+from mlxserve.api.errors import ollama_error
+from mlxserve.api.schemas.body import read_body, unsupported
+from mlxserve.api.schemas.chat_messages import ChatMessages, to_messages
+from mlxserve.api.schemas.fields import MAX_TOP_LOGPROBS, SamplingFields, Stops, ThinkingFields
+from mlxserve.api.schemas.tools import ANY_OBJECT, ToolEntries, function_tools, tool_use
+from mlxserve.api.streaming import ReplyResponse, Translator, logprob_entries, report, to_json
+from mlxserve.config.values import Integer
+from mlxserve.core.events import AnswerDelta, CallDelta, Event, Failed, Finished, ReasoningDelta, TokenLogprob
+from mlxserve.core.request import EFFORTS, ChatRequest, Json, Message, ToolCall
+from mlxserve.errors import RequestError
+
+_OPTIONS = {"num_predict", "stop", "repeat_penalty"}.union(
+    SamplingFields.model_fields, ThinkingFields.model_fields
+)
+
+
+class _Generation(SamplingFields, ThinkingFields):
+    model: str | None = None
+    options: Json = Field(default_factory=dict)
+    num_predict: Integer = -1
+    stop: Stops = Field(default_factory=list)
+    think: bool | str | None = None
+    format: Literal["", "json"] | Json = ""
+    logprobs: bool = False
+    top_logprobs: Integer = Field(0, ge=0, le=MAX_TOP_LOGPROBS)
+    stream: bool = True
+
+    @model_validator(mode="before")
+    @classmethod
+    def _lift_options(cls, data: Any) -> Any:
+        if not isinstance(data, dict) or not isinstance(options := data.get("options"), dict):
+            return data
+        return data | {name: options[name] for name in _OPTIONS if options.get(name) is not None}
+
+    def reply(self, translator: "_OllamaTranslator", **particular: Any) -> Response:
+        level = self.think if isinstance(self.think, str) else None
+        if level not in (None, "none", *EFFORTS):
+            raise RequestError(f"think must be true, false or one of {', '.join(EFFORTS)}.", param="think")
+        switched = (
+            self.model_copy(update={"enable_thinking": self.think}) if isinstance(self.think, bool) else self
+        )
+        request = ChatRequest(
+            model=self.model,
+            max_tokens=self.num_predict if self.num_predict >= 0 else None,
+            max_tokens_name="num_predict",
+            sampling=self.sampling(),
+            thinking=switched.thinking_options(level),
+            stop=tuple(self.stop),
+            schema=ANY_OBJECT if self.format == "json" else self.format or None,
+            top_logprobs=self.top_logprobs if self.logprobs else None,
+            template_kwargs=self.template_kwargs(),
+            **particular,
+        )
+        return ReplyResponse(request, translator, stream=self.stream)
+
+
+class _Chat(_Generation):
+    messages: ChatMessages = Field(default_factory=list)
+    tools: ToolEntries = Field(default_factory=list)
+
+
+class _Generate(_Generation):
+    prompt: str = ""
+    system: str = ""
+    raw: bool = False
+    suffix: str = ""
+    template: str = ""
+    images: list[Any] = Field(default_factory=list)
+    context: list[Any] = Field(default_factory=list)
+
+
+async def chat(http: Request) -> Response:
+    return await read_body(http, _Chat, _chat_reply)
+
+
+async def generate(http: Request) -> Response:
+    return await read_body(http, _Generate, _generated_reply)
+
+
+def _chat_reply(body: _Chat) -> Response:
+    if not body.messages:
+        return _only_load(body, _ChatTranslator())
+    tools = tool_use(function_tools(body.tools), "auto")
+    return body.reply(_ChatTranslator(), messages=to_messages(body.messages), tool_use=tools)
+
+
+def _generated_reply(body: _Generate) -> Response:
+    for name in ("suffix", "template", "images", "context"):
+        if getattr(body, name):
+            raise unsupported(name, "Leave it out.")
+    if not body.prompt:
+        return _only_load(body, _GenerateTranslator())
+    if body.raw:
+        return body.reply(_GenerateTranslator(), raw_prompt=body.prompt)
+    system = [Message("system", body.system)] if body.system else []
+    return body.reply(_GenerateTranslator(), messages=(*system, Message("user", body.prompt)))
+
+
+def _only_load(body: _Generation, translator: "_OllamaTranslator") -> Response:
+    """Apps send an empty request to have a model ready."""
+    translator.only_loads = True
+    return ReplyResponse(
+        ChatRequest(raw_prompt=(0,), model=body.model, max_tokens=0), translator, stream=False
+    )
+
+
+class _OllamaTranslator(Translator):
+    id_prefix = "ollama-"
+    media_type = "application/x-ndjson"
+    report_key = "thinking"
+    only_loads = False
+
+    def __init__(self) -> None:
+        self._started = time.perf_counter_ns()
+
+    @abstractmethod
+    def says(self, message: Message) -> Json: ...
+
+    def line(self, message: Message, logprobs: Sequence[TokenLogprob] = ()) -> Json:
+        head = {
+            "model": self.model,
+            "id": self.reply_id,
+            "created_at": datetime.now(UTC).isoformat(),
+            "done": False,
+        }
+        return head | self.says(message) | ({"logprobs": logprob_entries(logprobs)} if logprobs else {})
+
+    def keep_alive(self) -> str:
+        """A blank line breaks several clients, so this is a whole chunk with nothing in it."""
+        return to_json(self.line(Message("assistant"))) + "\n"
+
+    def stream(self, event: Event) -> str:
+        match event:
+            case ReasoningDelta(text):
+                line = self.line(Message("assistant", reasoning=text))
+            case AnswerDelta(text, logprobs):
+                line = self.line(Message("assistant", text), logprobs)
+            case CallDelta(call):
+                line = self.line(Message("assistant", tool_calls=(call,)))
+            case Finished():
+                line = self.line(Message("assistant")) | self._ending(event)
+            case Failed(error):
+                line = ollama_error(error)
+            case _:
+                return ""
+        return to_json(line) + "\n"
+
+    def whole(self, end: Finished) -> Json:
+        return self.line(end.message, end.logprobs) | self._ending(end)
+
+    def _ending(self, end: Finished) -> Json:
+        if self.only_loads:
+            return {"done": True, "done_reason": "load"}
+        return {
+            "done": True,
+            "done_reason": "length" if end.reason == "length" else "stop",
+            "total_duration": time.perf_counter_ns() - self._started,
+            "load_duration": int(end.timings["queue_ms"] * 1e6),
+            "prompt_eval_count": end.usage.prompt_tokens,
+            "prompt_eval_duration": int(end.timings["prompt_ms"] * 1e6),
+            "eval_count": end.usage.completion_tokens,
+            "eval_duration": int(end.timings["predicted_ms"] * 1e6),
+            "timings": end.timings,
+            self.report_key: report(end)["thinking"],
+        }
+
+
+class _ChatTranslator(_OllamaTranslator):
+    def says(self, message: Message) -> Json:
+        said: Json = {"role": "assistant", "content": message.content}
+        said |= {"thinking": message.reasoning} if message.reasoning else {}
+        said |= {"tool_calls": list(map(_call, message.tool_calls))} if message.tool_calls else {}
+        return {"message": said}
+
+
+class _GenerateTranslator(_OllamaTranslator):
+    report_key = "thinking_report"
+
+    def says(self, message: Message) -> Json:
+        return {"response": message.content} | ({"thinking": message.reasoning} if message.reasoning else {})
+
+
+def _call(call: ToolCall) -> Json:
+    return {"id": call.id, "function": {"name": call.name, "arguments": call.arguments_object}}

@@ -1,0 +1,225 @@
+"""OpenAI's chat completions and text completions."""
+
+import time
+from collections.abc import Sequence
+from typing import Any, Literal
+
+from pydantic import Field
+from starlette.requests import Request
+from starlette.responses import Response
+
+from mlxserve.api.errors import openai_error
+from mlxserve.api.schemas.body import Body, Items, read_body, unsupported
+from mlxserve.api.schemas.chat_messages import ChatMessages, to_messages
+from mlxserve.api.schemas.fields import MAX_TOP_LOGPROBS, SamplingFields, Stops, ThinkingFields, TokenLimit
+from mlxserve.api.schemas.tools import ToolEntries, answer_schema, function_tools, tool_use
+from mlxserve.api.streaming import ReplyResponse, Translator, logprob_entries, report, to_json
+from mlxserve.config.values import Integer
+from mlxserve.core.events import AnswerDelta, CallDelta, Event, Failed, Finished, ReasoningDelta, TokenLogprob
+from mlxserve.core.request import ChatRequest, Json, ToolCall
+
+
+class _StreamOptions(Body):
+    include_usage: bool = False
+
+
+class _Generation(SamplingFields, ThinkingFields):
+    model: str | None = None
+    max_tokens: TokenLimit = None
+    max_completion_tokens: TokenLimit = None
+    stop: Stops = Field(default_factory=list)
+    n: Integer = 1
+    stream: bool = False
+    stream_options: _StreamOptions = _StreamOptions()
+
+    def request(self, **particular: Any) -> ChatRequest:
+        if self.n != 1:
+            raise unsupported("n", "Send one request for each reply.", what="n other than 1")
+        return ChatRequest(
+            model=self.model,
+            max_tokens=self.max_completion_tokens or self.max_tokens,
+            sampling=self.sampling(),
+            thinking=self.thinking_options(),
+            stop=tuple(self.stop),
+            template_kwargs=self.template_kwargs(),
+            **particular,
+        )
+
+
+class _Chat(_Generation):
+    messages: ChatMessages = Field(min_length=1)
+    logprobs: bool = False
+    top_logprobs: Integer = Field(0, ge=0, le=MAX_TOP_LOGPROBS)
+    tools: ToolEntries = Field(default_factory=list)
+    parallel_tool_calls: bool = True
+    tool_choice: Any = "auto"
+    response_format: Json = Field(default_factory=dict)
+    reasoning_format: Any = None
+    functions: list[Any] = Field(default_factory=list)
+    modalities: Items[Literal["text"]] = Field(default_factory=list)
+
+
+class _Completion(_Generation):
+    prompt: str | Items[Integer] | Items[str] | Items[Items[Integer]]
+    logprobs: Integer | None = Field(None, ge=0, le=MAX_TOP_LOGPROBS)
+    echo: bool = False
+    suffix: str = ""
+    best_of: Integer = 1
+
+    def raw_prompt(self) -> str | tuple[int, ...]:
+        prompt: Any = self.prompt
+        if isinstance(prompt, list) and prompt and not isinstance(prompt[0], int):
+            if len(prompt) > 1:
+                raise unsupported("prompt", "Send one request for each.", what="More than one prompt")
+            [prompt] = prompt
+        return prompt if isinstance(prompt, str) else tuple(prompt)
+
+
+async def chat_completions(http: Request) -> Response:
+    return await read_body(http, _Chat, _chat_reply)
+
+
+async def completions(http: Request) -> Response:
+    return await read_body(http, _Completion, _text_reply)
+
+
+def _chat_reply(body: _Chat) -> Response:
+    if body.functions:
+        raise unsupported("functions", "Send them as tools.")
+    request = body.request(
+        messages=to_messages(body.messages),
+        tool_use=tool_use(function_tools(body.tools), body.tool_choice, body.parallel_tool_calls),
+        schema=answer_schema(body.response_format, "response_format"),
+        top_logprobs=body.top_logprobs if body.logprobs or body.top_logprobs else None,
+    )
+    translator = _ChatTranslator(body.stream_options.include_usage, request.top_logprobs is not None)
+    translator.may_inline = body.reasoning_format != "separate"
+    return ReplyResponse(request, translator, stream=body.stream)
+
+
+def _text_reply(body: _Completion) -> Response:
+    for name, asked in (("echo", body.echo), ("suffix", body.suffix), ("best_of", body.best_of != 1)):
+        if asked:
+            raise unsupported(name, "Leave it out.")
+    request = body.request(raw_prompt=body.raw_prompt(), top_logprobs=body.logprobs)
+    translator = _TextTranslator(body.stream_options.include_usage, body.logprobs is not None)
+    return ReplyResponse(request, translator, stream=body.stream)
+
+
+class _CompletionTranslator(Translator):
+    """What the two routes share. They differ in the shape of a choice."""
+
+    chunk_object: str
+
+    def __init__(self, include_usage: bool, with_logprobs: bool) -> None:
+        self._include_usage = include_usage
+        self._with_logprobs = with_logprobs
+        self._created = int(time.time())
+
+    def keep_alive(self) -> str:
+        return ": keep-alive\n\n"
+
+    def _envelope(self, kind: str, choices: list[Json], **extra: Any) -> Json:
+        head = {"id": self.reply_id, "object": kind, "created": self._created, "model": self.model}
+        return {**head, "choices": choices, **extra}
+
+    def _chunk(self, choice: Json, **extra: Any) -> str:
+        choices = [{"index": 0, "finish_reason": None, **choice}]
+        return f"data: {to_json(self._envelope(self.chunk_object, choices, **extra))}\n\n"
+
+    def _ending(self, event: Event, last_choice: Json) -> str:
+        if isinstance(event, Failed):
+            return f"data: {to_json(openai_error(event.error))}\n\ndata: [DONE]\n\n"
+        if not isinstance(event, Finished):
+            return ""
+        text = self._chunk(last_choice | {"finish_reason": _finish_reason(event)}, **report(event))
+        if self._include_usage:
+            usage = self._envelope(self.chunk_object, [], usage=_usage(event), timings=event.timings)
+            text += f"data: {to_json(usage)}\n\n"
+        return text + "data: [DONE]\n\n"
+
+    def _whole(self, kind: str, choice: Json, end: Finished) -> Json:
+        choices = [{"index": 0, "finish_reason": _finish_reason(end), **choice}]
+        return self._envelope(kind, choices, usage=_usage(end), **report(end))
+
+
+class _ChatTranslator(_CompletionTranslator):
+    id_prefix = "chatcmpl-"
+    chunk_object = "chat.completion.chunk"
+    _calls_sent = 0
+
+    def opening(self) -> str:
+        return self._chunk({"delta": {"role": "assistant"}})
+
+    def stream(self, event: Event) -> str:
+        match event:
+            case ReasoningDelta(text):
+                return self._chunk({"delta": {"reasoning_content": text}})
+            case AnswerDelta(text, logprobs):
+                return self._chunk({"delta": {"content": text}, "logprobs": self._logprobs(logprobs)})
+            case CallDelta(call):
+                self._calls_sent += 1
+                return self._chunk(
+                    {"delta": {"tool_calls": [{"index": self._calls_sent - 1, **_call(call)}]}}
+                )
+        return self._ending(event, {"delta": {}})
+
+    def whole(self, end: Finished) -> Json:
+        message: Json = {"role": "assistant", "content": end.message.content}
+        if end.message.reasoning is not None:
+            message["reasoning_content"] = end.message.reasoning
+        if calls := end.message.tool_calls:
+            message |= {"content": end.message.content or None, "tool_calls": list(map(_call, calls))}
+        return self._whole(
+            "chat.completion", {"message": message, "logprobs": self._logprobs(end.logprobs)}, end
+        )
+
+    def _logprobs(self, logprobs: Sequence[TokenLogprob]) -> Json | None:
+        return {"content": logprob_entries(logprobs)} if self._with_logprobs else None
+
+
+class _TextTranslator(_CompletionTranslator):
+    id_prefix = "cmpl-"
+    chunk_object = "text_completion"
+    _offset = 0
+
+    def stream(self, event: Event) -> str:
+        if isinstance(event, AnswerDelta):
+            return self._chunk({"text": event.text, "logprobs": self._logprobs(event.logprobs)})
+        return self._ending(event, {"text": ""})
+
+    def whole(self, end: Finished) -> Json:
+        choice = {"text": end.message.content, "logprobs": self._logprobs(end.logprobs)}
+        return self._whole("text_completion", choice, end)
+
+    def _logprobs(self, logprobs: Sequence[TokenLogprob]) -> Json | None:
+        if not self._with_logprobs:
+            return None
+        offsets = []
+        for entry in logprobs:
+            offsets.append(self._offset)
+            self._offset += len(entry.text)
+        return {
+            "tokens": [entry.text for entry in logprobs],
+            "token_logprobs": [entry.logprob for entry in logprobs],
+            "top_logprobs": [{top.text: top.logprob for top in entry.alternatives} for entry in logprobs],
+            "text_offset": offsets,
+        }
+
+
+def _call(call: ToolCall) -> Json:
+    return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+
+
+def _finish_reason(end: Finished) -> str:
+    return "stop" if end.reason == "cancelled" else end.reason
+
+
+def _usage(end: Finished) -> Json:
+    return {
+        "prompt_tokens": end.usage.prompt_tokens,
+        "completion_tokens": end.usage.completion_tokens,
+        "total_tokens": end.usage.total_tokens,
+        "prompt_tokens_details": {"cached_tokens": end.usage.cached_tokens},
+        "completion_tokens_details": {"reasoning_tokens": end.thinking.tokens},
+    }

@@ -1,0 +1,162 @@
+"""OpenAI's Responses API: a reply as output items, and the events that build them."""
+
+import itertools
+import time
+from dataclasses import dataclass
+from typing import Any
+
+from mlxserve.api.openai.responses.tools import ToolOrigin
+from mlxserve.api.streaming import Translator, named_event, report
+from mlxserve.core.events import AnswerDelta, CallDelta, Event, Failed, Finished, ReasoningDelta
+from mlxserve.core.request import Json, ToolCall
+from mlxserve.errors import PromptTooLong, RequestError
+
+
+@dataclass(frozen=True)
+class _TextKind:
+    """The three kinds of streamed text differ only in their names."""
+
+    item: str
+    field: str
+    part: str
+    part_event: str
+    text_event: str
+
+
+_ANSWER = _TextKind("message", "content", "output_text", "content_part", "output_text")
+_THOUGHT = _TextKind("reasoning", "content", "reasoning_text", "content_part", "reasoning_text")
+_SUMMARY = _TextKind(
+    "reasoning", "summary", "summary_text", "reasoning_summary_part", "reasoning_summary_text"
+)
+
+
+class ResponsesTranslator(Translator):
+    id_prefix = "resp_"
+
+    def __init__(self, echoed: Json, origins: dict[str, ToolOrigin], as_summary: bool) -> None:
+        """A client that asks for a summary shows nothing else, so it gets the reasoning there."""
+        self._echoed = echoed
+        self._origins = origins
+        self._reasoning = _SUMMARY if as_summary else _THOUGHT
+        self._created = int(time.time())
+        self._numbers = itertools.count()
+        self._items: list[Json] = []
+        self._open: _TextKind | None = None
+        self._text: list[str] = []
+
+    def streams_refusal(self, error: RequestError) -> bool:
+        """Codex compacts its history only if this arrives inside a stream."""
+        return isinstance(error, PromptTooLong)
+
+    def opening(self) -> str:
+        return self._event("created", response=self._response("in_progress")) + self.keep_alive()
+
+    def keep_alive(self) -> str:
+        return self._event("in_progress", response=self._response("in_progress"))
+
+    def stream(self, event: Event) -> str:
+        match event:
+            case ReasoningDelta(text):
+                return self._add_text(self._reasoning, text)
+            case AnswerDelta(text):
+                return self._add_text(_ANSWER, text)
+            case CallDelta(call):
+                return self._close_text() + self._add_call(call)
+            case Finished():
+                closing = self._close_text("incomplete" if event.reason == "length" else "completed")
+                response = self._final(event)
+                return closing + self._event(response["status"], response=response)
+            case Failed(error):
+                code = error.code if isinstance(error, PromptTooLong) else "server_error"
+                failed = self._response("failed") | {"error": {"code": code, "message": str(error)}}
+                return self._event("failed", response=failed)
+        return ""
+
+    def whole(self, end: Finished) -> Json:
+        message = end.message
+        texts = (ReasoningDelta(message.reasoning or ""), AnswerDelta(message.content))
+        for event in (*(delta for delta in texts if delta.text), *map(CallDelta, message.tool_calls), end):
+            self.stream(event)
+        return self._final(end)
+
+    def _response(self, status: str) -> Json:
+        head = {"id": self.reply_id, "object": "response", "created_at": self._created, "model": self.model}
+        return head | self._echoed | {"status": status, "output": self._items, "error": None, "store": False}
+
+    def _final(self, end: Finished) -> Json:
+        is_cut = end.reason == "length"
+        usage = {
+            "input_tokens": end.usage.prompt_tokens,
+            "input_tokens_details": {"cached_tokens": end.usage.cached_tokens, "cache_write_tokens": 0},
+            "output_tokens": end.usage.completion_tokens,
+            "output_tokens_details": {"reasoning_tokens": end.thinking.tokens},
+            "total_tokens": end.usage.total_tokens,
+        }
+        details = {"usage": usage, "incomplete_details": {"reason": "max_output_tokens"} if is_cut else None}
+        return self._response("incomplete" if is_cut else "completed") | details | report(end)
+
+    def _add_text(self, kind: _TextKind, text: str) -> str:
+        events = ""
+        if kind is not self._open:
+            events = self._close_text()
+            self._open = kind
+            events += self._item_event("added", self._text_item(kind, [], "in_progress"))
+            events += self._part_event(kind, f"{kind.part_event}.added", part=_part(kind, ""))
+        self._text.append(text)
+        return events + self._part_event(kind, f"{kind.text_event}.delta", delta=text, **_logprobs(kind))
+
+    def _close_text(self, status: str = "completed") -> str:
+        kind, text, self._open, self._text = self._open, "".join(self._text), None, []
+        if not kind:
+            return ""
+        events = self._part_event(kind, f"{kind.text_event}.done", text=text, **_logprobs(kind))
+        events += self._part_event(kind, f"{kind.part_event}.done", part=_part(kind, text))
+        return events + self._finish_item(self._text_item(kind, [_part(kind, text)], status))
+
+    def _text_item(self, kind: _TextKind, parts: list[Json], status: str) -> Json:
+        own: Json = {"role": "assistant"} if kind is _ANSWER else {"summary": []}
+        return {"id": self._item_id, "type": kind.item, "status": status} | own | {kind.field: parts}
+
+    def _add_call(self, call: ToolCall) -> str:
+        origin = self._origins.get(call.name, ToolOrigin(call.name))
+        if origin.is_custom:
+            kind, field = "custom_tool_call", "input"
+            value = str(call.arguments_object.get("input", call.arguments))
+        else:
+            kind, field, value = "function_call", "arguments", call.arguments
+        item = {"id": self._item_id, "type": kind, "call_id": call.id, "name": origin.name}
+        item |= {"namespace": origin.namespace} if origin.namespace else {}
+        place = {"item_id": self._item_id, "output_index": len(self._items)}
+        return (
+            self._item_event("added", item | {field: "", "status": "in_progress"})
+            + self._event(f"{kind}_{field}.delta", delta=value, **place)
+            + self._event(f"{kind}_{field}.done", name=origin.name, **{field: value}, **place)
+            + self._finish_item(item | {field: value, "status": "completed"})
+        )
+
+    @property
+    def _item_id(self) -> str:
+        return f"item_{self.reply_id.removeprefix(self.id_prefix)}_{len(self._items)}"
+
+    def _finish_item(self, item: Json) -> str:
+        event = self._item_event("done", item)
+        self._items.append(item)
+        return event
+
+    def _item_event(self, stage: str, item: Json) -> str:
+        return self._event(f"output_item.{stage}", output_index=len(self._items), item=item)
+
+    def _part_event(self, kind: _TextKind, name: str, **fields: Any) -> str:
+        place = {"item_id": self._item_id, "output_index": len(self._items), f"{kind.field}_index": 0}
+        return self._event(name, **place, **fields)
+
+    def _event(self, name: str, /, **fields: Any) -> str:
+        return named_event(f"response.{name}", sequence_number=next(self._numbers), **fields)
+
+
+def _part(kind: _TextKind, text: str) -> Json:
+    return {"type": kind.part, "text": text, **({"annotations": []} if kind is _ANSWER else {})}
+
+
+def _logprobs(kind: _TextKind) -> Json:
+    return {"logprobs": []} if kind is _ANSWER else {}

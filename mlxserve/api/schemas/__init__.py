@@ -1,0 +1,1 @@
+"""The parts of a request's body that several protocols share."""

@@ -1,0 +1,39 @@
+"""Messages as OpenAI's chat API and Ollama's both spell them."""
+
+from collections.abc import Sequence
+from typing import Annotated, Any, Literal
+
+from pydantic import AliasChoices, Field
+
+from mlxserve.api.schemas.body import Body, Items, at_most
+from mlxserve.api.schemas.content import ROLES, Content, Part, flatten, newest_user, reasoning_in
+from mlxserve.api.schemas.tools import CallEntry
+from mlxserve.core.request import MAX_MESSAGES, Message
+
+
+class ChatMessage(Body):
+    role: Literal["system", "developer", "user", "assistant", "tool", "function"]
+    content: Content = Field(default_factory=list)
+    images: list[Any] = Field(default_factory=list)
+    reasoning_content: str | None = None
+    reasoning: str | None = None
+    thinking: str | None = None
+    tool_calls: Annotated[Items[CallEntry], at_most(MAX_MESSAGES)] = Field(default_factory=list)
+    tool_call_id: str | None = None
+    name: str | None = Field(None, validation_alias=AliasChoices("tool_name", "name"))
+
+    def message(self, param: str, newest: bool) -> Message:
+        content = flatten(self.content + [Part(type="image")] * len(self.images), param, newest=newest)
+        if self.role != "assistant":
+            return Message(ROLES[self.role], content, tool_call_id=self.tool_call_id, name=self.name)
+        echoes = [self.reasoning_content, self.reasoning, self.thinking, reasoning_in(self.content)]
+        reasoning = max((echo for echo in echoes if echo is not None), key=bool, default=None)
+        return Message("assistant", content, reasoning, tuple(entry.call() for entry in self.tool_calls))
+
+
+ChatMessages = Annotated[Items[ChatMessage], at_most(MAX_MESSAGES)]
+
+
+def to_messages(given: Sequence[ChatMessage]) -> tuple[Message, ...]:
+    newest = newest_user([message.role for message in given])
+    return tuple(message.message(f"messages[{i}].content", i == newest) for i, message in enumerate(given))

@@ -1,0 +1,127 @@
+"""Tools, calls and schemas as the APIs spell them."""
+
+import json
+import logging
+from collections.abc import Iterable, Sequence
+from typing import Annotated, Any, Literal
+
+from pydantic import AliasChoices, Field
+
+from mlxserve.api.schemas.body import Body, Items, at_most, validate
+from mlxserve.core.request import Json, Tool, ToolCall, ToolUse
+from mlxserve.errors import RequestError
+
+log = logging.getLogger(__name__)
+
+MAX_TOOLS = 1024
+MAX_NAME_LENGTH = 256
+_LONGEST_CALLED_NAME = 1024  # a namespace's and a tool's, or one that the model made up
+ANY_OBJECT: Json = {"type": "object"}
+_CHOICE_TYPES = ("auto", "none", "any", "required", "function", "tool", "custom", None)
+_MOST_KINDS_LOGGED = 8
+
+
+class Function(Body):
+    name: str = Field(min_length=1, max_length=MAX_NAME_LENGTH, pattern=r"^\S+$")
+    description: str = ""
+    parameters: Json = Field(
+        default_factory=dict, validation_alias=AliasChoices("parameters", "input_schema")
+    )
+
+    def tool(self) -> Tool:
+        return Tool(self.name, self.description, self.parameters or {"type": "object", "properties": {}})
+
+
+class ToolEntry(Body):
+    type: str = "function"
+    function: Function | None = None
+
+
+ToolEntries = Annotated[Items[ToolEntry], at_most(MAX_TOOLS)]
+ToolObjects = Annotated[Items[Json], at_most(MAX_TOOLS)]
+
+
+class _Allowed(ToolEntry):
+    name: str = ""
+
+
+class _AllowedTools(Body):
+    mode: Literal["auto", "required"] = "auto"
+    tools: Annotated[Items[_Allowed], at_most(MAX_TOOLS)]
+
+
+class _Called(Body):
+    name: str = Field(min_length=1)
+    arguments: str | Json = "{}"
+
+
+class CallEntry(Body):
+    id: str = ""
+    function: _Called
+
+    def call(self) -> ToolCall:
+        return tool_call(self.id, self.function.name, self.function.arguments)
+
+
+def tool_call(call_id: str, name: str, arguments: str | Json) -> ToolCall:
+    if len(name) > _LONGEST_CALLED_NAME:  # templates repeat it for each result
+        raise RequestError(f"A call's name has {len(name)} characters; the limit is {_LONGEST_CALLED_NAME}.")
+    text = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
+    return ToolCall(call_id, name, text)
+
+
+def function_tools(entries: Sequence[ToolEntry]) -> list[Tool]:
+    for index, entry in enumerate(entries):
+        if entry.type == "function" and not entry.function:
+            raise RequestError(f"tools[{index}].function is missing.", param=f"tools[{index}].function")
+    log_hosted(entry.type for entry in entries if not entry.function)
+    return [entry.function.tool() for entry in entries if entry.function]
+
+
+def log_hosted(kinds: Iterable[object]) -> None:
+    if distinct := sorted({str(kind)[:60] for kind in kinds})[:_MOST_KINDS_LOGGED]:
+        log.info("Dropping the hosted tools %s: only their provider can run them.", distinct)
+
+
+def tool_use(tools: list[Tool], choice: Any, parallel: bool = True) -> ToolUse:
+    """`choice` is a mode, or an object that names a tool in any API's way."""
+    if isinstance(choice, dict):
+        named = choice["function"] if isinstance(choice.get("function"), dict) else choice
+        if (name := named.get("name")) is not None:
+            if all(tool.name != name for tool in tools):
+                raise RequestError(
+                    f"tool_choice names {name!r}, which is not among the tools.", param="tool_choice"
+                )
+            return ToolUse(tuple(tools), "required", only=(name,), parallel=False)
+        if choice.get("type") == "allowed_tools":
+            return _allowed_tools(tools, choice.get("allowed_tools", choice), parallel)
+        choice = choice.get("type") if choice.get("type") in _CHOICE_TYPES else "auto"  # a hosted tool
+    choice = "required" if choice == "any" else choice
+    if choice not in ("auto", "none", "required"):
+        raise RequestError("tool_choice must be auto, none, required, or name a tool.", param="tool_choice")
+    if choice == "required" and not tools:
+        raise RequestError(
+            "tool_choice requires a call, but there are no tools to call.", param="tool_choice"
+        )
+    return ToolUse(tuple(tools), choice, parallel=parallel)
+
+
+def _allowed_tools(tools: list[Tool], choice: Any, parallel: bool) -> ToolUse:
+    allowed = validate(choice, _AllowedTools, "tool_choice")
+    names = {entry.function.name if entry.function else entry.name for entry in allowed.tools}
+    only = tuple(tool.name for tool in tools if tool.name in names)
+    return ToolUse(tuple(tools), allowed.mode if only else "none", only, parallel)
+
+
+def answer_schema(response_format: Json, param: str) -> Json | None:
+    kind = response_format.get("type", "text")
+    if kind == "text":
+        return None
+    holder = response_format.get("json_schema", response_format)
+    schema = holder.get("schema") if isinstance(holder, dict) else None
+    if kind == "json_object" and schema is None:
+        return ANY_OBJECT
+    if kind not in ("json_object", "json_schema") or not isinstance(schema, dict):
+        message = f"{param} must have the type text or json_object, or json_schema with a schema object."
+        raise RequestError(message, param=param, code="invalid_schema")
+    return schema

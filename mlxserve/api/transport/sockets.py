@@ -1,0 +1,57 @@
+"""The listening sockets. They are bound before any model loads, so a busy port shows at once."""
+
+import errno
+import socket
+
+from mlxserve.api.middleware.access import is_loopback
+from mlxserve.config.settings import Settings
+from mlxserve.errors import MlxserveError
+
+_OTHER_FAMILY = {"127.0.0.1": "::1", "0.0.0.0": "::", "::": "0.0.0.0"}
+
+
+def listen(settings: Settings) -> list[socket.socket]:
+    check_exposure(settings)
+    address = "127.0.0.1" if settings.host == "localhost" else settings.host.strip("[]")
+    try:
+        listeners = [_bind(address, settings.port)]
+    except OSError as error:
+        raise _cannot_listen(address, settings.port, error) from None
+    if twin := _OTHER_FAMILY.get(address):  # Node resolves localhost to ::1
+        try:
+            listeners.append(_bind(twin, listeners[0].getsockname()[1]))
+        except OSError as error:
+            if error.errno == errno.EADDRINUSE and settings.port:  # anything else means no IPv6
+                listeners[0].close()
+                raise _cannot_listen(twin, settings.port, error) from None
+    return listeners
+
+
+def check_exposure(settings: Settings) -> None:
+    if not (is_loopback(settings.host.strip("[]")) or settings.api_key or settings.allow_no_api_key):
+        raise MlxserveError(
+            f"--host {settings.host} lets other machines in. Add --api-key or --allow-no-api-key."
+        )
+
+
+def url_of(address: str, port: int) -> str:
+    address = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(address, address)
+    return f"http://[{address}]:{port}" if ":" in address else f"http://{address}:{port}"
+
+
+def _bind(address: str, port: int) -> socket.socket:
+    family = socket.AF_INET6 if ":" in address else socket.AF_INET
+    if port and is_loopback(address):
+        with socket.socket(family) as probe:  # macOS lets us bind over a listener on the wildcard address
+            probe.settimeout(0.2)
+            if probe.connect_ex((address, port)) == 0:
+                raise OSError(errno.EADDRINUSE, "in use")
+    listener = socket.create_server((address, port), family=family, backlog=512)
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # connections inherit it
+    return listener
+
+
+def _cannot_listen(address: str, port: int, error: OSError) -> MlxserveError:
+    if error.errno == errno.EADDRINUSE:
+        return MlxserveError(f"Port {port} is in use. Stop what holds it, or pick another with --port.")
+    return MlxserveError(f"Cannot listen on {address}, port {port}: {error.strerror}.")

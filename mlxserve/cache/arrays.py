@@ -1,0 +1,38 @@
+"""MLX arrays as bytes, and back."""
+
+from typing import Any, cast
+
+import mlx.core as mx
+import numpy as np
+
+from mlxserve.models.tensorfile import RawTensor
+
+DTYPES = {
+    "F32": mx.float32, "F16": mx.float16, "BF16": mx.bfloat16, "BOOL": mx.bool_,
+    "U8": mx.uint8, "U16": mx.uint16, "U32": mx.uint32, "U64": mx.uint64,
+    "I8": mx.int8, "I16": mx.int16, "I32": mx.int32, "I64": mx.int64,
+}  # fmt: skip
+
+
+def eval_sync(*arrays: Any) -> None:
+    """Evaluate what will be kept. On Metal, `eval` can return before a failure is known."""
+    mx.eval(*arrays)
+    mx.synchronize()
+
+
+def memory_of(array: mx.array) -> memoryview:
+    """The very bytes of an evaluated, contiguous array. On a Mac the GPU shares them."""
+    return memoryview(cast(Any, array)).cast("B") if array.size else memoryview(b"")
+
+
+def to_raw(array: mx.array) -> RawTensor:
+    array = mx.contiguous(array)
+    mx.eval(array)
+    dtype = next(name for name, dtype in DTYPES.items() if dtype == array.dtype)
+    return RawTensor(dtype, array.shape, memory_of(array))
+
+
+def from_raw(tensor: RawTensor) -> mx.array:
+    if not len(tensor.data):
+        return mx.zeros(tensor.shape, DTYPES[tensor.dtype])
+    return mx.array(np.frombuffer(tensor.data, np.uint8)).view(DTYPES[tensor.dtype]).reshape(tensor.shape)

@@ -1,0 +1,1 @@
+"""Learning what a chat template does."""

@@ -1,0 +1,174 @@
+"""What a chat template does, learned by rendering conversations of sentinels.
+
+One family ships several templates that behave differently, so nothing here looks at a model's name.
+"""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+from mlxserve.chat.probe.sentinels import (
+    ANSWER,
+    ASK,
+    FOLLOW_UP,
+    INSTRUCT,
+    MORE,
+    QUESTION,
+    RULE,
+    SAY,
+    THOUGHT,
+    Render,
+)
+from mlxserve.chat.probe.tools import ToolFacts, probe_tools
+from mlxserve.core.request import EFFORTS, Json
+from mlxserve.thinking.channels import Opening
+from mlxserve.thinking.protocols import PROTOCOLS, THINK, BlockStyle, ReasoningProtocol
+
+ECHO_FORMS = ("reasoning_content", "reasoning", "thinking", "block", "inline")
+
+
+@dataclass(frozen=True)
+class Switch:
+    name: str
+    on: Any = True
+    off: Any = False
+
+
+_SWITCHES = (Switch("enable_thinking"), Switch("thinking"), Switch("thinking_budget", -1, 0))
+
+
+@dataclass(frozen=True)
+class TemplateFacts:
+    style: BlockStyle
+    switch: Switch | None
+    thinks_by_default: bool
+    echo: str | None
+    """Which of ECHO_FORMS the template reads earlier reasoning from."""
+    keeps_reasoning: bool
+    """Whether that reasoning survives the next user message."""
+    turn_end: str
+    """What closes an assistant's turn, which need not be the token that the model stops on."""
+    off_closes_history: bool
+    """With thinking off, the template writes an empty block into earlier turns too."""
+    takes_system: bool
+    takes_late_system: bool
+    takes_repeated_role: bool
+    efforts: tuple[str, ...]
+    """The values of `reasoning_effort` that it accepts."""
+    tools: ToolFacts
+
+
+def opening_of(prompt: str, protocol: ReasoningProtocol) -> Opening:
+    """Only the end counts: many templates mention the delimiters in their instructions."""
+    ending = prompt.rstrip()
+    if ending.endswith(protocol.start):
+        return Opening.OPEN
+    return Opening.CLOSED if ending.endswith(protocol.end) else Opening.UNOPENED
+
+
+def with_reasoning(message: Json, reasoning: str, form: str, style: BlockStyle) -> Json:
+    if form == "inline":
+        return message | {"content": style.opened(reasoning) + style.closing + message["content"]}
+    if form == "block":
+        parts = [{"type": "thinking", "thinking": reasoning}, {"type": "text", "text": message["content"]}]
+        return message | {"content": parts}
+    return message | {form: reasoning}
+
+
+def probe(
+    render: Render, source: str, added_tokens: set[str], described: ReasoningProtocol | None
+) -> TemplateFacts:
+    attempt = _forgiving(render)
+    protocol = described or next((known for known in PROTOCOLS if known.appears_in(source)), None)
+    in_vocabulary = next(
+        (known for known in PROTOCOLS if known.end in added_tokens and not known.headers), THINK
+    )
+    switch = _find_switch(attempt)
+    on, off = ({switch.name: switch.on}, {switch.name: switch.off}) if switch else ({}, {})
+
+    style = BlockStyle(protocol or in_vocabulary, declared=bool(protocol or switch))
+    style = _style_from_prompts(style, attempt([ASK], **on), attempt([ASK], **off))
+    echo, style = _find_echo(lambda messages, **options: attempt(messages, **on, **options), style)
+    thought = with_reasoning(SAY, THOUGHT, echo or "inline", style)
+    late = attempt([ASK, SAY, INSTRUCT, MORE])
+    return TemplateFacts(
+        style=style,
+        switch=switch,
+        thinks_by_default=not switch or attempt([ASK]) != attempt([ASK], **off),
+        echo=echo,
+        keeps_reasoning=THOUGHT in attempt([ASK, thought, MORE], **on),
+        turn_end=attempt([ASK, SAY], add_generation_prompt=False).partition(ANSWER)[2].strip().split("\n")[0],
+        off_closes_history=bool(switch)
+        and attempt([ASK, SAY, MORE], **off).partition(ANSWER)[0].rstrip().endswith(style.protocol.end),
+        takes_system=RULE in attempt([INSTRUCT, ASK]),
+        takes_late_system=0 <= late.find(ANSWER) < late.find(RULE),
+        takes_repeated_role=all(word in attempt([ASK, MORE]) for word in (QUESTION, FOLLOW_UP)),
+        efforts=_find_efforts(lambda effort: attempt([ASK], reasoning_effort=effort, **on), source),
+        tools=probe_tools(attempt, lambda turn: with_reasoning(turn, THOUGHT, echo, style) if echo else turn),
+    )
+
+
+def _forgiving(render: Render) -> Render:
+    """A template refuses what it dislikes by raising, and here that is just an answer."""
+
+    def attempt(messages: list[Json], add_generation_prompt: bool = True, **variables: Any) -> str:
+        try:
+            return render(messages, add_generation_prompt=add_generation_prompt, **variables)
+        except Exception:
+            return ""
+
+    return attempt
+
+
+def _find_switch(attempt: Render) -> Switch | None:
+    for switch in _SWITCHES:
+        on, off = (attempt([ASK], **{switch.name: value}) for value in (switch.on, switch.off))
+        if on and off and on != off:
+            return switch
+    return None
+
+
+def _find_efforts(attempt: Callable[[str], str], source: str) -> tuple[str, ...]:
+    if RULE in attempt(RULE):  # it prints whatever it is given, and models know only these
+        return ("low", "medium", "high")
+    if "reasoning_effort" not in source:
+        return ()
+    return tuple(effort for effort in EFFORTS if re.search(f"[\"']{effort}[\"']", source) and attempt(effort))
+
+
+def _style_from_prompts(style: BlockStyle, thinking_on: str, thinking_off: str) -> BlockStyle:
+    start, end = style.protocol.start, style.protocol.end
+    if opening_of(thinking_off, style.protocol) is Opening.CLOSED:
+        stub, _, separator = thinking_off.rpartition(end)
+        padding = "\n" if stub.endswith("\n") else ""
+        style = replace(style, after_start=padding, before_end=padding, separator=separator)
+    if opening_of(thinking_on, style.protocol) is Opening.OPEN:
+        style = replace(style, after_start=thinking_on.rpartition(start)[2])
+    return style
+
+
+def _find_echo(attempt: Render, style: BlockStyle) -> tuple[str | None, BlockStyle]:
+    """Templates keep reasoning in different places, so try the last turn, an earlier one and a tool call."""
+    call = {"id": "call00001", "type": "function", "function": {"name": "f", "arguments": {}}}
+    result = {"role": "tool", "tool_call_id": call["id"], "content": FOLLOW_UP}
+    for form in ECHO_FORMS:
+        turn = with_reasoning(SAY, THOUGHT, form, style)
+        for text in (
+            attempt([ASK, turn], add_generation_prompt=False),
+            attempt([ASK, turn, MORE]),
+            attempt([ASK, turn | {"tool_calls": [call]}, result]),
+        ):
+            before, _, after = text.partition(THOUGHT)
+            before_end, end, after_end = after.partition(style.protocol.end)
+            if not end or before_end.strip():
+                continue
+            if form == "inline":  # the white space is only what we sent
+                return form, style
+            return form, replace(
+                style,
+                after_start=before[len(before.rstrip()) :],
+                before_end=before_end,
+                separator=after_end[: len(after_end) - len(after_end.lstrip())],
+            )
+    return None, style

@@ -1,0 +1,119 @@
+"""One conversation as a prompt: its tokens, where it may fork, and what it will be next turn."""
+
+from dataclasses import replace
+
+from mlxserve.cache.folder import SHORTEST_CONVERSATION
+from mlxserve.chat.limits import check_length
+from mlxserve.chat.probe.sentinels import ANSWER, FOLLOW_UP, QUESTION, THOUGHT
+from mlxserve.chat.render.messages import split_inline_reasoning
+from mlxserve.chat.render.template import ChatTemplate
+from mlxserve.chat.turns.book import TurnBook
+from mlxserve.chat.turns.history import History
+from mlxserve.core.events import Finished
+from mlxserve.core.request import ChatRequest, Message
+from mlxserve.errors import RequestError
+from mlxserve.models.vocabulary import Vocabulary
+from mlxserve.thinking.channels import Opening
+
+_SHORTEST_SYSTEM_FORK = 32
+
+
+class ChatPrompt:
+    def __init__(
+        self,
+        request: ChatRequest,
+        thinking: bool | None,
+        template: ChatTemplate,
+        vocabulary: Vocabulary,
+        book: TurnBook,
+        context: int,
+    ) -> None:
+        self._thinking, self._template, self._vocabulary, self._book = thinking, template, vocabulary, book
+        protocol = template.facts.style.protocol
+        self._history = self._history_of([split_inline_reasoning(m, protocol) for m in request.messages])
+        self._request = replace(request, messages=tuple(self._history.messages))
+        self._rendered = template.render(self._request, thinking)
+        check_length(self._rendered.text, vocabulary, context, "messages")
+        self.tokens = self._history.encode(self._rendered.text)
+
+    @property
+    def opening(self) -> Opening:
+        return self._rendered.opening
+
+    @property
+    def is_first_turn(self) -> bool:
+        return all(message.role != "assistant" for message in self._history.messages)
+
+    def close_block(self) -> None:
+        self._rendered = self._template.close_block(self._rendered, self._request)
+        self.tokens = self._history.encode(self._rendered.text)
+
+    def snapshot_points(self) -> list[int]:
+        """Where another prompt is likely to part from this one, found by rendering such prompts."""
+        messages, text = self._history.messages, self._rendered.text
+        system = [message for message in messages[:8] if message.role == "system"]
+        another_chat = self._render([*system, Message("user", QUESTION)])
+        next_turn = self._render([*messages, Message("assistant", ANSWER), Message("user", FOLLOW_UP)])
+        if self.opening is Opening.OPEN:
+            text = text.rpartition(self._template.facts.style.protocol.start)[0]
+        after_system, rewritten, suffix = (
+            min(self._history.shared_length(self.tokens, other), len(self.tokens) - 1)
+            for other in (another_chat, next_turn, text)
+        )
+        # Each fork costs a pass and a snapshot, so near ones are served by the earlier.
+        return [
+            *([after_system] if _SHORTEST_SYSTEM_FORK <= after_system < rewritten else []),
+            *([rewritten] if rewritten else []),
+            *([suffix] if suffix > rewritten + 16 else []),
+        ]
+
+    def keeps_reasoning(self) -> bool:
+        """Asked for each request, since a template variable can change the answer."""
+        turn = Message("assistant", ANSWER, THOUGHT)
+        return THOUGHT in self._render([Message("user", QUESTION), turn, Message("user", FOLLOW_UP)])
+
+    def remember(self, end: Finished) -> None:
+        turns = self._history.turns
+        if self._is_whole_turn(end):
+            text, tokens = self._rendered.text, end.tokens
+            if end.message.tool_calls and self.opening is Opening.CLOSED:
+                # Many templates leave their empty block out of a tool loop, so count it as part of the turn.
+                head = self._template.before_empty_block(text)
+                head_tokens = self._history.encode(head)
+                if self.tokens[: len(head_tokens)] == head_tokens:
+                    text, tokens = head, (*self.tokens[len(head_tokens) :], *tokens)
+            turns.append(self._history.new_turn(text, end.message, tokens))
+            self._book.add(turns[-1])
+        if end.usage.total_tokens >= SHORTEST_CONVERSATION:
+            self._book.persist(turns)
+
+    def next_prefix(self, end: Finished) -> list[int]:
+        """The next prompt up to its new message, or nothing if the cache holds that already."""
+        if not self._is_whole_turn(end):
+            return []
+        # Until the client has shown that it echoes, prepare for the case that is not a hit anyway.
+        echoes = any(message.reasoning for message in self._history.messages)
+        messages = [*self._history.messages, end.message if echoes else replace(end.message, reasoning=None)]
+        following = Message("tool" if end.message.tool_calls else "user")
+        history = self._history_of([*messages, following])
+        first, second = (
+            self._render([*history.messages[:-1], replace(following, content=text)]) for text in "AZ"
+        )
+        tokens = history.encode(first)
+        prefix = tokens[: history.shared_length(tokens, second)]
+        known = [*self.tokens, *end.tokens]
+        return [] if prefix[: len(known)] == known else prefix
+
+    def _is_whole_turn(self, end: Finished) -> bool:
+        last = self._history.messages[-1]
+        continued = last.role == "assistant" and not last.tool_calls
+        return bool(end.tokens) and end.reason != "cancelled" and not continued
+
+    def _history_of(self, messages: list[Message]) -> History:
+        return History(messages, self._template, self._vocabulary, self._book)
+
+    def _render(self, messages: list[Message]) -> str:
+        try:
+            return self._template.render_messages(messages, self._request, self._thinking)
+        except RequestError:
+            return ""

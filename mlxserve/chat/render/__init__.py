@@ -1,0 +1,1 @@
+"""Fitting messages to a template, and rendering them."""

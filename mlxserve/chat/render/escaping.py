@@ -1,0 +1,73 @@
+"""Keeps control tokens that are spelled in a message from acting as control tokens.
+
+A mark is put inside each spelling before the template runs, and taken out again by `encode`.
+"""
+
+import itertools
+import json
+from collections.abc import Iterable
+from typing import Any
+
+from mlxserve.models.vocabulary import Vocabulary, any_of
+
+_MARK = "\ufdd0"  # a noncharacter, which Unicode sets aside for a program's own use
+
+
+def unescape(text: str) -> str:
+    return text.replace(_MARK, "")
+
+
+class Escaper:
+    def __init__(self, vocabulary: Vocabulary, template_source: str, delimiters: Iterable[str]) -> None:
+        self._vocabulary = vocabulary
+        delimiters = {delimiter for delimiter in delimiters if len(delimiter) > 1}  # a mark needs an inside
+        added = [token for token in vocabulary.added.values() if len(token.content.strip()) > 1]
+        special = {token.content for token in added if token.special}
+        # Added tokens also hold plain text such as <table>; the template tells which ones have a job.
+        controls = [
+            token
+            for token in added
+            if token.special
+            or token.content in template_source
+            or any(token.content in d for d in delimiters)
+        ]
+        self._special = any_of(special)
+        self._reserved = any_of({token.content for token in controls} | delimiters)
+        self._control = any_of(token.content for token in controls)
+        self._boundary = any_of(token.content for token in controls if not token.lstrip)
+
+    def escape(self, text: str, *, allow_markup: bool = False) -> str:
+        """`allow_markup` lets instructions name tags such as <think>; special tokens never pass."""
+        pattern = self._special if allow_markup else self._reserved
+        while (escaped := pattern.sub(lambda match: match[0][0] + _MARK + match[0][1:], text)) != text:
+            text = escaped  # again, since one spelling can lie inside another
+        return text
+
+    def escape_json(self, value: Any) -> Any:
+        return json.loads(self.escape(json.dumps(value, ensure_ascii=False)))
+
+    def encode(self, text: str, known: dict[str, list[int]] | None = None) -> list[int]:
+        """`known` remembers stretches between control tokens, for texts that are much alike."""
+        known = {} if known is None else known
+        starts = [0, *(match.start() for match in self._boundary.finditer(text)), len(text)]
+        tokens: list[int] = []
+        for start, end in itertools.pairwise(starts):
+            stretch = text[start:end]
+            if stretch not in known:
+                known[stretch] = self._encode_stretch(stretch)
+            tokens += known[stretch]
+        return tokens
+
+    def _encode_stretch(self, stretch: str) -> list[int]:
+        if _MARK not in stretch:
+            return self._vocabulary.encode(stretch)
+        tokens: list[int] = []
+        start = 0
+        for control in self._control.finditer(stretch):
+            tokens += self._encode_plain(stretch[start : control.start()])
+            tokens += self._vocabulary.encode_within(control[0])
+            start = control.end()
+        return tokens + self._encode_plain(stretch[start:])
+
+    def _encode_plain(self, text: str) -> list[int]:
+        return self._vocabulary.encode_within(unescape(text), controls=False)

@@ -1,0 +1,75 @@
+"""Reshapes messages into what one template accepts, so that it loses none of them."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from mlxserve.chat.probe.template import TemplateFacts, with_reasoning
+from mlxserve.core.request import Json, Message, ToolCall
+from mlxserve.thinking.protocols import THINK, ReasoningProtocol
+
+
+def split_inline_reasoning(message: Message, protocol: ReasoningProtocol) -> Message:
+    """Some apps send reasoning back inside the content, between tags."""
+    if message.role != "assistant" or message.reasoning:
+        return message
+    content = message.content.lstrip()
+    for tags in (protocol, THINK):
+        if content.startswith(tags.start):
+            reasoning, end, answer = content.removeprefix(tags.start).partition(tags.end)
+            return replace(message, content=answer.lstrip(), reasoning=reasoning.strip(), closed=bool(end))
+    return message
+
+
+def fit_to_template(messages: Sequence[Message], facts: TemplateFacts, *, thinking_off: bool) -> list[Json]:
+    echo = None if facts.echo == "inline" and thinking_off and facts.off_closes_history else facts.echo
+    fitted = []
+    for message in _fit_roles(messages, facts):
+        entry: Json = {"role": message.role, "content": message.content}
+        if message.role == "tool":
+            entry |= {"tool_call_id": message.tool_call_id, "name": message.name}
+        if message.tool_calls:
+            entry["tool_calls"] = [_call(call, facts) for call in message.tool_calls]
+        if echo and message.reasoning is not None:
+            entry = with_reasoning(entry, message.reasoning, echo, facts.style)
+        fitted.append(entry)
+    return fitted
+
+
+def _call(call: ToolCall, facts: TemplateFacts) -> Json:
+    arguments = call.arguments if facts.tools.arguments == "string" else call.arguments_object
+    return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": arguments}}
+
+
+def _fit_roles(messages: Sequence[Message], facts: TemplateFacts) -> list[Message]:
+    groups: list[list[Message]] = []
+    for message in messages:
+        leading = len(groups) == 0 or (len(groups) == 1 and groups[0][0].role == "system")
+        must_answer = (
+            bool(groups) and groups[-1][0].role == "tool" and not facts.tools.takes_user_after_result
+        )
+        takes_system = facts.takes_system if leading else facts.takes_late_system and not must_answer
+        if message.role == "system" and not takes_system:
+            message = replace(message, role="user")
+        if groups and _must_join(groups[-1][0], message, facts, leading):
+            groups[-1].append(message)
+        else:
+            groups.append([message])
+    return [_joined(group) for group in groups]
+
+
+def _must_join(earlier: Message, message: Message, facts: TemplateFacts, leading: bool) -> bool:
+    if (earlier.role, message.role) == ("tool", "user"):
+        return not facts.tools.takes_user_after_result
+    if earlier.role != message.role or earlier.role == "tool" or earlier.tool_calls or message.tool_calls:
+        return False
+    return leading if message.role == "system" else not facts.takes_repeated_role
+
+
+def _joined(group: list[Message]) -> Message:
+    if len(group) == 1:
+        return group[0]
+    return replace(
+        group[0],
+        content="\n\n".join(message.content for message in group if message.content),
+        reasoning="\n\n".join(message.reasoning for message in group if message.reasoning) or None,
+    )

@@ -1,0 +1,164 @@
+"""One model's chat template: messages in, text out."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from mlxserve.chat.limits import render_deadline
+from mlxserve.chat.probe.sentinels import Render
+from mlxserve.chat.probe.template import opening_of, probe
+from mlxserve.chat.render.escaping import Escaper
+from mlxserve.chat.render.messages import fit_to_template
+from mlxserve.chat.render.tool_loops import fit_tool_loops, tool_instructions
+from mlxserve.config.settings import Settings
+from mlxserve.core.request import EFFORTS, ChatRequest, Json, Message
+from mlxserve.errors import MlxserveError, RequestError, first_line
+from mlxserve.models.vocabulary import Vocabulary, any_of
+from mlxserve.output.tools.formats import find_format
+from mlxserve.thinking.channels import Opening
+from mlxserve.thinking.protocols import BlockStyle, ReasoningProtocol
+
+# These would reach apply_chat_template as its own arguments, not as template variables.
+_NOT_VARIABLES = frozenset({
+    "self", "messages", "conversation", "conversations", "tools", "chat_template", "add_generation_prompt",
+    "tokenize", "padding", "continue_final_message", "truncation", "max_length", "return_tensors",
+    "return_dict", "return_assistant_tokens_mask", "tokenizer_kwargs",
+})  # fmt: skip
+
+
+@dataclass(frozen=True)
+class RenderedPrompt:
+    text: str
+    opening: Opening
+
+
+class ChatTemplate:
+    def __init__(self, tokenizer: Any, vocabulary: Vocabulary, settings: Settings) -> None:
+        """`tokenizer` is mlx-lm's wrapper."""
+        if reserved := sorted(settings.chat_template_kwargs.keys() & {*_NOT_VARIABLES, "thinking_budget"}):
+            raise MlxserveError(f"--chat-template-kwargs cannot set {reserved[0]}; remove it.")
+        self._render, source = _renderer(tokenizer, vocabulary.tokenizer, settings.chat_template_kwargs)
+        self.exists = bool(tokenizer.has_chat_template)
+        described = None
+        if settings.think_start and settings.think_end:
+            described = ReasoningProtocol("as given", settings.think_start, settings.think_end)
+        self.facts = probe(
+            self._render, source, {token.content for token in vocabulary.added.values()}, described
+        )
+        self.tool_format = find_format(source, vocabulary.tokenizer.init_kwargs.get("tool_parser_type"))
+        protocol = self.facts.style.protocol
+        call_markers = [marker for marker in (self.tool_format.start, self.tool_format.end) if marker]
+        self.escaper = Escaper(vocabulary, source, [protocol.start, protocol.end, *call_markers])
+        stops = [vocabulary.piece(token).decode(errors="ignore") for token in vocabulary.stop_tokens]
+        self.turn_end = any_of([self.facts.turn_end, *stops])
+
+    def render(self, request: ChatRequest, thinking: bool | None) -> RenderedPrompt:
+        messages = request.messages
+        last = messages[-1]
+        unfinished = last if last.role == "assistant" and not last.tool_calls else None
+        if unfinished and len(messages) == 1:
+            raise RequestError("messages must have a user message before the assistant's.", param="messages")
+        text = self.render_messages(messages[:-1] if unfinished else messages, request, thinking)
+        prompt = RenderedPrompt(text, opening_of(text, self.facts.style.protocol))
+        if not (self.facts.thinks_by_default if thinking is None else thinking):
+            if self.facts.switch and prompt.opening is Opening.UNOPENED:
+                prompt = replace(prompt, opening=Opening.CLOSED)
+            else:
+                prompt = self.close_block(prompt, request)
+        return self._continue(prompt, unfinished, request) if unfinished else prompt
+
+    def render_messages(
+        self, messages: Sequence[Message], request: ChatRequest, thinking: bool | None
+    ) -> str:
+        if not self.exists:
+            raise RequestError("This model has no chat template. Use /v1/completions.", param="messages")
+        variables = self._variables(request, thinking)
+        messages = fit_tool_loops(list(map(self._escaped, messages)), self.facts.tools, self.tool_format)
+        if tools := self.escaper.escape_json([tool.as_function() for tool in request.tool_use.tools]):
+            if self.facts.tools.lists_tools:
+                variables["tools"] = tools
+            else:
+                leading = next(
+                    (i for i, message in enumerate(messages) if message.role != "system"), len(messages)
+                )
+                messages.insert(leading, Message("system", tool_instructions(tools, self.tool_format)))
+        fitted = fit_to_template(messages, self.facts, thinking_off=thinking is False)
+        try:
+            with render_deadline(request):
+                return self._render(fitted, add_generation_prompt=True, **variables)
+        except Exception as error:
+            raise RequestError(
+                f"The model's chat template refused these messages: {first_line(error)}", param="messages"
+            ) from error
+
+    def close_block(
+        self, prompt: RenderedPrompt, request: ChatRequest, reasoning: str = ""
+    ) -> RenderedPrompt:
+        """End the prompt so that the reply is all answer."""
+        style = self._style(request)
+        if prompt.opening is Opening.OPEN:
+            return RenderedPrompt(prompt.text + reasoning + style.closing, Opening.CLOSED)
+        if prompt.opening is Opening.UNOPENED and style.declared:
+            return RenderedPrompt(prompt.text + style.opened(reasoning) + style.closing, Opening.CLOSED)
+        return replace(prompt, opening=Opening.CLOSED)
+
+    def before_empty_block(self, text: str) -> str:
+        head, start, block = text.rpartition(self.facts.style.protocol.start)
+        is_last = start and self.facts.style.protocol.end in block and not self.turn_end.search(block)
+        return head if is_last else text
+
+    def _continue(self, prompt: RenderedPrompt, message: Message, request: ChatRequest) -> RenderedPrompt:
+        message = self._escaped(message)
+        reasoning = message.reasoning or ""
+        if message.content:
+            closed = self.close_block(prompt, ChatRequest(), reasoning)  # with no tools, so that text follows
+            return RenderedPrompt(closed.text + message.content, Opening.ANSWERING)
+        if message.closed:
+            return self.close_block(prompt, request, reasoning)
+        if message.reasoning is None or prompt.opening is Opening.CLOSED:
+            return prompt
+        opener = self._style(request).opened() if prompt.opening is Opening.UNOPENED else ""
+        return RenderedPrompt(prompt.text + opener + reasoning, Opening.OPEN)
+
+    def _style(self, request: ChatRequest) -> BlockStyle:
+        return self.facts.style.for_reply(may_call=bool(request.tool_use.callable))
+
+    def _escaped(self, message: Message) -> Message:
+        escape = self.escaper.escape
+        return replace(
+            message,
+            content=escape(message.content, allow_markup=message.role == "system"),
+            reasoning=message.reasoning and escape(message.reasoning),
+            tool_calls=tuple(
+                replace(call, name=escape(call.name), arguments=escape(call.normal_arguments))
+                for call in message.tool_calls
+            ),
+        )
+
+    def _variables(self, request: ChatRequest, thinking: bool | None) -> Json:
+        variables = dict(request.template_kwargs)
+        if reserved := sorted(variables.keys() & _NOT_VARIABLES):
+            raise RequestError(
+                f"chat_template_kwargs cannot set {reserved[0]}; remove it.", param="chat_template_kwargs"
+            )
+        if (switch := self.facts.switch) and thinking is not None:
+            variables[switch.name] = switch.on if thinking else switch.off
+        if (effort := request.thinking.effort) and self.facts.efforts and thinking is not False:
+            variables["reasoning_effort"] = min(
+                reversed(self.facts.efforts),
+                key=lambda known: abs(EFFORTS.index(known) - EFFORTS.index(effort)),
+            )
+        return variables
+
+
+def _renderer(wrapper: Any, tokenizer: Any, defaults: Json) -> tuple[Render, str]:
+    """Go round mlx-lm's wrapper where we can: it turns thinking on whenever the switch is unset."""
+    is_jinja = tokenizer.chat_template and not tokenizer.init_kwargs.get("chat_template_type")
+    owner = tokenizer if is_jinja else wrapper
+
+    def render(messages: list[Json], **variables: Any) -> str:
+        return str(owner.apply_chat_template(messages, tokenize=False, **defaults | variables))
+
+    if is_jinja:
+        return render, str(tokenizer.chat_template)
+    return render, f"{wrapper.think_start or ''} {wrapper.think_end or ''}"

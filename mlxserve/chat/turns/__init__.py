@@ -1,0 +1,1 @@
+"""Recognising our own turns when a client sends them back."""

@@ -1,0 +1,54 @@
+"""The command line."""
+
+import os
+import sys
+
+import click
+
+from mlxserve.cli import cache, chat, diagnose, inspect, models
+from mlxserve.cli.bench import command as bench
+from mlxserve.cli.options import with_settings
+from mlxserve.cli.serve import serve
+from mlxserve.cli.service import command as service
+from mlxserve.errors import MlxserveError
+from mlxserve.system.logs import log_to_console
+
+
+@with_settings()
+@click.group(
+    invoke_without_command=True,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
+    commands=[
+        chat.chat,
+        chat.answer_now,
+        models.pull,
+        models.list_models,
+        inspect.inspect,
+        diagnose.config,
+        diagnose.status,
+        diagnose.doctor,
+        bench.bench,
+        cache.cache,
+        service.service,
+    ],
+)
+@click.version_option(package_name="mlxserve")
+@click.pass_context
+def mlxserve(context: click.Context, /, **_flags: object) -> None:
+    """Serve a reasoning model on localhost, with an exact thinking budget."""
+    if context.invoked_subcommand is None:
+        serve(as_service=False)
+
+
+def main() -> None:
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    log_to_console()
+    try:
+        mlxserve.main(prog_name="mlxserve", standalone_mode=False)
+    except click.ClickException as error:
+        click.echo(f"mlxserve: {error.format_message()}", err=True)
+        sys.exit(error.exit_code)
+    except MlxserveError as error:
+        sys.exit(f"mlxserve: {error}")
+    except (click.Abort, KeyboardInterrupt):
+        sys.exit(130)

@@ -1,0 +1,71 @@
+"""How the subcommands talk to a running server."""
+
+import json
+import urllib.error
+import urllib.request
+from collections.abc import Iterator
+from http.client import HTTPException, HTTPResponse
+from typing import Any
+
+from mlxserve.api.transport.sockets import url_of
+from mlxserve.config.settings import Settings
+from mlxserve.core.request import Json
+from mlxserve.errors import MlxserveError
+
+CONNECTION_FLAGS = ("host", "port", "api_key")
+_opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+
+class Client:
+    def __init__(self, url: str, api_key: str | None = None) -> None:
+        self.url = url.rstrip("/").removesuffix("/v1")
+        self._headers = {"Content-Type": "application/json"}
+        self._headers |= {"Authorization": f"Bearer {api_key}"} if api_key else {}
+
+    @classmethod
+    def of(cls, settings: Settings) -> "Client":
+        return cls(url_of(settings.host, settings.port), settings.key)
+
+    def health(self) -> Json | None:
+        """None if no mlxserve answers."""
+        try:
+            try:
+                answer = json.load(_opener.open(f"{self.url}/health", timeout=5))
+            except urllib.error.HTTPError as error:
+                answer = json.load(error)
+        except (OSError, ValueError, HTTPException):
+            return None
+        return answer if isinstance(answer, dict) and "pid" in answer else None
+
+    def call(self, path: str, body: Json | None = None) -> Any:
+        with self._open(path, body) as response:
+            return json.load(response)
+
+    def stream(self, body: Json) -> Iterator[Json]:
+        body = body | {"stream": True, "stream_options": {"include_usage": True}}
+        with self._open("/v1/chat/completions", body) as response:
+            try:
+                for line in response:
+                    if line.startswith(b"data: {"):
+                        chunk = json.loads(line[6:])
+                        if "error" in chunk:
+                            raise MlxserveError(chunk["error"]["message"])
+                        yield chunk
+            except (OSError, HTTPException):
+                raise MlxserveError(f"The server at {self.url} went away.") from None
+
+    def _open(self, path: str, body: Json | None) -> HTTPResponse:
+        data = None if body is None else json.dumps(body).encode()
+        try:
+            response: HTTPResponse = _opener.open(
+                urllib.request.Request(self.url + path, data, self._headers)
+            )
+        except urllib.error.HTTPError as error:
+            try:
+                message = json.load(error)["error"]["message"]
+            except (ValueError, KeyError, TypeError):
+                message = f"{self.url}{path} answered {error.code} {error.reason}."
+            raise MlxserveError(message) from None
+        except (OSError, ValueError, HTTPException):
+            raise MlxserveError(f"No server answers at {self.url}. Start one with: mlxserve") from None
+        return response

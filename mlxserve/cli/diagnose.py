@@ -1,0 +1,128 @@
+"""`mlxserve config`, `status` and `doctor`."""
+
+import json
+import logging
+import platform
+import sys
+from collections.abc import Callable
+from importlib.metadata import version
+
+import click
+
+from mlxserve.api.transport.sockets import listen
+from mlxserve.cli.client import CONNECTION_FLAGS, Client
+from mlxserve.cli.options import current_settings, given_flags, with_settings
+from mlxserve.cli.service.command import describe_service
+from mlxserve.cli.temporary_server import temporary_server
+from mlxserve.config.settings import NAMES, Settings
+from mlxserve.config.sources import config_file, load_configuration
+from mlxserve.errors import MlxserveError, first_line
+from mlxserve.models import catalog
+from mlxserve.system import host
+from mlxserve.system.host import format_bytes
+
+_TRIAL_BUDGET = 8
+
+
+@with_settings()
+@click.command()
+def config(**_flags: object) -> None:
+    """Show each setting's value, and where it came from."""
+    configuration = load_configuration(given_flags())
+    values = configuration.settings.model_dump(mode="json")  # which hides the API key
+    click.echo(f"# {config_file()}{'' if config_file().exists() else ' (not there yet)'}")
+    for name, value in values.items():
+        if name in NAMES:
+            click.echo(f"{f'{name} = {_shown(value)}':<52}  # {configuration.sources.get(name, 'default')}")
+    for model, section in values["per_model"].items():
+        click.echo(f'\n[models."{model}"]')
+        for name, value in section.items():
+            click.echo(f"{f'{name} = {_shown(value)}':<52}  # {config_file()}")
+
+
+def _shown(value: object) -> str:
+    return "unset" if value is None else json.dumps(value, ensure_ascii=False)
+
+
+@with_settings(*CONNECTION_FLAGS)
+@click.command()
+def status(**_flags: object) -> None:
+    """Say what the running server is doing."""
+    client = Client.of(current_settings())
+    state = client.call("/v1/status")
+    loaded = ", ".join(f"{name} ({format_bytes(size)})" for name, size in state["loaded"].items())
+    click.echo(f"mlxserve {state['version']} at {client.url}: {state['status']}")
+    click.echo(f"Loaded    {loaded or 'nothing; the next request loads its model'}")
+    click.echo(f"Requests  {state['active_requests']} running or waiting")
+    used, capacity, cache = (
+        format_bytes(state[f"{k}_bytes"]) for k in ("memory", "memory_capacity", "cache")
+    )
+    click.echo(f"Memory    {used} of {capacity}, with {cache} of prompt cache")
+
+
+@with_settings()
+@click.command()
+def doctor(**_flags: object) -> None:
+    """Check this machine and the set-up, ending with a real capped reply."""
+    has_blas = host.load_fast_blas()
+    from mlxserve.system import macos
+
+    logging.getLogger("mlxserve").setLevel(logging.WARNING)
+    settings = current_settings()
+
+    def metal() -> str:
+        if working_set := macos.gpu_working_set():
+            return f"available, with {format_bytes(working_set)} to work in"
+        if host.is_macos():
+            raise MlxserveError("not available. It needs Apple Silicon and an arm64 Python, not Rosetta.")
+        return f"none here, so MLX runs on the CPU {'with' if has_blas else 'without'} OpenBLAS"
+
+    packages = ", ".join(f"{name} {version(name)}" for name in ("mlxserve", "mlx", "mlx-lm"))
+    checks: dict[str, Callable[[], str]] = {
+        "Chip": lambda: (
+            f"{macos.device_name()} ({platform.machine()}, {platform.system()} {platform.release()})"
+        ),
+        "Memory": lambda: format_bytes(host.total_memory()),
+        "Metal": metal,
+        "Versions": lambda: f"{packages}, Python {platform.python_version()}",
+        "Port": lambda: _port(settings),
+        "Service": lambda: describe_service() if host.is_macos() else "none, as that needs macOS",
+        "Generation": lambda: _generation(settings),
+    }
+    failures = 0
+    for label, check in checks.items():
+        try:
+            click.echo(f"ok    {label:<11} {check()}")
+        except Exception as error:
+            click.echo(f"FAIL  {label:<11} {first_line(error)}")
+            failures += 1
+    sys.exit(1 if failures else 0)
+
+
+def _port(settings: Settings) -> str:
+    if health := Client.of(settings).health():
+        return f"{settings.port} is served by mlxserve ({health['status']})"
+    for listener in listen(settings):
+        listener.close()
+    return f"{settings.port} is free"
+
+
+def _generation(settings: Settings) -> str:
+    question = {"role": "user", "content": "What is 2 + 3?"}
+    body = {
+        "messages": [question],
+        "thinking_budget": _TRIAL_BUDGET,
+        "reasoning_budget_message": "",
+        "max_tokens": 32,
+    }
+    if Client.of(settings).health():
+        reply = Client.of(settings).call("/v1/chat/completions", body)
+    elif catalog.locate(settings.model, settings):
+        with temporary_server(settings.key) as client:
+            reply = client.call("/v1/chat/completions", body)
+    else:
+        raise MlxserveError(f"{settings.model} is not downloaded. Run: mlxserve pull")
+    if not reply["choices"][0]["message"]["content"].strip():
+        raise MlxserveError(f"{reply['model']} gave no answer.")
+    thought, speed = reply["thinking"]["tokens"], reply["timings"]["predicted_per_second"]
+    return f"{reply['model']} thought for {thought} tokens of {_TRIAL_BUDGET} and answered, at {speed} tok/s"

@@ -1,0 +1,64 @@
+"""`mlxserve inspect`."""
+
+from collections import Counter
+
+import click
+
+from mlxserve.cli.options import current_settings, with_settings
+from mlxserve.errors import MlxserveError
+from mlxserve.models import catalog
+from mlxserve.system.host import format_bytes
+
+
+@with_settings(
+    "chat_template", "chat_template_kwargs", "think_start", "think_end", "trust_remote_code", "dtype"
+)
+@click.command()
+@click.argument("name", metavar="MODEL")
+def inspect(name: str, **_flags: object) -> None:
+    """Say how a model reasons and calls tools, and what memory it needs. No weights are loaded."""
+    from mlxserve.cache.state import kind_of
+    from mlxserve.chat.render.template import ChatTemplate
+    from mlxserve.models.vocabulary import Vocabulary
+    from mlxserve.runner.loading import read_tokenizer
+    from mlxserve.runner.model import Model
+
+    settings = current_settings()
+    if not (found := catalog.locate(name, settings)):
+        raise MlxserveError(f"{name} is not downloaded. Fetch it with: mlxserve pull {name}")
+    settings = settings.for_model(found.name)
+    tokenizer = read_tokenizer(found, settings)
+    template = ChatTemplate(tokenizer, Vocabulary.of(tokenizer), settings)
+    network = Model(found, settings.model_copy(update={"stream_experts": False}))
+    facts, style = template.facts, template.facts.style.for_reply(may_call=False)
+    protocol, switch = style.protocol, facts.switch
+    kinds = Counter(kind_of(layer).value for layer in network.new_state().layers)
+    streamed = network.bytes_if_streamed()
+
+    default = "on" if facts.thinks_by_default else "off"
+    fate = "kept" if facts.keeps_reasoning else "dropped at the next user message"
+    lines = {"Model": f"{found.name} ({found.config.get('model_type')})"}
+    if style.declared:
+        lines |= {
+            "Reasoning": f"{protocol.name}: {protocol.start} ... {protocol.end}",
+            "Switch": f"{switch.name}, {default} by default"
+            if switch
+            else "none; off closes the block in the prompt",
+            "Efforts": ", ".join(facts.efforts) or "not read by the template",
+            "Forced tail": repr(style.closing if protocol.headers else style.before_end + protocol.end),
+            "Earlier reasoning": f"{fate} (as {facts.echo})" if facts.echo else "never shown",
+        }
+    else:
+        lines["Reasoning"] = f"none in the template; a {protocol.start} block would still be capped"
+    lines |= {
+        "Tool format": template.tool_format.name
+        + ("" if facts.tools.lists_tools else ", described in the system message"),
+        "Cache": ", ".join(f"{count} {kind}" for kind, count in kinds.items()),
+        "Context": f"{found.context_length:,} tokens",
+        "Weights": f"{format_bytes(network.weight_bytes)} in {network.dtype}"
+        + (f"; {format_bytes(streamed)} with --stream-experts" if streamed else ""),
+        "Memory for context": f"{format_bytes(network.footprint.of(1000))} for 1,000 tokens, "
+        f"{format_bytes(network.footprint.of(found.context_length))} when full",
+    }
+    for label, text in lines.items():
+        click.echo(f"{label:<20}{text}")

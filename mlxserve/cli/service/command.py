@@ -1,0 +1,182 @@
+"""`mlxserve service`."""
+
+import contextlib
+import os
+import sys
+import time
+from pathlib import Path
+
+import click
+import huggingface_hub.constants
+
+from mlxserve.api.transport.sockets import check_exposure, listen
+from mlxserve.cli.client import Client
+from mlxserve.cli.options import current_settings, given_flags, with_settings
+from mlxserve.cli.serve import serve
+from mlxserve.cli.service import launchctl
+from mlxserve.cli.service.plist import agent_path, render_plist
+from mlxserve.config.settings import Settings
+from mlxserve.config.sources import config_file, environment, load_configuration, save_settings
+from mlxserve.errors import MlxserveError
+from mlxserve.models import catalog
+from mlxserve.system import host
+from mlxserve.system.logs import crash_log, log_file
+
+_LOADING_SECONDS = 600
+_GUARDED_FOLDERS = ("~/Documents", "~/Desktop", "~/Downloads", "~/Library/Mobile Documents", "/Volumes")
+
+
+@click.group()
+@click.pass_context
+def service(context: click.Context) -> None:
+    """Run in the background under launchd, from login on."""
+    if not host.is_macos() and context.invoked_subcommand not in ("plist", "run"):
+        raise MlxserveError("The service needs launchd, so it works only on macOS. Here, run: mlxserve")
+
+
+@with_settings()
+@service.command()
+def install(**_flags: object) -> None:
+    """Fetch the model, save these flags, and start the service. Run it again to change them."""
+    settings = current_settings()
+    check_exposure(settings)
+    if not settings.port:
+        raise MlxserveError("A service needs a fixed --port.")
+    found = catalog.fetch(settings.model, settings)
+    if draft := settings.for_model(found.name).draft_model:
+        catalog.fetch(draft, settings)
+    _warn_of_guarded_folders(settings, found.folder)
+    state = launchctl.state()
+    if not (state and state.pid == (Client.of(settings).health() or {}).get("pid", 0)):
+        for listener in listen(settings):  # a busy port must not cost the running service
+            listener.close()
+    # launchd does not pass the shell's variables on.
+    save_settings(environment() | given_flags(), settings, found.name)
+    launchctl.unload()
+    try:
+        for folder in (agent_path().parent, crash_log().parent):
+            folder.mkdir(parents=True, exist_ok=True)
+        agent_path().write_bytes(render_plist())
+        agent_path().chmod(0o644)  # launchd refuses one that others can write
+    except OSError as error:
+        raise MlxserveError(f"Cannot write {error.filename}: {error.strerror}.") from None
+    _start(settings)
+    click.echo(f"Its settings are in {config_file()}")
+
+
+@service.command()
+def uninstall() -> None:
+    """Stop the service and remove it. Settings, caches and models stay."""
+    launchctl.unload()
+    agent_path().unlink(missing_ok=True)
+    click.echo("The service is not installed any more.")
+
+
+@service.command()
+def start() -> None:
+    """Start the service, if it is not running."""
+    _start(_saved_settings())
+
+
+@service.command()
+def stop() -> None:
+    """Stop the service until the next start or login."""
+    launchctl.unload()
+    click.echo("The service is stopped.")
+
+
+@service.command()
+def restart() -> None:
+    """Stop the service and start it with the config file as it is now."""
+    settings = _saved_settings()  # a broken file must not cost the running server
+    launchctl.unload()
+    _start(settings)
+
+
+@service.command()
+def status() -> None:
+    """Say whether the service is running, and if not, why."""
+    click.echo(f"The service is {describe_service()}.")
+    if not ((state := launchctl.state()) and state.pid):
+        sys.exit(1)
+
+
+@service.command()
+@click.option("-f", "--follow", is_flag=True, help="Keep printing new lines.")
+def logs(follow: bool) -> None:
+    """Print the end of the log."""
+    if not log_file().exists():
+        raise MlxserveError(f"There is no log yet at {log_file()}.")
+    os.execvp("tail", ["tail", "-n", "50", *["-F"] * follow, str(log_file())])
+
+
+@service.command()
+def plist() -> None:
+    """Print the launchd agent's property list."""
+    click.echo(render_plist(), nl=False)
+
+
+@service.command(hidden=True)
+def run() -> None:
+    """What launchd starts."""
+    serve(as_service=True)
+
+
+def describe_service() -> str:
+    if not (state := launchctl.state()):
+        return "stopped" if agent_path().exists() else "not installed"
+    if state.pid:
+        return f"running as process {state.pid}"
+    return f"not running: {_last_words(dict.fromkeys((log_file(), crash_log()), 0), state).rstrip('.')}"
+
+
+def _saved_settings() -> Settings:
+    """What the service sees, which is not this shell's variables."""
+    return load_configuration({}, variables={}).settings
+
+
+def _start(settings: Settings) -> None:
+    if not agent_path().exists():
+        raise MlxserveError("The service is not installed. Run: mlxserve service install")
+    sizes = {file: file.stat().st_size if file.exists() else 0 for file in (log_file(), crash_log())}
+    if not ((state := launchctl.state()) and state.pid):
+        launchctl.unload()
+        launchctl.load()
+    client, deadline = Client.of(settings), time.monotonic() + _LOADING_SECONDS
+    while time.monotonic() < deadline:
+        state, health = launchctl.state(), client.health()
+        if state and health and (health["status"], health["pid"]) == ("ok", state.pid):
+            click.echo(f"The service is running at {client.url}")
+            return
+        if not state or (not state.pid and state.last_exit):
+            raise MlxserveError(f"The service did not start: {_last_words(sizes, state)}")
+        time.sleep(launchctl.RETRY_SECONDS / 2)
+    raise MlxserveError(
+        "The service is not ready. macOS may be asking for a permission. See: mlxserve service logs"
+    )
+
+
+def _last_words(since: dict[Path, int], state: launchctl.JobState | None) -> str:
+    for file, offset in since.items():
+        with contextlib.suppress(OSError):
+            lines = file.read_bytes()[offset:].decode(errors="replace").strip().splitlines()
+            if lines and (file == crash_log() or " CRITICAL " in lines[-1]):
+                return lines[-1].rpartition(" CRITICAL ")[2]
+    return f"it ended with {state.last_exit if state else 'no status'}. See: mlxserve service logs"
+
+
+def _warn_of_guarded_folders(settings: Settings, model: Path) -> None:
+    hub = Path(huggingface_hub.constants.HF_HUB_CACHE)
+    for path in (
+        Path(sys.prefix),
+        Path(__file__).parents[2],
+        model,
+        hub,
+        config_file(),
+        settings.cache_root,
+        *settings.models_dir,
+    ):
+        for folder in _GUARDED_FOLDERS:
+            if path.resolve().is_relative_to(Path(folder).expanduser().resolve()):
+                warning = f"Warning: macOS may keep a background service out of {folder}, which holds {path}."
+                click.echo(f"{warning} Move it if the service does not start.", err=True)

@@ -1,0 +1,188 @@
+"""Every setting, once. The flags, the variables and the config file's keys are made from this class."""
+
+from pathlib import Path
+from typing import Literal, cast, get_origin
+
+from pydantic import BaseModel, ByteSize, ConfigDict, Field, SecretStr, field_validator, model_validator
+
+from mlxserve.config.values import (
+    Bits,
+    Count,
+    Duration,
+    Location,
+    Penalty,
+    PositiveCount,
+    Probability,
+    RepetitionPenalty,
+    Size,
+    Temperature,
+    Variables,
+)
+from mlxserve.core.request import Json, Sampling
+from mlxserve.system.host import is_apple_silicon, state_folder
+
+_FOR_THE_MODELS_OWN = "In place of the model's default."
+
+
+def _default_model() -> str:
+    return "mlx-community/Qwen3-4B-4bit" if is_apple_silicon() else "HuggingFaceTB/SmolLM3-3B"
+
+
+class Settings(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", validate_default=True, allow_inf_nan=False)
+
+    model: str = Field(
+        _default_model(), min_length=1, description="The default model: a Hugging Face id or a folder."
+    )
+    models_dir: tuple[Location, ...] = Field(
+        (), description="A folder of publisher/name model folders. Repeatable."
+    )
+    dtype: Literal["auto", "float32", "bfloat16", "float16"] = Field(
+        "auto", description="auto is the checkpoint's own, or on a CPU float32 where memory allows."
+    )
+    trust_remote_code: bool = Field(False, description="Run Python code that comes with the model.")
+    no_vision: bool = Field(False, description="Changes nothing: vision weights are never loaded.")
+
+    thinking: bool | None = Field(None, description="Think or not by default. Unset follows the template.")
+    thinking_budget: Count | None = Field(None, description="Most tokens that a reply may think for.")
+    thinking_seconds: Duration | None = Field(None, description="Most seconds that a reply may think for.")
+    stop_thinking_loops: bool = Field(
+        False, description="End reasoning that repeats a long span word for word."
+    )
+    max_thinking_budget: Count | None = Field(None, description="A ceiling that no request can lift.")
+    fit_thinking_budget: bool = Field(
+        False, description="Lower a budget that does not fit max_tokens instead of refusing the request."
+    )
+    reasoning_budget_message: str = Field("", description="Written at the end of a thought that is cut.")
+    reply_reserve: Count = Field(
+        4096, description="Tokens kept for the answer, up to half the limit. 0 turns the rule off."
+    )
+    reasoning_format: Literal["separate", "inline"] = Field(
+        "separate", description="inline puts reasoning in the content, between <think> tags."
+    )
+
+    max_tokens: PositiveCount | None = Field(None, description="The limit for requests that give none.")
+    temperature: Temperature | None = Field(None, description=_FOR_THE_MODELS_OWN)
+    top_p: Probability | None = Field(None, description=_FOR_THE_MODELS_OWN)
+    top_k: Count | None = Field(None, description=_FOR_THE_MODELS_OWN)
+    min_p: Probability | None = Field(None, description=_FOR_THE_MODELS_OWN)
+    repetition_penalty: RepetitionPenalty | None = Field(None, description=_FOR_THE_MODELS_OWN)
+    presence_penalty: Penalty | None = Field(None, description=_FOR_THE_MODELS_OWN)
+    frequency_penalty: Penalty | None = Field(None, description=_FOR_THE_MODELS_OWN)
+
+    chat_template: Location | None = Field(
+        None, description="A Jinja file to use in place of the model's template."
+    )
+    chat_template_kwargs: Variables = Field(
+        default_factory=dict, description="Template variables, as a JSON object."
+    )
+    think_start: str | None = Field(
+        None, min_length=1, description="The opening delimiter of an unknown family."
+    )
+    think_end: str | None = Field(None, min_length=1, description="Its closing delimiter.")
+
+    prefill_size: PositiveCount = Field(2048, description="Prompt tokens in one forward pass.")
+    max_concurrency: PositiveCount = Field(4, description="Requests that one model generates for at once.")
+    speculate: Literal["auto", "lookup", "model", "off"] | None = Field(
+        None, description="auto (the default), lookup, model or off. auto drafts only while that pays."
+    )
+    draft_model: str | None = Field(
+        None, min_length=1, description="A small model to draft with. It selects model."
+    )
+    kv_bits: Bits | None = Field(None, description="Quantise the attention cache to 4 or 8 bits.")
+    stream_experts: bool = Field(False, description="Read routed experts from disk as they are needed.")
+    expert_cache_size: Size = Field(cast(ByteSize, "0"), description="Memory for much-used experts.")
+    wired_memory: bool = Field(
+        True, description="On a Mac, keep the weights from being paged out. On by default."
+    )
+    idle_unload: Duration = Field(
+        0, description="Free all models after this long idle, as in 15m, the service's default. 0 is never."
+    )
+
+    cache_size: Size | None = Field(
+        None,
+        description="Memory for the prompt cache, as in 4GB. 0 is off. By default it follows the machine.",
+    )
+    cache_dir: Location | None = Field(None, description="Where the disk cache goes.")
+    disk_cache_size: Size = Field(
+        cast(ByteSize, "10GB"), description="The most that the disk cache holds. 0 is off."
+    )
+    prewarm: bool = Field(True, description="Prepare the next turn while the user reads. On by default.")
+
+    host: str = Field("127.0.0.1", min_length=1, description="The address to listen on.")
+    port: Count = Field(8080, le=65535, description="The port to listen on. 0 picks a free one.")
+    allow_host: tuple[str, ...] = Field((), description="Another Host name to serve. Repeatable.")
+    allow_origin: tuple[str, ...] = Field((), description="Another web Origin to serve, or null. Repeatable.")
+    api_key: SecretStr | None = Field(
+        None, min_length=1, description="Require this as a bearer token or x-api-key."
+    )
+    allow_no_api_key: bool = Field(False, description="Listen beyond loopback without an API key.")
+    max_queue: PositiveCount = Field(
+        128, description="Requests running or waiting, beyond which the answer is 429."
+    )
+
+    aliases: tuple[str, ...] = ()
+    """Other names for one model. Only its section of the config file gives them."""
+    per_model: dict[str, Json] = Field(default_factory=dict)
+
+    @model_validator(mode="after")
+    def _related_settings_agree(self) -> "Settings":
+        if (self.think_start is None) != (self.think_end is None):
+            raise ValueError("--think-start and --think-end must be given together")
+        if self.speculate == "model" and not self.draft_model and not self.per_model:
+            raise ValueError("--speculate model needs --draft-model")
+        return self
+
+    @field_validator("api_key")
+    @classmethod
+    def _key_is_not_blank(cls, key: SecretStr | None) -> SecretStr | None:
+        if key and not key.get_secret_value().strip():
+            raise ValueError("It must not be blank")
+        return key
+
+    @property
+    def cache_root(self) -> Path:
+        return self.cache_dir or state_folder("cache")
+
+    @property
+    def speculation(self) -> str:
+        return self.speculate or ("model" if self.draft_model else "auto")
+
+    @property
+    def key(self) -> str | None:
+        return self.api_key.get_secret_value().strip() if self.api_key else None
+
+    @property
+    def sampling(self) -> Sampling:
+        return Sampling(**{name: getattr(self, name) for name in vars(Sampling()) if name in NAMES})
+
+    def for_model(self, name: str, *, is_default: bool = True) -> "Settings":
+        shared = {key: value for key, value in self if is_default or key not in _DEFAULT_MODEL_ONLY}
+        section = self.per_model.get(name) or (self.per_model.get(self.model) if is_default else None)
+        values = shared | (section or {})
+        has_no_drafter = values["speculate"] == "model" and not values.get("draft_model")
+        return Settings(**values | ({"speculate": None} if has_no_drafter else {}))
+
+
+NAMES = frozenset(name for name, field in Settings.model_fields.items() if field.description)
+SERVER_WIDE = frozenset({
+    "model", "models_dir", "idle_unload", "cache_dir", "disk_cache_size", "wired_memory",
+    "host", "port", "allow_host", "allow_origin", "api_key", "allow_no_api_key", "max_queue",
+})  # fmt: skip
+# These would be wrong or unsafe for whatever other model a request names.
+_DEFAULT_MODEL_ONLY = (
+    "trust_remote_code",
+    "chat_template",
+    "think_start",
+    "think_end",
+    "stream_experts",
+    "draft_model",
+)
+
+
+def flag_name(setting: str) -> str:
+    return "--" + setting.replace("_", "-")
+
+
+def is_repeatable(setting: str) -> bool:
+    return get_origin(Settings.model_fields[setting].annotation) is tuple

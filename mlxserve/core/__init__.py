@@ -1,0 +1,1 @@
+"""The records that the layers pass to each other. Data only."""

@@ -1,0 +1,89 @@
+"""What happens to a request: Started, any number of deltas, then Finished or Failed."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from mlxserve.core.request import Message, ToolCall
+from mlxserve.errors import RequestError
+
+EndedBy = Literal["model", "budget", "reserve", "time", "loop", "client", "shutdown"]
+FinishReason = Literal["stop", "length", "tool_calls", "cancelled"]
+
+
+@dataclass(frozen=True)
+class TokenLogprob:
+    piece: bytes
+    logprob: float | None
+    """None for a token that was forced."""
+    alternatives: tuple["TokenLogprob", ...] = ()
+
+    @property
+    def text(self) -> str:
+        return self.piece.decode(errors="replace")
+
+
+@dataclass(frozen=True)
+class ThinkingReport:
+    budget: int | None
+    tokens: int
+    ended_by: EndedBy | None
+
+
+@dataclass(frozen=True)
+class Usage:
+    prompt_tokens: int
+    cached_tokens: int
+    completion_tokens: int
+    shared_tokens: int
+    """How far the prompt agrees with the nearest entry of the cache."""
+
+    @property
+    def total_tokens(self) -> int:
+        return self.prompt_tokens + self.completion_tokens
+
+
+@dataclass(frozen=True)
+class Started:
+    prompt_tokens: int
+    cached_tokens: int
+
+
+@dataclass(slots=True)
+class ReasoningDelta:
+    text: str
+
+
+@dataclass(slots=True)
+class AnswerDelta:
+    text: str
+    logprobs: tuple[TokenLogprob, ...] = ()
+
+
+@dataclass(frozen=True)
+class CallDelta:
+    """A whole call: until it has parsed, it might yet be text."""
+
+    call: ToolCall
+
+
+@dataclass(frozen=True)
+class Finished:
+    reason: FinishReason
+    stop_sequence: str | None
+    message: Message
+    """The deltas, joined."""
+    logprobs: tuple[TokenLogprob, ...]
+    usage: Usage
+    thinking: ThinkingReport
+    timings: dict[str, float]
+    tokens: tuple[int, ...]
+    """What was generated, without the stop token. Empty if `message` leaves some of it out."""
+
+
+@dataclass(frozen=True)
+class Failed:
+    error: RequestError
+
+
+Delta = ReasoningDelta | AnswerDelta | CallDelta
+Event = Started | Delta | Finished | Failed

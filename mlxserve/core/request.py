@@ -1,0 +1,137 @@
+"""What a client asks for, whichever API it came through."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from pydantic_core import from_json
+
+Json = dict[str, Any]
+Role = Literal["system", "user", "assistant", "tool"]
+Purpose = Literal["chat", "opening", "prewarm"]
+"""An opening has no earlier reply: a new chat, or a title. A guess is a next turn that may never come."""
+
+MAX_COUNT = 2**31 - 1
+MAX_MESSAGES = 20_000
+EFFORTS = ("minimal", "low", "medium", "high", "xhigh", "max", "ultra")
+
+
+@dataclass(frozen=True)
+class Tool:
+    name: str
+    description: str
+    parameters: Json
+
+    def as_function(self) -> Json:
+        function = {"name": self.name, "description": self.description, "parameters": self.parameters}
+        return {"type": "function", "function": function}
+
+
+@dataclass(frozen=True)
+class ToolCall:
+    id: str
+    name: str
+    arguments: str
+    """JSON text."""
+
+    @property
+    def arguments_object(self) -> Json:
+        """A client may send back anything, and the model should still see it."""
+        try:
+            value = from_json(self.arguments or "{}", allow_inf_nan=False)
+        except ValueError:
+            value = self.arguments
+        return value if isinstance(value, dict) else {"input": value}
+
+    @property
+    def normal_arguments(self) -> str:
+        return json.dumps(self.arguments_object, ensure_ascii=False)
+
+
+@dataclass(frozen=True)
+class ToolUse:
+    tools: tuple[Tool, ...] = ()
+    choice: Literal["auto", "none", "required"] = "auto"
+    only: tuple[str, ...] | None = None
+    parallel: bool = True
+
+    @property
+    def callable(self) -> list[Tool]:
+        """All tools stay in the prompt whatever the choice, so that the cache still hits."""
+        return [
+            tool
+            for tool in self.tools
+            if self.choice != "none" and (self.only is None or tool.name in self.only)
+        ]
+
+
+@dataclass(frozen=True)
+class Message:
+    role: Role
+    content: str = ""
+    reasoning: str | None = None
+    tool_calls: tuple[ToolCall, ...] = ()
+    tool_call_id: str | None = None
+    name: str | None = None
+    """Of the tool that gave this result."""
+    closed: bool = False
+    """The reasoning is over, even if no content follows."""
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """None leaves a value to the server's settings, then to the model's defaults."""
+
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    min_p: float | None = None
+    repetition_penalty: float | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    logit_bias: Mapping[int, float] | None = None
+    seed: int | None = None
+
+
+@dataclass(frozen=True)
+class ThinkingOptions:
+    enabled: bool | None = None
+    budget: int | None = None
+    """A number that someone chose. It is refused if it cannot fit."""
+    ceiling: int | None = None
+    """A number that an app filled in by itself. It is lowered if it cannot fit."""
+    effort: str | None = None
+    seconds: float | None = None
+    message: str | None = None
+    off_unless_asked: bool = False
+    """If neither the request nor the server says, thinking is off, whatever the template does."""
+
+
+@dataclass(frozen=True)
+class ChatRequest:
+    messages: tuple[Message, ...] = ()
+    raw_prompt: str | tuple[int, ...] | None = None
+    """Text or tokens to continue as they are, in place of `messages`."""
+    model: str | None = None
+    max_tokens: int | None = None
+    max_tokens_name: str = "max_tokens"
+    """What the client's API calls it."""
+    sampling: Sampling = Sampling()
+    thinking: ThinkingOptions = ThinkingOptions()
+    tool_use: ToolUse = ToolUse()
+    schema: Json | None = None
+    """The answer must be JSON that fits it."""
+    stop: tuple[str, ...] = ()
+    top_logprobs: int | None = None
+    """None asks for no log-probabilities, and 0 for the chosen token's alone."""
+    template_kwargs: Json = field(default_factory=dict)
+
+    @property
+    def length(self) -> int:
+        """In messages and calls."""
+        return sum(1 + len(message.tool_calls) for message in self.messages)
+
+    @property
+    def has_grammar(self) -> bool:
+        return self.schema is not None or self.tool_use.choice == "required"

@@ -1,0 +1,1 @@
+"""Models on disk: their files, their list and their vocabularies."""

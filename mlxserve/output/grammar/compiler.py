@@ -1,0 +1,135 @@
+"""Structured output: a schema, or a call that is required, as an llguidance grammar."""
+
+import json
+import re
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+from mlxserve.core.request import Json, Tool
+from mlxserve.models.vocabulary import Vocabulary, any_of
+from mlxserve.output.grammar.matcher import Matcher, Matchers
+from mlxserve.output.tools.formats import JSON_TOOLS, ToolFormat
+
+# Fixed separators, or a model that would rather say something else fills its limit with white space.
+_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": ", "coerce_one_of": True}
+_MOST_COPIED = 100_000
+_LOOSE_STRING = {"type", "description", "title", "default", "examples", "minLength", "maxLength"}
+_NOT_STRINGS = ("object", "array", "integer", "number", "boolean")
+
+
+class GrammarCompiler:
+    def __init__(self, vocabulary: Vocabulary, tool_format: ToolFormat) -> None:
+        self._vocabulary = vocabulary
+        self._format = tool_format
+        self._matchers = Matchers(vocabulary)
+
+    def compile(
+        self, schema: Json | None, tools: Sequence[Tool], *, parallel: bool, answer_header: str
+    ) -> Matcher:
+        """The answer is a value of `schema`, or calls to `tools`."""
+        rules, choices = [], []
+        if schema is not None:
+            choices.append(f"{self._literal(answer_header)} answer")
+            rules.append(f"answer: {_json_rule(schema)}")
+        if tools:
+            tool_format = self._format
+            rules += [
+                rule for number, tool in enumerate(tools) for rule in self._call_rules(f"tool{number}", tool)
+            ]
+            rules.append("call: " + " | ".join(f"tool{number}" for number in range(len(tools))))
+            may_repeat = parallel and not tool_format.one_call_a_turn
+            more = f"({self._literal(tool_format.joiner)} call)*" if may_repeat else ""
+            choices.append(f"{self._literal(tool_format.start)} call {more} {self._literal(tool_format.end)}")
+        source = "\n".join([f"start: {' | '.join(choices)}", *rules])
+        return self._matchers.start(source, "tools" if schema is None else "response_format")
+
+    def _call_rules(self, rule: str, tool: Tool) -> list[str]:
+        schema = {"type": "object", "additionalProperties": False, **tool.parameters}
+        if "properties" not in schema and tool.parameters.keys() - {"type"}:
+            schema = tool.parameters
+        layout = self._format
+        if layout.pair and not _can_be_paired(schema):
+            layout = JSON_TOOLS  # which every format's reader also takes
+        opening, foot = self._literal(layout.head + tool.name + layout.middle), self._literal(layout.foot)
+        if not layout.pair:
+            return [
+                f"{rule}: {opening} {rule}_args {foot}",
+                f"{rule}_args: {_json_rule(schema, lenient=True)}",
+            ]
+        before, between, after = layout.pair
+        rules, pairs = [], []
+        for number, (key, value) in enumerate(schema.get("properties", {}).items()):
+            name = f"{rule}_value{number}"
+            optional = "" if key in (schema.get("required") or ()) else "?"
+            pairs.append(f"({self._literal(before + key + between)} {name}){optional}")
+            rules += self._value_rules(name, value, schema, after)
+        return [f"{rule}: {opening} {' '.join(pairs)} {foot}", *rules]
+
+    def _value_rules(self, name: str, schema: Json, root: Json, after: str) -> list[str]:
+        """Between tags, a string is written bare, and anything else as JSON."""
+        options = schema.get("anyOf") or [schema]
+        kinds = [option for option in options if option.get("type") != "null"] or options
+        if any(option.get("type") != "string" for option in kinds):
+            rule = _json_rule(_standing_alone(schema, root), lenient=True)
+            return [f"{name}: {name}_json {self._literal(after)}", f"{name}_json: {rule}"]
+        if "enum" in kinds[0]:
+            return [
+                f"{name}: " + " | ".join(self._literal(f"{option}{after}") for option in kinds[0]["enum"])
+            ]
+        bounds = f"{{{kinds[0].get('minLength', 0)},{kinds[0].get('maxLength', '')}}}"
+        lazy = "" if self._controls.search(after) else "[lazy]"
+        return [f"{name}{lazy}: /(?s:.{bounds})/ {self._literal(after)}"]
+
+    def _literal(self, text: str) -> str:
+        parts, start = [], 0
+        for control in self._controls.finditer(text):
+            [token] = self._vocabulary.encode_within(control[0])
+            parts += [json.dumps(text[start : control.start()]), f"<[{token}]>"]
+            start = control.end()
+        return " ".join(part for part in [*parts, json.dumps(text[start:])] if part != '""')
+
+    @cached_property
+    def _controls(self) -> re.Pattern[str]:
+        return any_of(token.content for token in self._vocabulary.added.values() if token.content[0] in "<[")
+
+
+def _json_rule(schema: Json, *, lenient: bool = False) -> str:
+    """`lenient` passes over keywords that llguidance lacks, since few clients write their own tools."""
+    return "%json " + json.dumps(schema | {"x-guidance": _LAYOUT | {"lenient": lenient}})
+
+
+def _standing_alone(schema: Json, root: Json) -> Json:
+    """One property's schema, whose references still lead where they did in `root`."""
+    if '"$ref"' not in json.dumps(schema):
+        return schema
+    whole = {key: value for key, value in root.items() if key not in ("$id", "$schema")}
+    moved: Json = json.loads(
+        json.dumps(schema | {"$defs": {"root": whole}}).replace('"$ref": "#', '"$ref": "#/$defs/root')
+    )
+    return moved
+
+
+def _can_be_paired(schema: Json) -> bool:
+    """A pair's value is either a bare string or JSON. What could be both is written in plain JSON."""
+
+    def is_simple(value: Any) -> bool:
+        options = value.get("anyOf", [value]) if isinstance(value, dict) else None
+        if not (
+            options and isinstance(options, list) and all(isinstance(option, dict) for option in options)
+        ):
+            return False
+        kinds = [option for option in options if option.get("type") != "null"]
+        if all(option.get("type") in _NOT_STRINGS for option in kinds):
+            return True
+        if len(kinds) != 1 or kinds[0].get("type") != "string":
+            return False
+        is_bounded_well = all(type(kinds[0].get(key, 0)) is int for key in ("minLength", "maxLength"))
+        has_options = isinstance(kinds[0].get("enum"), list) and bool(kinds[0]["enum"])
+        return has_options or (kinds[0].keys() <= _LOOSE_STRING and is_bounded_well)
+
+    properties = schema.get("properties")
+    is_plain = isinstance(properties, dict) and isinstance(schema.get("required", []), list)
+    if is_plain and (text := json.dumps(schema)).count('"$ref"') * len(text) > _MOST_COPIED:
+        return False  # each reference brings a copy of the whole schema
+    return is_plain and all(map(is_simple, schema["properties"].values()))

@@ -1,0 +1,119 @@
+"""Which tokens a grammar allows next. The work is done in other processes: see `matcher_host`."""
+
+import contextlib
+import os
+import re
+import socket
+import subprocess
+import sys
+import threading
+import weakref
+from collections.abc import Iterator
+from multiprocessing.connection import Connection, Pipe
+from pathlib import Path
+
+import numpy as np
+
+from mlxserve.errors import MlxserveError, RequestError
+from mlxserve.models.vocabulary import Vocabulary
+
+_PROGRAM = Path(__file__).with_name("matcher_host.py")
+
+
+class Matcher:
+    """One reply's place in its grammar. Its process ends when it is closed or dropped."""
+
+    def __init__(self, link: Connection, source: str, param: str) -> None:
+        self._link, self._param = link, param
+        self._mask: bytes | None = None
+        self._send(source)
+        self._next_mask()
+
+    def allowed(self, size: int) -> np.ndarray:
+        bits = np.frombuffer(self._next_mask(), np.uint8)
+        return np.unpackbits(bits, count=size, bitorder="little").view(bool)
+
+    def consume(self, token: int) -> None:
+        self._next_mask()
+        self._send(token)
+
+    def close(self) -> None:
+        self._link.close()
+
+    def _send(self, message: str | int) -> None:
+        self._mask = None
+        with contextlib.suppress(OSError):  # waiting for the answer will find that the process has gone
+            self._link.send(message)
+
+    def _next_mask(self) -> bytes:
+        try:
+            answer: bytes | str = self._mask or self._link.recv()
+        except (EOFError, OSError):
+            answer = "it is too deep or too complex."
+        if isinstance(answer, str):
+            cause = re.sub(r"^at \d+\(\d+\): ", "", answer.strip().partition("\n")[0])[:300]
+            message = f"The schema in {self._param} cannot be used: {cause}"
+            raise RequestError(message, param=self._param, code="invalid_schema")
+        self._mask = answer
+        return answer
+
+
+class Matchers:
+    """One vocabulary's host process. It starts at first use, and again if it has died."""
+
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        self._vocabulary = vocabulary
+        self._lock = threading.Lock()
+        self._host: _Host | None = None
+
+    def start(self, source: str, param: str) -> Matcher:
+        with self._lock:
+            if not (self._host and self._host.is_alive):
+                self._host = _Host(self._vocabulary)
+            link = self._host.fork()
+        return Matcher(link, source, param)
+
+
+class _Host:
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        if not (backend := getattr(vocabulary.tokenizer, "backend_tokenizer", None)):
+            raise _unusable_tokenizer("it has no tokenizer.json.")
+        self._link, theirs = Pipe()
+        with theirs:
+            # close_fds=False makes it a posix_spawn, not a fork of all the weights.
+            command = [sys.executable, "-P", str(_PROGRAM)]
+            self._process = subprocess.Popen(command, stdin=theirs.fileno(), close_fds=False)
+        weakref.finalize(self, _end, self._process)
+        with _explained():
+            self._link.send((backend.to_str(), len(vocabulary), sorted(vocabulary.stop_tokens)))
+            if refusal := self._link.recv():
+                raise _unusable_tokenizer(refusal.partition("\n")[0])
+
+    @property
+    def is_alive(self) -> bool:
+        return self._process.poll() is None
+
+    def fork(self) -> Connection:
+        ours, theirs = Pipe()
+        with theirs, _explained(), socket.socket(fileno=os.dup(self._link.fileno())) as outbox:
+            socket.send_fds(outbox, [b"."], [theirs.fileno()])
+            self._link.recv()  # macOS can lose a socket that is closed while it is on its way
+        return ours
+
+
+def _unusable_tokenizer(cause: str) -> RequestError:
+    message = f"Structured output does not work with this model's tokenizer: {cause}"
+    return RequestError(message, code="unsupported_parameter")
+
+
+@contextlib.contextmanager
+def _explained() -> Iterator[None]:
+    try:
+        yield
+    except (EOFError, OSError) as error:
+        raise MlxserveError("the process that follows schemas has ended. Try again.") from error
+
+
+def _end(process: subprocess.Popen[bytes]) -> None:
+    process.kill()
+    process.wait()

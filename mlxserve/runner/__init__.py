@@ -1,0 +1,1 @@
+"""Everything that holds an MLX array: models, the forward pass and sampling."""

@@ -1,0 +1,58 @@
+"""Positioned reads from the checkpoint straight into the memory that MLX computes on."""
+
+import os
+import weakref
+from collections.abc import Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
+from pathlib import Path
+
+from mlxserve.errors import MlxserveError
+from mlxserve.runner.experts.layout import Stack
+
+_THREADS = max(2, min(8, os.cpu_count() or 1))
+_LEAST_BYTES_PER_THREAD = 2**20  # below this, waking a thread costs more than a read from the page cache
+_LONGEST_READ = 2**30
+
+Read = tuple[Stack, int, memoryview]
+"""A stack, its first expert to read, and the memory for that expert and any that follow it."""
+
+
+class Reader:
+    def __init__(self, files: Iterable[Path]) -> None:
+        # Held open, so that a checkpoint that is replaced or deleted stays whole for us.
+        self._descriptors = {file: os.open(file, os.O_RDONLY) for file in set(files)}
+        self._pool = ThreadPoolExecutor(_THREADS - 1, "experts")
+        weakref.finalize(self, _close, list(self._descriptors.values()))
+
+    def read(self, reads: Sequence[Read], total_bytes: int) -> None:
+        shares = max(1, min(_THREADS, len(reads), total_bytes // _LEAST_BYTES_PER_THREAD))
+        size = -(-len(reads) // shares)
+        others = [
+            self._pool.submit(self._read_all, reads[i : i + size]) for i in range(size, len(reads), size)
+        ]
+        try:
+            self._read_all(reads[:size])
+        finally:
+            if others:
+                wait(others)  # even after a failure, no thread may go on writing
+        for other in others:
+            other.result()
+
+    def _read_all(self, reads: Sequence[Read]) -> None:
+        for stack, expert, target in reads:
+            self._fill(target, stack.file, stack.offset + expert * stack.stride)
+
+    def _fill(self, target: memoryview, file: Path, offset: int) -> None:
+        while len(target):
+            try:
+                count = os.preadv(self._descriptors[file], [target[:_LONGEST_READ]], offset)
+            except OSError as error:
+                raise MlxserveError(f"cannot read an expert from {file}: {error.strerror}.") from error
+            if not count:
+                raise MlxserveError(f"cannot read an expert from {file}: the file has been cut short.")
+            target, offset = target[count:], offset + count
+
+
+def _close(descriptors: list[int]) -> None:
+    for descriptor in descriptors:
+        os.close(descriptor)

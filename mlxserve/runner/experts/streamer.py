@@ -1,0 +1,215 @@
+"""Runs mlx-lm's own switch modules on just the experts that the router picked."""
+
+import itertools
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass, replace
+from functools import cache
+from typing import Any
+
+import mlx.core as mx
+import numpy as np
+
+from mlxserve.runner.experts.layout import ExpertLayer, Shape
+from mlxserve.runner.experts.reader import Reader
+from mlxserve.runner.experts.slots import HotExperts, Slots, bytes_for
+
+_GROUP_BYTES = 128 * 2**20
+_LEAST_BYTES_TO_OVERLAP = 4 * 2**20  # less is read sooner than a second group is set up
+_MOST_TOKENS_THAT_USE_THE_CACHE = 16  # a prefill touches every expert, and would flush it
+
+Compute = Callable[[mx.array, mx.array], mx.array]
+
+
+@dataclass
+class Counts:
+    tokens: int = 0
+    hits: int = 0
+    misses: int = 0
+    bytes_read: int = 0
+
+
+def _group_sizes(layers: Sequence[ExpertLayer]) -> dict[Shape, int]:
+    return {
+        layer.shape: max(1, min(_GROUP_BYTES // layer.expert_bytes, -(-layer.experts // 4)))
+        for layer in layers
+    }
+
+
+def staging_bytes(layers: Sequence[ExpertLayer]) -> int:
+    return 2 * max(bytes_for(shape, size) for shape, size in _group_sizes(layers).items())
+
+
+class ExpertStreamer:
+    def __init__(self, layers: Sequence[ExpertLayer], cache_size: int) -> None:
+        self._layers = layers
+        self._reader = Reader(stack.file for layer in layers for stack in layer.stacks)
+        self._counts = Counts()
+        self._in_flight: list[mx.array] = []
+        self._skipped: Callable[[ExpertLayer], bool] = lambda _layer: False
+        self._unneeded_by_state: ExpertLayer | None = None
+        self._group_sizes = _group_sizes(layers)
+        self._half_arena = staging_bytes(layers) // 2
+        # Each shape gets the same share of its experts, and never room for more than it has.
+        share = min(1.0, cache_size / sum(layer.expert_bytes * layer.experts for layer in layers))
+        experts = Counter[Shape]()
+        for layer in layers:
+            experts[layer.shape] += layer.experts
+        self._hot_counts = {shape: int(count * share) for shape, count in experts.items()}
+        self._memory: dict[ExpertLayer, tuple[list[Slots], HotExperts | None]] = {}
+        for layer in layers:
+            for stack in layer.stacks:  # dropped unevaluated, so never read
+                stack.projection[stack.parameter] = mx.zeros((0, *stack.shape), stack.dtype)
+            layer.module.__class__ = _streamed(layer.module.__class__)
+            layer.module.stream = lambda *arguments, layer=layer: self._run(layer, *arguments)
+
+    @property
+    def size(self) -> int:
+        return 2 * self._half_arena + sum(
+            bytes_for(shape, count) for shape, count in self._hot_counts.items()
+        )
+
+    def allocate(self) -> None:
+        arenas = [mx.zeros((self._half_arena,), mx.uint8) for _ in range(2)]
+        staging = {
+            shape: [Slots(shape, size, arena) for arena in arenas]
+            for shape, size in self._group_sizes.items()
+        }
+        hot = {shape: HotExperts(shape, count) for shape, count in self._hot_counts.items() if count}
+        self._memory = {layer: (staging[layer.shape], hot.get(layer.shape)) for layer in self._layers}
+
+    def trace(self, forward: Callable[[], object], state_arrays: Callable[[], list[mx.array]]) -> None:
+        """Learn, from a pass that reads nothing, whether any cached layer follows the last experts."""
+        calls: list[tuple[ExpertLayer, int]] = []
+
+        def note(layer: ExpertLayer) -> bool:
+            calls.append((layer, len(state_arrays())))
+            return True
+
+        with self._skipping(note):
+            forward()
+        last, arrays_before = calls[-1]
+        self._unneeded_by_state = last if arrays_before == len(state_arrays()) else None
+
+    def state_only(self) -> AbstractContextManager[None]:
+        """For a pass whose logits are unused. A resident model skips the same work by being lazy."""
+        return self._skipping(lambda layer: layer is self._unneeded_by_state)
+
+    @contextmanager
+    def _skipping(self, skipped: Callable[[ExpertLayer], bool]) -> Iterator[None]:
+        before, self._skipped = self._skipped, skipped
+        try:
+            yield
+        finally:
+            self._skipped = before
+
+    def meter(self) -> Callable[[], dict[str, float]]:
+        """Reports on all passes from now on, which in a batch are shared with other requests."""
+        start = replace(self._counts)
+
+        def report() -> dict[str, float]:
+            now = self._counts
+            hits, misses = now.hits - start.hits, now.misses - start.misses
+            return {
+                "expert_hit_rate": round(hits / max(1, hits + misses), 3),
+                "expert_bytes_per_token": (now.bytes_read - start.bytes_read)
+                // max(1, now.tokens - start.tokens),
+            }
+
+        return report
+
+    def _run(self, layer: ExpertLayer, compute: Compute, x: mx.array, indices: mx.array) -> mx.array:
+        if self._skipped(layer):
+            return mx.zeros((*indices.shape, x.shape[-1]), x.dtype)
+        # The layer's one wait. It also ends the last layer's work, so its slots may be overwritten.
+        in_flight, self._in_flight = self._in_flight, []
+        mx.eval(indices, in_flight)
+        chosen = np.array(indices)
+        experts = sorted(set(chosen.ravel().tolist()))
+        tokens = chosen.size // chosen.shape[-1]
+        self._counts.tokens += tokens * (layer is self._layers[0])
+        staging, hot = self._memory[layer]
+        if hot and len(experts) <= hot.slots.count and tokens <= _MOST_TOKENS_THAT_USE_THE_CACHE:
+            output = compute(x, _renumbered(chosen, experts, self._load_hot(layer, hot, experts)))
+        elif len(experts) <= staging[0].count and len(experts) * layer.expert_bytes < _LEAST_BYTES_TO_OVERLAP:
+            output = compute(x, _renumbered(chosen, experts, self._load(layer, staging[0], experts)))
+        else:
+            output = self._run_in_groups(layer, compute, x, chosen, experts)
+        for stack in layer.stacks if layer.needs_cast else ():
+            stack.projection[stack.parameter] = None  # or every layer would keep its cast copy
+        self._in_flight = [output]
+        return output
+
+    def _run_in_groups(
+        self, layer: ExpertLayer, compute: Compute, x: mx.array, chosen: np.ndarray, experts: list[int]
+    ) -> mx.array:
+        """Split by expert, not by token, so each is read once. One group is read while the last computes."""
+        staging, _ = self._memory[layer]
+        flat, rows = chosen.ravel(), x.reshape(-1, x.shape[-1])
+        order = np.argsort(flat, kind="stable")
+        outputs: list[mx.array] = []
+        self._in_flight = outputs
+        # A small first group gets the computing started sooner.
+        size = staging[0].count
+        starts = [0, *range(max(1, min(size, len(experts) // 4)), len(experts), size), len(experts)]
+        for number, (start, end) in enumerate(itertools.pairwise(starts)):
+            group = experts[start:end]
+            if number >= 2:
+                mx.eval(outputs[-2])
+            slots = self._load(layer, staging[number % 2], group)
+            first, last = np.searchsorted(flat, [group[0], group[-1] + 1], sorter=order)
+            pairs = order[first:last]
+            inputs = rows[mx.array(pairs // chosen.shape[-1])]
+            outputs.append(compute(inputs, _renumbered(flat[pairs, None], group, slots)))
+            mx.async_eval(outputs[-1])
+        return mx.concatenate(outputs)[mx.array(np.argsort(order))].reshape(*chosen.shape, -1)
+
+    def _load(self, layer: ExpertLayer, slots: Slots, experts: list[int]) -> Sequence[int]:
+        self._read(layer, slots, [(expert, slot) for slot, expert in enumerate(experts)])
+        return _bind(layer, slots, range(len(experts)))
+
+    def _load_hot(self, layer: ExpertLayer, hot: HotExperts, experts: list[int]) -> Sequence[int]:
+        places, missing = hot.place(layer, experts)
+        self._counts.hits += len(experts) - len(missing)
+        try:
+            self._read(layer, hot.slots, missing)
+        except Exception:
+            hot.forget(layer, missing)
+            raise
+        return _bind(layer, hot.slots, places)
+
+    def _read(self, layer: ExpertLayer, slots: Slots, placements: list[tuple[int, int]]) -> None:
+        size = len(placements) * layer.expert_bytes
+        self._counts.misses += len(placements)
+        self._counts.bytes_read += size
+        if placements:
+            self._reader.read(slots.reads(layer, placements), size)
+
+
+def _bind(layer: ExpertLayer, slots: Slots, places: Sequence[int]) -> Sequence[int]:
+    """Give the module its weights, and say where in them each expert is."""
+    arrays = slots.arrays
+    if layer.needs_cast:  # of the experts in use alone, not of all the slots
+        used = slice(len(places)) if isinstance(places, range) else mx.array(list(places))
+        arrays = [array[used].astype(stack.dtype) for stack, array in zip(layer.stacks, arrays, strict=True)]
+        places = range(len(places))
+    for stack, array in zip(layer.stacks, arrays, strict=True):
+        stack.projection[stack.parameter] = array
+    return places
+
+
+def _renumbered(chosen: np.ndarray, experts: list[int], slots: Sequence[int]) -> mx.array:
+    slot_of = np.empty(experts[-1] + 1, np.uint32)
+    slot_of[experts] = slots
+    return mx.array(slot_of[chosen])
+
+
+@cache
+def _streamed(base: type) -> type:
+    """A subclass rather than a replacement, since some models hang other parts on the module."""
+
+    def call(module: Any, x: mx.array, indices: mx.array) -> Any:
+        return module.stream(lambda *arguments: base.__call__(module, *arguments), x, indices)
+
+    return type(f"Streamed{base.__name__}", (base,), {"__call__": call})

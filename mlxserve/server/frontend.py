@@ -1,0 +1,188 @@
+"""Checks a request against one model, and turns it into what the engine runs."""
+
+from dataclasses import replace
+from typing import Any
+
+from mlxserve.cache.folder import CacheFolder
+from mlxserve.chat.limits import check_length, check_size
+from mlxserve.chat.probe.template import opening_of
+from mlxserve.chat.prompt import ChatPrompt
+from mlxserve.chat.render.template import ChatTemplate
+from mlxserve.chat.turns.book import TurnBook
+from mlxserve.config.settings import Settings
+from mlxserve.core.events import Finished
+from mlxserve.core.request import ChatRequest, Purpose, Sampling
+from mlxserve.engine.commands import GenerationRequest, ModelSpec
+from mlxserve.errors import MlxserveError, PromptTooLong, RequestError
+from mlxserve.models.checkpoint import Checkpoint
+from mlxserve.models.vocabulary import Vocabulary
+from mlxserve.output.assembler import ReplyAssembler
+from mlxserve.output.grammar.compiler import GrammarCompiler
+from mlxserve.output.grammar.matcher import Matcher
+from mlxserve.output.tools.reader import CallReader
+from mlxserve.thinking.channels import Opening
+from mlxserve.thinking.plan import Allowance, allowance_for
+from mlxserve.thinking.processor import AnswerRules, ThinkingBudgetProcessor
+
+
+class Frontend:
+    def __init__(
+        self, checkpoint: Checkpoint, settings: Settings, tokenizer: Any, draft: Checkpoint | None = None
+    ) -> None:
+        vocabulary = Vocabulary.of(tokenizer)
+        on_disk = settings.disk_cache_size and settings.cache_size != 0
+        folder = CacheFolder(settings.cache_root, checkpoint, settings.disk_cache_size) if on_disk else None
+        self.model = ModelSpec(checkpoint, settings, vocabulary, folder, draft)
+        self._context = checkpoint.context_length
+        self._book = TurnBook(folder)
+        self.template = ChatTemplate(tokenizer, vocabulary, settings)
+        self._grammars = GrammarCompiler(vocabulary, self.template.tool_format)
+        if (end := self.template.facts.style.protocol.end) in settings.reasoning_budget_message:
+            raise MlxserveError(f"--reasoning-budget-message must not contain {end}: the server writes that.")
+
+    def build(self, job_id: str, request: ChatRequest) -> tuple[GenerationRequest, ChatPrompt | None]:
+        check_size(request, self.model.vocabulary, self._context)
+        if request.max_tokens is None:
+            request = replace(request, max_tokens=self.model.settings.max_tokens)
+        if request.raw_prompt is not None:
+            tokens, processor = self._raw_prompt(request, request.raw_prompt)
+            return replace(
+                self._job(job_id, request, tokens, processor), snapshot_points=[len(tokens) - 1]
+            ), None
+        prompt = self._chat_prompt(request)
+        processor = self._processor(request, prompt.tokens, prompt.opening)
+        if processor.needs_closed_prompt:
+            prompt.close_block()
+            processor = self._processor(request, prompt.tokens, prompt.opening)
+        job = self._job(job_id, request, prompt.tokens, processor)
+        purpose: Purpose = "opening" if prompt.is_first_turn else "chat"
+        job = replace(
+            job,
+            snapshot_points=prompt.snapshot_points(),
+            keeps_reasoning=prompt.keeps_reasoning(),
+            purpose=purpose,
+        )
+        return job, prompt
+
+    def count_tokens(self, request: ChatRequest) -> int:
+        try:
+            check_size(request, self.model.vocabulary, self._context)
+            return len(self._chat_prompt(request).tokens)
+        except PromptTooLong as error:
+            return error.tokens
+
+    def prewarm(self, prompt: ChatPrompt, end: Finished) -> GenerationRequest | None:
+        tokens = prompt.next_prefix(end)
+        if not 1 < len(tokens) < self._context:
+            return None
+        request = ChatRequest(max_tokens=0)
+        job = self._job("prewarm", request, tokens, self._processor(request, tokens, Opening.CLOSED))
+        if prompt.is_first_turn:
+            job = replace(job, purpose="prewarm" if prompt.keeps_reasoning() else "opening")
+        return replace(job, is_prewarm=True)
+
+    def _chat_prompt(self, request: ChatRequest) -> ChatPrompt:
+        thinking = request.thinking.enabled
+        if thinking is None:
+            thinking = self.model.settings.thinking
+        if thinking is None and request.thinking.off_unless_asked:
+            thinking = False
+        return ChatPrompt(request, thinking, self.template, self.model.vocabulary, self._book, self._context)
+
+    def _job(
+        self, job_id: str, request: ChatRequest, tokens: list[int], processor: ThinkingBudgetProcessor
+    ) -> GenerationRequest:
+        context_left, max_tokens = self._context_left(tokens, request), request.max_tokens
+        return GenerationRequest(
+            id=job_id,
+            model=self.model,
+            prompt=tokens,
+            limit=context_left if max_tokens is None else min(max_tokens, context_left),
+            sampling=self._sampling(request.sampling),
+            top_logprobs=request.top_logprobs,
+            processor=processor,
+            assembler=ReplyAssembler(
+                request.stop,
+                self._call_reader(request),
+                parallel=request.tool_use.parallel,
+                verbatim=request.raw_prompt is not None,
+            ),
+            grammar=self._grammar(request),
+        )
+
+    def _raw_prompt(
+        self, request: ChatRequest, prompt: str | tuple[int, ...]
+    ) -> tuple[list[int], ThinkingBudgetProcessor]:
+        vocabulary = self.model.vocabulary
+        if isinstance(prompt, str):
+            check_length(prompt, vocabulary, self._context, "prompt")
+            has_bos = prompt.startswith(vocabulary.tokenizer.bos_token or "\0")
+            tokens = vocabulary.encode(prompt, with_bos=not has_bos)
+        else:
+            tokens = list(prompt)
+            self._check_tokens(tokens, "prompt")
+        if not tokens:
+            raise RequestError("prompt is empty; give some text to continue.", param="prompt")
+        opening = self._raw_opening(tokens)
+        if request.thinking.enabled is False and opening is Opening.UNOPENED:
+            opening = Opening.CLOSED
+        return tokens, self._processor(request, tokens, opening)
+
+    def _raw_opening(self, tokens: list[int]) -> Opening:
+        """A hand-written prompt may stop in mid-thought, so look at all of its last turn."""
+        vocabulary, protocol = self.model.vocabulary, self.template.facts.style.protocol
+        start = next((i for i in reversed(range(len(tokens))) if tokens[i] in vocabulary.stop_tokens), 0)
+        turn = b"".join(map(vocabulary.piece, tokens[start:])).decode(errors="ignore")
+        is_open = turn.rfind(protocol.start) > turn.rfind(protocol.end)
+        return Opening.OPEN if is_open else opening_of(turn, protocol)
+
+    def _processor(
+        self, request: ChatRequest, tokens: list[int], opening: Opening
+    ) -> ThinkingBudgetProcessor:
+        settings, style = self.model.settings, self.template.facts.style
+        if request.raw_prompt is not None:
+            style = replace(style, declared=False)
+        allowance = allowance_for(request, settings, self._context_left(tokens, request))
+        if request.max_tokens == 0:  # it only fills the cache
+            allowance = Allowance()
+        message = request.thinking.message
+        message = settings.reasoning_budget_message if message is None else message
+        tool_use = request.tool_use
+        rules = AnswerRules(
+            calls=self._call_reader(request),
+            banned_opener=self.template.tool_format.start if tool_use.tools and not tool_use.callable else "",
+            has_grammar=request.has_grammar,
+        )
+        return ThinkingBudgetProcessor(self.model.vocabulary, style, opening, allowance, message, rules)
+
+    def _call_reader(self, request: ChatRequest) -> CallReader | None:
+        tools = request.tool_use.callable
+        return CallReader(self.template.tool_format, tools) if tools else None
+
+    def _grammar(self, request: ChatRequest) -> Matcher | None:
+        if not request.has_grammar:
+            return None
+        tool_use, headers = request.tool_use, self.template.facts.style.protocol.headers
+        schema = None if tool_use.choice == "required" else request.schema
+        header = headers.answer if headers and tool_use.callable else ""
+        return self._grammars.compile(
+            schema, tool_use.callable, parallel=tool_use.parallel, answer_header=header
+        )
+
+    def _context_left(self, tokens: list[int], request: ChatRequest) -> int:
+        context = self._context
+        if len(tokens) >= context:
+            raise PromptTooLong(len(tokens), context, "messages" if request.raw_prompt is None else "prompt")
+        return context - len(tokens)
+
+    def _sampling(self, asked: Sampling) -> Sampling:
+        self._check_tokens(list(asked.logit_bias or ()), "logit_bias")
+        layers = (self.model.settings.sampling, asked)
+        given = {name: value for layer in layers for name, value in vars(layer).items() if value is not None}
+        return replace(self.model.checkpoint.default_sampling, **given)
+
+    def _check_tokens(self, tokens: list[int], param: str) -> None:
+        size = len(self.model.vocabulary)
+        size = min(size, self.model.checkpoint.text_config.get("vocab_size") or size)
+        if (unknown := next((token for token in tokens if not 0 <= token < size), None)) is not None:
+            raise RequestError(f"{param} names token {unknown}; use ids from 0 to {size - 1}.", param=param)

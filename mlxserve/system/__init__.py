@@ -1,0 +1,1 @@
+"""The machine, and the calls that exist only on a Mac."""

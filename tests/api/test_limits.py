@@ -1,0 +1,215 @@
+"""Past a limit, a request is refused without the work, and no client can use up what others need."""
+
+import contextlib
+import json
+import random
+import resource
+import socket
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import httpx
+import psutil
+import pytest
+from mlx_lm.utils import load_tokenizer
+from tokenizers import Regex
+from tokenizers.pre_tokenizers import Split
+
+import toys
+from generated import NASTY
+from harness import ANSWER, QUESTION, TOOLS, ServerProcess, deltas, until, user
+from mlxserve.api.schemas.parsing import parse_json
+from mlxserve.errors import RequestError
+from mlxserve.models.vocabulary import Vocabulary
+from mlxserve.output.grammar.matcher import Matchers
+from mlxserve.system.host import raise_file_limit
+from oversized import body_of, hostile_schemas, past_a_limit, schema
+
+CONTEXT = 32768
+
+
+def test_what_is_past_a_limit_is_refused_without_tokenising_it_all(thinker, monkeypatch):
+    vocabulary, encoded = thinker.scheduler.model.vocabulary, []
+    for name in ("encode", "encode_text"):
+        encode = getattr(vocabulary, name)
+        monkeypatch.setattr(
+            vocabulary, name, lambda text, encode=encode, **how: encoded.append(text) or encode(text, **how)
+        )
+    for name, path, fields, words in past_a_limit(CONTEXT):
+        encoded.clear()
+        response = thinker.http.post(path, json=body_of(fields))
+        assert (response.status_code, words in response.text) == (400, True), f"{name}: {response.text}"
+        assert sum(map(len, encoded)) <= 200_000, name
+    assert thinker.chat(thinking_budget=0).content == ANSWER
+
+
+def test_counting_far_past_the_context_is_an_estimate(thinker):
+    body = {"messages": [user("word " * 6 * CONTEXT)]}
+    count = thinker.http.post("/v1/messages/count_tokens", json=body).json()["input_tokens"]
+    assert count == pytest.approx(30 * CONTEXT, rel=0.01)
+
+
+def test_no_schema_crashes_the_server_or_harms_another_reply(serve, toy):
+    server = serve(toy("plain", "runaway", num_hidden_layers=1, max_position_embeddings=2**18))
+    stream, reply_id = server.start_thinking(**schema(const="unharmed"))
+    for name, path, fields, words in hostile_schemas():
+        response = server.http.post(path, json=body_of(fields))
+        assert (response.status_code, words in response.text) == (400, True), f"{name}: {response.text}"
+    server.http.post(f"/v1/requests/{reply_id}/answer-now")
+    assert "".join(deltas(list(stream), "content")) == '"unharmed"'
+
+
+def test_schemas_leave_no_process_behind_and_outlive_their_host(thinker):
+    matchers = next(iter(thinker.daemon.registry._frontends.values()))._grammars._matchers
+    for number in range(2):
+        assert thinker.chat(**schema(const=number), thinking_budget=1).content == str(number)
+        assert thinker.post(**schema(type="nonsense")).status_code == 400
+        host = matchers._host._process
+        until(lambda host=host: not psutil.Process(host.pid).children())
+        host.kill()
+        host.wait()
+
+
+def test_slow_preparations_leave_threads_for_the_quick(thinker, monkeypatch):
+    released, start = threading.Event(), Matchers.start
+    monkeypatch.setattr(Matchers, "start", lambda *arguments: released.wait(60) and start(*arguments))
+    with ThreadPoolExecutor(40) as pool:
+        slow = [pool.submit(thinker.chat, **schema(const=1), enable_thinking=False) for _ in range(40)]
+        until(lambda: thinker.daemon.engine._preparing == 40)
+        assert thinker.chat(thinking_budget=0).content == ANSWER and not any(reply.done() for reply in slow)
+        released.set()
+    assert {reply.result().content for reply in slow} == {"1"}
+
+
+def test_a_template_that_takes_too_long_is_stopped_and_holds_up_no_short_chat(serve, toy, monkeypatch):
+    monkeypatch.setattr("mlxserve.chat.limits.RENDER_SECONDS", 0.5)
+    squared = "{% for one in messages %}{% for other in messages if other.role %}{% endfor %}{% endfor %}"
+    server = serve(toy(template=squared + toys.TEMPLATES["keeps"]))
+    with ThreadPoolExecutor(12) as pool:
+        slow = [pool.submit(server.post, [user("a")] * 5000) for _ in range(12)]
+        until(lambda: server.daemon.engine._preparing > 8)
+        assert server.chat(thinking_budget=0).content == ANSWER
+        assert server.daemon.engine._preparing
+    assert all("took over 0.5 seconds" in response.result().text for response in slow)
+
+
+def test_a_text_that_the_tokenizer_gives_up_on_is_refused(toy, capfd):
+    tokenizer = load_tokenizer(toy())
+    tokenizer.backend_tokenizer.pre_tokenizer = Split(Regex("(a|aa)+b"), "isolated")  # it backtracks
+    vocabulary = Vocabulary.of(tokenizer)
+    for encode in (vocabulary.encode, vocabulary.encode_text):
+        with pytest.raises(RequestError, match="tokenizer cannot read"):
+            encode("a" * 40 + "cb")
+        assert "panicked" in capfd.readouterr().err
+
+
+def test_large_bodies_are_bounded_together_and_small_ones_still_pass(serve, toy, monkeypatch):
+    monkeypatch.setattr("mlxserve.api.middleware.body_size.MAX_BYTES_HELD", 500_000)
+    server, large = serve(toy("plain", "runaway")), {"unknown": "x" * 490_000}
+    stream, _ = server.start_thinking(**large)
+    assert server.post(**large).json()["error"]["code"] == "queue_full"
+    assert server.chat(thinking_budget=0, unknown="x" * 20_000).content == ANSWER
+    stream.close()
+    until(lambda: server.post(**large, thinking_budget=0).status_code == 200)
+    assert server.post(unknown=[0] * 140_000, thinking_budget=0).status_code == 429  # parsed, it is far more
+
+
+def test_a_long_text_of_few_tokens_is_served(serve, toy):
+    server = serve(toy(num_hidden_layers=1, controls=("w" * 20,), max_position_embeddings=4096))
+    assert server.score([{"role": "user", "content": "w" * 20 * 4000}]).prompt_tokens < 4096
+
+
+def test_values_are_counted_exactly_whatever_their_text_holds(monkeypatch):
+    def count(value):
+        items = value.values() if isinstance(value, dict) else value
+        return len(items) + sum(map(count, items)) if isinstance(value, dict | list) else 0
+
+    chance = random.Random(0)
+    tricky = [*NASTY[17:30], '",[{', "\\", '\\"', '\\\\",', "[]", [""], [], {}, {'"': {}, ",": [[], 0]}]
+    for _ in range(500):
+        value = chance.choices(tricky, k=chance.randint(1, 6))
+        raw = json.dumps(value, indent=chance.choice([None, 1])).encode(
+            chance.choice(["utf-8", "utf-8-sig", "utf-16", "utf-32-be"])
+        )
+        monkeypatch.setattr("mlxserve.api.schemas.parsing.MAX_VALUES", count(value))
+        assert len(parse_json(raw)) == len(value)
+        monkeypatch.setattr("mlxserve.api.schemas.parsing.MAX_VALUES", count(value) - 1)
+        with pytest.raises(RequestError, match="too many JSON values"):
+            parse_json(raw)
+
+
+@pytest.mark.parametrize("number", ["1e999", "-1E+400", "1" * 400 + ".0"])
+def test_a_number_that_overflows_is_refused(number):
+    with pytest.raises(RequestError, match="out of range"):
+        parse_json(b'{"a": [{"b": %b}]}' % number.encode())
+
+
+def test_hosted_tools_cost_one_log_line(thinker, caplog):
+    caplog.set_level("INFO", "mlxserve")
+    hosted = [{"type": f"hosted{number}"} for number in range(1000)]
+    for path in ("/v1/chat/completions", "/v1/messages", "/v1/responses"):
+        fields = {"tools": hosted, "input": [*hosted, *QUESTION], "thinking_budget": 0}
+        assert thinker.http.post(path, json=body_of(fields)).status_code == 200
+    assert caplog.text.count("Dropping") == 3
+
+
+def test_a_full_queue_refuses_whatever_would_take_work(serve, toy):
+    server = serve(toy("plain", "runaway"), max_queue=1)
+    stream, _ = server.start_thinking(tools=TOOLS)
+    for path in ("/v1/chat/completions", "/v1/messages/count_tokens", "/api/generate"):
+        response = server.http.post(path, json=body_of({}))
+        assert (response.status_code, response.headers["retry-after"]) == (429, "5")
+    stream.close()
+
+
+def test_a_body_that_is_too_large(thinker, monkeypatch):
+    monkeypatch.setattr("mlxserve.api.middleware.body_size.MAX_BODY_BYTES", 1000)
+    for content in (b" " * 1001, iter([b" " * 600] * 2)):
+        assert thinker.http.post("/v1/chat/completions", content=content).status_code == 413
+
+
+def connect(server):
+    return socket.create_connection(("127.0.0.1", httpx.URL(server.url).port), timeout=60)
+
+
+@pytest.mark.parametrize(
+    "sent",
+    [
+        b"",
+        b"POST /v1/chat/completions HTTP/1.1\r\nHo",
+        b"POST /v1/chat/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: 9\r\n\r\n{",
+    ],
+)
+def test_a_client_that_never_finishes_its_request_is_dropped(thinker, monkeypatch, sent):
+    monkeypatch.setattr("mlxserve.api.transport.server.CLIENT_TIMEOUT_SECONDS", 1)
+    monkeypatch.setattr("mlxserve.api.schemas.body.UPLOAD_SECONDS", 0.1)
+    with connect(thinker) as client:
+        client.sendall(sent)
+        assert client.makefile("rb").read()[:12] == (b"HTTP/1.1 408" if sent.endswith(b"{") else b"")
+
+
+def test_a_client_that_waits_for_a_slow_reply_is_kept(serve, toy, monkeypatch):
+    server = serve(toy("plain", "runaway"), speculate="off")
+    monkeypatch.setattr("mlxserve.api.transport.server.CLIENT_TIMEOUT_SECONDS", 1)
+    response = httpx.post(
+        f"{server.url}/v1/chat/completions",
+        json=body_of({"thinking_seconds": 2.5, "temperature": 0}),
+        timeout=60,
+        trust_env=False,
+    )
+    assert response.json()["choices"][0]["message"]["content"] == ANSWER
+
+
+def test_idle_connections_do_not_use_up_the_files_that_macos_allows_at_first(toy):
+    raise_file_limit()  # for this end of the connections
+    hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    limit = f"import resource; resource.setrlimit(resource.RLIMIT_NOFILE, (256, {hard}))"
+    command = [sys.executable, "-c", f"{limit}; import mlxserve.__main__"]
+    with ServerProcess(toy(), command=command) as server, contextlib.ExitStack() as idle:
+        process = psutil.Process(server.process.pid)
+        for count in range(1, 401):
+            idle.enter_context(connect(server))
+            if count % 100 == 0:  # a Mac's backlog holds 128
+                until(lambda count=count: process.num_fds() > count, 20)
+        assert server.chat(thinking_budget=0).content == ANSWER

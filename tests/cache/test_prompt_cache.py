@@ -1,0 +1,168 @@
+"""The prompt cache in memory: nothing is computed twice, and a hit changes no result."""
+
+import random
+import time
+
+import pytest
+
+from harness import ANSWER, KINDS, TOLERANCE, assert_matches_mlx_lm, filler, until, user
+
+every_kind = pytest.mark.parametrize("arch", KINDS)
+SYSTEM = {"role": "system", "content": filler(300, "system")}
+NEXT = user("1 2 3")
+PLAIN_ANSWER = {"role": "assistant", "content": ANSWER}
+
+
+def stored(server):
+    until(lambda: not server.daemon.core._rows())
+    server.post(max_tokens=1, messages=[user("")])  # the engine has stored a reply before it starts the next
+    return server.scheduler.prefiller.cache.size
+
+
+@every_kind
+def test_a_turn_comes_back_as_an_exact_hit_wherever_it_was_cut(serve, toy, arch):
+    server = serve(toy(arch), prewarm=False)
+    for budget in [0, 1, 6, 11, 17, 500]:
+        for wrap_up in ("", "Time is up."):
+            opening = [user(f"{budget} {wrap_up}")]
+            first = server.chat(opening, thinking_budget=budget, reasoning_budget_message=wrap_up)
+            assert server.score([*opening, first.message, NEXT]).cached == first.total_tokens - 1
+
+
+def test_reasoning_is_recognised_in_any_form(thinker):
+    first = thinker.chat([SYSTEM, NEXT], thinking_budget=6)
+    inline = {"content": f"<think>{first.reasoning}</think>\n{ANSWER}"}
+    for echo in ({"reasoning": first.reasoning}, {"thinking": first.reasoning}, inline):
+        assert thinker.score([SYSTEM, NEXT, PLAIN_ANSWER | echo, NEXT]).cached >= first.total_tokens - 1
+
+
+@every_kind
+def test_an_edited_turn_is_not_mistaken_for_ours(serve, toy, arch):
+    server = serve(toy(arch))
+    turn = server.chat([NEXT], thinking_budget=6).message
+    for edit in (
+        {"reasoning_content": turn["reasoning_content"].replace(" ", "")},
+        {"content": f"  {ANSWER}"},
+    ):
+        assert_matches_mlx_lm(server, toy(arch), [NEXT, turn | edit, NEXT])
+
+
+@every_kind
+@pytest.mark.parametrize("seed", range(2))
+def test_random_trees_of_conversations_match_a_cold_server(serve, toy, arch, seed):
+    chance = random.Random(seed)
+    folder = toy(arch, "thinker", ["keeps", "drops"][seed])
+    warm, cold = (
+        serve(folder, cache_size="1500KB", disk_cache_size=0, prefill_size=50),
+        serve(folder, cache_size=0),
+    )
+    conversations, hits = [[], [SYSTEM]], 0
+    for _ in range(20):
+        history = chance.choice(conversations[-4:] if chance.random() < 0.7 else conversations)
+        messages = [*history, user(filler(chance.randrange(1, 80), chance.choice("ab")))]
+        # Budgets at which the generated ids are also the tokenizer's, so that both servers see one prompt.
+        reply = warm.chat(messages, thinking_budget=chance.choice([3, 9, 14]))
+        conversations.append([*messages, chance.choice([reply.message, PLAIN_ANSWER])])
+        probe = [*conversations[-1], NEXT]
+        hit, fresh = warm.score(probe), cold.score(probe)
+        assert hit.top_logprobs == pytest.approx(fresh.top_logprobs, abs=TOLERANCE)
+        assert fresh.cached == 0
+        hits += hit.cached > 0
+    assert hits >= 15 and stored(warm) <= 1.5e6
+
+
+@every_kind
+def test_regenerating_editing_and_new_chats_reuse_what_they_share(serve, toy, arch):
+    server, opening = serve(toy(arch), prewarm=False), [SYSTEM, user(filler(100))]
+    first = server.chat(opening, thinking_budget=3)
+    second = server.chat([*opening, first.message, NEXT], thinking_budget=3)
+    server.chat([*opening, first.message, NEXT, second.message, NEXT], thinking_budget=3)
+    assert server.score(opening).cached >= first.prompt_tokens - 2
+    assert server.score([*opening, first.message, user("Edited")]).cached >= first.total_tokens - 1
+    assert server.score([SYSTEM, user("Another chat")]).cached >= len(SYSTEM["content"])
+
+
+def test_a_branch_point_is_learned_and_logged(serve, toy, caplog):
+    caplog.set_level("INFO", "mlxserve")
+    server = serve(toy("hybrid"), prewarm=False)
+    cached = [server.score([user(f"{filler(200)} {question}")]).cached for question in "123"]
+    assert cached[1] == 0 and f"(0 cached, diverged at {cached[2]})" in caplog.text and cached[2] > 200
+
+
+@every_kind
+def test_a_retry_after_a_disconnect_keeps_the_finished_chunks(serve, toy, arch):
+    server, messages = serve(toy(arch), prefill_size=4), [user(filler(1500))]
+    stream = server.stream(messages)
+    next(stream)
+    until(lambda: any(row.num_computed > 100 for row in server.scheduler.rows))
+    stream.close()
+    assert assert_matches_mlx_lm(server, toy(arch), messages).cached > 100
+
+
+@every_kind
+@pytest.mark.parametrize("template", ["keeps", "drops"])
+def test_prewarming_leaves_only_the_new_message(serve, toy, arch, template):
+    folder = toy(arch, "thinker", template)
+    server = serve(folder)
+    server.chat([SYSTEM, NEXT], thinking_budget=3)
+    until(lambda: prewarmed(server))
+    second = assert_matches_mlx_lm(server, folder, [SYSTEM, NEXT, PLAIN_ANSWER, NEXT])
+    assert second.prompt_tokens - second.cached == len("\n1 2 3") + 2 + 6  # and its end, and the suffix
+
+
+def prewarmed(server):
+    """Whether some entry ends in the header of a user's turn that follows an answer."""
+    piece = server.scheduler.model.vocabulary.piece
+    nodes = list(server.scheduler.prefiller.cache._tree._by_age)
+    return any(
+        b"".join(map(piece, node.tokens.tolist())).endswith(b"<|im_end|>\n<|im_start|>user") for node in nodes
+    )
+
+
+@every_kind
+def test_a_long_chat_holds_about_one_copy(serve, toy, arch):
+    server, messages = serve(toy(arch), prewarm=False), []
+    for turn in range(30):
+        messages.append(user(filler(40, str(turn))))
+        messages.append(server.chat(messages, thinking_budget=1).message)
+    alone = serve(toy(arch), disk_cache_size=0)
+    alone.score([*messages, NEXT])
+    assert stored(server) < 2 * stored(alone)
+
+
+@every_kind
+def test_eviction_spares_the_chat(serve, toy, arch, caplog):
+    caplog.set_level("INFO", "mlxserve")
+    chat, other = [user(filler(400, "chat"))], [user(filler(400, "other"))]
+    measured = serve(toy(arch), prewarm=False, disk_cache_size=0)
+    measured.score(chat)
+    server = serve(toy(arch), cache_size=int(stored(measured) * 1.05), prewarm=False, disk_cache_size=0)
+    server.score(chat)
+    for length in (300, 90, 90, 90):
+        server.score([user(filler(length, f"{length} words for a title"))])
+    server.score([user(filler(2000, "too large"))])
+    assert server.score(chat).cached > 400
+    assert "No room for 2" in caplog.text
+    server.score(other)
+    assert server.score(other).cached > 400 > server.score(chat).cached
+
+
+def test_a_cache_class_that_we_do_not_know_is_copied_whole(serve, toy, monkeypatch):
+    monkeypatch.setattr("mlxserve.cache.state.KVCache", None)
+    server = serve(toy())
+    first = server.chat([SYSTEM, NEXT], thinking_budget=3)
+    for _ in range(2):
+        later = assert_matches_mlx_lm(server, toy(), [SYSTEM, NEXT, first.message, NEXT])
+        assert later.cached >= first.total_tokens - 1
+
+
+def test_a_turn_that_the_limit_cut_in_mid_thought_is_closed_as_the_template_closes_it(serve, toy):
+    server = serve(toy(), reply_reserve=0)
+    assert_matches_mlx_lm(server, toy(), [NEXT, server.chat([NEXT], max_tokens=5).message, NEXT])
+
+
+def test_a_guess_at_the_next_turn_never_evicts_the_real_one(serve, toy):
+    server = serve(toy("hybrid"), cache_size=300_000, disk_cache_size=0)
+    first = server.chat([user(filler(80))])
+    time.sleep(0.5)  # gives prewarming the chance to do harm
+    assert server.score([user(filler(80)), first.message, NEXT]).cached == first.total_tokens - 1

@@ -1,0 +1,121 @@
+"""`mlxserve service`, against a stand-in launchctl that runs the real daemon in a bare environment."""
+
+import os
+import plistlib
+import signal
+import socket
+import sys
+from pathlib import Path
+
+import pytest
+from click.testing import CliRunner
+
+from harness import ANSWER, Client, free_port, run_cli, until
+from mlxserve.cli.app import mlxserve
+from mlxserve.cli.service.plist import agent_path
+from mlxserve.config.sources import config_file
+
+
+def service(*words):
+    result = CliRunner().invoke(mlxserve, ["service", *map(str, words)])
+    return result.exit_code, result.output + str(result.exception or "")
+
+
+def put_on_path(name, script, folder, monkeypatch):
+    (folder / name).write_text(f"#!/bin/sh\n{script}\n")
+    (folder / name).chmod(0o755)
+    monkeypatch.setenv("PATH", f"{folder}{os.pathsep}{os.environ['PATH']}")
+
+
+STAND_IN = Path(__file__).parents[1] / "launchctl.py"
+
+
+@pytest.fixture
+def launchd(tmp_path, monkeypatch):
+    put_on_path(
+        "launchctl",
+        f'exec "{sys.executable}" "{STAND_IN}" "$@"',
+        tmp_path,
+        monkeypatch,
+    )
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setenv("FAKE_LAUNCHD", str(tmp_path))
+    monkeypatch.setattr("mlxserve.system.host.is_macos", lambda: True)
+    monkeypatch.setattr("mlxserve.cli.service.launchctl.RETRY_SECONDS", 0.2)
+    yield tmp_path
+    service("uninstall")
+
+
+def test_a_services_life(launchd, toy):
+    port = free_port()
+    client = Client(f"http://127.0.0.1:{port}")
+    client.http.headers["x-api-key"] = "sesame"
+    (launchd / "disabled").touch()
+    assert service("install", "--model", toy(), "--port", port, "--api-key", "sesame")[0] == 0
+    assert service("install", "--thinking-budget", 5) == (
+        0,
+        f"The service is running at {client.url}\nIts settings are in {config_file()}\n",
+    )
+    assert (client.chat().reasoning_tokens, config_file().stat().st_mode & 0o077) == (5, 0)
+    assert "sesame" not in agent_path().read_text() + (launchd / "home/logs/mlxserve.log").read_text()
+
+    crashed = client.http.get("/health").json()["pid"]
+    assert str(crashed) in service("status")[1]
+    os.kill(crashed, signal.SIGKILL)
+    until(lambda: client.is_healthy() and client.http.get("/health").json()["pid"] != crashed)
+
+    assert service("stop")[0] == 0 and not client.is_healthy() and "stopped" in service("status")[1]
+    assert service("start")[0] == 0 and client.chat().content == ANSWER
+    assert service("uninstall")[0] == 0 and not client.is_healthy() and not agent_path().exists()
+
+
+def test_a_permanent_error_is_named_and_does_not_loop(launchd, toy):
+    port = free_port()
+    assert service("install", "--model", toy(), "--port", port)[0] == service("stop")[0] == 0
+    with socket.create_server(("127.0.0.1", port)):
+        assert f"Port {port} is in use" in service("install")[1]
+        status, said = service("start")
+    assert status == 1 and f"Port {port} is in use" in said and (launchd / "exit").read_text() == "0"
+    assert f"not running: Port {port}" in service("status")[1]
+    assert service("restart")[0] == 0
+
+
+@pytest.mark.parametrize(("fault", "cause"), [("no-gui", "desktop session"), ("broken", "Login Items")])
+def test_what_launchd_refuses_is_explained(launchd, toy, fault, cause):
+    (launchd / fault).touch()
+    status, said = service(
+        "install", "--model", toy(), "--port", free_port(), "--models-dir", launchd / "Documents" / "models"
+    )
+    assert status == 1 and cause in said and "out of ~/Documents" in said
+
+
+def test_the_plist(tmp_path, monkeypatch):
+    monkeypatch.setenv("MLXSERVE_HOME", str(tmp_path / "A & B <home>"))
+    monkeypatch.setenv("HF_HOME", "/models")
+    monkeypatch.setenv("HF_TOKEN", "secret")
+    text = run_cli("service", "plist").stdout
+    agent = plistlib.loads(text.encode())
+    assert (agent["ProgramArguments"][0], agent["ProcessType"]) == (sys.executable, "Interactive")
+    assert agent["EnvironmentVariables"]["MLXSERVE_HOME"] == str(tmp_path / "A & B <home>")
+    assert agent["EnvironmentVariables"]["HF_HOME"] == "/models" and "secret" not in text
+
+
+def test_off_macos_the_commands_say_so(monkeypatch):
+    monkeypatch.setattr("mlxserve.system.host.is_macos", lambda: False)
+    for command in ("install", "uninstall", "start", "stop", "restart", "status", "logs"):
+        status, said = service(command)
+        assert status == 1 and "only on macOS" in said
+
+
+def test_sleep_is_held_off_only_while_working(serve, toy, tmp_path, monkeypatch):
+    put_on_path("caffeinate", f'echo "$@" > "{tmp_path}/held"; exec sleep 600', tmp_path, monkeypatch)
+    monkeypatch.setattr("mlxserve.system.host.is_macos", lambda: True)
+    server = serve(toy("plain", "runaway"))
+    awake = server.daemon.core._awake
+    assert not awake._caffeinate
+    stream, _ = server.start_thinking()
+    until(
+        lambda: (tmp_path / "held").exists() and (tmp_path / "held").read_text() == f"-i -w {os.getpid()}\n"
+    )
+    stream.close()
+    until(lambda: not awake._caffeinate)

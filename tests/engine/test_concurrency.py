@@ -1,0 +1,216 @@
+"""Batching, speculation and a quantised cache change the speed, and nothing else."""
+
+import json
+import random
+import time
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
+
+import pytest
+
+import toys
+from harness import (
+    ANSWER,
+    KINDS,
+    TOLERANCE,
+    TOOLS,
+    assert_matches_mlx_lm,
+    filler,
+    first_thoughts,
+    run_cli,
+    user,
+)
+from mlxserve.cache.state import ModelState
+from mlxserve.engine.prefill import Prefiller
+from mlxserve.engine.speculation import LookupDrafter, Speculator
+from mlxserve.errors import MlxserveError
+
+WRAP_UP = "I have thought for long enough, so I answer."
+# A drafter that knows these is right for a while and then wrong.
+SHUFFLED = toys.REASONING[:40] + toys.REASONING[50:70] + toys.REASONING[40:50] + toys.REASONING[70:]
+SHUFFLED_SCRIPT = [
+    [b"<think>", b"\n", *SHUFFLED, b".\n", b"</think>", b"\n\n", *toys.ANSWER, toys.EOS.encode()]
+]
+LETTERS = {str(token): 100 for token in b"abc"}
+
+
+def together(ask, count):
+    with ThreadPoolExecutor(count) as pool:
+        return list(pool.map(ask, range(count)))
+
+
+@pytest.mark.parametrize("arch", [*KINDS, "hybrid_moe"])
+def test_rows_that_join_and_leave_get_what_they_would_alone(serve, toy, arch, passes):
+    settings = {"stream_experts": "moe" in arch, "prewarm": False}
+    batched, lone = (
+        serve(toy(arch), max_concurrency=6, **settings),
+        serve(toy(arch), max_concurrency=1, **settings),
+    )
+
+    def ask(server, number):
+        time.sleep(number % 4 * 0.02)
+        messages = [user(filler(1 + 13 * number, str(number)))]
+        fields = {
+            "thinking_budget": 5 * number,
+            "reasoning_budget_message": WRAP_UP * (number % 2),
+            "top_logprobs": 3,
+        }
+        reply = server.chat(messages, **fields)
+        return reply, server.score([*messages, reply.message, user("Why?")])
+
+    results = together(lambda number: ask(batched, number), 10)
+    assert max(shape[0] for shape in passes) > 2
+    for number, (reply, later) in enumerate(results):
+        assert (reply.reasoning_tokens, reply.content) == (first_thoughts(5 * number)[1], ANSWER)
+        assert later.cached == reply.total_tokens - 1
+        for ours, expected in zip((reply, later), ask(lone, number), strict=True):
+            assert ours.top_logprobs == pytest.approx(expected.top_logprobs, abs=TOLERANCE)
+
+
+def test_a_seed_gives_the_same_text_alone_in_company_and_with_drafts(serve, toy):
+    def sample(server, seed):
+        fields = {
+            "enable_thinking": False,
+            "temperature": 20,
+            "logit_bias": LETTERS,
+            "top_k": 3,
+            "max_tokens": 60,
+        }
+        return server.chat(seed=seed, frequency_penalty=0.1, **fields)
+
+    server = serve(toy("hybrid"), speculate="off")
+    alone = sample(server, 0).content
+    company = [reply.content for reply in together(lambda seed: sample(server, seed), 4)]
+    drafted = sample(serve(toy("hybrid"), speculate="lookup"), 0)
+    assert company[0] == alone == drafted.content and len(set(company)) == 4
+    assert drafted["timings"]["draft_n"] > drafted["timings"]["draft_n_accepted"] > 0
+
+
+def test_a_long_prefill_does_not_stop_a_stream(runaway, passes):
+    stream, _ = runaway.start_thinking(logit_bias={"0": 1})
+    runaway.score([user(filler(1500))])
+    stream.close()
+    chunks = [index for index, shape in enumerate(passes) if shape[1] > 200]
+    assert len(chunks) >= 5 and all(passes[index][1] <= 256 and index + 1 not in chunks for index in chunks)
+
+
+@pytest.mark.parametrize("arch", KINDS)
+def test_requests_that_arrive_together_prefill_what_they_share_once(serve, toy, arch):
+    server = serve(toy(arch), prefill_size=64, prewarm=False)
+    replies = together(lambda number: server.score([user(f"{filler(1000)} {number}")]), 3)
+    assert sorted(reply.cached > 990 for reply in replies) == [False, True, True]
+    assert_matches_mlx_lm(server, toy(arch), [user(f"{filler(1000)} 1")])
+
+
+def test_a_forced_tail_is_one_pass(serve, toy, passes):
+    server = serve(toy(), speculate="off", prewarm=False)
+    passes.clear()
+    reply = server.chat(thinking_budget=5, reasoning_budget_message=WRAP_UP * 5)
+    tail = reply["usage"]["completion_tokens"] - 5 - len(toys.ANSWER) - 2
+    assert [shape[1] for shape in passes if shape[1] > 1][1:] == [tail]
+
+
+@pytest.mark.parametrize("arch", KINDS)
+@pytest.mark.parametrize("drafter", ["lookup", *KINDS])
+def test_speculation_is_exact_at_every_offset(serve, toy, arch, drafter):
+    settings = (
+        {"speculate": "lookup"}
+        if drafter == "lookup"
+        else {"draft_model": str(toy(drafter, SHUFFLED_SCRIPT))}
+    )
+    server, messages = serve(toy(arch), **settings), [user(b"".join(SHUFFLED).decode())]
+    for budget in [*range(33, 44, 1 if drafter in ("lookup", arch) else 5), 500]:
+        reply = server.chat(messages, thinking_budget=budget)
+        assert reply.content == ANSWER
+        assert budget == 500 or (reply.reasoning, reply.reasoning_tokens) == first_thoughts(budget)
+    assert reply["timings"]["draft_n"] > reply["timings"]["draft_n_accepted"] > 40
+    later = assert_matches_mlx_lm(server, toy(arch), [*messages, reply.message, user("Why?")])
+    assert later.cached == reply.total_tokens - 1
+
+
+@pytest.mark.parametrize(
+    ("cost_per_drafted_token", "accepts", "drafts_often"), [(0.05, True, True), (0.5, False, False)]
+)
+def test_auto_backs_off_when_drafts_lose_time(monkeypatch, cost_per_drafted_token, accepts, drafts_often):
+    clock = SimpleNamespace(now=0.0)
+    monkeypatch.setattr("mlxserve.engine.speculation.time", SimpleNamespace(perf_counter=lambda: clock.now))
+    tokens, chance, drafted_steps, steps = [1, 2] * 5, random.Random(0), 0, 0
+    speculator = Speculator(LookupDrafter(), tokens, measures=True)
+    while len(tokens) < 1000:
+        draft = speculator.draft(99) if speculator.should_draft() else []
+        clock.now += 1 + cost_per_drafted_token * len(draft)
+        tokens += (tokens[-2:] * 20)[: len(draft) + 1] if accepts else [chance.choice([1, 2])]
+        if draft:
+            speculator.record(len(draft), len(draft) * accepts)
+        drafted_steps, steps = drafted_steps + bool(draft), steps + 1
+    assert drafted_steps / steps > 0.8 if drafts_often else drafted_steps / steps < 0.02
+
+
+def test_a_draft_model_with_another_vocabulary_is_refused(serve, toy):
+    with pytest.raises(MlxserveError, match="another vocabulary"):
+        serve(toy(), draft_model=str(toy(spelling={"<think>": "[THINK]"})))
+
+
+@pytest.mark.parametrize("arch", KINDS)
+def test_a_quantised_cache_is_smaller_takes_turns_and_survives_a_restart(serve, toy, arch, passes):
+    server, plain, opening = (
+        serve(toy(arch), kv_bits=8),
+        serve(toy(arch), disk_cache_size=0),
+        [user(filler(600))],
+    )
+    assert server.scheduler.network.footprint.of(9999) < 0.35 * plain.scheduler.network.footprint.of(9999)
+    first, *_ = together(lambda _: server.chat(opening, thinking_budget=9), 3)
+    assert first.content == ANSWER and {shape[0] for shape in passes} == {1}
+    server.stop()
+    messages = [*opening, first.message, user("Why?")]
+    hit, cold = (
+        serve(toy(arch), kv_bits=8).score(messages),
+        serve(toy(arch), kv_bits=8, cache_size=0).score(messages),
+    )
+    assert hit.cached == first.total_tokens - 1 and serve(toy(arch), kv_bits=4).score(messages).cached == 0
+    assert hit.top_logprobs == pytest.approx(cold.top_logprobs, abs=10 * TOLERANCE)
+
+
+def test_bench(thinker, toy):
+    run = run_cli(
+        "bench", "--model", toy("plain", "runaway"), "--url", thinker.url, "--rounds", 1, "--tokens", 24
+    )
+    rows = json.loads(run.stdout)["results"]
+    assert {row["contender"] for row in rows} == {"mlxserve", "bare loop", thinker.url}
+    assert len({row["work"] for row in rows}) == 6 and all(row["median"] > 0 for row in rows)
+    assert "times as fast" in run.stderr
+
+
+@pytest.mark.parametrize("arch", KINDS)
+def test_a_burst_of_short_prompts_is_prefilled_together_and_steps_ahead(
+    serve, toy, arch, passes, monkeypatch
+):
+    server, system = (
+        serve(toy(arch), max_concurrency=8, prewarm=False),
+        {"role": "system", "content": filler(60)},
+    )
+    server.score([system, user("Hi")])
+    admit, resume = server.daemon.core._admit, Prefiller.resume
+    monkeypatch.setattr(
+        server.daemon.core, "_admit", lambda: len(server.daemon.core._waiting) >= 4 and admit()
+    )
+    monkeypatch.setattr(
+        Prefiller, "resume", lambda self, row: (resume(self, row), row.snapshot_points.clear())
+    )
+    prompts = [[system, user(str(number) * (20 + 3 * number))] for number in range(4)]
+    replies = together(lambda number: server.score(prompts[number]), 4)
+    assert any(rows == 4 and width > 20 for rows, width in passes)
+    cold = serve(toy(arch), cache_size=0)
+    for reply, messages in zip(replies, prompts, strict=True):
+        assert reply.top_logprobs == pytest.approx(cold.score(messages).top_logprobs, abs=TOLERANCE)
+    assert ModelState.merge([server.scheduler.network.new_state() for _ in "ab"]).can_rewind
+
+
+def test_grammars_tools_and_tiny_limits_share_a_batch(serve, toy):
+    server = serve(toy("hybrid", "caller"), max_concurrency=6)
+    schema = {"type": "json_schema", "json_schema": {"schema": {"const": "yes, yes, yes, yes"}}}
+    asks = [{"tools": TOOLS}, {"response_format": schema}, {"max_tokens": 1, "thinking_budget": None}] * 2
+    replies = together(lambda number: server.chat(**{"thinking_budget": 40} | asks[number]), 6)
+    for call, bound, tiny in (replies[:3], replies[3:]):
+        assert (call.calls, bound.content) == ([("get_weather", {"city": "Paris"})], '"yes, yes, yes, yes"')
+        assert tiny["usage"]["completion_tokens"] == 1

@@ -1,0 +1,202 @@
+"""Generated bad input. `make stress` runs it at full size, and SEED picks another sample."""
+
+import itertools
+import json
+import os
+import random
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from generated import ROUTES, generate
+from harness import ANSWER, CITY, trial_size
+from mlxserve.config.sources import config_file, load_configuration
+from mlxserve.core.request import Tool
+from mlxserve.errors import MlxserveError
+from mlxserve.models.tensorfile import read_header
+from mlxserve.output.assembler import ReplyAssembler
+from mlxserve.output.tools.reader import CallReader
+from mlxserve.thinking.channels import Opening
+from mlxserve.thinking.plan import Allowance
+from mlxserve.thinking.processor import AnswerRules, ThinkingBudgetProcessor
+from mlxserve.thinking.protocols import HARMONY, BlockStyle, ReasoningProtocol
+from scripted import FORMATS_BY_NAME, play
+
+SEED = int(os.environ.get("SEED", 0))
+
+
+def mutated(data, chance, fragments):
+    for _ in range(chance.randint(1, 3)):
+        start = chance.randrange(len(data) + 1)
+        data = data[:start] + chance.choice(fragments) + data[start + chance.choice([0, 1, 5]) :]
+    return data
+
+
+def test_no_request_gets_a_5xx_or_hangs(serve, toy):
+    server = serve(
+        toy("hybrid", max_position_embeddings=1024, num_hidden_layers=2),
+        max_tokens=16,
+        max_concurrency=8,
+        cache_size="50MB",
+    )
+
+    def send(number):
+        path, raw = generate(random.Random(f"{SEED} {number}"))
+        response = server.http.post(path, content=raw)
+        is_fault = response.status_code >= 500 or "server_error" in response.text
+        return f"request {number} to {path}: {response.text[-300:]}" if is_fault else response.status_code
+
+    assert [server.http.post(path, json=body).status_code for path, body in ROUTES] == [200] * len(ROUTES)
+    with ThreadPoolExecutor(8) as pool:
+        outcomes = Counter(pool.map(send, range(trial_size(300, 10_000))))
+    print(outcomes)
+    assert set(outcomes) <= {200, 400, 404} and outcomes[200] > 0.15 * outcomes.total()
+    assert server.chat(thinking_budget=3).content == ANSWER
+
+
+def test_no_path_or_header_gets_a_5xx(thinker):
+    chance, statuses = random.Random(SEED), set()
+    paths = ["/", "/static/", "/v1/models/", "/v1/requests/", "/api/", "/health", "/metrics", "/v1/status"]
+    parts = [
+        "",
+        "%00",
+        "%ff%fe",
+        "..%2f..%2fcli.py",
+        "a/b",
+        "x" * 5000,
+        "/answer-now",
+        "[",
+        "]",
+        ":",
+        "://",
+        "null",
+    ]
+    for _ in range(trial_size(200, 2000)):
+        path = chance.choice(paths) + "".join(chance.choices(parts, k=chance.randrange(3)))
+        name = chance.choice(["Host", "Origin", "Accept", "Authorization", "Access-Control-Request-Method"])
+        headers = {
+            name: chance.choice(["http://", "localhost", "é"]).encode() + chance.choice(parts).encode()
+        }
+        method = chance.choice(["GET", "GET", "HEAD", "POST", "DELETE", "OPTIONS"])
+        statuses.add(thinker.http.request(method, thinker.url + path, headers=headers).status_code)
+    assert {200, 403, 404} <= statuses and max(statuses) < 500
+
+
+class Pieces:
+    """A vocabulary with no control tokens, in which any run of bytes can be a token."""
+
+    added, stop_tokens, blanks, fragments = {}, frozenset(), frozenset(), frozenset()
+
+    def __init__(self):
+        self.pieces = [bytes([byte]) for byte in range(256)]
+
+    def piece(self, token):
+        return self.pieces[token]
+
+    def encode_within(self, text, controls=True):
+        return list(text.encode())
+
+    def split(self, data, cuts):
+        first = len(self.pieces)
+        self.pieces += [data[start:end] for start, end in itertools.pairwise([0, *sorted(cuts), len(data)])]
+        return list(range(first, len(self.pieces)))
+
+
+@pytest.mark.parametrize("name", FORMATS_BY_NAME)
+def test_any_split_of_any_stream_gives_the_same_reply(name):
+    chance, tool_format = random.Random(SEED), FORMATS_BY_NAME[name]
+    protocol = HARMONY if name == "harmony" else ReasoningProtocol("spelled", "<muse>", "</muse>")
+    reader, call = (
+        CallReader(tool_format, [Tool("f", "", CITY)]),
+        tool_format.write([("f", {"city": "Zürich"})]),
+    )
+    words = [protocol.start, protocol.end, tool_format.start, tool_format.end, call, call[:-9], "STOP", "STO"]
+    words += [" ", "\n", "a b", "🤔", "<", "{", '"']
+    if protocol.headers:  # what follows the end of a block is forced, not chosen
+        words = [HARMONY.headers.answer, *words[2:]]
+
+    def reply_to(data, cuts):
+        vocabulary = Pieces()
+        machine = ThinkingBudgetProcessor(
+            vocabulary, BlockStyle(protocol), Opening.UNOPENED, Allowance(), "", AnswerRules(reader)
+        )
+        reply = play(
+            machine, vocabulary, vocabulary.split(data, cuts), assembler=ReplyAssembler(["STOP"], reader)
+        )
+        return (
+            reply.reasoning or "",
+            reply.content,
+            [(call.name, call.arguments) for call in reply.tool_calls],
+        )
+
+    for _ in range(trial_size(100, 600)):
+        data = (chance.choice(["", protocol.start]) + "".join(chance.choices(words, k=6)) + ".").encode()
+        expected = reply_to(data, range(1, len(data)))
+        for count in (0, 3, len(data) // 3):
+            assert (
+                reply_to(data, chance.sample(range(1, len(data)), min(count, len(data) - 1))) == expected
+            ), data
+
+
+@pytest.mark.parametrize("name", FORMATS_BY_NAME)
+def test_a_damaged_call_is_a_call_or_comes_back_whole(name):
+    chance, tool_format = random.Random(SEED), FORMATS_BY_NAME[name]
+    reader = CallReader(tool_format, [Tool("f", "", CITY)])
+    fragments = [
+        "",
+        '"',
+        "{",
+        "}",
+        "[" * 2000,
+        "<",
+        ">",
+        "\n",
+        "NaN",
+        "\\ud800",
+        tool_format.head,
+        tool_format.foot,
+    ]
+    for _ in range(trial_size(200, 3000)):
+        text = mutated(tool_format.write([("f", {"city": "Rome", "days": [1, 2]})]), chance, fragments)
+        calls, rest = reader.read(text)
+        assert all(isinstance(json.loads(call.arguments), dict) for call in calls) if calls else rest == text
+        assert reader.may_become_call(text.encode()) in (True, False)
+
+
+def test_damaged_files_are_read_or_refused_by_name(toy, tmp_path):
+    chance, outcomes = random.Random(SEED), Counter()
+    weights = (toy(num_hidden_layers=1) / "model.safetensors").read_bytes()
+    config = b'version = 1\nport = 1\nmodels_dir = ["~/a"]\ncache_size = "4GB"\n'
+    config += b'[models."a/b"]\naliases = ["x"]\ntop_k = 3\n'
+    fragments = [
+        b"",
+        b'"',
+        b"[",
+        b"]",
+        b"{}",
+        b"-",
+        b"1e999",
+        b"\xff",
+        b"\\u0000",
+        b"\n",
+        b".",
+        b"null",
+        b"inf",
+    ]
+    config_file().parent.mkdir()
+    for _ in range(trial_size(150, 3000)):
+        (tmp_path / "weights").write_bytes(
+            mutated(weights[:600], chance, [bytes([chance.randrange(256)])]) + weights[600:]
+        )
+        config_file().write_bytes(mutated(config, chance, fragments))
+        with (tmp_path / "weights").open("rb") as file:
+            for read, refusal in (
+                (lambda: read_header(file), ValueError),
+                (lambda: load_configuration({}), MlxserveError),
+            ):
+                try:
+                    outcomes[bool(read())] += 1
+                except refusal as error:
+                    outcomes[bool(str(error)) and "refused"] += 1
+    assert set(outcomes) == {True, "refused"}
