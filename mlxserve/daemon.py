@@ -12,6 +12,7 @@ from mlxserve.api.app import create_app
 from mlxserve.api.transport.server import HttpServer
 from mlxserve.api.transport.sockets import listen, url_of
 from mlxserve.config.settings import Settings
+from mlxserve.engine.core import EngineCore
 from mlxserve.errors import EngineFailure, MlxserveError, first_line
 from mlxserve.server.engine_client import EngineClient
 from mlxserve.server.registry import Registry
@@ -34,11 +35,12 @@ class Daemon:
         self.url = url_of(*self._listeners[0].getsockname()[:2])
         host.load_fast_blas()
         # Only now, after the BLAS that MLX should use.
-        from mlxserve.engine.core import EngineCore
+        from mlxserve.runner.device import MlxDevice
         from mlxserve.runner.loading import can_load, read_tokenizer
 
         self._loop = asyncio.new_event_loop()
-        self.core = EngineCore(lambda notices: self._call_on_loop(self.engine.receive, notices))
+        self.device = MlxDevice()
+        self.core = EngineCore(self.device, lambda outputs: self._call_on_loop(self.engine.receive, outputs))
         self.registry = Registry(settings, read_tokenizer, can_load)
         self.engine: EngineClient = EngineClient(
             settings, self.registry, self.core.send, lambda: self.core.heartbeat

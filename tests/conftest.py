@@ -12,7 +12,7 @@ with mock.patch.dict(os.environ, OPENBLAS_NUM_THREADS="1"):  # on toys, more thr
 
 import toys
 from harness import Server
-from mlxserve.cache.state import ModelState
+from mlxserve.runner.batch.batch import Batch
 
 
 @pytest.fixture(autouse=True)
@@ -61,8 +61,11 @@ def runaway(serve, toy):
 @pytest.fixture
 def passes(monkeypatch):
     """The shape of every forward pass."""
-    shapes, forward = [], ModelState.forward
-    monkeypatch.setattr(
-        ModelState, "forward", lambda s, m, inputs: shapes.append(inputs.shape) or forward(s, m, inputs)
-    )
+    shapes, forward = [], Batch.forward
+
+    def recorded(batch, model, inputs, *arguments, **options):
+        shapes.append(inputs.shape)
+        return forward(batch, model, inputs, *arguments, **options)
+
+    monkeypatch.setattr(Batch, "forward", recorded)
     return shapes

@@ -7,6 +7,8 @@ import subprocess
 import sys
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import httpx
 import mlx.core as mx
@@ -16,6 +18,7 @@ import pytest
 import toys
 from mlxserve.config.settings import Settings
 from mlxserve.daemon import Daemon
+from mlxserve.engine.commands import AddRequest
 from mlxserve.errors import MlxserveError
 
 ANSWER = b"".join(toys.ANSWER).decode()
@@ -95,7 +98,34 @@ class Server(Client):
 
     @property
     def scheduler(self):
-        return next(iter(self.daemon.core.pool.schedulers.values()))
+        return next(iter(self.daemon.core.pool.models.values())).scheduler
+
+    @property
+    def runner(self):
+        return next(iter(self.daemon.core.pool.runners.values()))
+
+    @property
+    def spec(self):
+        return next(iter(self.daemon.registry._frontends.values())).model
+
+    @property
+    def is_idle(self):
+        """Nothing runs, waits or is still to be stored."""
+        return not self.daemon.engine.replies and self.daemon.core.heartbeat is None
+
+    def at_once(self, ask, count):
+        """Call `ask` with each number, so that all its first requests reach the engine between two steps."""
+        core, held = self.daemon.core, []
+        with ThreadPoolExecutor(count) as pool:
+            with mock.patch.object(self.daemon.engine, "_send_to_core", held.append):
+                replies = [pool.submit(ask, number) for number in range(count)]
+                until(lambda: len(self.daemon.engine.replies) == count == sum(map(_is_a_request, held)))
+            go = threading.Event()
+            with mock.patch.object(core, "_handle", lambda one: go.wait() and type(core)._handle(core, one)):
+                for command in held:
+                    core.send(command)
+                go.set()
+            return [reply.result() for reply in replies]
 
     def stop(self):
         self.daemon.stop()
@@ -108,6 +138,10 @@ class Server(Client):
     def __exit__(self, *_):
         self.http.close()
         self.stop()
+
+
+def _is_a_request(command):
+    return isinstance(command, AddRequest) and not command.request.is_prewarm
 
 
 class ServerProcess(Client):
@@ -171,7 +205,7 @@ def until(condition, timeout=60):
     deadline = time.monotonic() + timeout
     while not (result := condition()):
         assert time.monotonic() < deadline, "it never happened"
-        time.sleep(0.02)
+        time.sleep(0.01)
     return result
 
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import asdict
@@ -19,6 +20,7 @@ from mlxserve.core.events import Event, Failed, Finished, TokenLogprob
 from mlxserve.core.request import ChatRequest, Json
 from mlxserve.errors import MlxserveError, RequestError, as_request_error
 from mlxserve.server.engine_client import EngineClient
+from mlxserve.server.reply import Arrival
 
 log = logging.getLogger(__name__)
 
@@ -98,9 +100,8 @@ class ReplyResponse(Response):
         translator.reply_id = f"{translator.id_prefix}refused"
         translator.model = self._request.model or "default"
         try:
-            reply = await engine.submit(
-                self._request, translator.id_prefix, _client_name(scope), is_large=is_large(scope)
-            )
+            arrival = Arrival(time.monotonic(), _client_name(scope), is_large(scope))
+            reply = await engine.submit(self._request, translator.id_prefix, arrival)
         except Exception as error:
             if not isinstance(error, MlxserveError):
                 log.exception("Could not prepare a request")

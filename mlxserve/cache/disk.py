@@ -11,8 +11,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
+from mlxserve.cache.adapters import Arrays
 from mlxserve.cache.arrays import from_raw, to_raw
-from mlxserve.cache.entry import NOTHING, Arrays, CacheEntry, Snapshot, Span
+from mlxserve.cache.entry import NOTHING, CacheEntry, Snapshot, Span
 from mlxserve.cache.folder import CacheFolder
 
 BLOCK = 256
@@ -45,23 +46,23 @@ class DiskTier:
                 return CacheEntry(tokens[:end], spans, snapshots)
         return NOTHING
 
-    def save(self, context: CacheEntry, ends: Iterable[int]) -> Iterator[None]:
+    def save(self, entry: CacheEntry, ends: Iterable[int]) -> Iterator[None]:
         """Write what the disk lacks, pausing after each file so that a request need not wait for all."""
         now = time.time_ns()
-        files = self._files(context.tokens, ends)
+        files = self._files(entry.tokens, ends)
         # Earlier blocks count as more recently used: later ones are of no use without them.
         missing = {
             name: place for name, place in files.items() if not self._folder.touch(name, now - place[1])
         }
-        per_token = context.attention_size // len(context)
+        per_token = entry.attention_size // len(entry)
         self._folder.make_room(
             sum(
-                context.snapshots[end].size if kind == "state" else per_token * (end - _block_start(end))
+                entry.snapshots[end].size if kind == "state" else per_token * (end - _block_start(end))
                 for kind, end in missing.values()
             )
         )
         for name, (kind, end) in missing.items():
-            part = context.snapshots[end] if kind == "state" else context.span(_block_start(end), end)
+            part = entry.snapshots[end] if kind == "state" else entry.span(_block_start(end), end)
             self._folder.write(name, {key: to_raw(array) for key, array in part.arrays.items()})
             self._folder.touch(name, now - end)
             yield

@@ -6,15 +6,20 @@ from typing import Any
 
 import mlx.core as mx
 import numpy as np
-from mlx.utils import tree_flatten, tree_unflatten
 
+from mlxserve.cache.adapters import (
+    TOKEN_AXIS,
+    Arrays,
+    AttentionAdapter,
+    KeyValueAdapter,
+    OpaqueAdapter,
+    RecurrentAdapter,
+    WindowAdapter,
+    empty_entries,
+    flatten,
+)
 from mlxserve.cache.arrays import eval_sync
-from mlxserve.cache.state import Kind, ModelState, arrays_in, kind_of, set_window, window_of
-
-Arrays = dict[str, mx.array]
-"""Keyed by a layer's index and the array's place in that layer."""
-
-_TOKEN_AXIS = 2
+from mlxserve.cache.state import ModelState
 
 
 def size_of(arrays: Arrays) -> int:
@@ -46,7 +51,7 @@ class Span:
 
 @dataclass(frozen=True)
 class Snapshot:
-    """The layers that cannot be rewound, as they stood at one position."""
+    """The layers that cannot be cut at any token, as they stood at one position."""
 
     arrays: Arrays
     opaque: dict[int, Any] = field(default_factory=dict)
@@ -55,19 +60,17 @@ class Snapshot:
     def of(cls, state: ModelState) -> "Snapshot":
         parts: dict[str, Any] = {}
         opaque = {}
-        for index, layer in enumerate(state.layers):
-            if kind_of(layer) is Kind.RECURRENT:
-                parts[str(index)] = layer.cache
-            elif kind_of(layer) is Kind.WINDOW and not layer.empty():
-                parts[str(index)] = window_of(layer)
-            elif kind_of(layer) is Kind.OPAQUE:
-                mx.eval(arrays_in(layer))
-                opaque[index] = copy.deepcopy(vars(layer))
-        return cls(compact(_flat(parts)), opaque)
+        for index, adapter in enumerate(state.adapters):
+            if isinstance(adapter, RecurrentAdapter | WindowAdapter):
+                parts[str(index)] = adapter.read()
+            elif isinstance(adapter, OpaqueAdapter):
+                mx.eval(adapter.arrays())
+                opaque[index] = adapter.copy_attributes()
+        return cls(compact(flatten(parts)), opaque)
 
     @property
     def size(self) -> int:
-        return size_of(self.arrays) + size_of(_flat(self.opaque))
+        return size_of(self.arrays) + size_of(flatten(self.opaque))
 
 
 @dataclass(frozen=True)
@@ -80,11 +83,11 @@ class CacheEntry:
     def of(cls, state: ModelState, tokens: list[int], snapshots: dict[int, Snapshot]) -> "CacheEntry":
         """It shares the live buffers, so store it before the state moves on."""
         attention = {
-            str(index): (layer.keys, layer.values)
-            for index, layer in enumerate(state.layers)
-            if kind_of(layer) is Kind.ATTENTION
+            str(index): adapter.read()
+            for index, adapter in enumerate(state.adapters)
+            if isinstance(adapter, AttentionAdapter)
         }
-        arrays = {key: array[:, :, : len(tokens)] for key, array in _flat(attention).items()}
+        arrays = {key: array[:, :, : len(tokens)] for key, array in flatten(attention).items()}
         return cls(np.array(tokens, np.int32), [Span(0, len(tokens), arrays)], snapshots)
 
     def __len__(self) -> int:
@@ -104,40 +107,22 @@ class CacheEntry:
         cuts = [span.cut(start, end) for span in self.spans if span.start < end and span.end > start]
         joined = {}
         for key, first in cuts[0].arrays.items():
-            room = (
-                [mx.zeros((*first.shape[:_TOKEN_AXIS], spare, first.shape[-1]), first.dtype)] if spare else []
-            )
-            joined[key] = mx.concatenate([*(cut.arrays[key] for cut in cuts), *room], axis=_TOKEN_AXIS)
+            room = [empty_entries(first, spare)] if spare else []
+            joined[key] = mx.concatenate([*(cut.arrays[key] for cut in cuts), *room], axis=TOKEN_AXIS)
         return Span(start, end, joined)
 
     def restore(self, state: ModelState, spare: int) -> None:
         """Fill a new state. It gets arrays of its own, so nothing that is stored ever changes."""
         snapshot = self.snapshots.get(len(self)) or Snapshot({})
-        by_layer: dict[int, list[tuple[str, mx.array]]] = {}
+        by_layer: dict[int, Arrays] = {}
         for key, array in (self.span(0, len(self), spare).arrays | snapshot.arrays).items():
             number, _, place = key.partition(".")
-            by_layer.setdefault(int(number), []).append((place, copy.copy(array)))
-        for index, entries in by_layer.items():
-            layer, parts = state.layers[index], tree_unflatten(entries)
-            if kind_of(layer) is Kind.ATTENTION:
-                (layer.keys, layer.values), layer.offset = parts, len(self)
-            elif kind_of(layer) is Kind.WINDOW:
-                set_window(layer, parts[0], parts[1], len(self))
-            else:
-                for place, array in entries:
-                    layer.cache[int(place)] = array
-        for index, attributes in snapshot.opaque.items():
-            vars(state.layers[index]).update(copy.deepcopy(attributes))
+            by_layer.setdefault(int(number), {})[place] = copy.copy(array)
+        for index, adapter in enumerate(state.adapters):
+            if isinstance(adapter, OpaqueAdapter):
+                adapter.set_attributes(snapshot.opaque[index])
+            elif isinstance(adapter, KeyValueAdapter | RecurrentAdapter) and index in by_layer:
+                adapter.restore(by_layer[index], len(self))
 
 
 NOTHING = CacheEntry(np.zeros(0, np.int32), [], {})
-
-
-def common_length(first: np.ndarray, second: np.ndarray) -> int:
-    length = min(len(first), len(second))
-    differences = np.flatnonzero(first[:length] != second[:length])
-    return int(differences[0]) if len(differences) else length
-
-
-def _flat(tree: Any) -> Arrays:
-    return {key: value for key, value in tree_flatten(tree) if isinstance(value, mx.array)}

@@ -8,9 +8,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from mlxserve.cache.disk import DiskTier
-from mlxserve.cache.entry import NOTHING, CacheEntry, common_length
+from mlxserve.cache.entry import NOTHING, CacheEntry
 from mlxserve.cache.folder import SHORTEST_CONVERSATION, CacheFolder
-from mlxserve.cache.state import Kind, ModelState, kind_of
+from mlxserve.cache.prefix import common_length
+from mlxserve.cache.state import ModelState
 from mlxserve.cache.tree import PrefixTree
 from mlxserve.core.request import Purpose
 from mlxserve.errors import first_line
@@ -25,9 +26,9 @@ _MOST_ASIDES = 8
 
 @dataclass(frozen=True)
 class Hit:
-    context: CacheEntry
+    entry: CacheEntry
     shared: int
-    """Where the prompt leaves the nearest entry. Without a snapshot there, `context` is shorter."""
+    """Where the prompt leaves the nearest entry. Without a snapshot there, `entry` is shorter."""
 
 
 @dataclass(eq=False)
@@ -44,10 +45,12 @@ class PromptCache:
     ) -> None:
         self.limit = limit
         self._folder = folder
-        self._needs_snapshots = any(kind_of(layer) is not Kind.ATTENTION for layer in example.layers)
+        self._needs_snapshots = example.needs_snapshots
         self._tree = PrefixTree()
         self._disk = (
-            DiskTier(folder, number_format, self._needs_snapshots) if folder and example.can_rewind else None
+            DiskTier(folder, number_format, self._needs_snapshots)
+            if folder and not example.is_opaque
+            else None
         )
         self._unsaved: list[_Unsaved] = []
         self._chat = NOTHING.tokens
@@ -60,9 +63,6 @@ class PromptCache:
     @property
     def wants_snapshots(self) -> bool:
         return self._needs_snapshots and bool(self.limit)
-
-    def length_in_memory(self, tokens: np.ndarray) -> int:
-        return len(self._resumable(self._tree.find(tokens)))
 
     def find(self, prompt: Sequence[int]) -> Hit:
         if not self.limit:
@@ -79,23 +79,21 @@ class PromptCache:
             best = max(best, self._disk.find(tokens, len(best) + len(best) // 50), key=len)
         return Hit(best, max(map(len, [best, *stored])))
 
-    def store(self, context: CacheEntry, snapshot_points: Sequence[int], purpose: Purpose) -> None:
-        context = self._resumable(context)
-        if not self.limit or not len(context):
+    def store(self, entry: CacheEntry, snapshot_points: Sequence[int], purpose: Purpose) -> None:
+        entry = self._resumable(entry)
+        if not self.limit or not len(entry):
             return
-        size = _size(context)
-        to_disk = self._disk is not None and len(context) >= SHORTEST_CONVERSATION
+        size = _size(entry)
+        to_disk = self._disk is not None and len(entry) >= SHORTEST_CONVERSATION
         if size <= self.limit:
-            self._insert(context, snapshot_points, purpose)
+            self._insert(entry, snapshot_points, purpose)
         elif purpose == "prewarm":
             return
         else:
             fate = "It goes to disk" if to_disk else "It is not kept"
-            log.info(
-                "No room for %d tokens (%s) in --cache-size. %s.", len(context), format_bytes(size), fate
-            )
+            log.info("No room for %d tokens (%s) in --cache-size. %s.", len(entry), format_bytes(size), fate)
         if to_disk:
-            self._queue(_Unsaved(context.tokens, snapshot_points, None if size <= self.limit else context))
+            self._queue(_Unsaved(entry.tokens, snapshot_points, None if size <= self.limit else entry))
 
     def shrink(self, limit: int) -> None:
         if self.size > limit:
@@ -112,17 +110,17 @@ class PromptCache:
         try:
             while self._unsaved:
                 unsaved = self._unsaved[0]
-                context = self._resumable(unsaved.held or self._tree.find(unsaved.tokens))
-                if _size(context) > self._folder.limit:
-                    log.info("No room for %d tokens in --disk-cache-size.", len(context))
-                elif len(context) >= SHORTEST_CONVERSATION:
+                entry = self._resumable(unsaved.held or self._tree.find(unsaved.tokens))
+                if _size(entry) > self._folder.limit:
+                    log.info("No room for %d tokens in --disk-cache-size.", len(entry))
+                elif len(entry) >= SHORTEST_CONVERSATION:
                     snapshot_points = [
-                        f
-                        for f in unsaved.snapshot_points
-                        if f in context.snapshots or not self._needs_snapshots
+                        at
+                        for at in unsaved.snapshot_points
+                        if at in entry.snapshots or not self._needs_snapshots
                     ]
-                    ends = [fork for fork in snapshot_points if SHORTEST_CONVERSATION <= fork < len(context)]
-                    yield from self._disk.save(context, [*ends, len(context)])
+                    ends = [point for point in snapshot_points if SHORTEST_CONVERSATION <= point < len(entry)]
+                    yield from self._disk.save(entry, [*ends, len(entry)])
                 self._unsaved.remove(unsaved)
             for name in list(self._folder.deferred):
                 tensors = self._folder.deferred.pop(name)
@@ -135,15 +133,15 @@ class PromptCache:
             self._unsaved.clear()
             self._folder.deferred.clear()
 
-    def _insert(self, context: CacheEntry, snapshot_points: Sequence[int], purpose: Purpose) -> None:
-        self._tree.insert(context, snapshot_points)
-        # Neither a title, nor a guess at the next turn, may push out the chat that it is about.
-        is_aside = purpose == "prewarm" or (purpose == "opening" and len(context) < 0.9 * len(self._chat))
+    def _insert(self, entry: CacheEntry, snapshot_points: Sequence[int], purpose: Purpose) -> None:
+        self._tree.insert(entry, snapshot_points)
+        # Neither a title, nor a prewarmed next turn, may push out the chat that it is about.
+        is_aside = purpose == "prewarm" or (purpose == "opening" and len(entry) < 0.9 * len(self._chat))
         if is_aside and self._asides < _MOST_ASIDES:
             self._asides += 1
             self._tree.use(self._chat)
         else:
-            self._chat, self._asides = context.tokens, 0
+            self._chat, self._asides = entry.tokens, 0
         unwritten = self._unsaved if self._tree.size > self.limit else []
         at_risk = [(old, self._tree.find(old.tokens)) for old in unwritten if not old.held]
         self._tree.evict(self.limit)  # even below the limit, as it also bounds the number of arrays
@@ -166,11 +164,11 @@ class PromptCache:
             log.info("%d tokens left the cache before they could be written to disk.", len(held[0].tokens))
             self._unsaved.remove(held.pop(0))
 
-    def _resumable(self, context: CacheEntry) -> CacheEntry:
-        return context.prefix(max(context.snapshots, default=0)) if self._needs_snapshots else context
+    def _resumable(self, entry: CacheEntry) -> CacheEntry:
+        return entry.prefix(max(entry.snapshots, default=0)) if self._needs_snapshots else entry
 
 
-def _size(context: CacheEntry) -> int:
+def _size(entry: CacheEntry) -> int:
     """The least that resuming at its end takes."""
-    end = context.snapshots.get(len(context))
-    return context.attention_size + (end.size if end else 0)
+    end = entry.snapshots.get(len(entry))
+    return entry.attention_size + (end.size if end else 0)

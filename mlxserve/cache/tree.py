@@ -11,7 +11,8 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from mlxserve.cache.entry import CacheEntry, Snapshot, Span, common_length, compact, size_of
+from mlxserve.cache.entry import CacheEntry, Snapshot, Span, compact, size_of
+from mlxserve.cache.prefix import common_length
 
 _LONGEST_NODE = 1024  # bounds the copy that a split makes
 _MOST_ARRAYS = 200_000  # Metal allows 499,000 buffers in all
@@ -47,18 +48,18 @@ class PrefixTree:
         snapshots = {node.span.end: node.snapshot for node in path if node.snapshot}
         return CacheEntry(tokens, [node.span for node in path], snapshots).prefix(shared)
 
-    def insert(self, context: CacheEntry, snapshot_points: Collection[int]) -> None:
-        path, shared = self._walk(context.tokens)
-        if path and shared < min(path[-1].span.end, len(context)):
+    def insert(self, entry: CacheEntry, snapshot_points: Collection[int]) -> None:
+        path, shared = self._walk(entry.tokens)
+        if path and shared < min(path[-1].span.end, len(entry)):
             path[-1] = self._split(path[-1], shared)
-        ends = {*range(shared, len(context), _LONGEST_NODE), *context.snapshots, len(context)}
+        ends = {*range(shared, len(entry), _LONGEST_NODE), *entry.snapshots, len(entry)}
         for start, end in itertools.pairwise(sorted(end for end in ends if end >= shared)):
             parent = path[-1] if path else self._root
-            node = _Node(parent, context.tokens[start:end].copy(), _compacted(context.span(start, end)))
+            node = _Node(parent, entry.tokens[start:end].copy(), _compacted(entry.span(start, end)))
             parent.children[int(node.tokens[0])] = node
             path.append(node)
             self._account(node)
-        for position, snapshot in context.snapshots.items():
+        for position, snapshot in entry.snapshots.items():
             index = next(index for index, node in enumerate(path) if node.span.end >= position)
             if path[index].span.end > position:
                 path.insert(index, self._split(path[index], position))

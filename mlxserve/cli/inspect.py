@@ -17,7 +17,6 @@ from mlxserve.system.host import format_bytes
 @click.argument("name", metavar="MODEL")
 def inspect(name: str, **_flags: object) -> None:
     """Say how a model reasons and calls tools, and what memory it needs. No weights are loaded."""
-    from mlxserve.cache.state import kind_of
     from mlxserve.chat.render.template import ChatTemplate
     from mlxserve.models.vocabulary import Vocabulary
     from mlxserve.runner.loading import read_tokenizer
@@ -29,11 +28,11 @@ def inspect(name: str, **_flags: object) -> None:
     settings = settings.for_model(found.name)
     tokenizer = read_tokenizer(found, settings)
     template = ChatTemplate(tokenizer, Vocabulary.of(tokenizer), settings)
-    network = Model(found, settings.model_copy(update={"stream_experts": False}))
+    model = Model(found, settings.model_copy(update={"stream_experts": False}))
     facts, style = template.facts, template.facts.style.for_reply(may_call=False)
     protocol, switch = style.protocol, facts.switch
-    kinds = Counter(kind_of(layer).value for layer in network.new_state().layers)
-    streamed = network.bytes_if_streamed()
+    kinds = Counter(adapter.kind for adapter in model.example_state.adapters)
+    streamed = model.bytes_if_streamed()
 
     default = "on" if facts.thinks_by_default else "off"
     fate = "kept" if facts.keeps_reasoning else "dropped at the next user message"
@@ -55,10 +54,10 @@ def inspect(name: str, **_flags: object) -> None:
         + ("" if facts.tools.lists_tools else ", described in the system message"),
         "Cache": ", ".join(f"{count} {kind}" for kind, count in kinds.items()),
         "Context": f"{found.context_length:,} tokens",
-        "Weights": f"{format_bytes(network.weight_bytes)} in {network.dtype}"
+        "Weights": f"{format_bytes(model.weight_bytes)} in {model.dtype}"
         + (f"; {format_bytes(streamed)} with --stream-experts" if streamed else ""),
-        "Memory for context": f"{format_bytes(network.footprint.of(1000))} for 1,000 tokens, "
-        f"{format_bytes(network.footprint.of(found.context_length))} when full",
+        "Memory for context": f"{format_bytes(model.footprint.of(1000))} for 1,000 tokens, "
+        f"{format_bytes(model.footprint.of(found.context_length))} when full",
     }
     for label, text in lines.items():
         click.echo(f"{label:<20}{text}")

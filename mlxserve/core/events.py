@@ -1,4 +1,4 @@
-"""What happens to a request: Started, any number of deltas, then Finished or Failed."""
+"""What happens to a request: Started, any number of deltas and Progress, then Finished or Failed."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -46,6 +46,14 @@ class Usage:
 class Started:
     prompt_tokens: int
     cached_tokens: int
+
+
+@dataclass(slots=True)
+class Progress:
+    """Sent with the first token, and whenever a field changes. Even a thought that shows no text sends it."""
+
+    is_thinking: bool
+    thinking: ThinkingReport
 
 
 @dataclass(slots=True)

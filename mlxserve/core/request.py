@@ -10,7 +10,7 @@ from pydantic_core import from_json
 Json = dict[str, Any]
 Role = Literal["system", "user", "assistant", "tool"]
 Purpose = Literal["chat", "opening", "prewarm"]
-"""An opening has no earlier reply: a new chat, or a title. A guess is a next turn that may never come."""
+"""An opening has no earlier reply: a new chat, or a title. A prewarm is a next turn that may never come."""
 
 MAX_COUNT = 2**31 - 1
 MAX_MESSAGES = 20_000
@@ -64,6 +64,14 @@ class ToolUse:
             for tool in self.tools
             if self.choice != "none" and (self.only is None or tool.name in self.only)
         ]
+
+
+@dataclass(frozen=True)
+class Grammar:
+    source: str
+    """In llguidance's Lark syntax."""
+    param: str
+    """The field of the request that it was made from."""
 
 
 @dataclass(frozen=True)

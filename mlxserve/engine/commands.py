@@ -1,73 +1,44 @@
-"""What crosses to the engine's thread and back: plain Python values, never an MLX array."""
+"""What crosses to the engine's thread, and what comes back."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from mlxserve.cache.folder import CacheFolder
-from mlxserve.config.settings import Settings
-from mlxserve.core.events import EndedBy, Event
-from mlxserve.core.request import Purpose, Sampling
+from mlxserve.core.events import EndedBy, Event, Progress
+from mlxserve.engine.request import GenerationRequest, ModelSpec
 from mlxserve.errors import MlxserveError
 from mlxserve.models.checkpoint import Checkpoint
-from mlxserve.models.vocabulary import Vocabulary
-from mlxserve.output.assembler import ReplyAssembler
-from mlxserve.output.grammar.matcher import Matcher
-from mlxserve.thinking.processor import ThinkingBudgetProcessor
-
-
-@dataclass(frozen=True, eq=False)
-class ModelSpec:
-    checkpoint: Checkpoint
-    settings: Settings
-    vocabulary: Vocabulary
-    cache_folder: CacheFolder | None
-    draft: Checkpoint | None
-
-    @property
-    def name(self) -> str:
-        return self.checkpoint.name
-
-
-@dataclass(frozen=True, eq=False)
-class GenerationRequest:
-    """A request that has passed every check. Once admitted, it belongs to the engine's thread."""
-
-    id: str
-    model: ModelSpec
-    prompt: list[int]
-    limit: int
-    sampling: Sampling
-    top_logprobs: int | None
-    processor: ThinkingBudgetProcessor
-    assembler: ReplyAssembler
-    grammar: Matcher | None = None
-    snapshot_points: Sequence[int] = ()
-    """Places where a later prompt is likely to part from this one."""
-    keeps_reasoning: bool = True
-    """False if the template drops this reply's reasoning once the user writes again."""
-    purpose: Purpose = "chat"
-    is_prewarm: bool = False
 
 
 @dataclass(frozen=True)
-class Load:
+class LoadModel:
+    """The default model, at the start. If it cannot be loaded, the engine dies."""
+
     model: ModelSpec
 
 
 @dataclass(frozen=True)
-class Admit:
-    job: GenerationRequest
+class AddRequest:
+    request: GenerationRequest
+    model: ModelSpec
 
 
 @dataclass(frozen=True)
 class Cancel:
-    job_id: str
+    request_id: str
 
 
 @dataclass(frozen=True)
 class EndThinking:
-    job_id: str
+    request_id: str
     cause: EndedBy
+
+
+@dataclass(frozen=True)
+class GrammarAnswer:
+    """The masks that a request's grammar was asked for, or why there are none."""
+
+    request_id: str
+    masks: tuple[bytes, ...] = ()
+    error: Exception | None = None
 
 
 @dataclass(frozen=True)
@@ -85,13 +56,15 @@ class Stop:
     pass
 
 
-Command = Load | Admit | Cancel | EndThinking | Save | Unload | Stop
+Command = LoadModel | AddRequest | Cancel | EndThinking | GrammarAnswer | Save | Unload | Stop
 
 
 @dataclass(slots=True)
 class RequestEvent:
-    job_id: str
-    event: Event
+    request_id: str
+    event: Event | Progress
+    time: float
+    """By `time.monotonic`."""
 
 
 @dataclass(frozen=True)

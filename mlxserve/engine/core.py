@@ -1,4 +1,4 @@
-"""The thread that owns MLX. It acts on commands, and answers with notices."""
+"""The engine's loop, on the one thread that may use MLX: take commands, admit, step, and report."""
 
 import logging
 import queue
@@ -7,49 +7,48 @@ import time
 from collections import deque
 from collections.abc import Callable
 
-import mlx.core as mx
-
-from mlxserve.core.events import AnswerDelta, Failed, Finished, ReasoningDelta
+from mlxserve.core.events import Failed, Finished
+from mlxserve.engine.admission import PooledModel
 from mlxserve.engine.commands import (
-    Admit,
+    AddRequest,
     Cancel,
     Command,
     Died,
     EndThinking,
     EngineOutput,
-    GenerationRequest,
-    Load,
-    RequestEvent,
+    GrammarAnswer,
+    LoadModel,
     Save,
     Stop,
     Unload,
 )
+from mlxserve.engine.grammars import Grammars
+from mlxserve.engine.outbox import Outbox
 from mlxserve.engine.pool import ModelPool
-from mlxserve.engine.sequence import Sequence
+from mlxserve.engine.runner import Device
+from mlxserve.engine.scheduler import GrammarQuery
+from mlxserve.engine.sequence import Status
 from mlxserve.errors import EngineFailure, MlxserveError, as_request_error, first_line
-from mlxserve.runner import memory
-from mlxserve.system import macos
 
 log = logging.getLogger(__name__)
 
-# Waking the event loop takes the GIL from the step, so very fast steps share one wake-up.
-_SECONDS_BETWEEN_DELIVERIES = 0.025
-_MOST_PREWARMS = 4
+_MAX_PREWARMS = 4
 
 
 class EngineCore:
-    def __init__(self, deliver: Callable[[list[EngineOutput]], None]) -> None:
-        self.heartbeat = 0
-        self.pool = ModelPool(self._flush)
-        self._deliver = deliver
+    def __init__(self, device: Device, deliver: Callable[[list[EngineOutput]], None]) -> None:
+        self.heartbeat: int | None = None
+        """It changes with each step or slice of work, and is None while there is nothing to do."""
+        self.pool = ModelPool(device)
+        self._device = device
         self._commands: queue.SimpleQueue[Command] = queue.SimpleQueue()
+        self._outbox = Outbox(deliver)
+        self._grammars = Grammars(self.send)
+        self._prewarms: deque[AddRequest] = deque(maxlen=_MAX_PREWARMS)
+        self._prewarming: AddRequest | None = None
+        self._turns = 0
+        self._save_is_due = self._unload_is_due = self._is_stopping = False
         self._thread = threading.Thread(target=self._run, name="mlx", daemon=True)
-        self._outbox: list[EngineOutput] = []
-        self._next_delivery = 0.0
-        self._waiting: deque[Sequence] = deque()
-        self._prewarms: deque[GenerationRequest] = deque(maxlen=_MOST_PREWARMS)
-        self._awake = macos.KeepAwake()
-        self._status_is_due = self._save_is_due = self._unload_is_due = self._stopping = False
 
     def start(self) -> None:
         self._thread.start()
@@ -63,128 +62,176 @@ class EngineCore:
 
     def _run(self) -> None:
         try:
-            while not self._stopping:
+            while not self._is_stopping:
                 self._take_commands()
-                self._admit()
-                self.pool.tick()
-                if time.monotonic() >= self._next_delivery:
-                    self._flush()
+                if not (self._serve() or self._do_chore()):
+                    self._wait_for_a_command()
             self._wind_down()
         except MlxserveError as error:
-            self._deliver([*self._outbox, Died(error)])
+            self._outbox.put(Died(error))
         except BaseException as error:
             log.exception("The engine stopped")
-            self._deliver([*self._outbox, Died(EngineFailure(f"The engine stopped: {first_line(error)}"))])
+            self._outbox.put(Died(EngineFailure(f"The engine stopped: {first_line(error)}")))
         finally:
-            self._awake.release()
-            mx.clear_streams()  # left to the thread's own teardown, this can abort an exiting process
+            self._outbox.flush()
+            self._device.close()
 
-    def _rows(self) -> list[Sequence]:
-        return [
-            *self._waiting,
-            *(row for scheduler in self.pool.schedulers.values() for row in scheduler.rows),
-        ]
+    def _serve(self) -> bool:
+        """At most one slice of loading or unloading, and one step of each model. False if there was none."""
+        self._turns += 1
+        self.heartbeat = self._turns
+        worked = [self._manage_models(), *map(self._step, self.pool.loaded())]
+        self._route_outputs()
+        return any(worked)
+
+    def _step(self, model: PooledModel) -> bool:
+        scheduler, runner = model.scheduler, self.pool.runners[model.name]
+        began = time.perf_counter()
+        if not (step := scheduler.schedule()):
+            return False
+        if step.may_be_slow:
+            self._outbox.flush()
+        try:
+            result = runner.execute(step).result()
+        except Exception as error:
+            if len(step.chunks) > 1 or len(step.draws) > 1:
+                log.warning("A batch failed, and its requests go on one by one: %s", first_line(error))
+            elif not isinstance(error, MlxserveError):
+                log.exception("A step failed")
+            scheduler.fail_step(step, error)
+            self._route_outputs()
+            runner.recover(error)
+        else:
+            scheduler.update(step, result, time.perf_counter() - began)
+        if step.frees or step.restores:
+            self._outbox.put(self.pool.status())
+        self._route_outputs()
+        return True
+
+    def _manage_models(self) -> bool:
+        while (action := self.pool.next_action()) and action[0] == "admit":
+            self.pool.admit(action[1])
+        if not action:
+            return False
+        self._outbox.flush()
+        kind, model = action
+        (self.pool.load_slice if kind == "load" else self.pool.unload_slice)(model)
+        self._outbox.put(self.pool.status())
+        return True
+
+    def _route_outputs(self) -> None:
+        for request_id, output in self.pool.take_outputs():
+            if isinstance(output, GrammarQuery):
+                self._grammars.ask(request_id, output)
+                continue
+            self._outbox.put_event(request_id, output)
+            if isinstance(output, Finished | Failed):
+                self._grammars.close(request_id)
+        self._outbox.flush_if_due()
 
     def _take_commands(self) -> None:
-        if self._commands.empty() and not self._rows():
-            self._flush()
-            if self._prewarms:
-                self._enqueue(self._prewarms.pop())
+        while (timeout := self._grammars.seconds_to_wait) > 0 or not self._commands.empty():
+            try:
+                self._handle(self._commands.get(timeout=max(0.0, timeout)))
+            except queue.Empty:
                 return
-            self._rest()
-            self._handle(self._commands.get())
-        while not self._commands.empty():
-            self._handle(self._commands.get())
 
-    def _rest(self) -> None:
-        """Chores, each given up as soon as a command comes."""
-        if self._save_is_due and all(self._commands.empty() for _ in self.pool.save()):
-            self._save_is_due = False
-        if self._unload_is_due and self._commands.empty():
-            self._unload_is_due = False
-            self.pool.unload_all()
-        if self._commands.empty():
-            self._awake.release()
-            memory.release()
-        self._status_is_due = True
-        self._flush()
+    def _wait_for_a_command(self) -> None:
+        if self._is_stopping:
+            return
+        if self._is_idle and self._commands.empty():
+            self._device.rest()
+            self._outbox.put(self.pool.status())
+        self._outbox.flush()
+        self.heartbeat = None
+        command = self._commands.get()
+        self.heartbeat = self._turns
+        self._handle(command)
 
     def _handle(self, command: Command) -> None:
         match command:
-            case Load(model):
+            case LoadModel(model):
                 self.pool.load(model)
-                self._status_is_due = True
-            case Admit(job) if job.is_prewarm:
-                self._prewarms.append(job)
-            case Admit(job):
+            case AddRequest(request) if request.is_prewarm:
+                self._prewarms.append(command)
+            case AddRequest():
                 self._save_is_due = self._unload_is_due = False
-                self._awake.hold()
+                self._device.wake()
                 self._suspend_prewarming()
-                self._enqueue(job)
-            case Cancel(job_id):
-                if row := self._find(job_id):
-                    row.finish("cancelled")
-                    self._waiting = deque(other for other in self._waiting if other is not row)
-            case EndThinking(job_id, cause):
-                if row := self._find(job_id):
-                    row.job.processor.end_thinking(cause)
+                self._add(command)
+            case Cancel() | EndThinking() | GrammarAnswer():
+                self._steer(command)
             case Save():
                 self._save_is_due = True
             case Unload():
                 self._unload_is_due = True
             case Stop():
-                self._stopping = True
+                self._is_stopping = True
 
-    def _enqueue(self, job: GenerationRequest) -> None:
+    def _add(self, command: AddRequest) -> None:
+        request, model = command.request, command.model
         try:
-            self._waiting.append(Sequence(job, self._notify))
-        except Exception as error:  # such as nonsense in a model's generation_config.json
-            self._notify(RequestEvent(job.id, Failed(as_request_error(error))))
+            self.pool.add(request, model)
+        except Exception as error:
+            if not isinstance(error, MlxserveError):
+                log.exception("%s failed", request.id)
+            self._outbox.put_event(request.id, Failed(as_request_error(error)))
+        if request.grammar and self.pool.find(request.id):
+            self._grammars.start(request.id, request.grammar, model.matchers)
 
-    def _find(self, job_id: str) -> Sequence | None:
-        return next((row for row in self._rows() if row.job.id == job_id), None)
+    def _steer(self, command: Cancel | EndThinking | GrammarAnswer) -> None:
+        if not (found := self.pool.find(command.request_id)):
+            return
+        scheduler, sequence = found
+        match command:
+            case Cancel():
+                scheduler.cancel(sequence)
+            case EndThinking(cause=cause):
+                scheduler.end_thinking(sequence, cause)
+            case GrammarAnswer(masks=masks, error=error):
+                self._grammars.mark_answered(sequence.id)
+                if error:
+                    scheduler.fail(sequence, error)
+                else:
+                    scheduler.set_grammar_masks(sequence, masks)
 
-    def _admit(self) -> None:
-        """In order of arrival, so that a request for another model is not passed over for ever."""
-        while self._waiting and not self._stopping:
-            row = self._waiting[0]
-            try:
-                if not row.done and not self.pool.admit(row):
-                    return
-            except Exception as error:
-                row.fail(error)
-                memory.probe()
-            self._waiting.popleft()
-            self._status_is_due = True
+    @property
+    def _is_idle(self) -> bool:
+        return not any(self.pool.sequences())
+
+    def _do_chore(self) -> bool:
+        """One slice of what waits for a quiet moment. False if there is none."""
+        if not self._is_idle or self._is_stopping:
+            return False
+        self._outbox.flush()
+        loaded = self.pool.loaded()
+        if self._prewarms:
+            self._prewarming = self._prewarms.pop()
+            if any(model.name == self._prewarming.model.name for model in loaded):
+                self._add(self._prewarming)
+        elif self._save_is_due:
+            self._save_is_due = any(self.pool.runners[model.name].save_slice() for model in loaded)
+        elif self._unload_is_due and loaded:
+            self.pool.unload_slice(loaded[0])
+        else:
+            self._prewarming = None
+            return False
+        return True
 
     def _suspend_prewarming(self) -> None:
         """What it has computed goes into the cache, and it carries on from there later."""
-        for row in self._rows():
-            if row.job.is_prewarm and not row.done:
-                row.done = True
-                self._prewarms.append(row.job)
+        if self._prewarming and (found := self.pool.find(self._prewarming.request.id)):
+            scheduler, sequence = found
+            scheduler.cancel(sequence)
+            self._prewarms.append(self._prewarming)
 
     def _wind_down(self) -> None:
-        for row in self._rows():
-            row.finish("cancelled")
-        self.pool.tick()
-        self.pool.unload_all()
-
-    def _notify(self, notice: RequestEvent) -> None:
-        self._outbox.append(notice)
-        if isinstance(notice.event, Finished | Failed):
-            self._flush()
-
-    def _flush(self) -> None:
-        """Deliver now. Unless that included text, the next event may go out at once."""
-        self.heartbeat += 1
-        notices, self._outbox = self._outbox, []
-        has_text = any(
-            isinstance(getattr(notice, "event", None), ReasoningDelta | AnswerDelta) for notice in notices
-        )
-        if self._status_is_due:
-            self._status_is_due = False
-            notices.insert(0, self.pool.status())
-        if notices:
-            self._deliver(notices)
-        self._next_delivery = time.monotonic() + _SECONDS_BETWEEN_DELIVERIES if has_text else 0.0
+        for scheduler, sequence in self.pool.sequences():
+            if sequence.status is not Status.FINISHED:
+                scheduler.cancel(sequence)
+        for model in self.pool.loaded():
+            while self._step(model):
+                pass
+        while loaded := self.pool.loaded():
+            self.pool.unload_slice(loaded[0])
+        self._route_outputs()

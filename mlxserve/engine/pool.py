@@ -1,118 +1,140 @@
-"""The models that are in memory, and who gets the rest of it: evict, then queue, then refuse."""
+"""The models that are loaded or waited for, each with its scheduler and its runner."""
 
+import itertools
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
-import mlx.core as mx
-
-from mlxserve.engine.commands import EngineStatus, LoadedModel, ModelSpec
-from mlxserve.engine.scheduler import Scheduler
+from mlxserve.engine import admission
+from mlxserve.engine.admission import PooledModel, Residency
+from mlxserve.engine.commands import EngineStatus, LoadedModel
+from mlxserve.engine.request import GenerationRequest, ModelSpec, output_processor_for
+from mlxserve.engine.runner import Device, Runner
+from mlxserve.engine.scheduler import Scheduler, SchedulerOutput
 from mlxserve.engine.sequence import Sequence
-from mlxserve.errors import RequestError
-from mlxserve.runner import memory
-from mlxserve.system import macos
-from mlxserve.system.host import format_bytes
 
 log = logging.getLogger(__name__)
 
-_MOST_SHARE_FOR_SEVERAL_MODELS = 0.7
-
 
 class ModelPool:
-    def __init__(self, before_long_work: Callable[[], None]) -> None:
-        self._before_long_work = before_long_work
-        self.schedulers: dict[str, Scheduler] = {}  # the least recently used first
-        self._next: Scheduler | None = None  # sized, and waiting for room
+    def __init__(self, device: Device) -> None:
+        self._device = device
+        self.models: dict[str, PooledModel] = {}
+        """The least recently used first."""
+        self.runners: dict[str, Runner] = {}
+        self._specs: dict[str, ModelSpec] = {}
+        self._arrivals = itertools.count()
+        self._has_ever_loaded = False
 
     def status(self) -> EngineStatus:
         loaded = {
-            name: LoadedModel(s.model.checkpoint, s.weight_bytes) for name, s in self.schedulers.items()
+            model.name: LoadedModel(self._specs[model.name].checkpoint, model.weight_bytes)
+            for model in self.loaded()
         }
-        cached = sum(scheduler.prefiller.cache.size for scheduler in self.schedulers.values())
-        return EngineStatus(loaded, mx.get_active_memory(), cached, memory.capacity())
+        cached = sum(self.runners[name].cache_bytes for name in loaded)
+        return EngineStatus(loaded, self._device.active_bytes, cached, self._device.capacity)
 
-    def admit(self, row: Sequence) -> bool:
-        """False leaves the row waiting for others to finish. Raises if waiting cannot help."""
-        if row.job.is_prewarm and row.job.model.name not in self.schedulers:
-            return True
-        scheduler = self.load(row.job.model)
-        if not (scheduler and scheduler.has_place() and self._make_room(scheduler, row)):
-            return False
-        scheduler.admit(row)
-        return True
+    def loaded(self) -> list[PooledModel]:
+        return [model for model in self.models.values() if model.residency is Residency.LOADED]
 
-    def load(self, model: ModelSpec) -> Scheduler | None:
-        """None while the models that must make way are still at work."""
-        if model.name in self.schedulers:
-            self.schedulers[model.name] = self.schedulers.pop(model.name)
-            return self.schedulers[model.name]
-        if not (self._next and self._next.model is model):
-            self._next = Scheduler(model, self._before_long_work)
-        scheduler, self._next = self._next, None
-        scheduler.network.check_fit()
-        allowed = memory.capacity() * _MOST_SHARE_FOR_SEVERAL_MODELS
-        while self.schedulers and self._weight_bytes + scheduler.weight_bytes > allowed:
-            if not self._unload_one(sparing=None):
-                self._next = scheduler
-                return None
-        self._shrink_caches(memory.capacity() - self._weight_bytes - scheduler.weight_bytes)
-        memory.cap_buffer_pool(streaming=model.settings.stream_experts)
-        if model.settings.wired_memory:
-            macos.wire(self._weight_bytes + scheduler.weight_bytes)
-        scheduler.load()
-        self.schedulers[model.name] = scheduler
-        return scheduler
+    def sequences(self) -> Iterator[tuple[Scheduler, Sequence]]:
+        for model in list(self.models.values()):
+            for sequence in [*model.scheduler.running.values(), *model.scheduler.waiting.values()]:
+                yield model.scheduler, sequence
 
-    def tick(self) -> None:
-        for scheduler in self.schedulers.values():
-            scheduler.tick()
+    def find(self, request_id: str) -> tuple[Scheduler, Sequence] | None:
+        for model in self.models.values():
+            if sequence := model.scheduler.find(request_id):
+                return model.scheduler, sequence
+        return None
 
-    def unload_all(self) -> None:
-        self._next = None
-        while self._unload_one(sparing=None):
-            pass
+    def load(self, spec: ModelSpec) -> None:
+        """With nothing else in memory."""
+        self._begin_loading(self._open(spec))
 
-    def save(self) -> Iterator[None]:
-        for scheduler in self.schedulers.values():
-            yield from scheduler.prefiller.cache.save()
+    def add(self, request: GenerationRequest, spec: ModelSpec) -> None:
+        """Queue a request, or fail it at once if it could never fit. Raises if its model cannot be opened."""
+        output = output_processor_for(request, spec.vocabulary, spec.tool_format)
+        model = self.models.get(spec.name) or self._open(spec)
+        sequence = model.scheduler.add(request, output, next(self._arrivals))
+        try:
+            admission.check_fit(model, sequence, self._device.capacity)
+        except Exception as error:
+            model.scheduler.fail(sequence, error)
+
+    def take_outputs(self) -> list[tuple[str, SchedulerOutput]]:
+        """A model on disk is forgotten once nobody waits for it and all is said."""
+        outputs = []
+        for model in list(self.models.values()):
+            outputs += model.scheduler.take_outputs()
+            if model.residency is Residency.ON_DISK and not model.scheduler.waiting:
+                del self.models[model.name], self._specs[model.name]
+                self.runners.pop(model.name, None)
+        return outputs
+
+    def next_action(self) -> admission.Action | None:
+        """Requests are let in first, and then whatever is loading goes on."""
+        models = list(self.models.values())
+        loading = next((model for model in models if model.residency is Residency.LOADING), None)
+        return admission.next_action(models, self._device.capacity) or (
+            ("load", loading) if loading else None
+        )
+
+    def admit(self, model: PooledModel) -> None:
+        sequence = model.scheduler.next_in_line
+        assert sequence
+        model.scheduler.admit(sequence)
+        self.models[model.name] = self.models.pop(model.name)
+        self._shrink_caches()
+
+    def load_slice(self, model: PooledModel) -> None:
+        try:
+            if model.residency is Residency.ON_DISK:
+                self._begin_loading(model)
+            abilities = self.runners[model.name].load_slice()
+        except Exception as error:
+            if not self._has_ever_loaded:
+                raise
+            for sequence in list(model.scheduler.waiting.values()):
+                model.scheduler.fail(sequence, error.with_traceback(None))
+            self._drop_runner(model)
+            return
+        if abilities:
+            model.scheduler.abilities, model.residency = abilities, Residency.LOADED
+            self.models[model.name] = self.models.pop(model.name)
+            self._has_ever_loaded = True
+
+    def unload_slice(self, model: PooledModel) -> None:
+        """Until its last slice the model still serves, so an unload that is no longer wanted just stops."""
+        if not self.runners[model.name].save_slice():
+            self._drop_runner(model)
+            log.info("Unloaded %s", model.name)
+
+    def _open(self, spec: ModelSpec) -> PooledModel:
+        runner = self.runners[spec.name] = self._device.open(spec)
+        scheduler = Scheduler(spec.settings, has_draft_model=spec.draft is not None)
+        model = self.models[spec.name] = PooledModel(spec.name, runner.sizes, scheduler)
+        self._specs[spec.name] = spec
+        return model
+
+    def _begin_loading(self, model: PooledModel) -> None:
+        spec = self._specs[model.name]
+        if model.name not in self.runners:  # it was unloaded with requests in its queue
+            self.runners[model.name] = self._device.open(spec)
+        model.residency = Residency.LOADING
+        self._shrink_caches()
+        self._device.make_room_for(spec, self._weight_bytes)
+
+    def _drop_runner(self, model: PooledModel) -> None:
+        model.residency = Residency.ON_DISK
+        self.runners.pop(model.name, None)
+        self._device.reclaim(self._specs[model.name], self._weight_bytes)
+
+    def _shrink_caches(self) -> None:
+        allowed = admission.spare_bytes(list(self.models.values()), self._device.capacity)
+        for model in reversed(self.loaded()):
+            self.runners[model.name].shrink_cache(max(0, allowed))
+            allowed -= self.runners[model.name].cache_bytes
 
     @property
     def _weight_bytes(self) -> int:
-        return sum(scheduler.weight_bytes for scheduler in self.schedulers.values())
-
-    def _make_room(self, scheduler: Scheduler, row: Sequence) -> bool:
-        def spare() -> int:
-            others = sum(other.bytes_needed() for other in self.schedulers.values() if other is not scheduler)
-            return memory.capacity() - self._weight_bytes - others - scheduler.bytes_needed(row)
-
-        while spare() < 0 and self._unload_one(sparing=scheduler):
-            pass
-        if spare() >= 0:
-            self._shrink_caches(spare())
-            return True
-        if any(other.rows for other in self.schedulers.values()):
-            return False
-        needed = scheduler.bytes_needed(row)
-        raise RequestError(  # worded so that agents compact their history
-            f"prompt is too long for this machine's memory: {len(row.tokens)} tokens need about "
-            f"{format_bytes(needed)}, and the weights leave {format_bytes(max(0, needed + spare()))}.",
-            code="insufficient_memory",
-        )
-
-    def _shrink_caches(self, allowed: int) -> None:
-        for scheduler in reversed(self.schedulers.values()):
-            scheduler.prefiller.cache.shrink(max(0, allowed))
-            allowed -= scheduler.prefiller.cache.size
-
-    def _unload_one(self, sparing: Scheduler | None) -> bool:
-        name = next((name for name, s in self.schedulers.items() if s is not sparing and not s.rows), None)
-        if name is None:
-            return False
-        for _ in self.schedulers[name].prefiller.cache.save():
-            self._before_long_work()
-        is_wired = self.schedulers.pop(name).model.settings.wired_memory
-        memory.release(collect=True)
-        if is_wired:
-            macos.wire(self._weight_bytes)
-        log.info("Unloaded %s", name)
-        return True
+        return sum(model.weight_bytes for model in self.models.values())

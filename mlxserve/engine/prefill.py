@@ -1,117 +1,91 @@
-"""Gets a row's known tokens into its state, from the cache where it can, and back into the cache after."""
+"""Whose prompt is computed next, and how much of it, so that nobody waits for long."""
 
-import contextlib
+from collections.abc import Iterable
 
-from mlxserve.cache.arrays import eval_sync
-from mlxserve.cache.entry import CacheEntry, Snapshot, common_length
-from mlxserve.cache.prompt_cache import PromptCache
-from mlxserve.cache.state import ModelState
-from mlxserve.engine.commands import ModelSpec
-from mlxserve.engine.sequence import LONGEST_RIDE, Sequence
-from mlxserve.runner import memory
-from mlxserve.runner.model import Model
+from mlxserve.cache.prefix import common_length
+from mlxserve.engine.batching import share_a_pass
+from mlxserve.engine.sequence import Leader, Sequence, Status
+from mlxserve.engine.step import Abilities
 
-_SPARE_TOKENS = 256
-_SHORTEST_OBSERVED_FORK = 16
-_SHORTEST_SHARED_PREFILL = 16
+CHUNK_SECONDS = 0.8
+"""A request that arrives must wait for the chunk that is running."""
+MIN_CHUNK = 64
+"""Below this, most of a pass goes into reading the weights."""
+CAUTIOUS_CHUNK = 256
+"""Beside streams, and for a prompt's first chunk, since a token's cost grows with the context before it."""
+STREAM_SHARE = 0.25
+"""After each chunk of a long prompt, the streams run for this share of the time that it took."""
+MIN_GAIN = 16
+"""Fewer tokens than this are not worth a wait, or a snapshot."""
 
 
-class Prefiller:
-    def __init__(self, network: Model, model: ModelSpec) -> None:
-        self._network = network
-        asked = model.settings.cache_size
-        limit = memory.default_cache_size(network.weight_bytes) if asked is None else asked
-        self.cache = PromptCache(network.new_state(), limit, model.cache_folder, network.number_format)
+class PrefillPolicy:
+    def __init__(self, max_chunk: int) -> None:
+        self._max_chunk = max_chunk
+        self._timed_chunk = MIN_CHUNK
+        self._streams_are_due = False
+        self._seconds_owed_to_streams = 0.0
 
-    def leader_for(self, row: Sequence, running: list[Sequence]) -> Sequence | None:
-        """A running row whose prompt has much in common with this one's that the cache does not have yet."""
-        if not running or not self.cache.limit or row.has_output:
-            return None
-        leader = max(running, key=lambda other: _in_common(other, row))
-        gain = _in_common(leader, row) - self.cache.length_in_memory(row.prompt_array)
-        return leader if gain >= _SHORTEST_SHARED_PREFILL else None
+    @property
+    def yields_to_streams(self) -> bool:
+        return self._streams_are_due or self._seconds_owed_to_streams > 0
 
-    def has_reached(self, leader: Sequence, row: Sequence) -> bool:
-        place = _in_common(leader, row)
-        if self.cache.wants_snapshots and leader.num_computed < place and not _has_fork_near(leader, place):
-            leader.snapshot_points.add(place)
-        return leader.num_computed >= place or leader.is_prefilled
+    def choose(
+        self, sequences: list[Sequence], abilities: Abilities, *, beside_streams: bool
+    ) -> dict[Sequence, int]:
+        """The next pass, from sequences in order of arrival.
 
-    def share(self, leader: Sequence) -> None:
-        with contextlib.suppress(RuntimeError):  # MLX's; the follower then computes it again
-            self._store(leader, min(leader.num_computed, len(leader.job.prompt)))
-
-    def resume(self, row: Sequence) -> None:
-        row.mark_started()
-        # The last token is always computed, since its logits begin the reply.
-        hit = self.cache.find(row.tokens[:-1])
-        if row.job.is_prewarm and hit.shared == len(row.tokens) - 1:
-            row.done = True
-        state, cached = self._network.new_state(), 0 if row.done else len(hit.context)
-        if cached:
-            hit.context.restore(state, spare=len(row.tokens) - cached + _SPARE_TOKENS)
-        if self.cache.wants_snapshots:
-            row.snapshots |= {at: snapshot for at, snapshot in hit.context.snapshots.items() if at == cached}
-            row.snapshot_points = {fork for fork in row.job.snapshot_points if fork > cached}
-            if hit.shared >= cached + _SHORTEST_OBSERVED_FORK and not _has_fork_near(row, hit.shared):
-                row.snapshot_points.add(hit.shared)
-        eval_sync(state.arrays())
-        row.resume(state, cached, hit.shared)
-
-    def advance(self, row: Sequence, most_tokens: int) -> int:
-        """Feed one chunk, stopping at a fork. The last token is left to the step."""
-        start = row.num_computed
-        self._feed(
-            row, min(start + most_tokens, len(row.tokens) - 1, *(f for f in row.snapshot_points if f > start))
+        The shortest prompt goes first, so that an agent does not hold up a chat. The oldest ages: once others
+        have had a chunk's worth, the next chunk is its own.
+        """
+        size = self._max_chunk if abilities.streams_experts else min(self._max_chunk, self._timed_chunk)
+        if beside_streams:
+            size = min(size, CAUTIOUS_CHUNK)
+        overdue = sequences[0] if sequences[0].passed_over >= size else None
+        first, *others = sorted(
+            sequences, key=lambda sequence: (sequence is not overdue, sequence.num_pending)
         )
-        if row.num_computed in row.snapshot_points:
-            row.snapshots[row.num_computed] = Snapshot.of(row.state)
-        return row.num_computed - start
+        if first.request.is_prewarm:
+            size = min(size, MIN_CHUNK)
+        elif not first.stats.forward_passes and not abilities.streams_experts:
+            size = min(size, CAUTIOUS_CHUNK)
+        widths = [(sequence, sequence.next_stop - sequence.num_computed) for sequence in (first, *others)]
+        return share_a_pass([(first, min(size, widths[0][1])), *widths[1:]], abilities, max_positions=size)
 
-    def short_prompts(self, rows: list[Sequence], quota: int) -> list[Sequence]:
-        """Of rows sorted by length, those too short to fill a pass alone, with no fork to stop at."""
-        plain = [
-            row for row in rows if row.job.limit and max(row.snapshot_points, default=0) <= row.num_computed
-        ]
-        return plain[: quota // plain[0].pending] if plain and plain[0].pending > LONGEST_RIDE else []
+    def record_prefill(self, positions: int, seconds: float, *, has_more: bool) -> None:
+        """A small pass costs more for each token, so it only says something if it was slow."""
+        if 2 * positions >= min(self._timed_chunk, self._max_chunk) or seconds > CHUNK_SECONDS:
+            self._timed_chunk = _chunk_for(positions, seconds)
+        elif positions >= MIN_CHUNK:
+            self._timed_chunk = max(self._timed_chunk, _chunk_for(positions, seconds))
+        self._streams_are_due = True
+        self._seconds_owed_to_streams = STREAM_SHARE * seconds if has_more else 0.0
 
-    def advance_together(self, rows: list[Sequence]) -> int:
-        """As far as the shortest goes, so that there is no padding."""
-        width = min(row.pending for row in rows) - 1
-        state = ModelState.merge([row.take_state() for row in rows])
-        self._network.prefill(
-            state, *(row.tokens[row.num_computed : row.num_computed + width] for row in rows)
-        )
-        for index, row in enumerate(rows):
-            row.state, row.num_computed, row.may_ride = state.extract(index), row.num_computed + width, True
-        return width * len(rows)
-
-    def keep(self, row: Sequence) -> None:
-        """Store all that was computed, even for a client that left: it may well try again."""
-        if not self.cache.limit or not row.num_computed:
-            return
-        if row.has_output and not row.reply_may_return:
-            length = min(row.num_computed, len(row.job.prompt))
-        else:
-            if row.has_output and 1 < row.pending <= _SPARE_TOKENS:
-                self._feed(row, len(row.tokens))
-            length = row.num_computed
-            if self.cache.wants_snapshots and length not in row.snapshots:
-                row.snapshots[length] = Snapshot.of(row.state)
-        self._store(row, length)
-
-    def _store(self, row: Sequence, length: int) -> None:
-        context = CacheEntry.of(row.state, row.tokens[:length], row.snapshots)
-        self.cache.store(context, row.job.snapshot_points, row.job.purpose)
-
-    def _feed(self, row: Sequence, end: int) -> None:
-        self._network.prefill(row.state, row.tokens[row.num_computed : end])
-        row.num_computed = end
+    def record_decode(self, seconds: float, *, made_a_pass: bool) -> None:
+        self._streams_are_due = self._streams_are_due and not made_a_pass
+        self._seconds_owed_to_streams -= seconds
 
 
-def _has_fork_near(row: Sequence, place: int) -> bool:
-    return any(place - _SHORTEST_OBSERVED_FORK < fork <= place for fork in row.snapshot_points)
+def _chunk_for(positions: int, seconds: float) -> int:
+    """A power of two, so that noise in the timing seldom moves where chunks end."""
+    fitting = int(positions * CHUNK_SECONDS / max(seconds, 1e-6))
+    return 1 << (max(fitting, MIN_CHUNK).bit_length() - 1)
 
 
-def _in_common(first: Sequence, second: Sequence) -> int:
-    return common_length(first.prompt_array[:-1], second.prompt_array[:-1])
+def find_leader(sequence: Sequence, others: Iterable[Sequence]) -> Leader | None:
+    """The running sequence whose prompt has most in common with this one's."""
+    leaders = (
+        Leader(other, common_length(sequence.prompt[:-1], other.prompt[:-1]))
+        for other in others
+        if other.status is not Status.FINISHED
+    )
+    best = max(leaders, key=lambda leader: leader.num_shared, default=None)
+    return best if best and best.num_shared >= best.sequence.num_stored + MIN_GAIN else None
+
+
+def is_worth_a_snapshot(position: int, sequence: Sequence) -> bool:
+    """Not if the sequence has passed it, or resumes or takes a snapshot shortly before it."""
+    earlier = (point for point in sequence.snapshot_points if point <= position)
+    return (
+        position >= max(earlier, default=sequence.num_stored) + MIN_GAIN and position > sequence.num_computed
+    )

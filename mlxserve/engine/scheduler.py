@@ -1,203 +1,305 @@
-"""One loaded model's requests. A row waits to start, prefills alone, then steps with the others."""
+"""One model's requests: `schedule` says what the runner does next, and `update` records what came of it.
 
-import logging
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+There is no MLX here and no clock. Time arrives as the measured cost of each step, and a time limit as a
+command, so the same calls always give the same steps.
+"""
 
-from mlxserve.engine.batch import Batch
-from mlxserve.engine.commands import ModelSpec
-from mlxserve.engine.prefill import Prefiller
-from mlxserve.engine.sequence import LONGEST_RIDE, Sequence
-from mlxserve.engine.speculation import LookupDrafter, ModelDrafter, Speculator
-from mlxserve.errors import first_line
-from mlxserve.runner import memory
-from mlxserve.runner.model import Model
+import itertools
+from dataclasses import dataclass
 
-log = logging.getLogger(__name__)
+from mlxserve.config.settings import Settings
+from mlxserve.core.events import EndedBy, Event, Failed, FinishReason, Progress, Started
+from mlxserve.engine import planner
+from mlxserve.engine.prefill import PrefillPolicy, find_leader, is_worth_a_snapshot
+from mlxserve.engine.report import finished_event
+from mlxserve.engine.request import GenerationRequest
+from mlxserve.engine.sequence import Sequence, Status
+from mlxserve.engine.speculation import DraftPolicy
+from mlxserve.engine.step import Abilities, CacheHit, Chunk, Draw, Drawn, Step, StepResult
+from mlxserve.errors import as_request_error
+from mlxserve.output.processor import OutputProcessor
 
-_PREWARM_CHUNK = 64
-_CHUNK_BESIDE_STREAMS = 256
-_REPLY_ESTIMATE = 1024
+
+@dataclass(frozen=True)
+class GrammarQuery:
+    """A sequence needs the masks that follow `tokens`, and waits aside until `set_grammar_masks`."""
+
+    tokens: tuple[int, ...]
+    draft: tuple[int, ...]
+
+
+SchedulerOutput = Event | Progress | GrammarQuery
 
 
 class Scheduler:
-    def __init__(self, model: ModelSpec, before_long_work: Callable[[], None]) -> None:
-        self.model = model
-        self.network = Model(model.checkpoint, model.settings)
-        self.prefiller = Prefiller(self.network, model)
-        self._settings = settings = model.settings
-        self._drafter = None
-        if model.draft:
-            small = Model(model.draft, settings.model_copy(update={"stream_experts": False}))
-            self._drafter = ModelDrafter(
-                small,
-                len(model.vocabulary),
-                min(settings.prefill_size, 512),
-                lambda tokens: any(row.tokens is tokens for row in self.rows),
-            )
-        self.weight_bytes = sum(network.weight_bytes for network in self._networks)
-        self._before_long_work = before_long_work
-        self._starting: list[Sequence] = []
-        self._filling: list[Sequence] = []
-        self._batches: list[Batch] = []
+    def __init__(self, settings: Settings, *, has_draft_model: bool = False) -> None:
+        self.settings = settings
+        self.abilities = Abilities()
+        """The model's, once it has loaded."""
+        self.waiting: dict[str, Sequence] = {}
+        self.running: dict[str, Sequence] = {}
+        """All that are admitted and not yet freed. Both are in order of arrival."""
+        self._prefills = PrefillPolicy(settings.prefill_size)
+        self._drafts = DraftPolicy(settings.speculation, has_draft_model=has_draft_model)
+        self._abandoned: list[str] = []  # states that are to be freed without being stored
+        self._outputs: list[tuple[str, SchedulerOutput]] = []
+        self._num_passes = 0
+
+    # Questions
 
     @property
-    def rows(self) -> list[Sequence]:
-        return [*self._starting, *self._filling, *(row for batch in self._batches for row in batch.rows)]
+    def next_in_line(self) -> Sequence | None:
+        """One whose grammar is still compiling keeps its place, and holds nobody up."""
+        return next((sequence for sequence in self.waiting.values() if not sequence.awaits_grammar), None)
 
-    def load(self) -> None:
-        for network in self._networks:
-            network.load(self._before_long_work)
-
+    @property
     def has_place(self) -> bool:
-        self._retire()
-        return len(self.rows) < self._settings.max_concurrency
+        return len(self.running) < self.settings.max_concurrency
 
-    def bytes_needed(self, *newcomers: Sequence) -> int:
-        """An estimate for the running rows and these. A batch pads each row to its longest."""
-        rows = [*self.rows, *newcomers]
-        lengths = [len(row.tokens) + min(row.tokens_left, _REPLY_ESTIMATE) for row in rows]
-        if not rows:
-            return 0
-        # Regrouping copies a batch, and for a moment both copies exist.
-        padded = [max(lengths)] * 2 * len(rows) if self.network.can_batch and len(rows) > 1 else lengths
-        drafting = self._drafter.network.footprint.of(max(lengths)) if self._drafter else 0
-        chunk = min(self._settings.prefill_size, max(row.pending for row in rows))
-        return (
-            sum(map(self.network.footprint.of, padded))
-            + drafting
-            + chunk * self.network.working_bytes_per_token
+    def find(self, request_id: str) -> Sequence | None:
+        sequence = self.waiting.get(request_id) or self.running.get(request_id)
+        return sequence if sequence and sequence.status is not Status.FINISHED else None
+
+    def schedule(self) -> Step | None:
+        sequences = list(self.running.values())
+        if step := planner.verify_drafts(sequences):
+            return step
+        step = (
+            (Step(frees=list(self._abandoned)) if self._abandoned else None)
+            or planner.retire(sequences, has_cache=self.settings.cache_size != 0)
+            or planner.start(sequences)
+            or planner.compute(sequences, self.abilities, self._prefills)
         )
+        if step:
+            step.rollbacks = {s.id: s.num_rejected for s in sequences if s.num_rejected}
+        return step
 
-    def admit(self, row: Sequence) -> None:
-        if self.network.experts:
-            row.meters.append(self.network.experts.meter())
-        if (mode := self._settings.speculation) != "off":
-            drafter = self._drafter if self._drafter and mode != "lookup" else LookupDrafter()
-            row.speculator = Speculator(drafter, row.tokens, measures=mode == "auto")
-            row.meters.append(row.speculator.timings)
-        self._starting.append(row)
+    # Commands
 
-    def tick(self) -> None:
-        """At most one chunk of prefill, then one step of everything that is decoding."""
-        if self._starting or self._filling:
-            was_decoding = bool(self._batches)
-            self._start()
-            if self._prefill() and not was_decoding:
-                return  # requests come in bursts, and those that came meanwhile can share the first step
-        if self._filling or len(self._batches) != 1 or self._batches[0].must_regroup:
-            self._retire()
-            self._regroup()
-        for batch in list(self._batches):
-            with self._failing(batch.rows, batch):
-                batch.step()
+    def add(self, request: GenerationRequest, output: OutputProcessor, arrival: int) -> Sequence:
+        sequence = self.waiting[request.id] = Sequence(request, output, arrival, list(request.prompt))
+        return sequence
 
-    @property
-    def _networks(self) -> list[Model]:
-        return [self.network, *([self._drafter.network] if self._drafter else [])]
+    def admit(self, sequence: Sequence) -> None:
+        del self.waiting[sequence.id]
+        sequence.status = Status.STARTING
+        if self.abilities.needs_snapshots:
+            sequence.snapshot_points = set(sequence.request.snapshot_points)
+        self.running[sequence.id] = sequence
+        self._choose_leader(sequence)
 
-    def _start(self) -> None:
-        for row in list(self._starting):
-            with self._failing([row]):
-                if not row.done:
-                    if self._waits_for_a_leader(row):
-                        continue
-                    self.prefiller.resume(row)
-                    self._filling.append(row)
-            self._starting.remove(row)
+    def cancel(self, sequence: Sequence) -> None:
+        self._finish(sequence, "cancelled")
 
-    def _waits_for_a_leader(self, row: Sequence) -> bool:
-        """A prefix that another row is computing is taken from the cache, once that row has put it there."""
-        others = [other for other in self.rows if other not in self._starting and not other.done]
-        if not (leader := self.prefiller.leader_for(row, others)):
-            return False
-        if not self.prefiller.has_reached(leader, row):
-            return True
-        self._dissolve([batch for batch in self._batches if leader in batch.rows])
-        if leader in self._filling:
-            self.prefiller.share(leader)
-        return False
+    def end_thinking(self, sequence: Sequence, cause: EndedBy) -> None:
+        sequence.output.thinking.end_thinking(cause)
 
-    def _prefill(self) -> bool:
-        """The shortest first, so that an agent does not hold up a chat. True if it finished them all."""
-        rows = [row for row in self._filling if not row.done and not row.is_prefilled]
-        rows.sort(key=lambda row: row.pending)
-        quota = self._settings.prefill_size
-        if self._batches:
-            quota = min(quota, _CHUNK_BESIDE_STREAMS)
-        short = self.prefiller.short_prompts([row for row in rows if self._may_share(row)], quota)
-        if len(short) > 1:
-            self._before_long_work()
-            with self._failing(short):
-                quota -= self.prefiller.advance_together(short)
-            rows = [row for row in rows if row in self._filling]
-        for row in rows:
-            quota = min(quota, _PREWARM_CHUNK) if row.job.is_prewarm else quota
-            while quota > 0 and not row.done and not row.is_prefilled:
-                self._before_long_work()
-                with self._failing([row]):
-                    quota -= self.prefiller.advance(row, quota)
-        return bool(rows) and all(row.is_prefilled for row in rows)
+    def set_grammar_masks(self, sequence: Sequence, masks: tuple[bytes, ...]) -> None:
+        sequence.grammar_masks = masks
 
-    def _retire(self) -> None:
-        self._dissolve([batch for batch in self._batches if batch.must_regroup])
-        for row in list(self._filling):
-            with self._failing([row]):
-                if row.is_prefilled:
-                    row.begin_reply()
-                if row.done:
-                    self._filling.remove(row)
-                    if not row.failed:
-                        self._before_long_work()
-                        self.prefiller.keep(row)
+    def fail(self, sequence: Sequence, error: Exception) -> None:
+        if sequence.status is not Status.FINISHED:
+            self._outputs.append((sequence.id, Failed(as_request_error(error))))
+        self._abandon_state(sequence)
+        self._remove(sequence)
 
-    def _regroup(self) -> None:
-        """Rows step as one batch where their caches allow. Otherwise each is a batch, and they take turns."""
-        sharing = [batch for batch in self._batches if self._may_share(batch.rows[0])]
-        if len(sharing) > 1 or any(row.is_prefilled and self._may_share(row) for row in self._filling):
-            self._dissolve(sharing)
-            self._retire()
-        ready = [row for row in self._filling if row.is_prefilled and not row.done]
-        together = [row for row in ready if self._may_share(row)]
-        for row in together:
-            if len(together) > 1 and row.pending > LONGEST_RIDE:  # a long forced tail, in a pass of its own
-                with self._failing([row]):
-                    self.prefiller.advance(row, row.pending)
-        self._form_batch([row for row in together if not row.done])
-        for row in ready:
-            if row not in together:
-                self._form_batch([row])
-
-    def _form_batch(self, rows: list[Sequence]) -> None:
-        if rows:
-            self._filling = [row for row in self._filling if row not in rows]
-            with self._failing(rows):
-                self._batches.append(Batch(self.network, rows))
-
-    def _may_share(self, row: Sequence) -> bool:
-        return self.network.can_batch and row.num_computed > 0 and not row.runs_alone
-
-    def _dissolve(self, batches: list[Batch]) -> None:
-        for batch in batches:
-            with self._failing(batch.rows, batch):
-                self._filling += batch.dissolve()
-                self._batches.remove(batch)
-
-    @contextmanager
-    def _failing(self, rows: list[Sequence], batch: Batch | None = None) -> Iterator[None]:
-        """A batch cannot tell whose fault it was, so each of its rows starts again alone from its tokens."""
-        try:
-            yield
-        except Exception as error:
-            self._batches = [other for other in self._batches if other is not batch]
-            if len(rows) == 1:
-                rows[0].fail(error)
+    def fail_step(self, step: Step, error: Exception) -> None:
+        """A batch cannot tell whose fault it was, so each of its sequences starts again alone."""
+        ids = [*step.rollbacks, *(part.id for part in step.draws), *(part.id for part in step.chunks)]
+        ids += [*step.frees, *(part.id for part in step.stores), *(part.request.id for part in step.restores)]
+        suspects = [sequence for sequence in self.running.values() if sequence.id in ids]
+        for sequence in suspects:
+            if len(suspects) == 1 or sequence.runs_alone or sequence.status is Status.FINISHED:
+                self.fail(sequence, error)
             else:
-                log.warning("A batch failed, and its requests go on one by one: %s", first_line(error))
-                for row in rows:
-                    row.runs_alone = True
-                self._filling = [row for row in self._filling if row not in rows]
-                self._starting += rows
-            if "alloc" in str(error) or "memory" in str(error).lower():
-                self.prefiller.cache.shrink(self.prefiller.cache.size // 2)
-            memory.probe()
+                self._restart_alone(sequence)
+
+    def take_outputs(self) -> list[tuple[str, SchedulerOutput]]:
+        outputs, self._outputs = self._outputs, []
+        return outputs
+
+    # What came of a step
+
+    def update(self, step: Step, result: StepResult, seconds: float) -> None:
+        self._record_housekeeping(step, result)
+        self._num_passes += bool(step.chunks)
+        for chunk in step.chunks:
+            self._record_chunk(self.running[chunk.id], chunk, result)
+        consumed: dict[Sequence, list[int]] = {}
+        accepted: dict[Sequence, int] = {}
+        fed_ahead = {chunk.id for chunk in step.chunks if not chunk.tokens}
+        for draw in step.draws:
+            sequence, drawn = self.running[draw.id], result.drawn[draw.id]
+            accepted_before = sequence.stats.accepted
+            try:
+                consumed[sequence] = self._commit(sequence, draw, drawn, fed_ahead=draw.id in fed_ahead)
+            except Exception as error:
+                self.fail(sequence, error)
+                continue
+            if drawn.draft:
+                accepted[sequence] = sequence.stats.accepted - accepted_before
+        self._record_cost(step, seconds, accepted)
+        for sequence, tokens in consumed.items():
+            self._prepare_next_draw(sequence, tokens)
+
+    def _record_housekeeping(self, step: Step, result: StepResult) -> None:
+        for request_id in step.rollbacks:
+            self.running[request_id].num_rejected = 0
+        for store in step.stores:
+            self.running[store.id].num_stored = store.length
+        for request_id in step.frees:
+            if request_id in self._abandoned:
+                self._abandoned.remove(request_id)
+            else:
+                self._remove(self.running[request_id])
+        for request_id, error in result.errors.items():
+            self.fail(self.running[request_id], error)
+        for request_id, hit in result.hits.items():
+            self._start(self.running[request_id], hit)
+
+    def _choose_leader(self, sequence: Sequence) -> None:
+        earlier = itertools.takewhile(lambda other: other is not sequence, self.running.values())
+        sequence.leader = find_leader(sequence, earlier) if self.settings.cache_size != 0 else None
+        if sequence.leader and self.abilities.needs_snapshots:
+            ahead, point = sequence.leader.sequence, sequence.leader.num_shared
+            if (ahead.needs_prefill or ahead.status is Status.STARTING) and is_worth_a_snapshot(point, ahead):
+                ahead.snapshot_points.add(point)
+
+    def _start(self, sequence: Sequence, hit: CacheHit) -> None:
+        sequence.status, sequence.leader = Status.RUNNING, None
+        sequence.num_computed = sequence.num_stored = hit.num_cached
+        sequence.snapshot_points = {point for point in sequence.snapshot_points if point > hit.num_cached}
+        if self.abilities.needs_snapshots and is_worth_a_snapshot(hit.num_shared, sequence):
+            sequence.snapshot_points.add(hit.num_shared)  # prompts have now been seen to part there
+        if sequence.stats.cached_tokens is None:
+            sequence.stats.cached_tokens, sequence.stats.shared_tokens = hit.num_cached, hit.num_shared
+            self._outputs.append((sequence.id, Started(len(sequence.request.prompt), hit.num_cached)))
+        if sequence.request.is_prewarm and hit.num_shared == len(sequence.tokens) - 1:
+            self._finish(sequence, "length")
+        else:
+            self._begin_reply_if_prefilled(sequence)
+
+    def _record_chunk(self, sequence: Sequence, chunk: Chunk, result: StepResult) -> None:
+        """A token that was fed before it was read is counted as computed, until `_commit` says otherwise."""
+        known = len(chunk.tokens) or 1
+        sequence.num_computed += known
+        sequence.num_drafted = result.num_drafted.get(chunk.id, 0)
+        sequence.last_pass, sequence.last_width = self._num_passes, known + sequence.num_drafted
+        sequence.snapshot_points.discard(sequence.num_computed)
+        sequence.stats.forward_tokens += sequence.last_width
+        sequence.stats.forward_passes += 1
+        sequence.stats.drafted += sequence.num_drafted
+        if result.expert_counts:
+            sequence.stats.experts.update(result.expert_counts)
+        if sequence.status is Status.RUNNING and not sequence.output.num_tokens:
+            self._begin_reply_if_prefilled(sequence)
+
+    def _begin_reply_if_prefilled(self, sequence: Sequence) -> None:
+        if sequence.needs_prefill:
+            return
+        if not sequence.request.max_tokens:
+            self._finish(sequence, "length")
+        elif forced := sequence.output.take_forced():
+            sequence.tokens += forced
+            self._report(sequence)
+
+    def _commit(self, sequence: Sequence, draw: Draw, drawn: Drawn, *, fed_ahead: bool) -> list[int]:
+        """Take drawn tokens as plain decoding would have, and reject what the model was fed beyond them.
+
+        Each was drawn on the assumption that the draft before it was right, and that the mask stayed as it
+        was. Returns those that its grammar must consume.
+        """
+        output, length = sequence.output, len(sequence.tokens)
+        fed = drawn.tokens if fed_ahead else drawn.draft
+        num_kept, consumed = 0, []
+        was_running = sequence.status is Status.RUNNING  # or it was cancelled with a draft in flight
+        for position, token in enumerate(drawn.tokens if was_running else ()):
+            is_kept = output.accept(token, drawn.logprobs[position] if drawn.logprobs else ())
+            if is_kept:
+                sequence.tokens.append(token)
+                consumed += [token] if draw.grammar_masks else []
+            sequence.tokens += (forced := output.take_forced())
+            if not is_kept or fed[position : position + 1] != [token]:
+                break
+            is_over = bool(forced or output.finish_reason or fed_ahead)
+            if not is_over and (output.mask, output.follows_grammar) != (draw.mask, bool(draw.grammar_masks)):
+                break  # it is fed again, to draw its successor under the new mask
+            num_kept += 1
+            if is_over:
+                break
+        sequence.stats.draws += 1
+        sequence.stats.accepted += 0 if fed_ahead else num_kept
+        self._reject(sequence, length + len(fed), len(fed) - num_kept)
+        if was_running:
+            self._report(sequence)
+        return consumed
+
+    def _reject(self, sequence: Sequence, num_fed: int, count: int) -> None:
+        if count and self.abilities.rollback == "pass":
+            count = sequence.last_width
+        sequence.num_computed, sequence.num_drafted, sequence.num_rejected = num_fed - count, 0, count
+
+    def _prepare_next_draw(self, sequence: Sequence, consumed: list[int]) -> None:
+        if sequence.status is not Status.RUNNING:
+            return
+        sequence.draft = self._drafts.propose(sequence) if self.abilities.rollback != "none" else None
+        will_check_draft = sequence.draft and sequence.num_pending and sequence.output.follows_grammar
+        draft = sequence.draft.tokens if sequence.draft and will_check_draft else ()
+        if consumed or draft:
+            sequence.grammar_masks = ()
+            self._outputs.append((sequence.id, GrammarQuery(tuple(consumed), draft)))
+
+    def _record_cost(self, step: Step, seconds: float, accepted: dict[Sequence, int]) -> None:
+        self._drafts.record(step, seconds, accepted)
+        if step.is_prefill:
+            served = {chunk.id for chunk in step.chunks}
+            positions = len(step.chunks) * max(chunk.width for chunk in step.chunks)
+            for sequence in self.running.values():
+                was_passed_over = sequence.needs_prefill and sequence.id not in served
+                sequence.passed_over = sequence.passed_over + positions if was_passed_over else 0
+            is_long = any(
+                self.running[chunk.id].needs_prefill and not chunk.snapshot for chunk in step.chunks
+            )
+            self._prefills.record_prefill(positions, seconds, has_more=is_long)
+        elif step.draws or step.chunks:
+            self._prefills.record_decode(seconds, made_a_pass=bool(step.chunks))
+
+    # Endings
+
+    def _finish(self, sequence: Sequence, reason: FinishReason) -> None:
+        had_state = sequence.has_state
+        sequence.output.finish(reason)
+        self._report(sequence)
+        if not had_state:
+            self._remove(sequence)
+
+    def _report(self, sequence: Sequence) -> None:
+        output = sequence.output
+        progress = Progress(output.thinking.is_thinking, output.thinking.report)
+        if output.num_tokens and progress != sequence.progress:
+            sequence.progress = progress
+            self._outputs.append((sequence.id, progress))
+        self._outputs += [(sequence.id, delta) for delta in output.take_deltas()]
+        if output.finish_reason:
+            sequence.status = Status.FINISHED
+            with_drafts = self.settings.speculation != "off"
+            self._outputs.append((sequence.id, finished_event(sequence, with_drafts=with_drafts)))
+
+    def _restart_alone(self, sequence: Sequence) -> None:
+        self._abandon_state(sequence)
+        sequence.status, sequence.runs_alone, sequence.leader = Status.STARTING, True, None
+        sequence.num_computed = sequence.num_drafted = sequence.num_rejected = 0
+        sequence.draft = None
+
+    def _abandon_state(self, sequence: Sequence) -> None:
+        """Even one that is starting may have a state, if the step that restored it failed later on."""
+        if sequence.status is not Status.WAITING and sequence.id not in self._abandoned:
+            self._abandoned.append(sequence.id)
+
+    def _remove(self, sequence: Sequence) -> None:
+        self.waiting.pop(sequence.id, None)
+        self.running.pop(sequence.id, None)
+        self._drafts.forget(sequence.id)
+        for follower in self.running.values():
+            if follower.leader and follower.leader.sequence is sequence:
+                self._choose_leader(follower)

@@ -1,240 +1,153 @@
-"""One request inside the engine: its tokens, its progress and its result."""
+"""One request inside the engine. Only the scheduler writes to it, and asking it a question changes nothing.
 
-import logging
-import time
-from collections.abc import Callable
-from dataclasses import dataclass
+Between steps:
+
+- `tokens` is the prompt and the reply so far. The runner's state holds the first `num_computed` of them,
+  followed by either `num_drafted` positions that await their check or `num_rejected` that await a rollback.
+- Only a sequence that is RUNNING or FINISHED has a state.
+- A running sequence with no pending token has logits waiting in the runner, and its next move is a draw.
+- A draft follows the last known token, so a sequence that has drafted has no pending token.
+"""
+
+from collections import Counter
+from dataclasses import dataclass, field
+from enum import Enum, auto
 from functools import cached_property
-from typing import cast
 
-import mlx.core as mx
 import numpy as np
 
-from mlxserve.cache.entry import Snapshot
-from mlxserve.cache.state import ModelState
-from mlxserve.core.events import Event, Failed, Finished, FinishReason, Started, TokenLogprob, Usage
-from mlxserve.engine.commands import GenerationRequest, RequestEvent
-from mlxserve.engine.speculation import Speculator
-from mlxserve.errors import MlxserveError, as_request_error
-from mlxserve.runner.sampling import Sampler, allowed_by, score
+from mlxserve.core.events import Progress
+from mlxserve.engine.request import GenerationRequest
+from mlxserve.output.processor import OutputProcessor
 
-log = logging.getLogger(__name__)
-
-LONGEST_RIDE = 6
-"""Up to this many known tokens go through ordinary steps, rather than a prefill of their own."""
-
-_LOWEST_LOGPROB = -9999.0  # JSON has no infinity
+MAX_SUFFIX = 8
+"""The last few tokens of a prompt go with the first draw: unused logits cost less than one more pass."""
+MAX_TAIL = 256
+"""A forced tail of up to this many tokens is likewise one pass with the draw that follows it."""
 
 
-@dataclass(slots=True)
-class Choice:
-    """A token that may still be computing."""
+class Status(Enum):
+    WAITING = auto()
+    """In its model's queue."""
+    STARTING = auto()
+    """Admitted, and about to get its state from the prompt cache."""
+    RUNNING = auto()
+    FINISHED = auto()
+    """Its client has the whole reply. Its state is yet to go into the prompt cache."""
 
-    token: mx.array
-    scores: tuple[mx.array, ...] = ()
+
+@dataclass(frozen=True)
+class Draft:
+    """Either tokens, or a number of them to ask the draft model for."""
+
+    tokens: tuple[int, ...] = ()
+    depth: int = 0
 
 
+@dataclass
+class Stats:
+    cached_tokens: int | None = None
+    """None until it first starts."""
+    shared_tokens: int = 0
+    forward_tokens: int = 0
+    forward_passes: int = 0
+    drafted: int = 0
+    accepted: int = 0
+    draws: int = 0
+    experts: Counter[str] = field(default_factory=Counter)
+
+
+@dataclass(eq=False)
 class Sequence:
-    """`tokens[:num_computed]` are in the model's state. The rest are known and wait for a forward pass."""
+    request: GenerationRequest
+    output: OutputProcessor
+    arrival: int
+    """Its place among the requests for all models."""
+    tokens: list[int]
+    status: Status = Status.WAITING
 
-    state: ModelState
+    num_computed: int = 0
+    num_drafted: int = 0
+    num_rejected: int = 0
+    num_stored: int = 0
+    """How many of its tokens the prompt cache is known to have been given."""
+    snapshot_points: set[int] = field(default_factory=set)
+    """Those that it has yet to reach."""
+    leader: "Leader | None" = None
 
-    def __init__(self, job: GenerationRequest, notify: Callable[[RequestEvent], None]) -> None:
-        self.job = job
-        self.tokens = list(job.prompt)
-        self.num_computed = 0
-        self.overfed = 0
-        """Of the `num_computed` tokens, how many at the end turned out not to belong to the reply."""
-        self.snapshot_points: set[int] = set()
-        self.snapshots: dict[int, Snapshot] = {}
-        self.speculator: Speculator | None = None
-        self.runs_alone = False
-        self.may_ride = False
-        """It is among others, whose steps its last few prompt tokens can share."""
-        self._is_replying = False
-        self.done = False
-        self.failed = False
-        self.sampler = Sampler(job.sampling, len(job.prompt))
-        self.meters: list[Callable[[], dict[str, float]]] = []
-        self._notify = notify
-        self._cached = 0
-        self._shared: int | None = None
-        self._completion_tokens = 0
-        self._arrived = time.perf_counter()
-        self._started: float | None = None
-        self._prefilled: float | None = None
+    draft: Draft | None = None
+    """What it would draft after its last token."""
+    grammar_masks: tuple[bytes, ...] = ()
+    """For its next token, and then along its draft. Empty while its grammar is still working."""
+
+    last_pass: int = 0
+    last_width: int = 0
+    passed_over: int = 0
+    """Tokens that were prefilled for others since its own last chunk."""
+    runs_alone: bool = False
+    progress: Progress | None = None
+    """As last reported."""
+    stats: Stats = field(default_factory=Stats)
 
     @property
-    def pending(self) -> int:
+    def id(self) -> str:
+        return self.request.id
+
+    @cached_property
+    def prompt(self) -> np.ndarray:
+        return np.array(self.request.prompt, np.int32)
+
+    @property
+    def num_pending(self) -> int:
         return len(self.tokens) - self.num_computed
 
     @property
-    def tokens_left(self) -> int:
-        return self.job.limit - self._completion_tokens
+    def has_state(self) -> bool:
+        return self.status in (Status.RUNNING, Status.FINISHED)
 
     @property
-    def takes_argmax(self) -> bool:
-        return (
-            self.sampler.is_argmax
-            and self.job.top_logprobs is None
-            and self.job.processor.mask is None
-            and not self.job.processor.grammar_applies
-        )
+    def awaits_grammar(self) -> bool:
+        return self.request.grammar is not None and not self.grammar_masks
 
     @property
-    def has_output(self) -> bool:
-        return self._completion_tokens > 0
+    def needs_prefill(self) -> bool:
+        if self.status is not Status.RUNNING:
+            return False
+        if self.snapshot_points:
+            return True
+        if self.output.num_tokens:
+            return self.num_pending > MAX_TAIL
+        return self.num_pending > (MAX_SUFFIX if self.request.max_tokens else 1)
 
     @property
-    def is_prefilled(self) -> bool:
-        """A generation suffix goes with the first step: a few unused logits cost less than one more pass."""
-        if self._is_replying:
-            return self.pending <= self.job.model.settings.prefill_size
-        at_last_fork = self.num_computed == max(self.snapshot_points, default=None) and self.job.limit > 0
-        return self.pending <= (LONGEST_RIDE if at_last_fork or self.may_ride else 1)
+    def next_stop(self) -> int:
+        """How far one prefill chunk may go. The last token is left, since its logits begin the reply."""
+        return min(self.snapshot_points, default=len(self.tokens) - 1)
 
-    @cached_property
-    def prompt_array(self) -> np.ndarray:
-        return np.array(self.job.prompt, np.int32)
+    @property
+    def can_decode(self) -> bool:
+        return self.status is Status.RUNNING and not self.needs_prefill and not self.awaits_grammar
 
     @property
     def reply_may_return(self) -> bool:
-        return self.job.keeps_reasoning or bool(self.job.assembler.calls) or not self.job.processor.had_block
+        """Whether the next turn's prompt could hold this reply as it was generated."""
+        output = self.output
+        return self.request.keeps_reasoning or bool(output.assembler.calls) or not output.thinking.had_block
 
-    def mark_started(self) -> None:
-        self._started = self._started or time.perf_counter()
-
-    def resume(self, state: ModelState, cached: int, shared: int) -> None:
-        self.state, self.num_computed, self.overfed, self._is_replying = state, cached, 0, False
-        if self._shared is None:
-            self._cached, self._shared = cached, shared
-            self._emit(Started(len(self.job.prompt), cached))
-
-    def take_state(self) -> ModelState:
-        """For a batch to merge. Keeping it here too would double its memory."""
-        state = self.state
-        del self.state
-        return state
-
-    def begin_reply(self) -> None:
-        self._is_replying = True
-        if self.tokens_left <= 0:
-            self.finish("length")
-        self._take_forced()
-
-    def choose(self, logits: mx.array) -> Choice:
-        if self.job.grammar and self.job.processor.grammar_applies:
-            allowed: mx.array | None = mx.array(self.job.grammar.allowed(logits.shape[-1]))
-        else:
-            allowed = allowed_by(mask, logits.shape[-1]) if (mask := self.job.processor.mask) else None
-        token = self.sampler.sample(logits, self.tokens, allowed)
-        if self.job.top_logprobs is None:
-            return Choice(token)
-        return Choice(token, score(logits, token, self.job.top_logprobs))
-
-    def accept(self, token: int, scores: tuple[mx.array, ...] = ()) -> bool:
-        """Take a sampled token and whatever it forces. False if the token itself is not in `tokens`."""
-        if self.done:
-            return False
-        self._prefilled = self._prefilled or time.perf_counter()
-        kept = False
-        try:
-            if self.job.processor.refuses(token):
-                pass
-            elif token in self.job.model.vocabulary.stop_tokens:
-                self._completion_tokens += 1
-                self.finish("stop")
-            else:
-                kept = True
-                if self.job.grammar and self.job.processor.grammar_applies:
-                    self.job.grammar.consume(token)
-                self._append(token, self._logprob(scores) if scores else None)
-            self._take_forced()
-        except Exception as error:
-            self.fail(error)
-        return kept
-
-    def finish(self, reason: FinishReason) -> None:
-        if self.done:
-            return
-        processor, assembler = self.job.processor, self.job.assembler
-        for delta in (*assembler.feed(processor.flush()), *assembler.flush()):
-            self._emit(delta)
-        self._emit(
-            Finished(
-                reason="tool_calls" if reason == "stop" and assembler.calls else reason,
-                stop_sequence=assembler.stop_sequence,
-                message=assembler.message(processor.had_block),
-                logprobs=tuple(assembler.logprobs),
-                usage=Usage(len(self.job.prompt), self._cached, self._completion_tokens, self._shared or 0),
-                thinking=processor.report,
-                timings=self._timings(),
-                tokens=() if assembler.dropped_calls else tuple(self.tokens[len(self.job.prompt) :]),
-            )
-        )
-        self._end()
-
-    def fail(self, error: BaseException) -> None:
-        if not isinstance(error, MlxserveError):
-            log.error("%s failed", self.job.id, exc_info=error)
-        if not self.done:
-            self._emit(Failed(as_request_error(error)))
-        self.failed = True
-        self._end()
-
-    def _end(self) -> None:
-        self.done = True
-        if self.job.grammar:
-            self.job.grammar.close()
-
-    def _take_forced(self) -> None:
-        while self.job.processor.forced and not self.done:
-            self._prefilled = self._prefilled or time.perf_counter()
-            token = self.job.processor.forced[0]
-            unscored = TokenLogprob(self.job.model.vocabulary.piece(token), None)
-            self._append(token, None if self.job.top_logprobs is None else unscored)
-
-    def _append(self, token: int, logprob: TokenLogprob | None = None) -> None:
-        self.tokens.append(token)
-        self._completion_tokens += 1
-        for delta in self.job.assembler.feed(self.job.processor.feed(token), logprob):
-            self._emit(delta)
-        if self.job.assembler.is_complete:
-            self.finish("stop")
-        elif self.tokens_left <= 0:
-            self.finish("length")
-
-    def _logprob(self, scores: tuple[mx.array, ...]) -> TokenLogprob:
-        tokens, logprobs = cast(list[int], scores[0].tolist()), cast(list[float], scores[1].tolist())
-        chosen, *alternatives = (
-            TokenLogprob(self.job.model.vocabulary.piece(token), max(_LOWEST_LOGPROB, logprob))
-            for token, logprob in zip(tokens, logprobs, strict=True)
-        )
-        return TokenLogprob(chosen.piece, chosen.logprob, tuple(alternatives))
-
-    def _timings(self) -> dict[str, float]:
-        now = time.perf_counter()
-        started, prefilled = self._started or now, self._prefilled or now
-        prompt_length = len(self.job.prompt)
-        computed = max(
-            0, (prompt_length if self.has_output else min(self.num_computed, prompt_length)) - self._cached
-        )
-        return {
-            "queue_ms": round(1000 * (started - self._arrived), 1),
-            "cache_n": self._cached,
-            "prompt_n": computed,
-            "prompt_ms": round(1000 * (prefilled - started), 1),
-            "prompt_per_second": _rate(computed, prefilled - started),
-            "predicted_n": self._completion_tokens,
-            "predicted_ms": round(1000 * (now - prefilled), 1),
-            # The first token is the prefill's.
-            "predicted_per_second": _rate(self._completion_tokens - 1, now - prefilled),
-            **{name: value for meter in self.meters for name, value in meter().items()},
-        }
-
-    def _emit(self, event: Event) -> None:
-        self._notify(RequestEvent(self.job.id, event))
+    def check_invariants(self) -> None:
+        assert 0 <= self.num_computed <= len(self.tokens)
+        assert not (self.num_drafted and (self.num_rejected or self.num_pending))
+        assert max(self.num_drafted, self.num_rejected) <= self.last_width
+        assert self.has_state or not (self.num_computed or self.num_drafted or self.num_rejected)
+        assert (self.status is Status.FINISHED) == (self.output.finish_reason is not None)
+        assert self.output.num_tokens <= self.request.max_tokens
+        if self.status is Status.RUNNING:
+            assert all(self.num_computed < point < len(self.tokens) for point in self.snapshot_points)
 
 
-def _rate(tokens: int, seconds: float) -> float:
-    return round(tokens / seconds, 2) if tokens > 0 and seconds > 0 else 0.0
+@dataclass(frozen=True)
+class Leader:
+    """An earlier sequence that is computing the same first tokens."""
+
+    sequence: Sequence
+    num_shared: int

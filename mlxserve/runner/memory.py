@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+from functools import cache
 
 import mlx.core as mx
 
@@ -12,6 +13,7 @@ _STREAMING_POOL_LIMIT = 16 * 2**20
 _SHARE_OF_RAM = 0.9
 
 
+@cache
 def capacity() -> int:
     return macos.gpu_working_set() or int(host.total_memory() * _SHARE_OF_RAM)
 
@@ -32,7 +34,7 @@ def release(*, collect: bool = False) -> None:
 
 
 def probe() -> None:
-    """After a failure: if the device itself is gone, this raises and the worker dies."""
+    """After a failure: if the device itself is gone, this raises and the engine dies."""
     release()
     mx.eval(mx.ones(8).sum())
 

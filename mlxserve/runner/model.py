@@ -2,7 +2,7 @@
 
 import contextlib
 import logging
-from collections.abc import Callable
+from collections.abc import Iterator
 from typing import Any
 
 import mlx.core as mx
@@ -10,13 +10,13 @@ from mlx.utils import tree_flatten, tree_map_with_path
 from mlx_lm.models.cache import KVCache, QuantizedKVCache, make_prompt_cache
 from mlx_lm.utils import load_model
 
+from mlxserve.cache.adapters import RecurrentAdapter
 from mlxserve.cache.arrays import eval_sync
-from mlxserve.cache.footprint import Footprint
-from mlxserve.cache.state import Kind, ModelState, kind_of
+from mlxserve.cache.state import ModelState
 from mlxserve.config.settings import Settings
 from mlxserve.errors import MlxserveError, RequestError, first_line
 from mlxserve.models.checkpoint import Checkpoint
-from mlxserve.runner import memory
+from mlxserve.runner import hooks, memory
 from mlxserve.runner.experts.layout import expert_bytes, expert_parameters, locate_experts
 from mlxserve.runner.experts.streamer import ExpertStreamer, staging_bytes
 from mlxserve.runner.loading import refuse_untrusted_code
@@ -25,6 +25,7 @@ from mlxserve.system.host import format_bytes
 log = logging.getLogger(__name__)
 
 _FLOAT32_SHARE_OF_MEMORY = 0.8
+_BYTES_IN_A_SLICE = 64 * 2**20
 
 
 class Model:
@@ -35,25 +36,28 @@ class Model:
         self.checkpoint = checkpoint
         self._settings = settings
         try:
-            self.model, _ = load_model(
+            self.module, _ = load_model(
                 checkpoint.folder, lazy=True, trust_remote_code=settings.trust_remote_code
             )
         except Exception as error:
             raise MlxserveError(f"Cannot load {checkpoint.name}: {first_line(error)}") from error
         if dtype := self._choose_dtype(settings):
             self._cast(dtype)
+        hooks.install(self.module)
         self._kv_group_size = self._choose_kv_group_size() if settings.kv_bits else None
-        example = self.new_state()
-        self.footprint = Footprint.measure(self.model, example)
-        self.can_batch = all(hasattr(cache, "merge") for cache in example.caches) and all(
-            kind_of(layer) is not Kind.OPAQUE and hasattr(layer, "merge") and _is_filled(layer)
-            for layer in example.layers
-        )
+        self.example_state = self.new_state()
+        """It has seen a pass that is never evaluated, so it knows its shapes without reading a weight."""
+        self.vocabulary_size = self._trace(self.example_state).shape[-1]
+        self.footprint = self.example_state.footprint()
         self.experts: ExpertStreamer | None = None
         if settings.stream_experts:
-            self.experts = ExpertStreamer(locate_experts(self.model, checkpoint), settings.expert_cache_size)
+            self.experts = ExpertStreamer(locate_experts(self.module, checkpoint), settings.expert_cache_size)
             state = self.new_state()
-            self.experts.trace(lambda: state.forward(self.model, mx.zeros((1, 2), mx.int32)), state.arrays)
+            self.experts.trace(lambda: self._trace(state), state.arrays)
+
+    @property
+    def is_recurrent(self) -> bool:
+        return any(isinstance(adapter, RecurrentAdapter) for adapter in self.example_state.adapters)
 
     @property
     def weight_bytes(self) -> int:
@@ -80,10 +84,10 @@ class Model:
         )
 
     def bytes_if_streamed(self) -> int | None:
-        if not (experts := expert_bytes(self.model)):
+        if not (experts := expert_bytes(self.module)):
             return None
         try:
-            staging = staging_bytes(locate_experts(self.model, self.checkpoint))
+            staging = staging_bytes(locate_experts(self.module, self.checkpoint))
         except MlxserveError:  # the flag will say how to convert it
             staging = 0
         return self.weight_bytes - experts + staging
@@ -104,30 +108,45 @@ class Model:
             code="insufficient_memory",
         )
 
-    def load(self, on_progress: Callable[[], None] = lambda: None) -> None:
+    def load(self) -> Iterator[None]:
+        """Read the weights, yielding after every few."""
         log.info("Loading %s (%s, %s)", self.checkpoint.name, format_bytes(self.weight_bytes), self.dtype)
         try:
+            in_this_slice = 0
             for weight in self._weights():  # one by one, so that a cast never holds two whole copies
-                on_progress()
                 eval_sync(weight)
                 mx.clear_cache()
+                in_this_slice += weight.nbytes
+                if in_this_slice >= _BYTES_IN_A_SLICE:
+                    in_this_slice = 0
+                    yield
             if self.experts:
                 self.experts.allocate()
         except Exception as error:
             raise MlxserveError(f"Cannot load {self.checkpoint.name}: {first_line(error)}") from error
 
-    def prefill(self, state: ModelState, *rows: list[int]) -> None:
-        """Only the state is evaluated, so the logits are never computed."""
-        with self.experts.state_only() if self.experts else contextlib.nullcontext():
-            state.forward(self.model, mx.array(rows))
+    def forward(self, inputs: mx.array, caches: list[Any]) -> mx.array:
+        """The one place where the model is called. The logits are lazy."""
+        logits: mx.array = self.module(inputs, cache=caches)
+        return logits
+
+    def state_only(self) -> contextlib.AbstractContextManager[None]:
+        """For a pass whose logits will not be evaluated."""
+        return self.experts.state_only() if self.experts else contextlib.nullcontext()
+
+    def prefill(self, inputs: mx.array, state: ModelState) -> None:
+        with self.state_only():
+            self.forward(inputs, state.caches)
         eval_sync(state.arrays())
-        mx.clear_cache()
 
     def new_state(self) -> ModelState:
         return self._new_state(self._kv_group_size)
 
+    def _trace(self, state: ModelState) -> mx.array:
+        return self.forward(mx.zeros((1, 2), mx.int32), state.caches)
+
     def _new_state(self, kv_group_size: int | None) -> ModelState:
-        caches = make_prompt_cache(self.model)
+        caches = make_prompt_cache(self.module)
         if kv_group_size:
             caches = [
                 QuantizedKVCache(kv_group_size, self._settings.kv_bits) if type(c) is KVCache else c
@@ -140,16 +159,16 @@ class Model:
         for group_size in (64, 32):
             state = self._new_state(group_size)
             with contextlib.suppress(Exception):
-                state.forward(self.model, mx.zeros((1, 2), mx.int32))
-                if any(type(layer) is QuantizedKVCache for layer in state.layers):
+                self._trace(state)
+                if any(type(adapter.layer) is QuantizedKVCache for adapter in state.adapters):
                     return group_size
         log.warning("--kv-bits has no effect: no layer of %s can be quantised.", self.checkpoint.name)
         return None
 
     def _weights(self, *, with_experts: bool = True) -> list[mx.array]:
-        layers = () if with_experts else expert_parameters(self.model).values()
+        layers = () if with_experts else expert_parameters(self.module).values()
         streamed = {name for layer in layers for name, _, _ in layer}
-        return [weight for name, weight in tree_flatten(self.model.parameters()) if name not in streamed]
+        return [weight for name, weight in tree_flatten(self.module.parameters()) if name not in streamed]
 
     def _choose_dtype(self, settings: Settings) -> mx.Dtype | None:
         if settings.dtype != "auto":
@@ -166,20 +185,11 @@ class Model:
         return None
 
     def _cast(self, dtype: mx.Dtype) -> None:
-        may_narrow = getattr(self.model, "cast_predicate", lambda _path: True)
+        may_narrow = getattr(self.module, "cast_predicate", lambda _path: True)
 
         def cast(path: str, weight: mx.array) -> mx.array:
             wanted = mx.issubdtype(weight.dtype, mx.floating) and (dtype == mx.float32 or may_narrow(path))
             # On the CPU, since macOS kills GPU work that waits for a slow disk.
             return weight.astype(dtype, stream=mx.cpu) if wanted else weight
 
-        self.model.update(tree_map_with_path(cast, self.model.parameters()))
-
-
-def _is_filled(layer: Any) -> bool:
-    """mlx-lm cannot merge a layer that borrows another's cache and leaves its own empty."""
-    return (
-        all(part is not None for part in layer.cache)
-        if kind_of(layer) is Kind.RECURRENT
-        else not layer.empty()
-    )
+        self.module.update(tree_map_with_path(cast, self.module.parameters()))

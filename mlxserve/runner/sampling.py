@@ -1,19 +1,11 @@
-"""From logits to a token. Everything here is lazy: nothing waits for the GPU."""
+"""From logits to tokens. Everything here is lazy: nothing waits for the GPU."""
 
-import secrets
-from collections.abc import Callable
-from functools import lru_cache, partial
+import math
+from functools import lru_cache
 
 import mlx.core as mx
 import numpy as np
-from mlx_lm.sample_utils import (
-    apply_min_p,
-    apply_top_k,
-    apply_top_p,
-    make_frequency_penalty,
-    make_presence_penalty,
-    make_repetition_penalty,
-)
+from mlx_lm.sample_utils import make_frequency_penalty, make_presence_penalty, make_repetition_penalty
 
 from mlxserve.core.request import Sampling
 from mlxserve.thinking.processor import TokenMask
@@ -21,15 +13,16 @@ from mlxserve.thinking.processor import TokenMask
 REPETITION_WINDOW = 64
 PENALTY_WINDOW = 1024
 _LOWEST_TEMPERATURE = 1e-4
+_LOWEST_TOP_P = 1e-6
+_BLOCK = 64
 
 
 class Sampler:
-    """Each position draws with a key of its own, so no other request can change the draw."""
+    """Each position draws with a key of its own, so neither a draft nor another request changes the draw."""
 
     def __init__(self, sampling: Sampling, prompt_length: int) -> None:
         self._sampling = sampling
         self._prompt_length = prompt_length
-        self._seed = secrets.randbits(64) if sampling.seed is None else sampling.seed
         self._temperature = sampling.temperature or 0.0
         self._bias: mx.array | None = None
         self._reply_penalties = [
@@ -44,69 +37,116 @@ class Sampler:
         self._repetition = (
             None if repetition in (None, 0, 1) else make_repetition_penalty(repetition, REPETITION_WINDOW)
         )
-        self.reads_history = bool(self._repetition or self._reply_penalties)
-        self.is_argmax = self._temperature < _LOWEST_TEMPERATURE and not (
-            self.reads_history or sampling.logit_bias
-        )
 
-    def sample(self, logits: mx.array, history: list[int], allowed: mx.array | None) -> mx.array:
-        """`logits` has shape (1, vocabulary), and the result (1,)."""
-        if not self.is_argmax:
-            logits = self._adjust(logits.astype(mx.float32), history)
+    def sample(
+        self, logits: mx.array, history: list[int], draft: mx.array | None, allowed: mx.array | None
+    ) -> mx.array:
+        """A token for each row of `logits`: the one after `history`, then one after each token of `draft`."""
+        if self._sampling.logit_bias:
+            logits = logits + self._logit_bias(logits.shape[-1])
+        if self._repetition or self._reply_penalties:
+            logits = self._penalise(logits, history, draft)
         if allowed is not None:
             logits = mx.where(allowed, logits, -mx.inf)
         if self._temperature < _LOWEST_TEMPERATURE:
             return mx.argmax(logits, axis=-1)
-        logprobs = logits - mx.logsumexp(logits, axis=-1, keepdims=True)
-        for narrow in self._filters(logits.shape[-1]):
-            logprobs = narrow(logprobs)
-        key = mx.random.key((self._seed * 0x9E3779B97F4A7C15 + len(history) - self._prompt_length) % 2**64)
-        return mx.random.categorical(logprobs / self._temperature, key=key)
+        candidates, scores = narrow(logits.astype(mx.float32), self._sampling)
+        scores = scores / self._temperature
+        first_position = len(history) - self._prompt_length
+        choices = mx.concatenate(
+            [
+                mx.random.categorical(scores[row : row + 1], key=self._key(first_position + row))
+                for row in range(len(scores))
+            ]
+        )
+        return choices if candidates is None else mx.take_along_axis(candidates, choices[:, None], -1)[:, 0]
 
-    def _adjust(self, logits: mx.array, history: list[int]) -> mx.array:
-        if self._sampling.logit_bias:
-            if self._bias is None:
-                bias = np.zeros(logits.shape[-1], np.float32)
-                bias[list(self._sampling.logit_bias)] = list(self._sampling.logit_bias.values())
-                self._bias = mx.array(bias)
-            logits = logits + self._bias
-        logits = logits[:]  # mlx-lm's penalties write into the array that they are given
-        if self._repetition:
-            logits = self._repetition(mx.array(history[-REPETITION_WINDOW:]), logits)
-        if self._reply_penalties and len(history) > self._prompt_length:
-            reply = mx.array(history[max(self._prompt_length, len(history) - PENALTY_WINDOW) :])
-            for penalise in self._reply_penalties:
-                logits = penalise(reply, logits)
-        return logits
+    def _key(self, position: int) -> mx.array:
+        return mx.random.key(((self._sampling.seed or 0) * 0x9E3779B97F4A7C15 + position) % 2**64)
 
-    def _filters(self, vocabulary_size: int) -> list[Callable[[mx.array], mx.array]]:
-        top_p, top_k, min_p = self._sampling.top_p, self._sampling.top_k, self._sampling.min_p
-        filters: list[Callable[[mx.array], mx.array]] = []
-        if top_p is not None and top_p < 1:
-            filters.append(partial(apply_top_p, top_p=max(top_p, 1e-6)))
-        if min_p:
-            filters.append(partial(apply_min_p, min_p=min_p))
-        if top_k and 0 < top_k < vocabulary_size:
-            filters.append(partial(apply_top_k, top_k=top_k))
-        return filters
+    def _logit_bias(self, size: int) -> mx.array:
+        if self._bias is None:
+            given = self._sampling.logit_bias or {}
+            bias = np.zeros(size, np.float32)
+            bias[list(given)] = list(given.values())
+            self._bias = mx.array(bias)
+        return self._bias
+
+    def _penalise(self, logits: mx.array, history: list[int], draft: mx.array | None) -> mx.array:
+        recent = mx.array(
+            history[-(PENALTY_WINDOW if self._reply_penalties else REPETITION_WINDOW) :], mx.uint32
+        )
+        rows = []
+        for row in range(len(logits)):
+            seen = recent if draft is None else mx.concatenate([recent, draft[:row]])
+            # Indexing gives a new array, and mlx-lm's penalties write into the one that they are given.
+            penalised = logits.astype(mx.float32)[row : row + 1]
+            if self._repetition:
+                penalised = self._repetition(seen, penalised)
+            if reply_length := min(len(history) + row - self._prompt_length, len(seen)):
+                for penalise in self._reply_penalties:
+                    penalised = penalise(seen[-reply_length:], penalised)
+            rows.append(penalised)
+        return mx.concatenate(rows)
 
 
-def allowed_by(mask: TokenMask, size: int) -> mx.array:
-    return mx.array(_allowed(mask, size))
+def narrow(logits: mx.array, sampling: Sampling) -> tuple[mx.array | None, mx.array]:
+    """The tokens that may be drawn, or None for all, and their logits: -inf where a filter rules one out.
+
+    These are the tokens that mlx-lm's top-p, min-p and top-k leave, but only the top k are ever sorted.
+    """
+    candidates, scores = None, logits
+    if sampling.top_k and 0 < sampling.top_k < logits.shape[-1]:
+        candidates, scores = top_k(logits, sampling.top_k)
+        # In the vocabulary's order, a key draws the same token as it would from the whole vocabulary.
+        order = mx.argsort(candidates, axis=-1)
+        candidates, scores = (mx.take_along_axis(part, order, axis=-1) for part in (candidates, scores))
+    likeliest = scores.max(axis=-1, keepdims=True)
+    if sampling.top_p is not None and sampling.top_p < 1:
+        total = mx.exp(logits - likeliest).sum(axis=-1, keepdims=True)
+        ascending = mx.sort(scores, axis=-1)
+        mass_above = mx.cumsum(mx.exp(ascending - likeliest), axis=-1, reverse=True, inclusive=False)
+        num_dropped = (mass_above >= max(sampling.top_p, _LOWEST_TOP_P) * total).sum(axis=-1, keepdims=True)
+        scores = mx.where(scores < mx.take_along_axis(ascending, num_dropped, axis=-1), -mx.inf, scores)
+    if sampling.min_p:
+        scores = mx.where(scores < likeliest + math.log(sampling.min_p), -mx.inf, scores)
+    return candidates, scores
+
+
+def top_k(logits: mx.array, count: int) -> tuple[mx.array, mx.array]:
+    """The `count` likeliest tokens of each row and their logits, in no order.
+
+    Metal partitions an array by sorting all of it. The best tokens lie in the blocks with the best maxima,
+    so only those blocks are partitioned.
+    """
+    rows, size = logits.shape
+    if 4 * count * _BLOCK > size:
+        return _largest(logits, count)
+    if padding := -size % _BLOCK:
+        logits = mx.pad(logits, [(0, 0), (0, padding)], constant_values=-mx.inf)
+    blocks, _ = _largest(logits.reshape(rows, -1, _BLOCK).max(axis=-1), count)
+    tokens = (blocks[..., None] * _BLOCK + mx.arange(_BLOCK, dtype=mx.uint32)).reshape(rows, -1)
+    best, values = _largest(mx.take_along_axis(logits, tokens, axis=-1), count)
+    return mx.take_along_axis(tokens, best, axis=-1), values
+
+
+def _largest(values: mx.array, count: int) -> tuple[mx.array, mx.array]:
+    places = mx.argpartition(-values, count - 1, axis=-1)[:, :count]
+    return places, mx.take_along_axis(values, places, axis=-1)
+
+
+def score(logits: mx.array, chosen: mx.array, alternatives: int) -> tuple[mx.array, mx.array]:
+    """For each row, the chosen token and then the likeliest ones, with the model's own log-probabilities."""
+    logits, tokens = logits.astype(mx.float32), chosen[:, None]
+    if alternatives:
+        likeliest, values = top_k(logits, alternatives)
+        order = mx.argsort(-values, axis=-1)
+        tokens = mx.concatenate([tokens, mx.take_along_axis(likeliest, order, axis=-1)], axis=-1)
+    return tokens, mx.take_along_axis(logits, tokens, axis=-1) - mx.logsumexp(logits, axis=-1, keepdims=True)
 
 
 @lru_cache(maxsize=16)
-def _allowed(mask: TokenMask, size: int) -> np.ndarray:
+def allowed_by(mask: TokenMask, size: int) -> np.ndarray:
     allowed = np.full(size, not mask.allow)
     allowed[[token for token in mask.tokens if token < size]] = mask.allow
     return allowed
-
-
-def score(logits: mx.array, token: mx.array, alternatives: int) -> tuple[mx.array, mx.array]:
-    """The chosen token and the likeliest ones, with the model's own log-probabilities."""
-    row = logits[0].astype(mx.float32)
-    tokens = token
-    if alternatives:
-        likeliest = mx.argpartition(-row, alternatives - 1)[:alternatives]
-        tokens = mx.concatenate([token, likeliest[mx.argsort(-row[likeliest])]])
-    return tokens, row[tokens] - mx.logsumexp(row)

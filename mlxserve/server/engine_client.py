@@ -5,75 +5,34 @@ import contextlib
 import secrets
 import time
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Literal
 
-from mlxserve.chat.prompt import ChatPrompt
 from mlxserve.config.settings import Settings
-from mlxserve.core.events import EndedBy, Event, Failed, Finished, Started
+from mlxserve.core.events import EndedBy, Event, Failed, Finished, Progress
 from mlxserve.core.request import ChatRequest
 from mlxserve.engine.commands import (
-    Admit,
+    AddRequest,
     Cancel,
     Command,
     Died,
     EndThinking,
     EngineOutput,
     EngineStatus,
-    GenerationRequest,
-    Load,
-    ModelSpec,
+    LoadModel,
     RequestEvent,
 )
+from mlxserve.engine.request import ModelSpec
 from mlxserve.errors import EngineFailure, MlxserveError, RequestError
 from mlxserve.models.checkpoint import Checkpoint
 from mlxserve.server.frontend import Frontend
 from mlxserve.server.metrics import Metrics
 from mlxserve.server.registry import Registry
-from mlxserve.server.threads import Lane, off_the_loop
-from mlxserve.server.timers import Timers
+from mlxserve.server.reply import Arrival, Reply
+from mlxserve.server.threads import off_the_loop
+from mlxserve.server.timers import IdleTimers, StallWatch
 
 _LONGEST_QUICK_CONVERSATION = 200  # some templates, such as Gemma 4's, take time with its square
-
-
-class Reply:
-    """One request's events, buffered so that a slow reader never holds up the engine."""
-
-    def __init__(
-        self, job: GenerationRequest, frontend: Frontend, prompt: ChatPrompt | None, client: str, lane: Lane
-    ) -> None:
-        self.id = job.id
-        self.model = job.model.name
-        self.job = job
-        """The engine's now. Only its counters may be read from here."""
-        self.frontend = frontend
-        self.prompt = prompt
-        self.client = client
-        self.lane: Lane = lane
-        self.began = time.monotonic()
-        self.time_limit: asyncio.TimerHandle | None = None
-        self._stage: Literal["waiting", "reading", "answering"] = "waiting"
-        self._events: list[Event] = []
-        self._arrived = asyncio.Event()
-
-    @property
-    def state(self) -> Literal["waiting", "reading", "thinking", "answering"]:
-        return "thinking" if self._stage == "answering" and self.job.processor.is_thinking else self._stage
-
-    def put(self, event: Event) -> None:
-        self._stage = "reading" if isinstance(event, Started) else "answering"
-        self._events.append(event)
-        self._arrived.set()
-
-    async def take(self, timeout: float | None) -> list[Event]:
-        """All that has happened since the last call, or nothing after `timeout` seconds."""
-        try:
-            async with asyncio.timeout(timeout):
-                await self._arrived.wait()
-        except TimeoutError:
-            return []
-        self._arrived.clear()
-        events, self._events = self._events, []
-        return events
 
 
 class EngineClient:
@@ -82,7 +41,7 @@ class EngineClient:
         settings: Settings,
         registry: Registry,
         send: Callable[[Command], None],
-        heartbeat: Callable[[], int],
+        heartbeat: Callable[[], int | None],
     ) -> None:
         self.settings = settings
         self.metrics = Metrics()
@@ -93,8 +52,9 @@ class EngineClient:
         """Set once the default model has loaded, or never will."""
         self.dead = asyncio.Event()
         self._registry = registry
-        self._send = send
-        self._timers = Timers(send, heartbeat, self._stalled, settings.idle_unload)
+        self._send_to_core = send
+        self._idle_timers = IdleTimers(self._send, settings.idle_unload)
+        self._stall_watch = StallWatch(heartbeat, lambda: bool(self.replies), self._stalled)
         self._preparing = 0
         self._draining = False
         self._idle = asyncio.Event()
@@ -106,8 +66,7 @@ class EngineClient:
         return "ok" if self.settled.is_set() else "loading"
 
     def load(self, model: ModelSpec) -> None:
-        self._timers.work_begins()
-        self._send(Load(model))
+        self._send(LoadModel(model))
 
     async def checkpoints(self) -> list[Checkpoint]:
         if not self._registry.default:
@@ -120,23 +79,27 @@ class EngineClient:
         in_use = {*self.status.loaded, *(reply.model for reply in self.replies.values())}
         return await self._registry.frontend(name, in_use)
 
-    async def submit(self, request: ChatRequest, id_prefix: str, client: str, *, is_large: bool) -> Reply:
-        job_id, lane = id_prefix + secrets.token_hex(12), _lane_for(request, is_large)
+    async def submit(self, chat: ChatRequest, id_prefix: str, arrival: Arrival) -> Reply:
+        request_id = id_prefix + secrets.token_hex(12)
+        arrival = replace(arrival, is_large=arrival.is_large or _is_long(chat))
         with self._place_in_queue():
-            frontend = await self.frontend(request.model)
-            job, prompt = await off_the_loop(lambda: frontend.build(job_id, request), lane)
+            frontend = await self.frontend(chat.model)
+            request, prompt = await off_the_loop(
+                lambda: frontend.build(request_id, chat), is_large=arrival.is_large
+            )
         self._check_open()
-        if not self.replies:
-            self._idle.clear()
-            self._timers.work_begins()
-        reply = self.replies[job.id] = Reply(job, frontend, prompt, client, lane)
-        self._send(Admit(job))
+        self._idle.clear()
+        self._idle_timers.cancel()
+        reply = self.replies[request.id] = Reply(request, frontend, prompt, arrival)
+        self._send(AddRequest(request, frontend.model))
         return reply
 
-    async def count_tokens(self, request: ChatRequest, *, is_large: bool) -> int:
+    async def count_tokens(self, chat: ChatRequest, *, is_large: bool) -> int:
         with self._place_in_queue():
-            frontend = await self.frontend(request.model)
-            return await off_the_loop(lambda: frontend.count_tokens(request), _lane_for(request, is_large))
+            frontend = await self.frontend(chat.model)
+            return await off_the_loop(
+                lambda: frontend.count_tokens(chat), is_large=is_large or _is_long(chat)
+            )
 
     def cancel(self, reply_id: str) -> None:
         if reply_id in self.replies:
@@ -154,23 +117,26 @@ class EngineClient:
         with contextlib.suppress(TimeoutError):
             await asyncio.wait_for(self._idle.wait(), seconds if self.replies else 0)
 
-    def receive(self, notices: list[EngineOutput]) -> None:
-        for notice in notices:
-            match notice:
-                case RequestEvent(job_id, event):
-                    self._pass_on(job_id, event)
+    def receive(self, outputs: list[EngineOutput]) -> None:
+        for output in outputs:
+            match output:
+                case RequestEvent(request_id, event, at) if reply := self.replies.get(request_id):
+                    if isinstance(event, Progress):
+                        self._record_progress(reply, event, at)
+                    else:
+                        self._pass_on(reply, event, at)
                 case EngineStatus():
-                    self.status = notice
-                    if notice.loaded and not self.settled.is_set():
+                    self.status = output
+                    if output.loaded and not self.settled.is_set():
                         self.settled.set()
-                        self._timers.work_ends()
+                        self._idle_timers.start()
                 case Died(error):
                     self.die(error)
 
     def die(self, error: MlxserveError) -> None:
         self.failure = self.failure or error
-        for reply_id in list(self.replies):
-            self._pass_on(reply_id, Failed(self._unavailable()))
+        for reply in list(self.replies.values()):
+            self._pass_on(reply, Failed(self._unavailable()), time.monotonic())
         self.settled.set()
         self.dead.set()
 
@@ -185,6 +151,10 @@ class EngineClient:
         finally:
             self._preparing -= 1
 
+    def _send(self, command: Command) -> None:
+        self._send_to_core(command)
+        self._stall_watch.expect_work()
+
     def _stalled(self) -> None:
         self.die(EngineFailure("The engine has stalled."))
 
@@ -195,22 +165,26 @@ class EngineClient:
     def _unavailable(self) -> RequestError:
         return RequestError(str(self.failure or "The server is stopping."), code="unavailable", status=503)
 
-    def _pass_on(self, job_id: str, event: Event) -> None:
-        if not (reply := self.replies.get(job_id)):
-            return
-        reply.put(event)
+    def _record_progress(self, reply: Reply, progress: Progress, at: float) -> None:
+        """A time limit runs from the first reasoning token."""
+        reply.record_progress(progress, at)
+        seconds = reply.request.thinking.allowance.seconds
+        if seconds is not None and progress.thinking.tokens and not reply.time_limit:
+            delay = at + seconds - time.monotonic()
+            reply.time_limit = asyncio.get_running_loop().call_later(
+                delay, self.end_thinking, reply.id, "time"
+            )
+
+    def _pass_on(self, reply: Reply, event: Event, at: float) -> None:
+        event = reply.put(event, at)
         if not isinstance(event, Finished | Failed):
-            processor = reply.job.processor
-            if processor.seconds is not None and not reply.time_limit and reply.state == "thinking":
-                loop = asyncio.get_running_loop()
-                reply.time_limit = loop.call_later(processor.seconds, self.end_thinking, job_id, "time")
             return
         if reply.time_limit:
             reply.time_limit.cancel()
-        del self.replies[job_id]
+        del self.replies[reply.id]
         if not self.replies:
             self._idle.set()
-            self._timers.work_ends()
+            self._idle_timers.start()
         if isinstance(event, Failed):
             self.metrics.failed(reply.id, reply.model, event.error)
         else:
@@ -221,17 +195,16 @@ class EngineClient:
         if not (prompt := reply.prompt):
             return
         prompt.remember(end)  # before the client hears of the end, or its next turn could come first
+        frontend, loop = reply.frontend, asyncio.get_running_loop()
 
         def prewarm() -> None:
-            if job := reply.frontend.prewarm(prompt, end):
-                self._send(Admit(job))
+            if request := frontend.prewarm(f"prewarm-{reply.id}", prompt, end):
+                loop.call_soon_threadsafe(self._send, AddRequest(request, frontend.model))
 
-        settings = reply.frontend.model.settings
+        settings = frontend.model.settings
         if settings.prewarm and settings.cache_size != 0 and not self._draining:
-            off_the_loop(prewarm, reply.lane)
+            off_the_loop(prewarm, is_large=reply.arrival.is_large)
 
 
-def _lane_for(request: ChatRequest, has_large_body: bool) -> Lane:
-    if has_large_body or request.length > _LONGEST_QUICK_CONVERSATION:
-        return "large"
-    return "schema" if request.has_grammar else "quick"
+def _is_long(chat: ChatRequest) -> bool:
+    return chat.length > _LONGEST_QUICK_CONVERSATION

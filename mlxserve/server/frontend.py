@@ -1,5 +1,6 @@
 """Checks a request against one model, and turns it into what the engine runs."""
 
+import secrets
 from dataclasses import replace
 from typing import Any
 
@@ -11,18 +12,15 @@ from mlxserve.chat.render.template import ChatTemplate
 from mlxserve.chat.turns.book import TurnBook
 from mlxserve.config.settings import Settings
 from mlxserve.core.events import Finished
-from mlxserve.core.request import ChatRequest, Purpose, Sampling
-from mlxserve.engine.commands import GenerationRequest, ModelSpec
+from mlxserve.core.request import ChatRequest, Grammar, Purpose, Sampling
+from mlxserve.engine.request import GenerationRequest, ModelSpec
 from mlxserve.errors import MlxserveError, PromptTooLong, RequestError
 from mlxserve.models.checkpoint import Checkpoint
 from mlxserve.models.vocabulary import Vocabulary
-from mlxserve.output.assembler import ReplyAssembler
 from mlxserve.output.grammar.compiler import GrammarCompiler
-from mlxserve.output.grammar.matcher import Matcher
-from mlxserve.output.tools.reader import CallReader
+from mlxserve.output.grammar.matcher import Matchers
 from mlxserve.thinking.channels import Opening
-from mlxserve.thinking.plan import Allowance, allowance_for
-from mlxserve.thinking.processor import AnswerRules, ThinkingBudgetProcessor
+from mlxserve.thinking.plan import Allowance, ThinkingPlan, allowance_for, plan_thinking
 
 
 class Frontend:
@@ -32,37 +30,38 @@ class Frontend:
         vocabulary = Vocabulary.of(tokenizer)
         on_disk = settings.disk_cache_size and settings.cache_size != 0
         folder = CacheFolder(settings.cache_root, checkpoint, settings.disk_cache_size) if on_disk else None
-        self.model = ModelSpec(checkpoint, settings, vocabulary, folder, draft)
         self._context = checkpoint.context_length
         self._book = TurnBook(folder)
         self.template = ChatTemplate(tokenizer, vocabulary, settings)
-        self._grammars = GrammarCompiler(vocabulary, self.template.tool_format)
+        tool_format = self.template.tool_format
+        self.model = ModelSpec(
+            checkpoint, settings, vocabulary, tool_format, Matchers(vocabulary), folder, draft
+        )
+        self._grammars = GrammarCompiler(vocabulary, tool_format)
         if (end := self.template.facts.style.protocol.end) in settings.reasoning_budget_message:
             raise MlxserveError(f"--reasoning-budget-message must not contain {end}: the server writes that.")
 
-    def build(self, job_id: str, request: ChatRequest) -> tuple[GenerationRequest, ChatPrompt | None]:
+    def build(self, request_id: str, request: ChatRequest) -> tuple[GenerationRequest, ChatPrompt | None]:
         check_size(request, self.model.vocabulary, self._context)
         if request.max_tokens is None:
             request = replace(request, max_tokens=self.model.settings.max_tokens)
         if request.raw_prompt is not None:
-            tokens, processor = self._raw_prompt(request, request.raw_prompt)
-            return replace(
-                self._job(job_id, request, tokens, processor), snapshot_points=[len(tokens) - 1]
-            ), None
+            tokens, plan = self._raw_prompt(request, request.raw_prompt)
+            generation = self._generation(request_id, request, tokens, plan)
+            return replace(generation, verbatim=True, snapshot_points=(len(tokens) - 1,)), None
         prompt = self._chat_prompt(request)
-        processor = self._processor(request, prompt.tokens, prompt.opening)
-        if processor.needs_closed_prompt:
+        plan = self._plan(request, prompt.tokens, prompt.opening)
+        if plan.needs_closed_prompt:
             prompt.close_block()
-            processor = self._processor(request, prompt.tokens, prompt.opening)
-        job = self._job(job_id, request, prompt.tokens, processor)
+            plan = self._plan(request, prompt.tokens, prompt.opening)
         purpose: Purpose = "opening" if prompt.is_first_turn else "chat"
-        job = replace(
-            job,
-            snapshot_points=prompt.snapshot_points(),
+        generation = replace(
+            self._generation(request_id, request, prompt.tokens, plan),
+            snapshot_points=tuple(prompt.snapshot_points()),
             keeps_reasoning=prompt.keeps_reasoning(),
             purpose=purpose,
         )
-        return job, prompt
+        return generation, prompt
 
     def count_tokens(self, request: ChatRequest) -> int:
         try:
@@ -71,15 +70,17 @@ class Frontend:
         except PromptTooLong as error:
             return error.tokens
 
-    def prewarm(self, prompt: ChatPrompt, end: Finished) -> GenerationRequest | None:
+    def prewarm(self, request_id: str, prompt: ChatPrompt, end: Finished) -> GenerationRequest | None:
         tokens = prompt.next_prefix(end)
         if not 1 < len(tokens) < self._context:
             return None
         request = ChatRequest(max_tokens=0)
-        job = self._job("prewarm", request, tokens, self._processor(request, tokens, Opening.CLOSED))
+        generation = self._generation(
+            request_id, request, tokens, self._plan(request, tokens, Opening.CLOSED)
+        )
         if prompt.is_first_turn:
-            job = replace(job, purpose="prewarm" if prompt.keeps_reasoning() else "opening")
-        return replace(job, is_prewarm=True)
+            generation = replace(generation, purpose="prewarm" if prompt.keeps_reasoning() else "opening")
+        return replace(generation, is_prewarm=True)
 
     def _chat_prompt(self, request: ChatRequest) -> ChatPrompt:
         thinking = request.thinking.enabled
@@ -89,30 +90,26 @@ class Frontend:
             thinking = False
         return ChatPrompt(request, thinking, self.template, self.model.vocabulary, self._book, self._context)
 
-    def _job(
-        self, job_id: str, request: ChatRequest, tokens: list[int], processor: ThinkingBudgetProcessor
+    def _generation(
+        self, request_id: str, request: ChatRequest, tokens: list[int], plan: ThinkingPlan
     ) -> GenerationRequest:
         context_left, max_tokens = self._context_left(tokens, request), request.max_tokens
         return GenerationRequest(
-            id=job_id,
-            model=self.model,
-            prompt=tokens,
-            limit=context_left if max_tokens is None else min(max_tokens, context_left),
+            id=request_id,
+            model=self.model.name,
+            prompt=tuple(tokens),
+            max_tokens=context_left if max_tokens is None else min(max_tokens, context_left),
+            thinking=plan,
             sampling=self._sampling(request.sampling),
             top_logprobs=request.top_logprobs,
-            processor=processor,
-            assembler=ReplyAssembler(
-                request.stop,
-                self._call_reader(request),
-                parallel=request.tool_use.parallel,
-                verbatim=request.raw_prompt is not None,
-            ),
+            stops=request.stop,
+            tool_use=request.tool_use,
             grammar=self._grammar(request),
         )
 
     def _raw_prompt(
         self, request: ChatRequest, prompt: str | tuple[int, ...]
-    ) -> tuple[list[int], ThinkingBudgetProcessor]:
+    ) -> tuple[list[int], ThinkingPlan]:
         vocabulary = self.model.vocabulary
         if isinstance(prompt, str):
             check_length(prompt, vocabulary, self._context, "prompt")
@@ -126,7 +123,7 @@ class Frontend:
         opening = self._raw_opening(tokens)
         if request.thinking.enabled is False and opening is Opening.UNOPENED:
             opening = Opening.CLOSED
-        return tokens, self._processor(request, tokens, opening)
+        return tokens, self._plan(request, tokens, opening)
 
     def _raw_opening(self, tokens: list[int]) -> Opening:
         """A hand-written prompt may stop in mid-thought, so look at all of its last turn."""
@@ -136,9 +133,7 @@ class Frontend:
         is_open = turn.rfind(protocol.start) > turn.rfind(protocol.end)
         return Opening.OPEN if is_open else opening_of(turn, protocol)
 
-    def _processor(
-        self, request: ChatRequest, tokens: list[int], opening: Opening
-    ) -> ThinkingBudgetProcessor:
+    def _plan(self, request: ChatRequest, tokens: list[int], opening: Opening) -> ThinkingPlan:
         settings, style = self.model.settings, self.template.facts.style
         if request.raw_prompt is not None:
             style = replace(style, declared=False)
@@ -147,19 +142,9 @@ class Frontend:
             allowance = Allowance()
         message = request.thinking.message
         message = settings.reasoning_budget_message if message is None else message
-        tool_use = request.tool_use
-        rules = AnswerRules(
-            calls=self._call_reader(request),
-            banned_opener=self.template.tool_format.start if tool_use.tools and not tool_use.callable else "",
-            has_grammar=request.has_grammar,
-        )
-        return ThinkingBudgetProcessor(self.model.vocabulary, style, opening, allowance, message, rules)
+        return plan_thinking(self.model.vocabulary, style, opening, allowance, message)
 
-    def _call_reader(self, request: ChatRequest) -> CallReader | None:
-        tools = request.tool_use.callable
-        return CallReader(self.template.tool_format, tools) if tools else None
-
-    def _grammar(self, request: ChatRequest) -> Matcher | None:
+    def _grammar(self, request: ChatRequest) -> Grammar | None:
         if not request.has_grammar:
             return None
         tool_use, headers = request.tool_use, self.template.facts.style.protocol.headers
@@ -177,7 +162,7 @@ class Frontend:
 
     def _sampling(self, asked: Sampling) -> Sampling:
         self._check_tokens(list(asked.logit_bias or ()), "logit_bias")
-        layers = (self.model.settings.sampling, asked)
+        layers = (Sampling(seed=secrets.randbits(63)), self.model.settings.sampling, asked)
         given = {name: value for layer in layers for name, value in vars(layer).items() if value is not None}
         return replace(self.model.checkpoint.default_sampling, **given)
 

@@ -1,16 +1,15 @@
-"""Threads for work that is too slow for the event loop. What may take seconds waits only behind its kind."""
+"""Threads for work that is too slow for the event loop."""
 
 import asyncio
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Literal, TypeVar
+from typing import TypeVar
 
 T = TypeVar("T")
-Lane = Literal["quick", "large", "schema"]
 
-_THREADS = {"quick": None, "large": ThreadPoolExecutor(2, "large"), "schema": ThreadPoolExecutor(4, "schema")}
+_FOR_LARGE_REQUESTS = ThreadPoolExecutor(2, "large")
 
 
-def off_the_loop(work: Callable[[], T], lane: Lane) -> asyncio.Future[T]:
-    """Cancelling the future drops work that has not begun."""
-    return asyncio.get_running_loop().run_in_executor(_THREADS[lane], work)
+def off_the_loop(work: Callable[[], T], *, is_large: bool) -> asyncio.Future[T]:
+    """Large requests can take seconds, so they wait behind each other and hold up nothing else."""
+    return asyncio.get_running_loop().run_in_executor(_FOR_LARGE_REQUESTS if is_large else None, work)

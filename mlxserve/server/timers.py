@@ -1,4 +1,4 @@
-"""The timers. They only send commands, and none repeats while the server rests."""
+"""The timers that watch the engine and tell it of quiet moments. None repeats while the server rests."""
 
 import asyncio
 from collections.abc import Callable
@@ -8,38 +8,51 @@ from mlxserve.system import host
 
 # Longer than an agent takes to run a quick tool, so that writing seldom meets a request.
 QUIET_SECONDS_BEFORE_SAVING = 2.0
-# One prefill chunk must fit in this, and on a CPU that can take many minutes.
+# One step must fit in this, and on a CPU that can take many minutes.
 STALL_SECONDS = 300.0 if host.is_apple_silicon() else 3600.0
 
 
-class Timers:
-    def __init__(
-        self,
-        send: Callable[[Command], None],
-        heartbeat: Callable[[], int],
-        on_stall: Callable[[], None],
-        idle_unload: float,
-    ) -> None:
-        """`heartbeat` gives a number that changes whenever the engine gets something done."""
-        self._send, self._heartbeat, self._on_stall, self._idle_unload = (
-            send,
-            heartbeat,
-            on_stall,
-            idle_unload,
-        )
+class IdleTimers:
+    def __init__(self, send: Callable[[Command], None], idle_unload: float) -> None:
+        self._send = send
+        self._idle_unload = idle_unload
         self._timers: list[asyncio.TimerHandle] = []
 
-    def work_begins(self) -> None:
-        self._set((STALL_SECONDS, self._watch(self._heartbeat())))
+    def start(self) -> None:
+        self.cancel()
+        call_later = asyncio.get_running_loop().call_later
+        self._timers.append(call_later(QUIET_SECONDS_BEFORE_SAVING, self._send, Save()))
+        if self._idle_unload:
+            self._timers.append(call_later(self._idle_unload, self._send, Unload()))
 
-    def work_ends(self) -> None:
-        unloading = [(self._idle_unload, lambda: self._send(Unload()))] if self._idle_unload else []
-        self._set((QUIET_SECONDS_BEFORE_SAVING, lambda: self._send(Save())), *unloading)
+    def cancel(self) -> None:
+        while self._timers:
+            self._timers.pop().cancel()
 
-    def _watch(self, last_heartbeat: int) -> Callable[[], None]:
-        return lambda: self._on_stall() if self._heartbeat() == last_heartbeat else self.work_begins()
 
-    def _set(self, *timers: tuple[float, Callable[[], None]]) -> None:
-        for timer in self._timers:
-            timer.cancel()
-        self._timers = [asyncio.get_running_loop().call_later(seconds, action) for seconds, action in timers]
+class StallWatch:
+    """Whatever the engine is busy with, its heartbeat must change between one look and the next."""
+
+    def __init__(
+        self,
+        heartbeat: Callable[[], int | None],
+        has_requests: Callable[[], bool],
+        on_stall: Callable[[], None],
+    ) -> None:
+        """`heartbeat` gives None while the engine waits for a command."""
+        self._heartbeat, self._has_requests, self._on_stall = heartbeat, has_requests, on_stall
+        self._next_look: asyncio.TimerHandle | None = None
+
+    def expect_work(self) -> None:
+        if not self._next_look:
+            self._look_later(None)
+
+    def _look_later(self, last_seen: int | None) -> None:
+        self._next_look = asyncio.get_running_loop().call_later(STALL_SECONDS, self._look, last_seen)
+
+    def _look(self, last_seen: int | None) -> None:
+        heartbeat, self._next_look = self._heartbeat(), None
+        if heartbeat is not None and heartbeat == last_seen:
+            self._on_stall()
+        elif heartbeat is not None or self._has_requests():
+            self._look_later(heartbeat)

@@ -1,11 +1,14 @@
-"""Arithmetic only: how many tokens a reply may think for, given its limit."""
+"""How many tokens a reply may think for, and what closes its thought. Pure functions of the request."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from mlxserve.config.settings import Settings
 from mlxserve.core.request import ChatRequest
 from mlxserve.errors import InvalidThinkingBudget
+from mlxserve.models.vocabulary import Vocabulary
+from mlxserve.thinking.channels import Opening
+from mlxserve.thinking.protocols import BlockStyle
 
 EFFORT_BUDGETS = {"minimal": 128, "low": 512, "medium": 2048, "high": 8192}
 SPLIT_CHARACTER_TOKENS = 3
@@ -49,11 +52,33 @@ class Overhead:
 
 
 @dataclass(frozen=True)
-class Plan:
-    cap: int | None = None
+class Cap:
+    tokens: int | None = None
     cause: Literal["budget", "reserve"] = "budget"
     has_room: bool = True
-    """False if not even the forced tail fits, so the block must be closed in the prompt."""
+    """False if not even the forced tail fits."""
+
+
+@dataclass(frozen=True)
+class ThinkingPlan:
+    style: BlockStyle
+    opening: Opening
+    allowance: Allowance
+    message: str
+    tail: tuple[int, ...]
+    """The tokens that are forced at a cut."""
+    overhead: Overhead
+    cap: Cap
+    expects_block: bool
+
+    @property
+    def needs_closed_prompt(self) -> bool:
+        return self.expects_block and not self.cap.has_room
+
+    @property
+    def budget(self) -> int | None:
+        """As it is reported before the reply begins."""
+        return self.cap.tokens if self.expects_block else None
 
 
 def allowance_for(request: ChatRequest, settings: Settings, context_left: int) -> Allowance:
@@ -76,14 +101,44 @@ def allowance_for(request: ChatRequest, settings: Settings, context_left: int) -
     )
 
 
-def plan_thinking(allowance: Allowance, overhead: Overhead) -> Plan:
+def plan_thinking(
+    vocabulary: Vocabulary, style: BlockStyle, opening: Opening, allowance: Allowance, message: str = ""
+) -> ThinkingPlan:
+    """Raises `InvalidThinkingBudget` if a budget that someone chose leaves no room for an answer."""
+    may_think = opening in (Opening.UNOPENED, Opening.OPEN)
+    expects_block = opening is Opening.OPEN or (may_think and style.declared)
+    answer_style = style.for_reply(may_call=False)
+    tail = _forced_tail(vocabulary, answer_style, message.rstrip() if may_think else "")
+    overhead = Overhead(
+        opener=len(vocabulary.encode_within(style.protocol.start)) if opening is Opening.UNOPENED else 0,
+        tail=len(tail),
+        separator=len(vocabulary.encode_within(answer_style.separator)),
+    )
+    if not expects_block:
+        allowance = replace(allowance, lower_to_fit=True)
+    cap = _fit_budget(allowance, overhead) if may_think else Cap()
+    return ThinkingPlan(style, opening, allowance, message, tail, overhead, cap, expects_block)
+
+
+def _forced_tail(vocabulary: Vocabulary, style: BlockStyle, message: str) -> tuple[int, ...]:
+    end = style.protocol.end
+    if end in message:
+        raise InvalidThinkingBudget(
+            f"reasoning_budget_message must not contain {end}: the server writes that.",
+            param="reasoning_budget_message",
+        )
+    text = (f"\n{message}" if message else "") + style.before_end
+    return (*vocabulary.encode_within(text, controls=False), *vocabulary.encode_within(end))
+
+
+def _fit_budget(allowance: Allowance, overhead: Overhead) -> Cap:
     budget, limit = allowance.budget, allowance.limit
     if limit is None or (budget is None and not allowance.reserve):
-        return Plan(budget)
+        return Cap(budget)
     if allowance.chosen and budget is not None:
         needed = budget + overhead.thinking + overhead.shortest_answer
         if needed <= limit:
-            return Plan(budget)
+            return Cap(budget)
         if allowance.max_tokens is not None and needed > allowance.max_tokens and not allowance.lower_to_fit:
             raise InvalidThinkingBudget(
                 f"A thinking budget of {budget} leaves no room for an answer within {allowance.max_tokens} "
@@ -93,8 +148,8 @@ def plan_thinking(allowance: Allowance, overhead: Overhead) -> Plan:
     kept_for_answer = max(min(allowance.reserve, limit // 2), overhead.shortest_answer)
     room = limit - kept_for_answer - overhead.thinking
     if room < 0:
-        return Plan(0, "reserve", has_room=False)
-    return Plan(budget) if budget is not None and budget <= room else Plan(room, "reserve")
+        return Cap(0, "reserve", has_room=False)
+    return Cap(budget) if budget is not None and budget <= room else Cap(room, "reserve")
 
 
 def _lowest(*numbers: int | None) -> int | None:

@@ -2,16 +2,15 @@
 
 import math
 from collections import deque
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 from mlxserve.core.events import EndedBy, ThinkingReport
-from mlxserve.errors import InvalidThinkingBudget
 from mlxserve.models.vocabulary import Vocabulary
 from mlxserve.thinking.channels import CallSyntax, Channel, Channels, Opening, Piece
 from mlxserve.thinking.loops import LoopDetector
 from mlxserve.thinking.markers import Marker, missing_bytes
-from mlxserve.thinking.plan import SPLIT_CHARACTER_TOKENS, Allowance, Overhead, Plan, plan_thinking
+from mlxserve.thinking.plan import SPLIT_CHARACTER_TOKENS, Allowance, plan_thinking
 from mlxserve.thinking.protocols import BlockStyle
 
 _MOST_BLANK_TOKENS = 4
@@ -33,7 +32,7 @@ class AnswerRules:
 
 
 class ThinkingBudgetProcessor:
-    """Caps one reply's reasoning. Building it validates the budget, so that comes before any prefill.
+    """Caps one reply's reasoning.
 
     The caller samples under `mask`, drops a token that it `refuses`, passes the others to `feed`,
     and feeds `forced` tokens before sampling again. Library users get one from `cap_thinking`.
@@ -48,11 +47,11 @@ class ThinkingBudgetProcessor:
         message: str = "",
         rules: AnswerRules = AnswerRules(),
     ) -> None:
+        self.plan = plan_thinking(vocabulary, style, opening, allowance, message)
         style = style.for_reply(may_call=rules.calls is not None)
         headers = style.protocol.headers
         self._vocabulary, self._has_headers, self._has_grammar = vocabulary, bool(headers), rules.has_grammar
         self._may_think = opening in (Opening.UNOPENED, Opening.OPEN)
-        self._expects_block = opening is Opening.OPEN or (self._may_think and style.declared)
         self._channels = Channels(
             vocabulary,
             style.protocol,
@@ -62,16 +61,8 @@ class ThinkingBudgetProcessor:
             expects_header=bool(headers)
             and (opening is Opening.UNOPENED or (opening is Opening.CLOSED and bool(rules.calls))),
         )
-        self._tail = self._forced_tail(style, message.rstrip() if self._may_think else "")
         self._separator = vocabulary.encode_within(style.separator)
-        self._overhead = Overhead(
-            opener=len(self._channels.start.tokens) if opening is Opening.UNOPENED else 0,
-            tail=len(self._tail),
-            separator=len(vocabulary.encode_within(style.for_reply(may_call=False).separator)),
-        )
-        if not self._expects_block:
-            allowance = replace(allowance, lower_to_fit=True)
-        self.plan = plan_thinking(allowance, self._overhead) if self._may_think else Plan()
+        self._overhead = self.plan.overhead
         self._tokens_left = math.inf if allowance.limit is None else allowance.limit
 
         opener = Marker.of(rules.banned_opener, vocabulary)
@@ -87,7 +78,7 @@ class ThinkingBudgetProcessor:
         self._last_bytes = b""
         self._blank_tokens = 0
         self._history_length: int | None = None
-        if rules.has_grammar and self._expects_block and opening is Opening.UNOPENED:
+        if rules.has_grammar and self.plan.expects_block and opening is Opening.UNOPENED:
             self.forced.extend(self._channels.start.tokens)  # or the grammar would leave no way to think
         self._steer()
 
@@ -104,16 +95,12 @@ class ThinkingBudgetProcessor:
         return self._channels.reasoning_tokens
 
     @property
-    def needs_closed_prompt(self) -> bool:
-        return self._expects_block and not self.plan.has_room
-
-    @property
     def grammar_applies(self) -> bool:
         return self._has_grammar and not self.is_thinking and not self.forced
 
     @property
     def report(self) -> ThinkingReport:
-        budget = self.plan.cap if self._expects_block or self.had_block else None
+        budget = self.plan.cap.tokens if self.plan.expects_block or self.had_block else None
         return ThinkingReport(budget, self.reasoning_tokens, self.ended_by)
 
     @property
@@ -195,7 +182,7 @@ class ThinkingBudgetProcessor:
 
     @property
     def _capped(self) -> bool:
-        return any(limit is not None for limit in (self.plan.cap, self.seconds, self._cut_by))
+        return any(limit is not None for limit in (self.plan.cap.tokens, self.seconds, self._cut_by))
 
     def _after_close(self, pieces: list[Piece]) -> list[Piece]:
         self.ended_by, self._blank_tokens = self._cut_by or "model", 0
@@ -228,8 +215,8 @@ class ThinkingBudgetProcessor:
     def _reason_to_cut(self) -> EndedBy | None:
         if not self._may_think:  # opened in a spelling that the mask did not foresee
             return "budget"
-        if self.plan.cap is not None and self.reasoning_tokens >= self.plan.cap:
-            return self.plan.cause
+        if self.plan.cap.tokens is not None and self.reasoning_tokens >= self.plan.cap.tokens:
+            return self.plan.cap.cause
         return "reserve" if self._is_out_of_room else self._asked_to_end
 
     def _force_close(self) -> None:
@@ -238,16 +225,7 @@ class ThinkingBudgetProcessor:
         if written and end.startswith(written) and not self._channels.end.atomic:
             self.forced.extend(self._vocabulary.encode_within(end[len(written) :].decode(errors="ignore")))
         else:
-            self.forced.extend(self._tail)
-
-    def _forced_tail(self, style: BlockStyle, message: str) -> list[int]:
-        if style.protocol.end in message:
-            raise InvalidThinkingBudget(
-                f"reasoning_budget_message must not contain {style.protocol.end}: the server writes that.",
-                param="reasoning_budget_message",
-            )
-        text = (f"\n{message}" if message else "") + style.before_end
-        return [*self._vocabulary.encode_within(text, controls=False), *self._channels.end.tokens]
+            self.forced.extend(self.plan.tail)
 
     def _tokens_that_delay_the_answer(self) -> set[int]:
         """The fewer tokens are left after the block, the sooner one must show."""

@@ -10,7 +10,6 @@ import mlx.core as mx
 import pytest
 
 from harness import ANSWER, QUESTION, filler, run_cli, until, user
-from mlxserve.engine.batch import Batch
 from mlxserve.errors import MlxserveError
 from mlxserve.runner.model import Model
 
@@ -95,14 +94,14 @@ def test_a_client_that_leaves_stops_its_work(serve, toy, caplog, stream, prompt)
     with socket.create_connection(("127.0.0.1", httpx.URL(server.url).port)) as client:
         client.sendall(b"POST /v1/chat/completions HTTP/1.1\r\nHost: localhost\r\n")
         client.sendall(b"Content-Length: %d\r\n\r\n%b" % (len(body), body))
-        until(lambda: server.daemon.core._rows())
+        until(lambda: server.scheduler.running)
     until(lambda: "finish cancelled" in caplog.text)
     assert server.chat(thinking_budget=0).content == ANSWER
 
 
 def test_early_requests_wait_while_health_says_loading(serve, toy, monkeypatch):
     go, load = threading.Event(), Model.load
-    monkeypatch.setattr(Model, "load", lambda *arguments: (go.wait(), load(*arguments)))
+    monkeypatch.setattr(Model, "load", lambda *arguments: go.wait() and load(*arguments))
     server = serve(toy(), wait=False)
     assert server.http.get("/health").status_code == 503
     threading.Timer(0.3, go.set).start()
@@ -116,7 +115,7 @@ def test_a_silent_stream_is_kept_alive(serve, toy, monkeypatch):
 
 def test_a_failure_ends_only_its_own_request(thinker, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(Batch, "step", lambda self: mx.ones(2) @ mx.ones(3))
+        patch.setattr(Model, "forward", lambda *_: mx.ones(2) @ mx.ones(3))
         assert thinker.post().status_code == 500
     assert thinker.chat(thinking_budget=0).content == ANSWER
 

@@ -30,7 +30,7 @@ CONTEXT = 32768
 
 
 def test_what_is_past_a_limit_is_refused_without_tokenising_it_all(thinker, monkeypatch):
-    vocabulary, encoded = thinker.scheduler.model.vocabulary, []
+    vocabulary, encoded = thinker.spec.vocabulary, []
     for name in ("encode", "encode_text"):
         encode = getattr(vocabulary, name)
         monkeypatch.setattr(
@@ -61,7 +61,7 @@ def test_no_schema_crashes_the_server_or_harms_another_reply(serve, toy):
 
 
 def test_schemas_leave_no_process_behind_and_outlive_their_host(thinker):
-    matchers = next(iter(thinker.daemon.registry._frontends.values()))._grammars._matchers
+    matchers = thinker.spec.matchers
     for number in range(2):
         assert thinker.chat(**schema(const=number), thinking_budget=1).content == str(number)
         assert thinker.post(**schema(type="nonsense")).status_code == 400
@@ -71,12 +71,12 @@ def test_schemas_leave_no_process_behind_and_outlive_their_host(thinker):
         host.wait()
 
 
-def test_slow_preparations_leave_threads_for_the_quick(thinker, monkeypatch):
+def test_slow_schemas_hold_up_no_other_request(thinker, monkeypatch):
     released, start = threading.Event(), Matchers.start
     monkeypatch.setattr(Matchers, "start", lambda *arguments: released.wait(60) and start(*arguments))
     with ThreadPoolExecutor(40) as pool:
         slow = [pool.submit(thinker.chat, **schema(const=1), enable_thinking=False) for _ in range(40)]
-        until(lambda: thinker.daemon.engine._preparing == 40)
+        until(lambda: len(thinker.scheduler.waiting) == 40)
         assert thinker.chat(thinking_budget=0).content == ANSWER and not any(reply.done() for reply in slow)
         released.set()
     assert {reply.result().content for reply in slow} == {"1"}

@@ -1,5 +1,6 @@
 """The same scenarios over all four APIs, and then what is particular to each."""
 
+import itertools
 import json
 import re
 
@@ -10,7 +11,7 @@ import pytest
 import toys
 from apis import APIS, Messages, Ollama, Responses
 from harness import ANSWER, QUESTION, filler, first_thoughts, user
-from mlxserve.engine.batch import Batch
+from mlxserve.runner.model import Model
 
 
 @pytest.fixture(params=APIS, ids=lambda api: api.__name__)
@@ -86,8 +87,10 @@ def test_inline_reasoning(serve, toy, api, stream):
 def test_keep_alives_are_harmless_and_a_late_failure_is_an_error(thinker, api, monkeypatch):
     monkeypatch.setattr("mlxserve.api.streaming.KEEP_ALIVE_SECONDS", 0.001)
     assert api(thinker).ask([user(filler(1500))], stream=True, thinking_budget=2).content == ANSWER
-    step = Batch.step
-    monkeypatch.setattr(Batch, "step", lambda self: step(self) if self.rows[0].tokens_left > 440 else 1 / 0)
+    forward, count = Model.forward, itertools.count()
+    monkeypatch.setattr(
+        Model, "forward", lambda *arguments: forward(*arguments) if next(count) < 20 else 1 / 0
+    )
     with pytest.raises(api.error, match="ZeroDivisionError"):
         api(thinker).ask(QUESTION, stream=True)
 

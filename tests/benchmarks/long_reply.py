@@ -20,11 +20,11 @@ from mlxserve.system.host import load_fast_blas
 load_fast_blas()
 
 import mlx.core as mx  # noqa: E402
+from mlxserve.engine.batch import Batch  # noqa: E402
 
 import toys  # noqa: E402
 from harness import Server, until, user  # noqa: E402
 from mlxserve.cache.state import ModelState  # noqa: E402
-from mlxserve.engine.batch import Batch  # noqa: E402
 
 LENGTH, COMPARED = 20_000, 1000
 

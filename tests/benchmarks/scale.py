@@ -76,7 +76,7 @@ def entries_in_memory(_server, size):
 
 def entries_on_disk(server, size):
     root = Path(os.environ["MLXSERVE_HOME"]) / f"disk-{size}"
-    folder, new = CacheFolder(root, server.scheduler.model.checkpoint, 2**30), conversations()
+    folder, new = CacheFolder(root, server.spec.checkpoint, 2**30), conversations()
     disk = DiskTier(folder, "float32", needs_snapshots=False)
 
     def store_and_find():

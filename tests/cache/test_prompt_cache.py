@@ -1,11 +1,11 @@
 """The prompt cache in memory: nothing is computed twice, and a hit changes no result."""
 
 import random
-import time
 
 import pytest
 
 from harness import ANSWER, KINDS, TOLERANCE, assert_matches_mlx_lm, filler, until, user
+from mlxserve.cache.prompt_cache import PromptCache
 
 every_kind = pytest.mark.parametrize("arch", KINDS)
 SYSTEM = {"role": "system", "content": filler(300, "system")}
@@ -14,9 +14,8 @@ PLAIN_ANSWER = {"role": "assistant", "content": ANSWER}
 
 
 def stored(server):
-    until(lambda: not server.daemon.core._rows())
-    server.post(max_tokens=1, messages=[user("")])  # the engine has stored a reply before it starts the next
-    return server.scheduler.prefiller.cache.size
+    until(lambda: server.is_idle)
+    return server.runner.cache.size
 
 
 @every_kind
@@ -94,7 +93,7 @@ def test_a_retry_after_a_disconnect_keeps_the_finished_chunks(serve, toy, arch):
     server, messages = serve(toy(arch), prefill_size=4), [user(filler(1500))]
     stream = server.stream(messages)
     next(stream)
-    until(lambda: any(row.num_computed > 100 for row in server.scheduler.rows))
+    until(lambda: any(one.num_computed > 100 for one in list(server.scheduler.running.values())))
     stream.close()
     assert assert_matches_mlx_lm(server, toy(arch), messages).cached > 100
 
@@ -112,8 +111,8 @@ def test_prewarming_leaves_only_the_new_message(serve, toy, arch, template):
 
 def prewarmed(server):
     """Whether some entry ends in the header of a user's turn that follows an answer."""
-    piece = server.scheduler.model.vocabulary.piece
-    nodes = list(server.scheduler.prefiller.cache._tree._by_age)
+    piece = server.spec.vocabulary.piece
+    nodes = list(server.runner.cache._tree._by_age)
     return any(
         b"".join(map(piece, node.tokens.tolist())).endswith(b"<|im_end|>\n<|im_start|>user") for node in nodes
     )
@@ -148,7 +147,7 @@ def test_eviction_spares_the_chat(serve, toy, arch, caplog):
 
 
 def test_a_cache_class_that_we_do_not_know_is_copied_whole(serve, toy, monkeypatch):
-    monkeypatch.setattr("mlxserve.cache.state.KVCache", None)
+    monkeypatch.setattr("mlxserve.cache.adapters.KVCache", None)
     server = serve(toy())
     first = server.chat([SYSTEM, NEXT], thinking_budget=3)
     for _ in range(2):
@@ -161,8 +160,16 @@ def test_a_turn_that_the_limit_cut_in_mid_thought_is_closed_as_the_template_clos
     assert_matches_mlx_lm(server, toy(), [NEXT, server.chat([NEXT], max_tokens=5).message, NEXT])
 
 
-def test_a_guess_at_the_next_turn_never_evicts_the_real_one(serve, toy):
-    server = serve(toy("hybrid"), cache_size=300_000, disk_cache_size=0)
+def test_a_prewarmed_next_turn_never_evicts_the_real_one(serve, toy, monkeypatch):
+    server, stores, store = serve(toy("hybrid"), cache_size=300_000, disk_cache_size=0), [], PromptCache.store
+
+    def recorded(cache, entry, *more):
+        store(cache, entry, *more)
+        stores.append((entry.attention_size + entry.snapshots[len(entry)].size, cache.size))
+
+    monkeypatch.setattr(PromptCache, "store", recorded)
     first = server.chat([user(filler(80))])
-    time.sleep(0.5)  # gives prewarming the chance to do harm
+    until(lambda: len(stores) == 2)
+    (_, with_the_turn), (prewarmed_size, with_both) = stores
+    assert prewarmed_size < 300_000 and with_both <= with_the_turn, "it was meant to fit only by evicting"
     assert server.score([user(filler(80)), first.message, NEXT]).cached == first.total_tokens - 1

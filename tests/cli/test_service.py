@@ -111,7 +111,7 @@ def test_sleep_is_held_off_only_while_working(serve, toy, tmp_path, monkeypatch)
     put_on_path("caffeinate", f'echo "$@" > "{tmp_path}/held"; exec sleep 600', tmp_path, monkeypatch)
     monkeypatch.setattr("mlxserve.system.host.is_macos", lambda: True)
     server = serve(toy("plain", "runaway"))
-    awake = server.daemon.core._awake
+    awake = server.daemon.device.awake
     assert not awake._caffeinate
     stream, _ = server.start_thinking()
     until(

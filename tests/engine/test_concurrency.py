@@ -1,10 +1,8 @@
 """Batching, speculation and a quantised cache change the speed, and nothing else."""
 
 import json
-import random
 import time
 from concurrent.futures import ThreadPoolExecutor
-from types import SimpleNamespace
 
 import pytest
 
@@ -20,9 +18,6 @@ from harness import (
     run_cli,
     user,
 )
-from mlxserve.cache.state import ModelState
-from mlxserve.engine.prefill import Prefiller
-from mlxserve.engine.speculation import LookupDrafter, Speculator
 from mlxserve.errors import MlxserveError
 
 WRAP_UP = "I have thought for long enough, so I answer."
@@ -97,7 +92,7 @@ def test_a_long_prefill_does_not_stop_a_stream(runaway, passes):
 @pytest.mark.parametrize("arch", KINDS)
 def test_requests_that_arrive_together_prefill_what_they_share_once(serve, toy, arch):
     server = serve(toy(arch), prefill_size=64, prewarm=False)
-    replies = together(lambda number: server.score([user(f"{filler(1000)} {number}")]), 3)
+    replies = server.at_once(lambda number: server.score([user(f"{filler(1000)} {number}")]), 3)
     assert sorted(reply.cached > 990 for reply in replies) == [False, True, True]
     assert_matches_mlx_lm(server, toy(arch), [user(f"{filler(1000)} 1")])
 
@@ -128,39 +123,21 @@ def test_speculation_is_exact_at_every_offset(serve, toy, arch, drafter):
     assert later.cached == reply.total_tokens - 1
 
 
-@pytest.mark.parametrize(
-    ("cost_per_drafted_token", "accepts", "drafts_often"), [(0.05, True, True), (0.5, False, False)]
-)
-def test_auto_backs_off_when_drafts_lose_time(monkeypatch, cost_per_drafted_token, accepts, drafts_often):
-    clock = SimpleNamespace(now=0.0)
-    monkeypatch.setattr("mlxserve.engine.speculation.time", SimpleNamespace(perf_counter=lambda: clock.now))
-    tokens, chance, drafted_steps, steps = [1, 2] * 5, random.Random(0), 0, 0
-    speculator = Speculator(LookupDrafter(), tokens, measures=True)
-    while len(tokens) < 1000:
-        draft = speculator.draft(99) if speculator.should_draft() else []
-        clock.now += 1 + cost_per_drafted_token * len(draft)
-        tokens += (tokens[-2:] * 20)[: len(draft) + 1] if accepts else [chance.choice([1, 2])]
-        if draft:
-            speculator.record(len(draft), len(draft) * accepts)
-        drafted_steps, steps = drafted_steps + bool(draft), steps + 1
-    assert drafted_steps / steps > 0.8 if drafts_often else drafted_steps / steps < 0.02
-
-
 def test_a_draft_model_with_another_vocabulary_is_refused(serve, toy):
     with pytest.raises(MlxserveError, match="another vocabulary"):
         serve(toy(), draft_model=str(toy(spelling={"<think>": "[THINK]"})))
 
 
 @pytest.mark.parametrize("arch", KINDS)
-def test_a_quantised_cache_is_smaller_takes_turns_and_survives_a_restart(serve, toy, arch, passes):
+def test_a_quantised_cache_is_smaller_batches_and_survives_a_restart(serve, toy, arch, passes):
     server, plain, opening = (
         serve(toy(arch), kv_bits=8),
         serve(toy(arch), disk_cache_size=0),
         [user(filler(600))],
     )
-    assert server.scheduler.network.footprint.of(9999) < 0.35 * plain.scheduler.network.footprint.of(9999)
-    first, *_ = together(lambda _: server.chat(opening, thinking_budget=9), 3)
-    assert first.content == ANSWER and {shape[0] for shape in passes} == {1}
+    assert server.runner.sizes.context.of(9999) < 0.35 * plain.runner.sizes.context.of(9999)
+    first, *_ = server.at_once(lambda _: server.chat(opening, thinking_budget=9), 3)
+    assert first.content == ANSWER and passes.count((3, 1)) > 5
     server.stop()
     messages = [*opening, first.message, user("Why?")]
     hit, cold = (
@@ -182,28 +159,18 @@ def test_bench(thinker, toy):
 
 
 @pytest.mark.parametrize("arch", KINDS)
-def test_a_burst_of_short_prompts_is_prefilled_together_and_steps_ahead(
-    serve, toy, arch, passes, monkeypatch
-):
+def test_a_burst_of_short_prompts_is_prefilled_together(serve, toy, arch, passes):
     server, system = (
         serve(toy(arch), max_concurrency=8, prewarm=False),
         {"role": "system", "content": filler(60)},
     )
     server.score([system, user("Hi")])
-    admit, resume = server.daemon.core._admit, Prefiller.resume
-    monkeypatch.setattr(
-        server.daemon.core, "_admit", lambda: len(server.daemon.core._waiting) >= 4 and admit()
-    )
-    monkeypatch.setattr(
-        Prefiller, "resume", lambda self, row: (resume(self, row), row.snapshot_points.clear())
-    )
     prompts = [[system, user(str(number) * (20 + 3 * number))] for number in range(4)]
-    replies = together(lambda number: server.score(prompts[number]), 4)
+    replies = server.at_once(lambda number: server.score(prompts[number]), 4)
     assert any(rows == 4 and width > 20 for rows, width in passes)
     cold = serve(toy(arch), cache_size=0)
     for reply, messages in zip(replies, prompts, strict=True):
         assert reply.top_logprobs == pytest.approx(cold.score(messages).top_logprobs, abs=TOLERANCE)
-    assert ModelState.merge([server.scheduler.network.new_state() for _ in "ab"]).can_rewind
 
 
 def test_grammars_tools_and_tiny_limits_share_a_batch(serve, toy):

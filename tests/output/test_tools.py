@@ -2,6 +2,7 @@
 
 import json
 import random
+from functools import cache
 
 import numpy as np
 import pytest
@@ -140,6 +141,9 @@ def test_harmony_may_call_after_a_cut_but_not_think_again(say, header):
     assert reply.text.count("analysis") == 1
 
 
+matchers_of = cache(Matchers)
+
+
 @every_format
 def test_any_path_through_a_required_calls_grammar_reads_back(toy, name):
     properties = {"unit": {"type": "string", "enum": ["C", "F"]}, "hot": {"type": "boolean"}}
@@ -149,22 +153,30 @@ def test_any_path_through_a_required_calls_grammar_reads_back(toy, name):
         GrammarCompiler(vocabulary, FORMATS_BY_NAME[name]),
         CallReader(FORMATS_BY_NAME[name], [tool, WEATHER]),
     )
+    matchers = matchers_of(vocabulary)
+
+    def allowed(mask):
+        return np.flatnonzero(allowed_tokens(mask, len(vocabulary))).tolist()
+
     for _ in range(5):
-        grammar, text = compiler.compile(None, [tool], parallel=False, answer_header=""), b""
-        while (
-            token := int(chance.choice(np.flatnonzero(grammar.allowed(len(vocabulary)))))
-        ) not in vocabulary.stop_tokens:
-            grammar.consume(token)
+        matcher = matchers.start(compiler.compile(None, [tool], parallel=False, answer_header=""))
+        mask, text = matcher.first_mask, b""
+        while (token := chance.choice(allowed(mask))) not in vocabulary.stop_tokens:
+            [mask] = matcher.advance([token])
             text += vocabulary.piece(token)
         [call], rest = reader.read(text.decode())
         assert not rest
         assert call.arguments_object["unit"] in "CF" and call.arguments_object["hot"] in (True, False)
 
-    grammar = compiler.compile(None, [tool, WEATHER], parallel=False, answer_header="")
-    for token in vocabulary.encode(FORMATS_BY_NAME[name].write([("get_weather", {"city": "a < b"})])):
-        assert grammar.allowed(len(vocabulary))[token]
-        grammar.consume(token)
-    assert grammar.allowed(len(vocabulary))[list(vocabulary.stop_tokens)].all()
+    matcher = matchers.start(compiler.compile(None, [tool, WEATHER], parallel=False, answer_header=""))
+    call = vocabulary.encode(FORMATS_BY_NAME[name].write([("get_weather", {"city": "a < b"})]))
+    masks = matcher.advance([], draft=call)
+    assert all(token in allowed(mask) for token, mask in zip(call, masks[:-1], strict=True))
+    assert vocabulary.stop_tokens <= set(allowed(masks[-1]))
+    assert matcher.advance([], draft=[call[0], 7, *call[1:]]) == masks[:2], (
+        "a draft is followed only while it fits"
+    )
+    assert matcher.advance(call) == masks[-1:]
 
 
 @pytest.mark.parametrize("arch", ["plain", "hybrid"])

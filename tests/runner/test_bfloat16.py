@@ -1,14 +1,11 @@
 """Hits, batches, drafts and the disk in bfloat16, as Macs run them."""
 
 import statistics
-from concurrent.futures import ThreadPoolExecutor
-from functools import cache
 
 import pytest
 
 import toys
-from harness import ANSWER, KINDS, filler, first_thoughts, until, user
-from mlxserve.engine.scheduler import Scheduler
+from harness import ANSWER, KINDS, filler, first_thoughts, user
 
 BUDGETS = (30, 100)
 
@@ -29,17 +26,12 @@ def distance(first, second):
 
 
 @pytest.mark.parametrize("arch", KINDS)
-def test_a_state_made_in_a_batch_and_by_drafts_is_the_right_one(serve, toy, arch, passes, monkeypatch):
+def test_a_state_made_in_a_batch_and_by_drafts_is_the_right_one(serve, toy, arch, passes):
     settings = {"dtype": "bfloat16", "prewarm": False}
     fast = serve(toy(arch), speculate="lookup", **settings)
     thought = b"".join(toys.REASONING).decode()  # for the drafts to copy
     openings = [[user(thought + text)] for text in (filler(400), "QRS#" * 100)]
-    admit, both_are_here = Scheduler.admit, cache(lambda: until(lambda: len(fast.daemon.engine.replies) == 2))
-    monkeypatch.setattr(Scheduler, "admit", lambda *arguments: both_are_here() and admit(*arguments))
-    with ThreadPoolExecutor(2) as pool:  # the second thinks on alone, and so drafts
-        firsts = list(
-            pool.map(lambda opening, budget: fast.chat(opening, thinking_budget=budget), openings, BUDGETS)
-        )
+    firsts = fast.at_once(lambda number: fast.chat(openings[number], thinking_budget=BUDGETS[number]), 2)
     assert [(first.reasoning, first.content) for first in firsts] == [
         (first_thoughts(budget)[0], ANSWER) for budget in BUDGETS
     ]

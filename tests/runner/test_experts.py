@@ -81,16 +81,16 @@ def random_model(folder, family, storage="unquantised", dtype=mx.float32, **over
 
 def loaded(checkpoint, **settings):
     network = Model(checkpoint, Settings(**settings))
-    network.load()
+    list(network.load())
     return network
 
 
 def logits(network):
     """Of a prefill, and of steps whose results are not waited for."""
     state, tokens = network.new_state(), mx.arange(60)[None] * 7 % 128
-    network.prefill(state, tokens[0, :25].tolist())
+    network.prefill(tokens[:, :25], state)
     chunks = [tokens[:, 25:50], *(tokens[:, i : i + 1] for i in range(50, 60))]
-    return mx.concatenate([state.forward(network.model, chunk) for chunk in chunks], axis=1)
+    return mx.concatenate([network.forward(chunk, state.caches) for chunk in chunks], axis=1)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -113,7 +113,7 @@ def test_experts_are_cast_as_mlx_casts_them(tmp_path, stored, dtype):
     resident, streamed = loaded(checkpoint, dtype=dtype), loaded(checkpoint, dtype=dtype, stream_experts=True)
     x, chosen = mx.ones((1, 1, 64), getattr(mx, dtype)), mx.array([[[5, 2]]])
     assert mx.array_equal(
-        *(network.model.layers[0].mlp.experts(x, chosen) for network in (resident, streamed))
+        *(network.module.layers[0].mlp.experts(x, chosen) for network in (resident, streamed))
     )
 
 
@@ -124,10 +124,9 @@ def test_experts_are_never_all_in_memory_and_each_is_read_once_a_chunk(tmp_path,
     mx.reset_peak_memory()
     before = mx.get_active_memory()
     network = loaded(checkpoint, stream_experts=True)
-    meter = network.experts.meter()
-    mx.eval(network.model(mx.arange(128)[None]))
+    mx.eval(network.module(mx.arange(128)[None]))
     assert mx.get_peak_memory() - before < 0.2 * size
-    assert 0.5 * size < meter()["expert_bytes_per_token"] * 128 < size
+    assert 0.5 * size < network.experts.take_counts()["bytes_read"] < size
 
 
 def test_the_budget_and_the_cache_work_unchanged(serve, toy, caplog):

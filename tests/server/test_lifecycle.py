@@ -1,10 +1,13 @@
 """Models on demand, idling, memory, shutdown, access and operations."""
 
+import itertools
 import os
+import re
 import shutil
 import signal
 import socket
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
@@ -13,8 +16,9 @@ import psutil
 import pytest
 
 from harness import ANSWER, QUESTION, ServerProcess, deltas, filler, run_cli, until, user
-from mlxserve.engine.batch import Batch
 from mlxserve.errors import EngineFailure, MlxserveError
+from mlxserve.runner.model import Model
+from mlxserve.runner.runner import ModelRunner
 
 
 @pytest.fixture
@@ -61,7 +65,7 @@ def test_the_default_model_may_be_in_a_models_folder(serve, models_dir):
 
 
 def test_a_swap_waits_for_the_running_request(serve, toy, models_dir, monkeypatch):
-    monkeypatch.setattr("mlxserve.engine.pool._MOST_SHARE_FOR_SEVERAL_MODELS", 0)
+    monkeypatch.setattr("mlxserve.engine.admission.MAX_SHARE_FOR_SEVERAL_MODELS", 0)
     server = serve(toy("plain", "runaway"), models_dir=[models_dir])
     stream, _ = server.start_thinking(thinking_budget=300)
     assert server.chat(model="team/second", thinking_budget=0).content == ANSWER
@@ -79,16 +83,98 @@ def test_idling_frees_the_model_and_the_conversation_is_found_on_disk(serve, toy
     assert server.score([*opening, first.message, *QUESTION]).cached == first.total_tokens - 1
 
 
-def test_memory_is_found_by_evicting_then_queueing_and_else_refused(serve, toy, monkeypatch):
-    server = serve(toy(), disk_cache_size=0)
+def leave_memory(server, monkeypatch, spare):
+    weights = sum(runner.sizes.weight_bytes for runner in server.daemon.core.pool.runners.values())
+    monkeypatch.setattr("mlxserve.runner.memory.capacity", lambda: weights + spare)
+
+
+def test_memory_is_found_by_evicting_then_queueing_and_else_refused(serve, toy, monkeypatch, passes):
+    server = serve(toy(), disk_cache_size=0, prewarm=False)
     server.score([user(filler(400, "old"))])
-    monkeypatch.setattr("mlxserve.runner.memory.capacity", lambda: server.scheduler.weight_bytes + 4_600_000)
-    with ThreadPoolExecutor(3) as pool:
-        replies = list(pool.map(lambda tag: server.score([user(filler(400, tag))]), "abc"))
+    leave_memory(server, monkeypatch, 4_600_000)
+    passes.clear()
+    replies = server.at_once(lambda number: server.score([user(filler(400, "abc"[number]))]), 3)
     assert [reply.content for reply in replies] == ["The answer is"] * 3
+    kinds = [
+        kind for kind, _ in itertools.groupby("prefill" if width > 8 else "decode" for _, width in passes)
+    ]
+    assert kinds == ["prefill", "decode"] * 3 and {rows for rows, _ in passes} == {1}, (
+        "each waited for the last"
+    )
     assert server.score([user(filler(400, "old"))]).cached < 100
     error = server.post([user(filler(3000))]).json()["error"]
     assert error["code"] == "insufficient_memory" and "the weights leave 4.6 MB" in error["message"]
+
+
+def test_what_can_never_fit_is_refused_at_once_and_unloads_nothing(serve, toy, models_dir, monkeypatch):
+    server = serve(toy("plain", "runaway"), models_dir=[models_dir], max_concurrency=1)
+    stream, _ = server.start_thinking()
+    leave_memory(server, monkeypatch, 4_600_000)
+    for name in ("default", "team/second"):
+        assert server.post([user(filler(3000))], model=name).json()["error"]["code"] == "insufficient_memory"
+    assert (
+        loaded(server)
+        == [toy("plain", "runaway").name]
+        == list(until(lambda: server.daemon.core.pool.runners))
+    )
+    stream.close()
+
+
+def test_streams_go_on_while_a_model_loads_and_while_another_is_full(serve, toy, models_dir, monkeypatch):
+    server, may_load = (
+        serve(toy("plain", "runaway"), models_dir=[models_dir], max_concurrency=1),
+        threading.Event(),
+    )
+    load_slice = ModelRunner.load_slice
+    monkeypatch.setattr(ModelRunner, "load_slice", lambda runner: may_load.is_set() and load_slice(runner))
+    with ThreadPoolExecutor(2) as pool:
+        stream, _ = server.start_thinking()
+        queued = pool.submit(server.chat, thinking_budget=0)
+        until(lambda: server.scheduler.waiting)
+        other = pool.submit(server.chat, model="team/second", thinking_budget=0)
+        until(lambda: "team/second" in server.daemon.core.pool.models)
+        [thinker] = server.scheduler.running.values()
+        until(lambda enough=len(thinker.tokens) + 10: len(thinker.tokens) > enough)
+        may_load.set()
+        assert other.result().content == ANSWER and not queued.done()
+        stream.close()
+        assert queued.result().content == ANSWER
+
+
+def test_the_queue_time_counts_from_arrival(thinker, monkeypatch):
+    def slow_body():
+        yield b'{"thinking_budget": 0, "messages": '
+        time.sleep(0.3)
+        yield b'[{"role": "user", "content": "Hi"}]}'
+
+    assert thinker.http.post("/v1/chat/completions", content=slow_body()).json()["timings"]["queue_ms"] > 250
+    [total] = re.findall(r"mlxserve_first_token_seconds_sum\S* (\S+)", thinker.http.get("/metrics").text)
+    assert float(total) > 0.25
+
+
+def test_the_clock_runs_on_a_thought_of_white_space(runaway):
+    reply = runaway.chat(thinking_seconds=0, max_tokens=60, logit_bias={"32": 100})
+    assert reply.ended_by == "time"
+
+
+@pytest.mark.parametrize("stalls", [False, True])
+def test_the_stall_watch_follows_the_progress_of_saving(serve, toy, monkeypatch, stalls):
+    monkeypatch.setattr("mlxserve.server.timers.QUIET_SECONDS_BEFORE_SAVING", 0)
+    released, slices = threading.Event(), itertools.count()
+
+    def slow_save(_runner):
+        released.wait(60 if stalls else 0.02)
+        return next(slices) < 60
+
+    monkeypatch.setattr(ModelRunner, "save_slice", slow_save)
+    monkeypatch.setattr("mlxserve.server.timers.STALL_SECONDS", 0.4)
+    server = serve(toy())
+    if stalls:
+        assert "stalled" in str(until(lambda: server.error))
+    else:
+        until(lambda: server.error or (server.is_healthy() and server.is_idle and next(slices) > 60))
+        assert not server.error
+    released.set()
 
 
 @pytest.mark.parametrize("stop_signal", [signal.SIGTERM, signal.SIGINT])
@@ -140,7 +226,7 @@ def test_draining_admits_nothing_and_is_bounded(serve, toy, monkeypatch):
 def test_a_worker_that_cannot_go_on_fails_its_requests_and_ends_the_server(serve, toy, monkeypatch, fault):
     monkeypatch.setattr("mlxserve.server.timers.STALL_SECONDS", 0.5)
     server, released = serve(toy()), threading.Event()
-    monkeypatch.setattr(Batch, "step", lambda _: (fault == "stalls" and released.wait()) / 0)
+    monkeypatch.setattr(Model, "forward", lambda *_: (fault == "stalls" and released.wait()) / 0)
     monkeypatch.setattr("mlxserve.runner.memory.probe", lambda: 1 / 0)
     assert server.post().status_code in (500, 503)
     assert isinstance(until(lambda: server.error), EngineFailure) and not server.is_healthy()

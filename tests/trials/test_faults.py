@@ -23,8 +23,8 @@ from harness import (
     until,
     user,
 )
-from mlxserve.cache.state import ModelState
 from mlxserve.cache.tree import PrefixTree
+from mlxserve.runner.model import Model
 
 LONG = [user(filler(700))]
 DIES_WHILE_WRITING = """
@@ -43,15 +43,15 @@ cli.main()
 
 
 def break_passes(monkeypatch, when):
-    forward = ModelState.forward
+    forward = Model.forward
 
-    def faulty(state, model, inputs):
-        logits = forward(state, model, inputs)  # first, so that the state is left half changed
+    def faulty(model, inputs, caches):
+        logits = forward(model, inputs, caches)  # first, so that the state is left half changed
         if when(inputs):
             raise RuntimeError("[METAL] Command buffer execution failed")
         return logits
 
-    monkeypatch.setattr(ModelState, "forward", faulty)
+    monkeypatch.setattr(Model, "forward", faulty)
 
 
 def send_raw(server, body):
@@ -71,7 +71,7 @@ def test_an_error_in_prefill_fails_only_that_request(serve, toy, arch, monkeypat
     server = serve(toy(arch, "runaway"))
     stream, reply_id = server.start_thinking()
     with monkeypatch.context() as patch:
-        break_passes(patch, lambda inputs: inputs.shape[1] > 100)
+        break_passes(patch, lambda inputs: inputs.shape[1] > 60)
         assert "[METAL]" in server.post(LONG).json()["error"]["message"]
     server.http.post(f"/v1/requests/{reply_id}/answer-now")
     assert "".join(deltas(list(stream), "content")) == ANSWER
@@ -82,11 +82,10 @@ def test_an_error_in_prefill_fails_only_that_request(serve, toy, arch, monkeypat
 def test_an_error_in_mid_batch_loses_no_token_of_any_row(serve, toy, arch, monkeypatch, caplog):
     server, steps = serve(toy(arch), prefill_size=32), iter(range(10**6))
     break_passes(monkeypatch, lambda inputs: inputs.shape[0] > 1 and next(steps) == 9)
-    with ThreadPoolExecutor(3) as pool:
-        replies = list(pool.map(lambda tag: server.chat([user(tag)], thinking_budget=90), "abc"))
+    replies = server.at_once(lambda number: server.chat([user("abc"[number])], thinking_budget=30), 3)
     assert "A batch failed" in caplog.text
     for tag, reply in zip("abc", replies, strict=True):
-        assert (reply.reasoning, reply.content) == (first_thoughts(90)[0], ANSWER)
+        assert (reply.reasoning, reply.content) == (first_thoughts(30)[0], ANSWER)
         assert_matches_mlx_lm(server, toy(arch), [user(tag), reply.message, user("Why?")])
 
 
@@ -179,12 +178,12 @@ def test_disconnects_at_every_stage(serve, toy, arch):
     ]
     with ThreadPoolExecutor(5) as pool:
         list(pool.map(leave, plans))
-    until(lambda: not server.daemon.engine.replies and not server.daemon.core._rows())
+    until(lambda: server.is_idle)
     assert_matches_mlx_lm(server, toy(arch, "runaway"), [user(filler(160))])
 
 
 def test_swaps_and_unloads_race_requests(serve, toy, tmp_path, monkeypatch):
-    monkeypatch.setattr("mlxserve.engine.pool._MOST_SHARE_FOR_SEVERAL_MODELS", 0)
+    monkeypatch.setattr("mlxserve.engine.admission.MAX_SHARE_FOR_SEVERAL_MODELS", 0)
     shutil.copytree(toy("hybrid"), tmp_path / "models" / "team" / "second")
     server = serve(toy(), models_dir=[tmp_path / "models"], idle_unload=0.01)
 

@@ -1,6 +1,7 @@
 """Long runs. `make stress` runs them at full size, and prints their figures."""
 
 import io
+import itertools
 import json
 import random
 import statistics
@@ -28,7 +29,7 @@ from harness import (
     until,
     user,
 )
-from mlxserve.engine.batch import Batch
+from mlxserve.engine.core import EngineCore
 from mlxserve.system.host import is_macos
 
 PATHS = [
@@ -86,7 +87,7 @@ class Visitor:
     def cancelled(self, messages, _):
         stream, reply_id = self.server.start_thinking(messages)
         assert self.server.http.delete(f"/v1/requests/{reply_id}").status_code == 200
-        assert not deltas(list(stream), "content")
+        assert list(stream)[-1]["error"]["code"] == "request_cancelled"
 
     def hurried(self, messages, _):
         stream, reply_id = self.server.start_thinking(messages)
@@ -168,16 +169,18 @@ class Work:
 
 def test_a_long_hybrid_reply_keeps_a_flat_graph_and_a_constant_cost(serve, toy, monkeypatch):
     length, edges, works = trial_size(1500, 20_000), [], []
-    step = Batch.step
+    step, count = EngineCore._step, itertools.count(1)
 
-    def measured_step(batch):
-        if batch._steps % 10:
-            return step(batch)
-        works.append(Work(lambda: step(batch)))
-        mx.export_to_dot(graph := io.StringIO(), *batch._state.arrays())
-        return edges.append(graph.getvalue().count("->"))
+    def measured_step(core, model):
+        if next(count) % 10 or not model.scheduler.running:
+            return step(core, model)
+        works.append(Work(lambda: step(core, model)))
+        for members in server.runner._batches._holding.values():
+            mx.export_to_dot(graph := io.StringIO(), *members.batch.arrays())
+            edges.append(graph.getvalue().count("->"))
+        return True
 
-    monkeypatch.setattr(Batch, "step", measured_step)
+    monkeypatch.setattr(EngineCore, "_step", measured_step)
     server = serve(toy("hybrid", "runaway", num_hidden_layers=2), speculate="off", timeout=1800)
     reply = server.chat(thinking_budget=length)
     tenths = works[: len(works) // 10], works[-len(works) // 10 :]

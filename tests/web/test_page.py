@@ -94,7 +94,7 @@ def test_a_chat_by_keyboard(page, serve, toy):
 
 
 def test_markdown_is_shown_and_markup_stays_text(page, thinker, monkeypatch):
-    vocabulary = thinker.scheduler.model.vocabulary
+    vocabulary = thinker.spec.vocabulary
     respelled = {b"The": MARKDOWN.encode(), b" answer": b"\nIt"}
     monkeypatch.setattr(vocabulary, "_pieces", [respelled.get(piece, piece) for piece in vocabulary._pieces])
     page.goto(thinker.url)
@@ -123,7 +123,7 @@ def test_status_shows_and_steers_other_apps(page, serve, toy):
         server.chat(thinking_budget=budget)
     server.chat(
         thinking_budget=128,
-        logit_bias={str(*server.scheduler.model.vocabulary.encode("</think>")): 100},
+        logit_bias={str(*server.spec.vocabulary.encode("</think>")): 100},
         max_tokens=140,
     )
     stream, _ = server.start_thinking(thinking_budget=20_000)

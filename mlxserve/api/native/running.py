@@ -7,7 +7,8 @@ from starlette.responses import JSONResponse, Response
 
 from mlxserve.core.request import Json
 from mlxserve.errors import RequestError
-from mlxserve.server.engine_client import EngineClient, Reply
+from mlxserve.server.engine_client import EngineClient
+from mlxserve.server.reply import Reply
 
 
 async def running(http: Request) -> Response:
@@ -37,14 +38,13 @@ def _find(http: Request) -> Reply:
 
 
 def _entry(reply: Reply) -> Json:
-    thinking = reply.job.processor.report
     return {
         "id": reply.id,
         "model": reply.model,
-        "client": reply.client,
+        "client": reply.arrival.client,
         "state": reply.state,
-        "seconds": round(time.monotonic() - reply.began, 1),
-        "prompt_tokens": len(reply.job.prompt),
-        "thinking_tokens": thinking.tokens,
-        "thinking_budget": thinking.budget,
+        "seconds": round(time.monotonic() - reply.arrival.time, 1),
+        "prompt_tokens": len(reply.request.prompt),
+        "thinking_tokens": reply.thinking.tokens,
+        "thinking_budget": reply.thinking.budget,
     }

@@ -59,7 +59,7 @@ async def read_body(request: Request, shape: type[B], translate: Callable[[B], T
 
     if len(raw) <= _LONGEST_BODY_ON_THE_LOOP:
         return work()
-    return await off_the_loop(work, "large" if is_large(request.scope) else "quick")
+    return await off_the_loop(work, is_large=is_large(request.scope))
 
 
 def validate(data: Any, shape: type[B], within: str = "") -> B:

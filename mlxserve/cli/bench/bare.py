@@ -15,16 +15,16 @@ from mlxserve.runner.model import Model
 
 def bare_loop(checkpoint: Checkpoint, settings: Settings) -> Stream | None:
     """None if a second copy of the weights would not fit beside the server's."""
-    network = Model(checkpoint, settings.model_copy(update={"stream_experts": False, "kv_bits": None}))
-    if network.weight_bytes * 2.5 > memory.capacity():
+    model = Model(checkpoint, settings.model_copy(update={"stream_experts": False, "kv_bits": None}))
+    if model.weight_bytes * 2.5 > memory.capacity():
         return None
-    network.load()
+    list(model.load())
     tokenizer = read_tokenizer(checkpoint, settings)
 
     def stream(body: Json) -> Iterator[Json]:
         variables = body.get("chat_template_kwargs", {})
         prompt = tokenizer.apply_chat_template(body["messages"], add_generation_prompt=True, **variables)
-        for step in mlx_lm.stream_generate(network.model, tokenizer, prompt, max_tokens=body["max_tokens"]):
+        for step in mlx_lm.stream_generate(model.module, tokenizer, prompt, max_tokens=body["max_tokens"]):
             usage = {"completion_tokens": step.generation_tokens, "prompt_tokens": step.prompt_tokens}
             yield {"choices": [{"delta": {"content": step.text or " "}}], "usage": usage}
 

@@ -6,9 +6,8 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
-from mlxserve.core.request import Json, Tool
+from mlxserve.core.request import Grammar, Json, Tool
 from mlxserve.models.vocabulary import Vocabulary, any_of
-from mlxserve.output.grammar.matcher import Matcher, Matchers
 from mlxserve.output.tools.formats import JSON_TOOLS, ToolFormat
 
 # Fixed separators, or a model that would rather say something else fills its limit with white space.
@@ -22,11 +21,10 @@ class GrammarCompiler:
     def __init__(self, vocabulary: Vocabulary, tool_format: ToolFormat) -> None:
         self._vocabulary = vocabulary
         self._format = tool_format
-        self._matchers = Matchers(vocabulary)
 
     def compile(
         self, schema: Json | None, tools: Sequence[Tool], *, parallel: bool, answer_header: str
-    ) -> Matcher:
+    ) -> Grammar:
         """The answer is a value of `schema`, or calls to `tools`."""
         rules, choices = [], []
         if schema is not None:
@@ -42,7 +40,7 @@ class GrammarCompiler:
             more = f"({self._literal(tool_format.joiner)} call)*" if may_repeat else ""
             choices.append(f"{self._literal(tool_format.start)} call {more} {self._literal(tool_format.end)}")
         source = "\n".join([f"start: {' | '.join(choices)}", *rules])
-        return self._matchers.start(source, "tools" if schema is None else "response_format")
+        return Grammar(source, "tools" if schema is None else "response_format")
 
     def _call_rules(self, rule: str, tool: Tool) -> list[str]:
         schema = {"type": "object", "additionalProperties": False, **tool.parameters}

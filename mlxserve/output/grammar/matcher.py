@@ -8,53 +8,49 @@ import subprocess
 import sys
 import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
 
 import numpy as np
 
+from mlxserve.core.request import Grammar
 from mlxserve.errors import MlxserveError, RequestError
 from mlxserve.models.vocabulary import Vocabulary
 
 _PROGRAM = Path(__file__).with_name("matcher_host.py")
 
 
+def allowed_tokens(mask: bytes, size: int) -> np.ndarray:
+    """One of llguidance's bit masks, as a boolean for each token."""
+    return np.unpackbits(np.frombuffer(mask, np.uint8), count=size, bitorder="little").view(bool)
+
+
 class Matcher:
     """One reply's place in its grammar. Its process ends when it is closed or dropped."""
 
-    def __init__(self, link: Connection, source: str, param: str) -> None:
-        self._link, self._param = link, param
-        self._mask: bytes | None = None
-        self._send(source)
-        self._next_mask()
+    def __init__(self, link: Connection, grammar: Grammar) -> None:
+        self._link, self._param = link, grammar.param
+        self.first_mask = self._ask(grammar.source)[0]
 
-    def allowed(self, size: int) -> np.ndarray:
-        bits = np.frombuffer(self._next_mask(), np.uint8)
-        return np.unpackbits(bits, count=size, bitorder="little").view(bool)
-
-    def consume(self, token: int) -> None:
-        self._next_mask()
-        self._send(token)
+    def advance(self, tokens: Sequence[int], draft: Sequence[int] = ()) -> list[bytes]:
+        """The mask after `tokens`, then one after each token of `draft`, as far as the grammar allows it."""
+        return self._ask((list(tokens), list(draft)))
 
     def close(self) -> None:
         self._link.close()
 
-    def _send(self, message: str | int) -> None:
-        self._mask = None
-        with contextlib.suppress(OSError):  # waiting for the answer will find that the process has gone
-            self._link.send(message)
-
-    def _next_mask(self) -> bytes:
+    def _ask(self, message: object) -> list[bytes]:
         try:
-            answer: bytes | str = self._mask or self._link.recv()
+            self._link.send(message)
+            answer: list[bytes] | str = self._link.recv()
         except (EOFError, OSError):
             answer = "it is too deep or too complex."
         if isinstance(answer, str):
+            self.close()
             cause = re.sub(r"^at \d+\(\d+\): ", "", answer.strip().partition("\n")[0])[:300]
-            message = f"The schema in {self._param} cannot be used: {cause}"
-            raise RequestError(message, param=self._param, code="invalid_schema")
-        self._mask = answer
+            refusal = f"The schema in {self._param} cannot be used: {cause}"
+            raise RequestError(refusal, param=self._param, code="invalid_schema")
         return answer
 
 
@@ -66,12 +62,12 @@ class Matchers:
         self._lock = threading.Lock()
         self._host: _Host | None = None
 
-    def start(self, source: str, param: str) -> Matcher:
+    def start(self, grammar: Grammar) -> Matcher:
         with self._lock:
             if not (self._host and self._host.is_alive):
                 self._host = _Host(self._vocabulary)
             link = self._host.fork()
-        return Matcher(link, source, param)
+        return Matcher(link, grammar)
 
 
 class _Host:

@@ -40,16 +40,34 @@ def _host(server: Connection) -> None:
 
 
 def _follow(tokenizer: llguidance.LLTokenizer, reply: Connection) -> None:
-    """Takes a grammar, then tokens. It answers each with a bit mask for the next token, or what is wrong."""
+    """Takes a grammar, then pairs of tokens and a draft. It answers each with bit masks, or what is wrong."""
     source = reply.recv()
-    signal.setitimer(signal.ITIMER_PROF, CPU_SECONDS)  # with no handler, its signal ends the process
+    _restart_timer()
     matcher = llguidance.LLMatcher(tokenizer, llguidance.LLMatcher.grammar_from_lark(source), log_level=0)
+    draft: list[int] = []
     while True:
         mask = matcher.compute_bitmask()
-        reply.send(matcher.get_error()[:1000] if matcher.is_error() else mask)
-        token = reply.recv()
-        signal.setitimer(signal.ITIMER_PROF, CPU_SECONDS)
-        matcher.consume_token(token)
+        reply.send(matcher.get_error()[:1000] if matcher.is_error() else _masks_along(draft, matcher, mask))
+        tokens, draft = reply.recv()
+        _restart_timer()
+        matcher.consume_tokens(tokens)
+
+
+def _masks_along(draft: list[int], matcher: llguidance.LLMatcher, first_mask: bytes) -> list[bytes]:
+    masks = [first_mask]
+    ahead = matcher.deep_copy() if draft else matcher
+    for token in draft:
+        _restart_timer()
+        ahead.consume_token(token)
+        mask = ahead.compute_bitmask()
+        if ahead.is_error():
+            break
+        masks.append(mask)
+    return masks
+
+
+def _restart_timer() -> None:
+    signal.setitimer(signal.ITIMER_PROF, CPU_SECONDS)  # with no handler, its signal ends the process
 
 
 if __name__ == "__main__":

@@ -4,7 +4,6 @@ import itertools
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
 
@@ -22,14 +21,6 @@ _MOST_TOKENS_THAT_USE_THE_CACHE = 16  # a prefill touches every expert, and woul
 Compute = Callable[[mx.array, mx.array], mx.array]
 
 
-@dataclass
-class Counts:
-    tokens: int = 0
-    hits: int = 0
-    misses: int = 0
-    bytes_read: int = 0
-
-
 def _group_sizes(layers: Sequence[ExpertLayer]) -> dict[Shape, int]:
     return {
         layer.shape: max(1, min(_GROUP_BYTES // layer.expert_bytes, -(-layer.experts // 4)))
@@ -45,7 +36,7 @@ class ExpertStreamer:
     def __init__(self, layers: Sequence[ExpertLayer], cache_size: int) -> None:
         self._layers = layers
         self._reader = Reader(stack.file for layer in layers for stack in layer.stacks)
-        self._counts = Counts()
+        self._counts = Counter[str]()
         self._in_flight: list[mx.array] = []
         self._skipped: Callable[[ExpertLayer], bool] = lambda _layer: False
         self._unneeded_by_state: ExpertLayer | None = None
@@ -104,20 +95,10 @@ class ExpertStreamer:
         finally:
             self._skipped = before
 
-    def meter(self) -> Callable[[], dict[str, float]]:
-        """Reports on all passes from now on, which in a batch are shared with other requests."""
-        start = replace(self._counts)
-
-        def report() -> dict[str, float]:
-            now = self._counts
-            hits, misses = now.hits - start.hits, now.misses - start.misses
-            return {
-                "expert_hit_rate": round(hits / max(1, hits + misses), 3),
-                "expert_bytes_per_token": (now.bytes_read - start.bytes_read)
-                // max(1, now.tokens - start.tokens),
-            }
-
-        return report
+    def take_counts(self) -> Counter[str]:
+        """Of all passes since the last call."""
+        counts, self._counts = self._counts, Counter[str]()
+        return counts
 
     def _run(self, layer: ExpertLayer, compute: Compute, x: mx.array, indices: mx.array) -> mx.array:
         if self._skipped(layer):
@@ -128,7 +109,7 @@ class ExpertStreamer:
         chosen = np.array(indices)
         experts = sorted(set(chosen.ravel().tolist()))
         tokens = chosen.size // chosen.shape[-1]
-        self._counts.tokens += tokens * (layer is self._layers[0])
+        self._counts["tokens"] += tokens * (layer is self._layers[0])
         staging, hot = self._memory[layer]
         if hot and len(experts) <= hot.slots.count and tokens <= _MOST_TOKENS_THAT_USE_THE_CACHE:
             output = compute(x, _renumbered(chosen, experts, self._load_hot(layer, hot, experts)))
@@ -171,7 +152,7 @@ class ExpertStreamer:
 
     def _load_hot(self, layer: ExpertLayer, hot: HotExperts, experts: list[int]) -> Sequence[int]:
         places, missing = hot.place(layer, experts)
-        self._counts.hits += len(experts) - len(missing)
+        self._counts["hits"] += len(experts) - len(missing)
         try:
             self._read(layer, hot.slots, missing)
         except Exception:
@@ -181,8 +162,8 @@ class ExpertStreamer:
 
     def _read(self, layer: ExpertLayer, slots: Slots, placements: list[tuple[int, int]]) -> None:
         size = len(placements) * layer.expert_bytes
-        self._counts.misses += len(placements)
-        self._counts.bytes_read += size
+        self._counts["misses"] += len(placements)
+        self._counts["bytes_read"] += size
         if placements:
             self._reader.read(slots.reads(layer, placements), size)
 

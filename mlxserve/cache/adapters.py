@@ -1,0 +1,168 @@
+"""One adapter for each kind of mlx-lm cache: how to save a layer, fill it again and take tokens back."""
+
+import copy
+from typing import Any, ClassVar
+
+import mlx.core as mx
+from mlx.utils import tree_flatten, tree_map, tree_unflatten
+from mlx_lm.models.cache import ArraysCache, KVCache, QuantizedKVCache, RotatingKVCache
+
+from mlxserve.cache.footprint import LayerFootprint
+
+Arrays = dict[str, mx.array]
+"""Keyed by each array's place in a nested structure, as in "0.1"."""
+
+TOKEN_AXIS = 2
+
+
+def flatten(tree: Any) -> Arrays:
+    return {place: value for place, value in tree_flatten(tree) if isinstance(value, mx.array)}
+
+
+def empty_entries(like: mx.array, tokens: int, rows: int = 1) -> mx.array:
+    return mx.zeros((rows, like.shape[1], tokens, like.shape[3]), like.dtype)
+
+
+class Adapter:
+    kind: ClassVar[str]
+
+    def __init__(self, layer: Any) -> None:
+        self.layer = layer
+
+    def arrays(self) -> list[mx.array]:
+        """Metadata too: left unevaluated, it grows a graph that holds a Metal buffer for each step."""
+        return list(flatten(self.layer.state).values())
+
+    def footprint(self) -> LayerFootprint:
+        """Of a layer that has seen a pass, even one that was never evaluated."""
+        growing = [array for array in self.arrays() if array.ndim > 2 and array.size]
+        per_token = sum(array.nbytes // array.shape[-2] for array in growing)
+        return LayerFootprint(bytes_per_token=per_token, max_tokens=getattr(self.layer, "max_size", None))
+
+
+class KeyValueAdapter(Adapter):
+    """A layer with keys and values for each token that it still attends to."""
+
+    @property
+    def window(self) -> int | None:
+        return None
+
+    def read(self) -> Any:
+        """Its (keys, values), oldest first, or None. Each is an array, or three where they are quantised."""
+        raise NotImplementedError
+
+    def write(self, entries: Any, length: int) -> None:
+        """Hold `entries`, as a layer that has seen `length` tokens."""
+        raise NotImplementedError
+
+    def rollback(self, count: int) -> None:
+        """Forget `count` tokens of the last pass."""
+        raise NotImplementedError
+
+    def restore(self, arrays: Arrays, length: int) -> None:
+        self.write(tree_unflatten(list(arrays.items())), length)
+
+    def clear(self) -> None:
+        self.layer.keys = self.layer.values = None
+        self.layer.offset = 0
+
+
+class AttentionAdapter(KeyValueAdapter):
+    """It keeps every token, so any prefix can be cut out, and it needs no snapshots."""
+
+    kind = "full attention"
+
+    def read(self) -> Any:
+        return None if self.layer.empty() else self.layer.keys_and_values()
+
+    def write(self, entries: Any, length: int) -> None:
+        self.layer.keys, self.layer.values = entries
+        self.layer.offset = length
+
+    def rollback(self, count: int) -> None:
+        self.layer.trim(count)
+
+    def reserve(self, example: "AttentionAdapter", tokens: int) -> None:
+        """Left to itself the layer grows a little at a time, and copies all that it holds each time."""
+        if entries := example.read():
+            self.write(tree_map(lambda like: empty_entries(like, tokens), entries), 0)
+
+
+class WindowAdapter(KeyValueAdapter):
+    kind = "sliding window"
+
+    @property
+    def window(self) -> int:
+        return int(self.layer.max_size)
+
+    def read(self) -> Any:
+        return None if self.layer.empty() else self._entries_before(0)
+
+    def write(self, entries: Any, length: int) -> None:
+        self.layer.keys, self.layer.values = entries
+        self.layer.offset, self.layer._idx = length, self.layer.keys.shape[TOKEN_AXIS]
+
+    def rollback(self, count: int) -> None:
+        if count >= self.layer.offset:
+            self.clear()
+        else:
+            self.write(self._entries_before(count), self.layer.offset - count)
+
+    def clear(self) -> None:
+        super().clear()
+        self.layer._idx = 0
+
+    def _entries_before(self, count: int) -> tuple[mx.array, mx.array]:
+        """The window as it stood `count` tokens ago.
+
+        A pass keeps the last `window - 1` entries from before it, and no later token looks further back.
+        """
+        size = min(self.window, self.layer.offset - count)
+
+        def cut(buffer: mx.array) -> mx.array:
+            ordered = self.layer._temporal_order(buffer)
+            end = ordered.shape[TOKEN_AXIS] - count
+            kept = ordered[:, :, max(0, end - size) : end]
+            # The class expects a full buffer. The slot that we pad is the next one that it overwrites.
+            return mx.pad(kept, [(0, 0), (0, 0), (size - end, 0), (0, 0)]) if end < size else kept
+
+        return cut(self.layer.keys), cut(self.layer.values)
+
+
+class RecurrentAdapter(Adapter):
+    """A state of fixed size, which exists only between passes."""
+
+    kind = "recurrent"
+
+    def read(self) -> list[mx.array | None]:
+        return list(self.layer.cache)
+
+    def restore(self, arrays: Arrays, _length: int) -> None:
+        for place, array in arrays.items():
+            self.layer.cache[int(place)] = array
+
+    def footprint(self) -> LayerFootprint:
+        return LayerFootprint(fixed_bytes=sum(array.nbytes for array in self.arrays()))
+
+
+class OpaqueAdapter(Adapter):
+    """A class that we know nothing about: it can be copied, and no more."""
+
+    kind = "other"
+
+    def copy_attributes(self) -> dict[str, Any]:
+        return dict(copy.deepcopy(vars(self.layer)))
+
+    def set_attributes(self, attributes: dict[str, Any]) -> None:
+        vars(self.layer).update(copy.deepcopy(attributes))
+
+
+def adapter_for(layer: Any) -> Adapter:
+    """By exact type, since a subclass may keep more than we would save."""
+    if type(layer) in (KVCache, QuantizedKVCache):
+        return AttentionAdapter(layer)
+    if type(layer) is RotatingKVCache and not layer.keep:
+        return WindowAdapter(layer)
+    if type(layer) is ArraysCache:
+        return RecurrentAdapter(layer)
+    return OpaqueAdapter(layer)

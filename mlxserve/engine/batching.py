@@ -1,0 +1,44 @@
+"""Which sequences share a forward pass. Its rows are padded to the widest, and padding is wasted work."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+
+from mlxserve.engine.sequence import Sequence
+from mlxserve.engine.step import Abilities, Chunk
+
+MAX_PADDING = 64
+
+
+def share_a_pass(
+    candidates: Iterable[tuple[Sequence, int]], abilities: Abilities, max_positions: int | None = None
+) -> dict[Sequence, int]:
+    """Takes sequences with their widths, by priority. The first always goes, and the others if they fit."""
+    chosen: dict[Sequence, int] = {}
+    for sequence, width in candidates:
+        if not chosen and (sequence.runs_alone or not abilities.batches):
+            return {sequence: width}
+        widths = [*chosen.values(), width]
+        is_too_large = max_positions is not None and len(widths) * max(widths) > max_positions
+        if not chosen or not (sequence.runs_alone or is_too_large or _wastes_too_much(widths, abilities)):
+            chosen[sequence] = width
+    return chosen
+
+
+def shorten_drafts(chunks: list[Chunk], abilities: Abilities) -> list[Chunk]:
+    """Cut the widest drafts back, until the padding that they cause in other rows is bearable."""
+    for width in range(max(chunk.width for chunk in chunks) - 1, 0, -1):
+        if not _wastes_too_much([chunk.width for chunk in chunks], abilities):
+            break
+        chunks = [_narrowed(chunk, width) for chunk in chunks]
+    if not abilities.ragged and len(chunks) > 1:  # a draft model might give one row fewer tokens than another
+        chunks = [replace(chunk, draft_depth=0) for chunk in chunks]
+    return chunks
+
+
+def _narrowed(chunk: Chunk, width: int) -> Chunk:
+    room = max(0, width - len(chunk.tokens))
+    return replace(chunk, draft=chunk.draft[:room], draft_depth=min(chunk.draft_depth, room))
+
+
+def _wastes_too_much(widths: list[int], abilities: Abilities) -> bool:
+    return len(widths) * max(widths) - sum(widths) > (MAX_PADDING if abilities.ragged else 0)

@@ -1,0 +1,78 @@
+"""What the engine is asked to generate, and with which model."""
+
+from dataclasses import dataclass, field
+
+from mlxserve.cache.folder import CacheFolder
+from mlxserve.config.settings import Settings
+from mlxserve.core.request import Grammar, Purpose, Sampling, ToolUse
+from mlxserve.models.checkpoint import Checkpoint
+from mlxserve.models.vocabulary import Vocabulary
+from mlxserve.output.assembler import ReplyAssembler
+from mlxserve.output.grammar.matcher import Matchers
+from mlxserve.output.processor import OutputProcessor
+from mlxserve.output.tools.formats import ToolFormat
+from mlxserve.output.tools.reader import CallReader
+from mlxserve.thinking.plan import ThinkingPlan
+from mlxserve.thinking.processor import AnswerRules, ThinkingBudgetProcessor
+
+
+@dataclass(frozen=True)
+class GenerationRequest:
+    """A request that has passed every check. It is plain data, and can be written as JSON."""
+
+    id: str
+    model: str
+    prompt: tuple[int, ...]
+    max_tokens: int
+    """0 only fills the prompt cache."""
+    thinking: ThinkingPlan
+    sampling: Sampling = field(default_factory=Sampling)
+    """With the defaults filled in, and a seed drawn if the client gave none."""
+    top_logprobs: int | None = None
+    stops: tuple[str, ...] = ()
+    tool_use: ToolUse = field(default_factory=ToolUse)
+    grammar: Grammar | None = None
+    verbatim: bool = False
+    """Everything goes in the answer, delimiters and all, as in a text completion."""
+    snapshot_points: tuple[int, ...] = ()
+    """Places where a later prompt is likely to part from this one."""
+    keeps_reasoning: bool = True
+    """False if the template drops this reply's reasoning once the user writes again."""
+    purpose: Purpose = "chat"
+    is_prewarm: bool = False
+
+
+@dataclass(frozen=True, eq=False)
+class ModelSpec:
+    """All that is known of a model without its weights. Its requests share one."""
+
+    checkpoint: Checkpoint
+    settings: Settings
+    vocabulary: Vocabulary
+    tool_format: ToolFormat
+    matchers: Matchers
+    cache_folder: CacheFolder | None
+    draft: Checkpoint | None
+
+    @property
+    def name(self) -> str:
+        return self.checkpoint.name
+
+
+def output_processor_for(
+    request: GenerationRequest, vocabulary: Vocabulary, tool_format: ToolFormat
+) -> OutputProcessor:
+    plan, tool_use = request.thinking, request.tool_use
+    reader = CallReader(tool_format, tool_use.callable) if tool_use.callable else None
+    rules = AnswerRules(
+        calls=reader,
+        banned_opener=tool_format.start if tool_use.tools and not reader else "",
+        has_grammar=request.grammar is not None,
+    )
+    return OutputProcessor(
+        vocabulary,
+        ThinkingBudgetProcessor(vocabulary, plan.style, plan.opening, plan.allowance, plan.message, rules),
+        ReplyAssembler(request.stops, reader, parallel=tool_use.parallel, verbatim=request.verbatim),
+        request.max_tokens,
+        with_logprobs=request.top_logprobs is not None,
+    )

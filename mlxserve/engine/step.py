@@ -1,0 +1,115 @@
+"""What the scheduler asks of the runner, and what it hears back. All of it is plain data."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Literal
+
+from mlxserve.engine.request import GenerationRequest
+from mlxserve.output.processor import Logprobs
+from mlxserve.thinking.processor import TokenMask
+
+
+@dataclass(frozen=True)
+class Abilities:
+    """What a loaded model's passes can do. The defaults are those of most models."""
+
+    batches: bool = True
+    ragged: bool = True
+    """The rows of a pass may have different numbers of tokens."""
+    grouped: bool = True
+    """Rows may have separate attention caches. Otherwise all share one, padded to the longest."""
+    rollback: Literal["token", "pass", "none"] = "token"
+    """How finely the last pass can be taken back."""
+    streams_experts: bool = False
+    """A pass waits for the disk in every layer, and a wide one reads all the experts however wide it is."""
+    needs_snapshots: bool = False
+    """The prompt cache can resume only where a snapshot was taken."""
+
+
+@dataclass(slots=True)
+class Store:
+    """Put a sequence's first `length` tokens in the prompt cache."""
+
+    id: str
+    length: int
+    snapshot: bool = False
+
+
+@dataclass(slots=True)
+class Restore:
+    """Give a sequence a state, with as many of `tokens` in it as the prompt cache has."""
+
+    request: GenerationRequest
+    tokens: tuple[int, ...]
+
+
+@dataclass(slots=True)
+class Draw:
+    """Sample from a sequence's last pass: a token after its known ones, and one after each drafted token."""
+
+    id: str
+    mask: TokenMask | None = None
+    grammar_masks: tuple[bytes, ...] = ()
+    """One for each position, in place of `mask`."""
+
+
+@dataclass(slots=True)
+class Chunk:
+    """One sequence's row of a forward pass."""
+
+    id: str
+    tokens: tuple[int, ...] = ()
+    """If empty, the row is the token that this very step draws, which nobody has read yet."""
+    draft: tuple[int, ...] = ()
+    draft_depth: int = 0
+    """How many tokens the draft model may add."""
+    snapshot: bool = False
+
+    @property
+    def width(self) -> int:
+        return max(1, len(self.tokens)) + len(self.draft) + self.draft_depth
+
+
+@dataclass(slots=True)
+class Step:
+    """Its parts run in this order. All the chunks are one forward pass."""
+
+    rollbacks: dict[str, int] = field(default_factory=dict)
+    """How many positions of the last pass each sequence takes back."""
+    stores: list[Store] = field(default_factory=list)
+    frees: list[str] = field(default_factory=list)
+    restores: list[Restore] = field(default_factory=list)
+    draws: list[Draw] = field(default_factory=list)
+    chunks: list[Chunk] = field(default_factory=list)
+    is_prefill: bool = False
+    """The pass makes no logits, and is waited for."""
+
+    @property
+    def may_be_slow(self) -> bool:
+        return self.is_prefill or bool(self.stores or self.restores)
+
+
+@dataclass(slots=True)
+class CacheHit:
+    num_cached: int
+    num_shared: int
+    """Where the tokens leave the nearest entry. Without a snapshot there, fewer are cached."""
+
+
+@dataclass(slots=True)
+class Drawn:
+    tokens: list[int]
+    draft: list[int] = field(default_factory=list)
+    logprobs: list[Logprobs] = field(default_factory=list)
+
+
+@dataclass(slots=True)
+class StepResult:
+    hits: dict[str, CacheHit] = field(default_factory=dict)
+    errors: dict[str, Exception] = field(default_factory=dict)
+    """Of restores that failed."""
+    drawn: dict[str, Drawn] = field(default_factory=dict)
+    num_drafted: dict[str, int] = field(default_factory=dict)
+    """In this step's pass. A draft model may give fewer tokens than it was asked for."""
+    expert_counts: Counter[str] | None = None
+    """Of this step's pass, with streamed experts: `tokens`, `hits`, `misses` and `bytes_read`."""

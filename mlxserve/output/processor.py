@@ -1,0 +1,95 @@
+"""One reply, token by token: what may come next, what is forced, when it ends, and what the client sees."""
+
+from collections.abc import Sequence
+
+from mlxserve.core.events import Delta, FinishReason, TokenLogprob
+from mlxserve.core.request import Message
+from mlxserve.models.vocabulary import Vocabulary
+from mlxserve.output.assembler import ReplyAssembler
+from mlxserve.thinking.processor import ThinkingBudgetProcessor, TokenMask
+
+_LOWEST_LOGPROB = -9999.0  # JSON has no infinity
+
+Logprobs = Sequence[tuple[int, float]]
+"""The chosen token and then the likeliest ones, each with its log-probability."""
+
+
+class OutputProcessor:
+    def __init__(
+        self,
+        vocabulary: Vocabulary,
+        thinking: ThinkingBudgetProcessor,
+        assembler: ReplyAssembler,
+        max_tokens: int,
+        *,
+        with_logprobs: bool,
+    ) -> None:
+        self.thinking = thinking
+        self.assembler = assembler
+        self.num_tokens = 0
+        """As the client is charged: with forced tokens and the stop token."""
+        self.finish_reason: FinishReason | None = None
+        self._vocabulary = vocabulary
+        self._max_tokens = max_tokens
+        self._with_logprobs = with_logprobs
+        self._deltas: list[Delta] = []
+
+    @property
+    def tokens_left(self) -> int:
+        return self._max_tokens - self.num_tokens
+
+    @property
+    def follows_grammar(self) -> bool:
+        return self.thinking.grammar_applies
+
+    @property
+    def mask(self) -> TokenMask | None:
+        """For the next token. While a grammar applies, that alone decides."""
+        return None if self.follows_grammar else self.thinking.mask
+
+    @property
+    def message(self) -> Message:
+        return self.assembler.message(self.thinking.had_block)
+
+    def accept(self, token: int, logprobs: Logprobs = ()) -> bool:
+        """False if the sampled token does not join the text: it stops the reply, or a cut replaces it."""
+        if self.thinking.refuses(token):
+            return False
+        if token in self._vocabulary.stop_tokens:
+            self.num_tokens += 1
+            self.finish("stop")
+            return False
+        self._append(token, self._describe(logprobs) if logprobs else None)
+        return True
+
+    def take_forced(self) -> list[int]:
+        """The tokens that must come before the next one is sampled."""
+        tokens = []
+        while self.thinking.forced and not self.finish_reason:
+            tokens.append(token := self.thinking.forced[0])
+            unscored = TokenLogprob(self._vocabulary.piece(token), None)
+            self._append(token, unscored if self._with_logprobs else None)
+        return tokens
+
+    def finish(self, reason: FinishReason) -> None:
+        self._deltas += [*self.assembler.feed(self.thinking.flush()), *self.assembler.flush()]
+        self.finish_reason = "tool_calls" if reason == "stop" and self.assembler.calls else reason
+
+    def take_deltas(self) -> list[Delta]:
+        deltas, self._deltas = self._deltas, []
+        return deltas
+
+    def _append(self, token: int, logprob: TokenLogprob | None) -> None:
+        self.num_tokens += 1
+        self._deltas += self.assembler.feed(self.thinking.feed(token), logprob)
+        if self.assembler.is_complete:
+            self.finish("stop")
+        elif self.tokens_left <= 0:
+            self.finish("length")
+
+    def _describe(self, logprobs: Logprobs) -> TokenLogprob:
+        chosen, *alternatives = (
+            TokenLogprob(self._vocabulary.piece(token), max(_LOWEST_LOGPROB, logprob))
+            for token, logprob in logprobs
+        )
+        return TokenLogprob(chosen.piece, chosen.logprob, tuple(alternatives))

@@ -1,0 +1,1 @@
+"""The caches of the sequences that share a forward pass."""

@@ -1,0 +1,94 @@
+"""The rows of a forward pass. A batch lasts for as long as the same sequences step together."""
+
+import contextlib
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+import mlx.core as mx
+
+from mlxserve.cache.adapters import KeyValueAdapter, RecurrentAdapter, flatten
+from mlxserve.cache.state import ModelState
+from mlxserve.runner import hooks
+from mlxserve.runner.batch.attention import Group, GroupedCache
+from mlxserve.runner.batch.recurrent import Recurrence, StackedState
+
+Forward = Callable[[mx.array, list[Any]], mx.array]
+"""From tokens and caches to logits."""
+
+
+class Batch:
+    def __init__(
+        self, states: list[ModelState], lengths: list[int], group_sizes: list[int], width: int
+    ) -> None:
+        """The batch holds `states` until `release`. `width` is that of its first pass."""
+        self._lengths = lengths
+        bounds = itertools.pairwise([0, *itertools.accumulate(group_sizes)])
+        self._groups = [Group(slice(start, end), lengths[start:end], width) for start, end in bounds]
+        self._grouped: list[GroupedCache] = []
+        self._stacked: list[StackedState] = []
+        by_layer = zip(*(state.adapters for state in states), strict=True)
+        self._layers = [self._join(list(adapters)) for adapters in by_layer]
+        self._parts: list[Group | StackedState] = [*self._groups, *self._stacked]
+        self._caches = states[0].caches_with(self._layers)
+        self._widths: list[int] = []
+        self._recurrences: list[Recurrence] = []
+
+    def has_room(self, width: int) -> bool:
+        return all(group.has_room(width) for group in self._groups)
+
+    def forward(
+        self, model: Forward, inputs: mx.array, widths: list[int], *, record: bool = False
+    ) -> mx.array:
+        """Each row of `inputs` is padded on the right. `record` lets `rollback` keep part of this pass."""
+        for part in self._parts:
+            part.begin_pass(widths)
+        if self._grouped:
+            offset = mx.array(self._lengths)
+            for cache in self._grouped:
+                cache.offset = offset
+        self._recurrences = []
+        with hooks.recording(self._recurrences) if record else contextlib.nullcontext():
+            logits = model(inputs, self._caches)
+        for state in self._stacked:
+            state.end_pass()
+        self._widths = widths
+        self._lengths = [length + width for length, width in zip(self._lengths, widths, strict=True)]
+        return logits
+
+    def rollback(self, counts: list[int]) -> None:
+        """Take back the end of each row's last pass. An unrecorded recurrence keeps all of it or none."""
+        self._lengths = [length - count for length, count in zip(self._lengths, counts, strict=True)]
+        for group in self._groups:
+            group.rollback(counts)
+        kept = [width - count for width, count in zip(self._widths, counts, strict=True)]
+        if self._recurrences:
+            for state, recurrence in zip(self._stacked, self._recurrences, strict=True):
+                state.replay(recurrence, kept)
+        elif self._stacked:
+            if any(count and left for count, left in zip(counts, kept, strict=True)):
+                raise ValueError("this recurrence cannot be replayed")
+            for state in self._stacked:
+                state.undo_pass([count > 0 for count in counts])
+
+    def arrays(self) -> list[mx.array]:
+        return list(flatten([layer.state for layer in self._layers]).values())
+
+    def release(self) -> None:
+        """Hand each state its own caches again."""
+        for part in self._parts:
+            part.release()
+
+    def _join(self, adapters: list[Any]) -> Any:
+        """One layer's cache for all the rows."""
+        if isinstance(adapters[0], RecurrentAdapter):
+            self._stacked.append(StackedState(adapters))
+            return self._stacked[-1].cache
+        if not isinstance(adapters[0], KeyValueAdapter):
+            [alone] = adapters  # a class that we do not know cannot be shared
+            return alone.layer
+        caches = [group.add_layer(adapters) for group in self._groups]
+        if len(caches) == 1:  # which every architecture takes, with no hook
+            return caches[0]
+        self._grouped.append(GroupedCache(self._groups, caches))
+        return self._grouped[-1]

@@ -1,0 +1,1 @@
+"""Models that propose tokens for the served model to check."""

@@ -1,0 +1,77 @@
+"""Our only changes to mlx-lm's dense layers. Each acts as before until one of our batches asks for more.
+
+`runner.probe` checks them on each model as it loads.
+"""
+
+import inspect
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any
+
+import mlx.core as mx
+import mlx.nn as nn
+from mlx_lm.models.base import scaled_dot_product_attention
+from mlx_lm.models.gated_delta import gated_delta_update
+
+from mlxserve.runner.batch.attention import GroupedKeys, attend_by_group
+from mlxserve.runner.batch.recurrent import Recurrence
+
+_UPDATE_SIGNATURE = inspect.signature(gated_delta_update)
+
+
+@dataclass
+class _Recording:
+    recurrences: list[Recurrence]
+    convolution_inputs: list[mx.array] = field(default_factory=list)
+    """Since the last recurrence, and so of the layer that is running."""
+
+
+_recording: ContextVar[_Recording | None] = ContextVar("recording", default=None)
+
+
+def install(model: Any) -> None:
+    """An architecture imports both functions by name, so the names are replaced in its own module."""
+    for layer in model.modules():
+        namespace = getattr(sys.modules.get(type(layer).__module__), "__dict__", {})
+        if namespace.get("scaled_dot_product_attention") is scaled_dot_product_attention:
+            namespace["scaled_dot_product_attention"] = _attend
+        if namespace.get("gated_delta_update") is gated_delta_update:
+            namespace["gated_delta_update"] = _update
+        if type(layer) is nn.Conv1d:
+            layer.__class__ = _RecordedConv1d
+
+
+@contextmanager
+def recording(recurrences: list[Recurrence]) -> Iterator[None]:
+    """Add each gated delta layer that runs inside to `recurrences`."""
+    token = _recording.set(_Recording(recurrences))
+    try:
+        yield
+    finally:
+        _recording.reset(token)
+
+
+def _attend(
+    queries: mx.array, keys: Any, values: Any, cache: Any, scale: float, mask: Any, sinks: Any = None
+) -> Any:
+    if isinstance(keys, GroupedKeys):
+        return attend_by_group(scaled_dot_product_attention, queries, keys, mask, scale=scale, sinks=sinks)
+    return scaled_dot_product_attention(queries, keys, values, cache, scale, mask, sinks)
+
+
+def _update(*arguments: Any, **options: Any) -> Any:
+    if recorded := _recording.get():
+        named = _UPDATE_SIGNATURE.bind(*arguments, **options).arguments
+        recorded.recurrences.append(Recurrence(recorded.convolution_inputs, gated_delta_update, named))
+        recorded.convolution_inputs = []
+    return gated_delta_update(*arguments, **options)
+
+
+class _RecordedConv1d(nn.Conv1d):  # type: ignore[misc]
+    def __call__(self, inputs: mx.array) -> Any:
+        if recorded := _recording.get():
+            recorded.convolution_inputs.append(inputs)
+        return super().__call__(inputs)

@@ -1,0 +1,127 @@
+"""What kinds of batch a loaded model gets right, found by comparing a few with one plain pass."""
+
+import logging
+from collections.abc import Generator
+from dataclasses import dataclass
+
+import mlx.core as mx
+
+from mlxserve.cache.adapters import RecurrentAdapter
+from mlxserve.cache.state import ModelState
+from mlxserve.engine.step import Abilities
+from mlxserve.runner.batch.batch import Batch
+from mlxserve.runner.model import Model
+
+log = logging.getLogger(__name__)
+
+# Relative errors. Half precision rounds differently in each shape of pass, which can change an expert.
+_TOLERANCE, _FLOAT32_TOLERANCE = 0.15, 0.02
+_HEAD_STARTS = [0, 0, 2]
+_ROWS, _LENGTH = len(_HEAD_STARTS), 5
+
+
+@dataclass(frozen=True)
+class _Trial:
+    """A pass by three rows, perhaps a rollback, and then a pass of one token each."""
+
+    widths: list[int]
+    group_sizes: list[int]
+    rollback: list[int] | None = None
+
+
+_EVERYTHING = _Trial([4, 6, 3], [1, 2], rollback=[0, 2, 1])
+_BATCH = _Trial([2, 2, 2], [3])
+_GROUPS = _Trial([2, 2, 2], [1, 2])
+_RAGGED = _Trial([4, 4, 2], [3])
+_REPLAY = _Trial([4, 4, 4], [3], rollback=[0, 0, 2])
+
+
+def probe(model: Model) -> Generator[None, None, Abilities]:
+    """It yields between passes. Most models pass the first trial, and so need no other."""
+    if model.example_state.is_opaque:
+        return _logged(model, Abilities(batches=False, ragged=False, grouped=False, rollback="none"))
+    try:
+        reference = _Reference(model)
+    except ValueError:  # its shapes allow only one row
+        return _logged(model, Abilities(batches=False, ragged=False, grouped=False, rollback="pass"))
+    yield
+    if (yield from reference.agrees_with(_EVERYTHING)):
+        return Abilities()
+    batches = yield from reference.agrees_with(_BATCH)
+    ragged = batches and (yield from reference.agrees_with(_RAGGED))
+    grouped = batches and (yield from reference.agrees_with(_GROUPS))
+    replays = not model.is_recurrent or (yield from reference.agrees_with(_REPLAY))
+    return _logged(model, Abilities(batches, ragged, grouped, "token" if replays else "pass"))
+
+
+class _Reference:
+    """mlx-lm's own pass over arbitrary tokens, in which no hook acts."""
+
+    def __init__(self, model: Model) -> None:
+        self._model = model
+        self._tokens = (mx.arange(_ROWS * 2 * _LENGTH).reshape(_ROWS, -1) * 37 + 11) % model.vocabulary_size
+        state = model.new_state()
+        self._logits = model.forward(self._tokens[:, :_LENGTH], state.caches)
+        self._recurrent = _recurrent_parts(state)
+        mx.eval(self._logits, self._recurrent)
+
+    def agrees_with(self, trial: _Trial) -> Generator[None, None, bool]:
+        try:
+            errors = yield from self._errors_of(trial)
+            largest = float(mx.stack(errors).max())
+        except Exception:  # an architecture raises all sorts at a cache that it does not expect
+            return False
+        return largest <= (_FLOAT32_TOLERANCE if self._model.dtype == "float32" else _TOLERANCE)
+
+    def _errors_of(self, trial: _Trial) -> Generator[None, None, list[mx.array]]:
+        states, lengths = [self._model.new_state() for _ in range(_ROWS)], list(_HEAD_STARTS)
+        self._model.prefill(self._tokens[-1:, : lengths[-1]], states[-1])
+        batch = Batch(states, list(lengths), trial.group_sizes, max(trial.widths))
+        errors = []
+        for widths, rollback in ((trial.widths, trial.rollback), ([1] * _ROWS, None)):
+            yield
+            inputs = mx.stack([self._tokens[row, at : at + max(widths)] for row, at in enumerate(lengths)])
+            logits = batch.forward(self._model.forward, inputs, widths, record=rollback is not None)
+            if rollback:
+                batch.rollback(rollback)
+            for row, start in enumerate(lengths):
+                kept = widths[row] - (rollback[row] if rollback else 0)
+                errors.append(_relative_error(logits[row, :kept], self._logits[row, start : start + kept]))
+                lengths[row] += kept
+            mx.eval(errors)
+        batch.release()
+        # A wrong recurrent state can hide in the logits of so short a text, so it is compared directly.
+        for row, state in enumerate(states):
+            if self._recurrent and lengths[row] == _LENGTH:
+                pairs = zip(_recurrent_parts(state), self._recurrent, strict=True)
+                errors.append(
+                    mx.stack([_relative_error(ours[0], all_rows[row]) for ours, all_rows in pairs]).mean()
+                )
+        return errors
+
+
+def _recurrent_parts(state: ModelState) -> list[mx.array]:
+    adapters = [adapter for adapter in state.adapters if isinstance(adapter, RecurrentAdapter)]
+    return [array for adapter in adapters for array in adapter.arrays()]
+
+
+def _relative_error(actual: mx.array, expected: mx.array) -> mx.array:
+    actual, expected = actual.astype(mx.float32), expected.astype(mx.float32)
+    return (actual - expected).std() / mx.maximum(expected.std(), 1e-20)
+
+
+def _logged(model: Model, abilities: Abilities) -> Abilities:
+    losses = []
+    if not abilities.batches:
+        losses.append("its requests take turns, since its caches cannot be batched")
+    elif not abilities.grouped:
+        losses.append("a batch pads every request to the longest")
+    if abilities.batches and not abilities.ragged:
+        losses.append("only requests with equally many new tokens share a pass")
+    if abilities.rollback == "none":
+        losses.append("it cannot check drafts")
+    elif abilities.rollback == "pass":
+        losses.append("a rejected draft undoes its whole pass")
+    if losses:
+        log.info("With %s, %s.", model.checkpoint.name, "; ".join(losses))
+    return abilities

@@ -1,0 +1,23 @@
+"""The arrays of one sequence."""
+
+from dataclasses import dataclass, field
+
+import mlx.core as mx
+
+from mlxserve.cache.entry import Snapshot
+from mlxserve.cache.state import ModelState
+from mlxserve.engine.request import GenerationRequest
+from mlxserve.runner.sampling import Sampler
+
+
+@dataclass(eq=False)
+class SequenceState:
+    request: GenerationRequest
+    sampler: Sampler
+    context: ModelState
+    tokens: list[int]
+    """Those in `context`. A lazy one is added once it has been read."""
+    snapshots: dict[int, Snapshot] = field(default_factory=dict)
+    logits: mx.array | None = None
+    """From its last pass: a row for its last known token, and one for each token of `draft`."""
+    draft: mx.array | None = None

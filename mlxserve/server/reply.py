@@ -1,0 +1,80 @@
+"""One request on the event loop's side: its events, and what they have said of it so far."""
+
+import asyncio
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from mlxserve.chat.prompt import ChatPrompt
+from mlxserve.core.events import Event, Finished, Progress, Started, ThinkingReport
+from mlxserve.engine.request import GenerationRequest
+from mlxserve.server.frontend import Frontend
+
+
+@dataclass(frozen=True)
+class Arrival:
+    """How a request came in."""
+
+    time: float
+    """By `time.monotonic`, before its body was read."""
+    client: str
+    is_large: bool
+
+
+class Reply:
+    def __init__(
+        self, request: GenerationRequest, frontend: Frontend, prompt: ChatPrompt | None, arrival: Arrival
+    ) -> None:
+        self.id = request.id
+        self.model = request.model
+        self.request = request
+        self.frontend = frontend
+        self.prompt = prompt
+        self.arrival = arrival
+        self.state: Literal["waiting", "reading", "thinking", "answering"] = "waiting"
+        self.thinking = ThinkingReport(request.thinking.budget, 0, None)
+        self.time_limit: asyncio.TimerHandle | None = None
+        self._started_at: float | None = None
+        self._first_token_at: float | None = None
+        self._events: list[Event] = []  # buffered, so that a slow reader never holds up the engine
+        self._has_events = asyncio.Event()
+
+    def record_progress(self, progress: Progress, time: float) -> None:
+        self.state = "thinking" if progress.is_thinking else "answering"
+        self.thinking = progress.thinking
+        self._first_token_at = self._first_token_at or time
+
+    def put(self, event: Event, time: float) -> Event:
+        """Returns the event as the client gets it."""
+        if isinstance(event, Started):
+            self.state, self._started_at = "reading", time
+        elif isinstance(event, Finished):
+            event = replace(event, timings=self._times(event.timings, time) | event.timings)
+        self._events.append(event)
+        self._has_events.set()
+        return event
+
+    async def take(self, timeout: float | None) -> list[Event]:
+        """All that has happened since the last call, or nothing after `timeout` seconds."""
+        try:
+            async with asyncio.timeout(timeout):
+                await self._has_events.wait()
+        except TimeoutError:
+            return []
+        self._has_events.clear()
+        events, self._events = self._events, []
+        return events
+
+    def _times(self, counts: dict[str, float], ended_at: float) -> dict[str, float]:
+        started_at, first_token_at = self._started_at or ended_at, self._first_token_at or ended_at
+        return {
+            "queue_ms": round(1000 * (started_at - self.arrival.time), 1),
+            "prompt_ms": round(1000 * (first_token_at - started_at), 1),
+            "prompt_per_second": _rate(counts["prompt_n"], first_token_at - started_at),
+            "predicted_ms": round(1000 * (ended_at - first_token_at), 1),
+            # The first token is the prefill's.
+            "predicted_per_second": _rate(counts["predicted_n"] - 1, ended_at - first_token_at),
+        }
+
+
+def _rate(tokens: float, seconds: float) -> float:
+    return round(tokens / seconds, 2) if tokens > 0 and seconds > 0 else 0.0

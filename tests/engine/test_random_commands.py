@@ -1,0 +1,92 @@
+"""Seeded streams of commands. The driver asserts the invariants after each step."""
+
+import random
+
+import pytest
+
+from harness import trial_size
+from mlxserve.core.events import Failed
+from mlxserve.engine.step import Abilities
+from scheduling import GRAMMAR, Driver, paper_choice, request, serial_reply
+
+
+def random_request(name, chance):
+    common = request(chance.choice("xy"), 90).prompt[: chance.choice([0, 10, 40, 90])]
+    prompt = [*common, *chance.choices(b"abcde", k=chance.choice([1, 2, 9, 30, 200]))]
+    return request(
+        name,
+        prompt,
+        chance.choice([0, 1, 2, 30, 60, 300]),
+        budget=chance.choice([None, 0, 1, 7, 20]),
+        message=chance.choice(["", "Enough.", "Enough. " * 12]),
+        grammar=chance.choice([None, None, GRAMMAR]),
+        stops=chance.choice([(), ("cdd",)]),
+        snapshot_points=tuple(chance.sample(range(1, len(prompt)), min(2, len(prompt) - 1))),
+        keeps_reasoning=chance.random() < 0.7,
+    )
+
+
+def play(seed):
+    """Returns the driver, and the requests that nothing interfered with."""
+    chance = random.Random(seed)
+    batches = chance.random() < 0.8
+    abilities = Abilities(
+        batches=batches,
+        ragged=batches and chance.random() < 0.8,
+        rollback=chance.choice(["token", "token", "pass", "none"]),
+        streams_experts=chance.random() < 0.2,
+        needs_snapshots=chance.random() < 0.5,
+    )
+    driver = Driver(
+        abilities,
+        choose=paper_choice,
+        has_draft_model=chance.random() < 0.3,
+        speculate=chance.choice(["off", "lookup", "lookup", "auto"]),
+        max_concurrency=chance.randint(1, 6),
+        prefill_size=chance.choice([7, 64, 2048]),
+        cache_size=chance.choice([None, None, 0]),
+    )
+    driver.cost = lambda _step: chance.choice([0.001, 0.01, 2])
+    driver.answers_grammars = False
+    scheduler, untouched = driver.scheduler, {}
+    for number in range(300):
+        live = [sequence for name in driver.events if (sequence := scheduler.find(name))]
+        [move] = chance.choices(["add", "cancel", "hurry", "grammar", "break", "step"], [8, 1, 1, 30, 1, 100])
+        if move == "add":
+            untouched[str(number)] = random_request(str(number), chance)
+            driver.add(untouched[str(number)])
+        elif move == "cancel" and live:
+            scheduler.cancel(sequence := chance.choice(live))
+            untouched.pop(sequence.id, None)
+        elif move == "hurry" and live:
+            scheduler.end_thinking(sequence := chance.choice(live), "client")
+            untouched.pop(sequence.id, None)
+        elif move == "grammar" and driver.queries:
+            driver.answer_grammar(chance.choice(list(driver.queries)))
+        else:
+            driver.step(RuntimeError("injected") if move == "break" else None)
+    driver.answers_grammars = True
+    driver.finish()
+    return driver, untouched
+
+
+@pytest.mark.parametrize("tenth", range(10))
+def test_every_reply_is_the_serial_loops_and_nothing_is_left_behind(tenth):
+    compared = 0
+    for seed in range(tenth, trial_size(100, 3000), 10):
+        driver, untouched = play(seed)
+        assert not (driver.scheduler.waiting or driver.scheduler.running or driver.paper.states), seed
+        assert all(map(driver.end_of, driver.events)), seed
+        for name, asked in untouched.items():
+            if isinstance(end := driver.end_of(name), Failed):
+                assert "injected" in str(end.error), seed
+            else:
+                assert end.tokens == serial_reply(asked, paper_choice), (seed, name)
+                compared += 1
+    assert compared > 50
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_the_same_commands_give_the_same_steps(seed):
+    first, second = play(seed)[0].steps, play(seed)[0].steps
+    assert first == second and len(first) > 100

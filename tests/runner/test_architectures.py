@@ -1,0 +1,229 @@
+"""Batches, drafts and rollbacks on mlx-lm's own architectures, with random weights, against its plain pass."""
+
+import importlib
+import json
+import logging
+from dataclasses import replace
+
+import mlx.core as mx
+import numpy as np
+import pytest
+from mlx.utils import tree_flatten
+
+from mlxserve.config.settings import Settings
+from mlxserve.core.events import Finished
+from mlxserve.core.request import Sampling
+from mlxserve.engine.request import ModelSpec
+from mlxserve.engine.step import Abilities
+from mlxserve.models.checkpoint import Checkpoint
+from mlxserve.runner.batch.recurrent import Recurrence, StackedState
+from mlxserve.runner.runner import ModelRunner
+from scheduling import GRAMMAR, LETTERS, SIZE, Driver, request, serial_reply
+
+BASE = {
+    "vocab_size": SIZE, "hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 2, "head_dim": 32,
+    "num_attention_heads": 2, "num_key_value_heads": 1, "rms_norm_eps": 1e-6, "rope_theta": 1e4,
+    "max_position_embeddings": 4096, "tie_word_embeddings": False, "attention_bias": False,
+}  # fmt: skip
+EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
+WINDOW = {"sliding_window": 8, "layer_types": ["sliding_attention", "full_attention"]}
+DELTA = {
+    "num_hidden_layers": 3, "full_attention_interval": 2, "linear_conv_kernel_dim": 4,
+    "linear_num_value_heads": 2, "linear_num_key_heads": 2, "linear_key_head_dim": 32, "linear_value_head_dim": 32,
+}  # fmt: skip
+ALL = Abilities()
+ARCHITECTURES = {
+    "qwen3": (BASE, ALL),
+    "qwen3_5": ({"text_config": BASE | DELTA}, ALL),
+    "gpt_oss": (BASE | EXPERTS | WINDOW, ALL),
+    "gemma4_text": (
+        BASE | WINDOW | {
+            "num_hidden_layers": 4, "layer_types": WINDOW["layer_types"] * 2, "num_kv_shared_layers": 2,
+            "global_head_dim": 32, "hidden_size_per_layer_input": 0, "vocab_size_per_layer_input": SIZE,
+        },
+        ALL,
+    ),
+    "deepseek_v3": (
+        BASE | {
+            "kv_lora_rank": 16, "q_lora_rank": 16, "qk_rope_head_dim": 16, "qk_nope_head_dim": 16,
+            "v_head_dim": 16, "num_key_value_heads": 2,
+        },
+        replace(ALL, grouped=False),
+    ),
+    # In mlx-lm 0.32.2 a padded row loses its state.
+    "nemotron_h": (
+        BASE | {
+            "hybrid_override_pattern": "M*", "mamba_num_heads": 2, "mamba_head_dim": 32, "mamba_proj_bias": False,
+            "ssm_state_size": 32, "conv_kernel": 4, "n_groups": 1, "mlp_bias": False, "layer_norm_epsilon": 1e-5,
+            "use_bias": False, "use_conv_bias": True,
+        },
+        replace(ALL, ragged=False, rollback="pass"),
+    ),
+    "lfm2": (
+        BASE | {
+            "norm_eps": 1e-6, "conv_bias": False, "conv_L_cache": 3, "block_dim": 64, "block_ff_dim": 64,
+            "block_multiple_of": 32, "block_ffn_dim_multiplier": 1.0, "block_auto_adjust_ff_dim": False,
+            "full_attn_idxs": [1],
+        },
+        replace(ALL, rollback="pass"),
+    ),
+    "llama4": (
+        {
+            "text_config": BASE | EXPERTS | {
+                "model_type": "llama4_text", "num_hidden_layers": 4, "attention_chunk_size": 4096,
+                "interleave_moe_layer_step": 9, "intermediate_size_mlp": 64, "num_experts_per_tok": 1,
+                "rope_scaling": None, "use_qk_norm": False,
+            }
+        },
+        Abilities(batches=False, ragged=False, grouped=False, rollback="none"),
+    ),
+}  # fmt: skip
+# Few letters, so that lookup often drafts and is often wrong.
+FEW_LETTERS = Sampling(temperature=0, logit_bias=dict.fromkeys(b"abc", 50))
+
+
+def loaded(folder, name, **settings):
+    config = {"model_type": name, **ARCHITECTURES[name][0]}
+    module = importlib.import_module(f"mlx_lm.models.{name}")
+    mx.random.seed(1)
+    model = module.Model(module.ModelArgs.from_dict(config))
+    for layer in model.modules():
+        if "A_log" in layer:  # forget slowly, so that a stale state shows
+            layer.A_log = mx.full(layer.A_log.shape, -3.0)
+    mx.save_safetensors(str(folder / "model.safetensors"), dict(tree_flatten(model.parameters())))
+    (folder / "config.json").write_text(json.dumps(config))
+    spec = ModelSpec(Checkpoint.read(name, folder), Settings(**settings), LETTERS, None, None, None, None)
+    runner = ModelRunner(spec)
+    while not runner.load_slice():
+        pass
+    return runner
+
+
+def driver_for(runner, **settings):
+    return Driver(runner.abilities, run=lambda step: runner.execute(step).result(), **settings)
+
+
+def asking(name, length, max_tokens, **fields):
+    prompt = [*request(name, length).prompt, *b"aaabacbbbcccaacabcb"]
+    return request(name, prompt, max_tokens, sampling=FEW_LETTERS, top_logprobs=0, **fields)
+
+
+def assert_is_the_serial_reply(runner, asked, end, tolerance=1e-3):
+    """One plain pass gives the logits of every position, and the serial loop must choose the same from them."""
+    assert isinstance(end, Finished), end
+    tokens = mx.array([[*asked.prompt, *end.tokens]])
+    logits = runner.model.module(tokens, cache=runner.model.new_state().caches)[0]
+    logprobs = np.array(logits - mx.logsumexp(logits, axis=-1, keepdims=True))
+
+    def choose(context, allowed):
+        wanted = allowed & np.isin(np.arange(SIZE), list(FEW_LETTERS.logit_bias))
+        return int(np.where(wanted, logprobs[len(context) - 1], -np.inf).argmax())
+
+    assert end.tokens == serial_reply(asked, choose)
+    answer = range(tokens.size - len(end.logprobs), tokens.size)
+    expected = [logprobs[position - 1, tokens[0, position].item()] for position in answer]
+    assert [entry.logprob for entry in end.logprobs] == pytest.approx(expected, abs=tolerance) and expected
+
+
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [*((name, {}) for name in ARCHITECTURES), ("qwen3_5", {"kv_bits": 8})],
+    ids=lambda value: value if isinstance(value, str) else "kv_bits" * bool(value),
+)
+def test_rows_that_join_draft_and_leave_get_the_serial_loops_reply(
+    tmp_path, passes, monkeypatch, name, settings
+):
+    monkeypatch.setattr("mlxserve.cache.grouping.MAX_LENGTH_GAP", 20)
+    monkeypatch.setattr("mlxserve.runner.batch.padded._SPARE_SLOTS", 6)
+    runner = loaded(tmp_path, name, **settings)
+    assert replace(runner.abilities, needs_snapshots=False) == ARCHITECTURES[name][1]
+    passes.clear()
+    first = [asking("a", 2, 30), asking("b", 5, 24, budget=4, message="Enough."), asking("long", 60, 36)]
+    late = asking("late", 9, 14, grammar=GRAMMAR, snapshot_points=(25,))
+    driver = driver_for(runner, speculate="lookup").add(*first)
+    driver.until(lambda: len(driver.steps) == 12)
+    driver.add(late).finish()
+    again = request(
+        "again",
+        [*first[0].prompt, *driver.end_of("a").tokens, *b"cab"],
+        3,
+        sampling=FEW_LETTERS,
+        top_logprobs=0,
+    )
+    driver.add(again).finish()
+
+    for asked in (*first, late, again):
+        assert_is_the_serial_reply(runner, asked, driver.end_of(asked.id), 0.02 if settings else 1e-3)
+    assert driver.end_of("again").usage.cached_tokens >= len(again.prompt) - 4
+    assert (max(rows for rows, _ in passes) == 4) == runner.abilities.batches
+    timings = [driver.end_of(asked.id).timings for asked in first]
+    drafted, accepted = (sum(one[key] for one in timings) for key in ("draft_n", "draft_n_accepted"))
+    assert (drafted > accepted > 0) == (runner.abilities.rollback != "none")
+    if runner.abilities.rollback == "token":  # a rejected draft costs only itself
+        assert (
+            sum(t["forward_tokens"] - t["prompt_n"] - t["predicted_n"] for t in timings) <= drafted - accepted
+        )
+
+
+def test_short_chats_never_copy_or_pad_a_long_context(tmp_path):
+    runner = loaded(tmp_path, "qwen3", cache_size=0)
+    driver = driver_for(runner, cache_size=0).add(asking("long", 3000, 200))
+    driver.until(lambda: len(driver.events["long"]) > 5)
+    mx.synchronize()
+    mx.reset_peak_memory()
+    before = mx.get_active_memory()
+    driver.add(*(asking(name, 9, 4) for name in "abc")).until(lambda: all(map(driver.end_of, "abc")))
+    assert any(len(step.chunks) == 4 for step in driver.steps)
+    assert mx.get_peak_memory() - before < 0.5 * runner.sizes.context.of(3000)
+
+
+def wrong_replay(recurrence, kept, replay=Recurrence.replay):
+    return replay(recurrence, [0] * len(kept))
+
+
+def ignoring_padding(state, widths, begin_pass=StackedState.begin_pass):
+    begin_pass(state, [max(widths)] * len(widths))
+
+
+@pytest.mark.parametrize(
+    ("target", "fault", "lost", "said"),
+    [
+        (
+            "mlxserve.runner.hooks.attend_by_group",
+            lambda _, queries, *__, **___: queries,
+            {"grouped": False},
+            "pads every",
+        ),
+        (
+            "mlxserve.runner.batch.recurrent.Recurrence.replay",
+            wrong_replay,
+            {"rollback": "pass"},
+            "whole pass",
+        ),
+        (
+            "mlxserve.runner.batch.recurrent.StackedState.begin_pass",
+            ignoring_padding,
+            {"ragged": False},
+            "equally many",
+        ),
+    ],
+    ids=["groups", "replay", "ragged"],
+)
+def test_a_hook_that_gives_wrong_numbers_is_not_used(
+    tmp_path, monkeypatch, caplog, target, fault, lost, said
+):
+    caplog.set_level(logging.INFO, "mlxserve")
+    monkeypatch.setattr(target, fault)
+    runner = loaded(tmp_path, "qwen3_5")
+    assert runner.abilities == Abilities(needs_snapshots=True, **lost) and said in caplog.text
+    requests = [asking("a", 2, 12), asking("b", 300, 12)]
+    driver = driver_for(runner, speculate="lookup").add(*requests)
+    driver.finish()
+    for asked in requests:
+        assert_is_the_serial_reply(runner, asked, driver.end_of(asked.id))
+
+
+@pytest.mark.parametrize("name", ["qwen3_5", "nemotron_h"])
+def test_the_probe_finds_the_same_in_half_precision(tmp_path, name):
+    found = loaded(tmp_path, name, dtype="bfloat16").abilities
+    assert found == replace(ARCHITECTURES[name][1], needs_snapshots=True)

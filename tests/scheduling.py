@@ -1,0 +1,247 @@
+"""Drives a scheduler by hand, with no thread and no HTTP, and the plain serial loop that it must agree with."""
+
+import zlib
+from collections import defaultdict
+
+import numpy as np
+
+from mlxserve.config.settings import Settings
+from mlxserve.core.events import Failed, Finished
+from mlxserve.core.request import Grammar
+from mlxserve.engine.request import GenerationRequest, output_processor_for
+from mlxserve.engine.scheduler import GrammarQuery, Scheduler
+from mlxserve.engine.step import Abilities, CacheHit, Drawn, StepResult
+from mlxserve.output.grammar.matcher import allowed_tokens
+from mlxserve.output.tools.formats import JSON_TOOLS
+from mlxserve.thinking.channels import Opening
+from mlxserve.thinking.plan import Allowance, plan_thinking
+from mlxserve.thinking.protocols import BlockStyle, ReasoningProtocol
+
+SIZE, STOP = 128, 0
+STYLE = BlockStyle(ReasoningProtocol("brackets", "[", "]"))
+GRAMMAR = Grammar("every fifth token is one of a, b and c", "response_format")
+
+
+class Letters:
+    """A vocabulary of the ASCII characters."""
+
+    added, fragments = {}, frozenset()
+    stop_tokens, blanks = frozenset([STOP]), frozenset(b" \n")
+
+    def __len__(self):
+        return SIZE
+
+    def piece(self, token):
+        return bytes([token])
+
+    def encode_within(self, text, controls=True):
+        return list(text.encode())
+
+
+LETTERS = Letters()
+
+
+def request(name, prompt, max_tokens=8, *, budget=None, message="", **fields):
+    """`prompt` is tokens, or a length for tokens that no other name's prompt begins with."""
+    if isinstance(prompt, int):
+        prompt = np.random.default_rng(zlib.crc32(name.encode())).integers(33, 91, prompt).tolist()
+    opening = Opening.ANSWERING if budget is None else Opening.OPEN
+    allowance = Allowance(budget, chosen=True, lower_to_fit=True, max_tokens=max_tokens or None)
+    plan = plan_thinking(LETTERS, STYLE, opening, allowance, message)
+    return GenerationRequest(name, "model", tuple(prompt), max_tokens, plan, **fields)
+
+
+def output_for(request):
+    return output_processor_for(request, LETTERS, JSON_TOOLS)
+
+
+def grammar_mask(num_consumed):
+    allowed = np.isin(np.arange(SIZE), list(b"abc")) | bool(num_consumed % 5)
+    return np.packbits(allowed, bitorder="little").tobytes()
+
+
+def allowed_by(mask, grammar_bits):
+    if grammar_bits:
+        return allowed_tokens(grammar_bits, SIZE)
+    return np.isin(np.arange(SIZE), list(mask.tokens)) == mask.allow if mask else np.ones(SIZE, bool)
+
+
+def serial_reply(request, choose):
+    """The oracle: one request, one token at a time, and the whole context each time."""
+    output, tokens, num_consumed = output_for(request), list(request.prompt), 0
+    tokens += output.take_forced() if request.max_tokens else []
+    while request.max_tokens and not output.finish_reason:
+        bits = grammar_mask(num_consumed) if output.follows_grammar else None
+        if output.accept(token := choose(tokens, allowed_by(output.mask, bits))):
+            tokens.append(token)
+            num_consumed += bool(bits)
+        tokens += output.take_forced()
+    return tuple(tokens[len(request.prompt) :])
+
+
+def paper_choice(tokens, allowed):
+    """Mostly a cycle, so that drafts are often right. The exceptions depend on the whole context."""
+    digest = zlib.crc32(bytes(tokens))
+    wish = {0: STOP, 1: ord("]")}.get(digest % 97, ord("a") + (digest if digest % 7 == 0 else tokens[-1]) % 5)
+    return next(token % SIZE for token in range(wish, wish + SIZE) if allowed[token % SIZE])
+
+
+class PaperRunner:
+    """Keeps lists of tokens where the real one keeps arrays, and asserts that each step could be run."""
+
+    def __init__(self, abilities, choose):
+        self.abilities, self.choose = abilities, choose
+        self.states, self.snapshots, self.drafts, self.last_pass, self.stored = {}, {}, {}, {}, []
+
+    def run(self, step):
+        result = StepResult()
+        for name, count in step.rollbacks.items():
+            width = self.last_pass.pop(name)
+            assert count == width or (0 < count < width and self.abilities.rollback == "token")
+            assert self.abilities.rollback != "none"
+            del self.states[name][-count:]
+        if step.stores or step.frees:
+            self.last_pass = {}
+        for store in step.stores:
+            tokens = self.states[store.id]
+            assert 0 < store.length <= len(tokens) and (store.length == len(tokens) or not store.snapshot)
+            ends = self.snapshots[store.id] | ({store.length} if store.snapshot else set())
+            self.stored.append((tokens[: store.length], ends))
+        for name in step.frees:
+            self.states.pop(name, None)
+        for restore in step.restores:
+            name = restore.request.id
+            assert name not in self.states
+            hit = result.hits[name] = self._find(restore.tokens[:-1])
+            self.states[name], self.snapshots[name] = list(restore.tokens[: hit.num_cached]), {hit.num_cached}
+        result.drawn = {draw.id: self._draw(draw) for draw in step.draws}
+        if step.chunks:
+            self._forward(step, result)
+        return result
+
+    def _find(self, tokens):
+        cached = shared = 0
+        for stored, ends in self.stored:
+            length = next((i for i, pair in enumerate(zip(stored, tokens)) if len(set(pair)) > 1), None)  # noqa: B905
+            length = min(len(stored), len(tokens)) if length is None else length
+            resumable = max(end for end in {0, *ends} if end <= length)
+            cached = max(cached, resumable if self.abilities.needs_snapshots else length)
+            shared = max(shared, length)
+        return CacheHit(cached, shared)
+
+    def _draw(self, draw):
+        tokens, draft = self.states[draw.id], self.drafts.pop(draw.id)
+        masks = draw.grammar_masks or [None] * (1 + len(draft))
+        ends = range(len(tokens) - len(draft), len(tokens) + 1)
+        drawn = [
+            self.choose(tokens[:end], allowed_by(draw.mask, bits))
+            for end, bits in zip(ends, masks, strict=True)
+        ]
+        return Drawn(drawn, draft)
+
+    def _forward(self, step, result):
+        self.last_pass = {}
+        for chunk in step.chunks:
+            tokens = self.states[chunk.id]
+            fed = list(chunk.tokens or result.drawn[chunk.id].tokens)
+            draft = list(chunk.draft)
+            for _ in range(chunk.draft_depth):
+                draft.append(ord("a") + [*fed, *draft][-1] % 5)
+            tokens += fed + draft
+            self.last_pass[chunk.id], result.num_drafted[chunk.id] = len(fed + draft), len(draft)
+            self.snapshots[chunk.id] |= {len(tokens)} if chunk.snapshot else set()
+            self.drafts[chunk.id] = None if step.is_prefill else draft
+        assert self.abilities.batches or len(step.chunks) == 1
+        assert self.abilities.ragged or len(set(self.last_pass.values())) == 1
+
+
+class Driver:
+    """Plays the engine's loop. Without `run` there is no model, and a reply is a row of x's unless `choose` says."""
+
+    def __init__(self, abilities=None, *, run=None, choose=None, has_draft_model=False, **settings):
+        self.scheduler = Scheduler(
+            Settings(**{"speculate": "off", **settings}), has_draft_model=has_draft_model
+        )
+        self.scheduler.abilities = abilities or Abilities()
+        self.paper = PaperRunner(self.scheduler.abilities, choose or (lambda *_: ord("x")))
+        self.run = run or self.paper.run
+        self.cost = lambda step: 0.001
+        self.steps, self.events, self.queries = [], defaultdict(list), {}
+        self.answers_grammars = True
+        self._num_consumed = defaultdict(int)
+
+    def add(self, *requests):
+        for one in requests:
+            self.scheduler.add(one, output_for(one), len(self.events))
+            self.events[one.id] = []
+            if one.grammar:
+                self.queries[one.id] = GrammarQuery((), ())
+        return self
+
+    def answer_grammar(self, name):
+        query = self.queries.pop(name)
+        self._num_consumed[name] += len(query.tokens)
+        masks = [grammar_mask(self._num_consumed[name])]
+        for token in query.draft:
+            if not allowed_tokens(masks[-1], SIZE)[token]:
+                break
+            masks.append(grammar_mask(self._num_consumed[name] + len(masks)))
+        if sequence := self.scheduler.find(name):
+            self.scheduler.set_grammar_masks(sequence, tuple(masks))
+
+    def step(self, error=None):
+        scheduler = self.scheduler
+        for name in list(self.queries) if self.answers_grammars else ():
+            self.answer_grammar(name)
+        while scheduler.has_place and scheduler.next_in_line:
+            scheduler.admit(scheduler.next_in_line)
+        if step := scheduler.schedule():
+            assert scheduler.schedule() == step, "asking changed something"
+            self.steps.append(step)
+            result = self.run(step)
+            if error:
+                scheduler.fail_step(step, error)
+            else:
+                scheduler.update(step, result, self.cost(step))
+        for name, output in scheduler.take_outputs():
+            if isinstance(output, GrammarQuery):
+                assert name not in self.queries
+                self.queries[name] = output
+            else:
+                assert not self.end_of(name), "an event came after the last"
+                self.events[name].append(output)
+        for sequence in [*scheduler.waiting.values(), *scheduler.running.values()]:
+            sequence.check_invariants()
+        return step
+
+    def until(self, condition):
+        while not condition():
+            assert self.step() or condition(), "the scheduler ran out of work"
+
+    def finish(self):
+        """Run until nothing is left, and return the steps that took, in short."""
+        first = len(self.steps)
+        while self.step() or (self.queries and self.answers_grammars):
+            assert len(self.steps) < first + 20_000, "it never ends"
+        return list(map(describe, self.steps[first:]))
+
+    def end_of(self, name):
+        return next((event for event in self.events[name][-1:] if isinstance(event, Finished | Failed)), None)
+
+
+def describe(step):
+    """As in "draw a b; decode a:? b:3+2": `?` is a token not yet read, and `+2` a draft. `!` is a snapshot."""
+
+    def width(chunk):
+        drafted = len(chunk.draft) + chunk.draft_depth
+        return f"{len(chunk.tokens) or '?'}{f'+{drafted}' * bool(drafted)}{'!' * chunk.snapshot}"
+
+    parts = {
+        "rollback": [f"{name}:{count}" for name, count in step.rollbacks.items()],
+        "store": [f"{store.id}:{store.length}" for store in step.stores],
+        "free": step.frees,
+        "restore": [restore.request.id for restore in step.restores],
+        "draw": [draw.id for draw in step.draws],
+        "prefill" if step.is_prefill else "decode": [f"{chunk.id}:{width(chunk)}" for chunk in step.chunks],
+    }
+    return "; ".join(f"{name} {' '.join(words)}" for name, words in parts.items() if words)
