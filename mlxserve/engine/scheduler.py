@@ -5,19 +5,23 @@ command, so the same calls always give the same steps.
 """
 
 import itertools
+import logging
 from dataclasses import dataclass
 
 from mlxserve.config.settings import Settings
 from mlxserve.core.events import EndedBy, Event, Failed, FinishReason, Progress, Started
 from mlxserve.engine import planner
+from mlxserve.engine.acceptance import Accepted, accept
 from mlxserve.engine.prefill import PrefillPolicy, find_leader, is_worth_a_snapshot
 from mlxserve.engine.report import finished_event
 from mlxserve.engine.request import GenerationRequest
 from mlxserve.engine.sequence import Sequence, Status
 from mlxserve.engine.speculation import DraftPolicy
-from mlxserve.engine.step import Abilities, CacheHit, Chunk, Draw, Drawn, Step, StepResult
+from mlxserve.engine.step import Abilities, CacheHit, Chunk, Step, StepResult
 from mlxserve.errors import as_request_error
 from mlxserve.output.processor import OutputProcessor
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -125,22 +129,13 @@ class Scheduler:
         self._num_passes += bool(step.chunks)
         for chunk in step.chunks:
             self._record_chunk(self.running[chunk.id], chunk, result)
-        consumed: dict[Sequence, list[int]] = {}
-        accepted: dict[Sequence, int] = {}
-        fed_ahead = {chunk.id for chunk in step.chunks if not chunk.tokens}
-        for draw in step.draws:
-            sequence, drawn = self.running[draw.id], result.drawn[draw.id]
-            accepted_before = sequence.stats.accepted
-            try:
-                consumed[sequence] = self._commit(sequence, draw, drawn, fed_ahead=draw.id in fed_ahead)
-            except Exception as error:
-                self.fail(sequence, error)
-                continue
-            if drawn.draft:
-                accepted[sequence] = sequence.stats.accepted - accepted_before
-        self._record_cost(step, seconds, accepted)
-        for sequence, tokens in consumed.items():
-            self._prepare_next_draw(sequence, tokens)
+        accepted = self._record_draws(step, result)
+        checked = {one: each.num_kept for one, each in accepted.items() if result.drawn[one.id].draft}
+        self._drafts.record(step, seconds, checked)
+        self._record_turn(step, seconds)
+        for sequence, each in accepted.items():
+            if sequence.status is Status.RUNNING:
+                self._prepare_next_draw(sequence, each.for_grammar)
 
     def _record_housekeeping(self, step: Step, result: StepResult) -> None:
         for request_id in step.rollbacks:
@@ -180,7 +175,7 @@ class Scheduler:
             self._begin_reply_if_prefilled(sequence)
 
     def _record_chunk(self, sequence: Sequence, chunk: Chunk, result: StepResult) -> None:
-        """A token that was fed before it was read is counted as computed, until `_commit` says otherwise."""
+        """A token that was fed before it was read is counted as computed, unless its draw says otherwise."""
         known = len(chunk.tokens) or 1
         sequence.num_computed += known
         sequence.num_drafted = result.num_drafted.get(chunk.id, 0)
@@ -203,45 +198,33 @@ class Scheduler:
             sequence.tokens += forced
             self._report(sequence)
 
-    def _commit(self, sequence: Sequence, draw: Draw, drawn: Drawn, *, fed_ahead: bool) -> list[int]:
-        """Take drawn tokens as plain decoding would have, and reject what the model was fed beyond them.
+    def _record_draws(self, step: Step, result: StepResult) -> dict[Sequence, Accepted]:
+        fed_ahead = {chunk.id for chunk in step.chunks if not chunk.tokens}
+        accepted = {}
+        for draw in step.draws:
+            sequence, drawn = self.running[draw.id], result.drawn[draw.id]
+            try:
+                accepted[sequence] = accept(sequence.output, draw, drawn, fed_ahead=draw.id in fed_ahead)
+            except Exception as error:
+                log.exception("%s failed", sequence.id)
+                self.fail(sequence, error)
+            else:
+                self._commit(sequence, accepted[sequence])
+        return accepted
 
-        Each was drawn on the assumption that the draft before it was right, and that the mask stayed as it
-        was. Returns those that its grammar must consume.
-        """
-        output, length = sequence.output, len(sequence.tokens)
-        fed = drawn.tokens if fed_ahead else drawn.draft
-        num_kept, consumed = 0, []
-        was_running = sequence.status is Status.RUNNING  # or it was cancelled with a draft in flight
-        for position, token in enumerate(drawn.tokens if was_running else ()):
-            is_kept = output.accept(token, drawn.logprobs[position] if drawn.logprobs else ())
-            if is_kept:
-                sequence.tokens.append(token)
-                consumed += [token] if draw.grammar_masks else []
-            sequence.tokens += (forced := output.take_forced())
-            if not is_kept or fed[position : position + 1] != [token]:
-                break
-            is_over = bool(forced or output.finish_reason or fed_ahead)
-            if not is_over and (output.mask, output.follows_grammar) != (draw.mask, bool(draw.grammar_masks)):
-                break  # it is fed again, to draw its successor under the new mask
-            num_kept += 1
-            if is_over:
-                break
+    def _commit(self, sequence: Sequence, accepted: Accepted) -> None:
+        rejected = accepted.num_fed - accepted.num_kept
+        if rejected and self.abilities.rollback == "pass":
+            rejected = sequence.last_width
         sequence.stats.draws += 1
-        sequence.stats.accepted += 0 if fed_ahead else num_kept
-        self._reject(sequence, length + len(fed), len(fed) - num_kept)
-        if was_running:
+        sequence.stats.accepted += accepted.num_kept if sequence.num_drafted else 0
+        sequence.num_computed = len(sequence.tokens) + accepted.num_fed - rejected
+        sequence.num_drafted, sequence.num_rejected = 0, rejected
+        sequence.tokens += accepted.tokens
+        if sequence.status is Status.RUNNING:
             self._report(sequence)
-        return consumed
-
-    def _reject(self, sequence: Sequence, num_fed: int, count: int) -> None:
-        if count and self.abilities.rollback == "pass":
-            count = sequence.last_width
-        sequence.num_computed, sequence.num_drafted, sequence.num_rejected = num_fed - count, 0, count
 
     def _prepare_next_draw(self, sequence: Sequence, consumed: list[int]) -> None:
-        if sequence.status is not Status.RUNNING:
-            return
         sequence.draft = self._drafts.propose(sequence) if self.abilities.rollback != "none" else None
         will_check_draft = sequence.draft and sequence.num_pending and sequence.output.follows_grammar
         draft = sequence.draft.tokens if sequence.draft and will_check_draft else ()
@@ -249,8 +232,7 @@ class Scheduler:
             sequence.grammar_masks = ()
             self._outputs.append((sequence.id, GrammarQuery(tuple(consumed), draft)))
 
-    def _record_cost(self, step: Step, seconds: float, accepted: dict[Sequence, int]) -> None:
-        self._drafts.record(step, seconds, accepted)
+    def _record_turn(self, step: Step, seconds: float) -> None:
         if step.is_prefill:
             served = {chunk.id for chunk in step.chunks}
             positions = len(step.chunks) * max(chunk.width for chunk in step.chunks)

@@ -17,23 +17,25 @@ log = logging.getLogger(__name__)
 # Relative errors. Half precision rounds differently in each shape of pass, which can change an expert.
 _TOLERANCE, _FLOAT32_TOLERANCE = 0.15, 0.02
 _HEAD_STARTS = [0, 0, 2]
-_ROWS, _LENGTH = len(_HEAD_STARTS), 5
+_ROWS, _LENGTH = len(_HEAD_STARTS), 6
 
 
 @dataclass(frozen=True)
 class _Trial:
-    """A pass by three rows, perhaps a rollback, and then a pass of one token each."""
+    """Passes by three rows, the last of which has a head start. They end with a pass of one token each."""
 
-    widths: list[int]
     group_sizes: list[int]
+    passes: list[list[int]]
+    """The rows' widths in each."""
     rollback: list[int] | None = None
+    """After the first."""
 
 
-_EVERYTHING = _Trial([4, 6, 3], [1, 2], rollback=[0, 2, 1])
-_BATCH = _Trial([2, 2, 2], [3])
-_GROUPS = _Trial([2, 2, 2], [1, 2])
-_RAGGED = _Trial([4, 4, 2], [3])
-_REPLAY = _Trial([4, 4, 4], [3], rollback=[0, 0, 2])
+_EVERYTHING = _Trial([1, 2], [[4, 6, 3], [2, 1, 2]], rollback=[1, 2, 2])
+_BATCH = _Trial([3], [[2, 2, 2]])
+_GROUPS = _Trial([1, 2], [[2, 2, 2]])
+_RAGGED = _Trial([3], [[5, 5, 3]])
+_REPLAY = _Trial([3], [[5, 5, 5]], rollback=[0, 0, 2])
 
 
 def probe(model: Model) -> Generator[None, None, Abilities]:
@@ -76,10 +78,11 @@ class _Reference:
     def _errors_of(self, trial: _Trial) -> Generator[None, None, list[mx.array]]:
         states, lengths = [self._model.new_state() for _ in range(_ROWS)], list(_HEAD_STARTS)
         self._model.prefill(self._tokens[-1:, : lengths[-1]], states[-1])
-        batch = Batch(states, list(lengths), trial.group_sizes, max(trial.widths))
+        batch = Batch(states, list(lengths), trial.group_sizes, _LENGTH)
         errors = []
-        for widths, rollback in ((trial.widths, trial.rollback), ([1] * _ROWS, None)):
+        for number, widths in enumerate([*trial.passes, [1] * _ROWS]):
             yield
+            rollback = None if number else trial.rollback
             inputs = mx.stack([self._tokens[row, at : at + max(widths)] for row, at in enumerate(lengths)])
             logits = batch.forward(self._model.forward, inputs, widths, record=rollback is not None)
             if rollback:
