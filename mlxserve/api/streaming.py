@@ -13,7 +13,6 @@ from starlette.datastructures import Headers
 from starlette.responses import JSONResponse, Response
 from starlette.types import Receive, Scope, Send
 
-from mlxserve.api.errors import error_response
 from mlxserve.api.inline_reasoning import InlineReasoning
 from mlxserve.api.middleware.body_size import is_large
 from mlxserve.core.events import Event, Failed, Finished, TokenLogprob
@@ -25,6 +24,7 @@ from mlxserve.server.reply import Arrival
 log = logging.getLogger(__name__)
 
 KEEP_ALIVE_SECONDS = 5.0
+_ERROR_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "5"}}
 
 
 def to_json(value: Any) -> str:
@@ -56,7 +56,7 @@ class Translator(ABC):
     model = ""
     may_inline = True
 
-    def streams_refusal(self, error: RequestError) -> bool:
+    def reports_in_stream(self, error: RequestError) -> bool:
         return False
 
     def opening(self) -> str:
@@ -70,6 +70,14 @@ class Translator(ABC):
 
     @abstractmethod
     def whole(self, end: Finished) -> Json: ...
+
+    @abstractmethod
+    def error(self, error: RequestError) -> Json: ...
+
+
+class ErrorResponse(JSONResponse):
+    def __init__(self, error: RequestError, body: Json) -> None:
+        super().__init__(body, error.status, _ERROR_HEADERS.get(error.status))
 
 
 class ReplyResponse(Response):
@@ -105,7 +113,7 @@ class ReplyResponse(Response):
         except Exception as error:
             if not isinstance(error, MlxserveError):
                 log.exception("Could not prepare a request")
-            return await self._refuse(as_request_error(error), scope, receive, send)
+            return await self._fail(as_request_error(error), scope, receive, send)
         translator.reply_id, translator.model = reply.id, reply.model
         is_inline = (
             reply.frontend.model.settings.reasoning_format == "inline" and self._request.schema is None
@@ -121,7 +129,7 @@ class ReplyResponse(Response):
             while not self._streams and not _ends(events):
                 events = await take(None)
             if events and isinstance(last := events[-1], Failed):
-                await self._refuse(last.error, scope, receive, send)
+                await self._fail(last.error, scope, receive, send)
             elif not self._streams and isinstance(last := events[-1], Finished):
                 await JSONResponse(translator.whole(last))(scope, receive, send)
             else:
@@ -131,12 +139,13 @@ class ReplyResponse(Response):
         finally:
             engine.cancel(reply.id)
 
-    async def _refuse(self, error: RequestError, scope: Scope, receive: Receive, send: Send) -> None:
-        if self._streams and self._translator.streams_refusal(error):
+    async def _fail(self, error: RequestError, scope: Scope, receive: Receive, send: Send) -> None:
+        """Nothing has been sent yet, so the error can have its own status."""
+        if self._streams and self._translator.reports_in_stream(error):
             await self._begin_stream(send)
             await self._write([Failed(error)], send)
         else:
-            await error_response(error, scope["path"])(scope, receive, send)
+            await ErrorResponse(error, self._translator.error(error))(scope, receive, send)
 
     async def _begin_stream(self, send: Send) -> None:
         headers = [(b"content-type", self._translator.media_type.encode()), (b"cache-control", b"no-cache")]

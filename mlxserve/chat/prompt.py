@@ -1,4 +1,4 @@
-"""One conversation as a prompt: its tokens, where it may fork, and what it will be next turn."""
+"""One conversation as a prompt: its tokens, its snapshot points, and what it will be next turn."""
 
 from dataclasses import replace
 
@@ -15,7 +15,7 @@ from mlxserve.errors import RequestError
 from mlxserve.models.vocabulary import Vocabulary
 from mlxserve.thinking.channels import Opening
 
-_SHORTEST_SYSTEM_FORK = 32
+_SHORTEST_SYSTEM_SNAPSHOT = 32
 
 
 class ChatPrompt:
@@ -60,9 +60,9 @@ class ChatPrompt:
             min(self._history.shared_length(self.tokens, other), len(self.tokens) - 1)
             for other in (another_chat, next_turn, text)
         )
-        # Each fork costs a pass and a snapshot, so near ones are served by the earlier.
+        # Each point costs a pass and a snapshot, so near ones are served by the earlier.
         return [
-            *([after_system] if _SHORTEST_SYSTEM_FORK <= after_system < rewritten else []),
+            *([after_system] if _SHORTEST_SYSTEM_SNAPSHOT <= after_system < rewritten else []),
             *([rewritten] if rewritten else []),
             *([suffix] if suffix > rewritten + 16 else []),
         ]

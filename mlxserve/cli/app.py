@@ -6,10 +6,10 @@ import sys
 import click
 
 from mlxserve.cli import cache, chat, diagnose, inspect, models
-from mlxserve.cli.bench import command as bench
+from mlxserve.cli.bench.command import bench
 from mlxserve.cli.options import with_settings
 from mlxserve.cli.serve import serve
-from mlxserve.cli.service import command as service
+from mlxserve.cli.service.command import service
 from mlxserve.errors import MlxserveError
 from mlxserve.system.logs import log_to_console
 
@@ -27,9 +27,9 @@ from mlxserve.system.logs import log_to_console
         diagnose.config,
         diagnose.status,
         diagnose.doctor,
-        bench.bench,
+        bench,
         cache.cache,
-        service.service,
+        service,
     ],
 )
 @click.version_option(package_name="mlxserve")

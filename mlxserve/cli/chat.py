@@ -57,7 +57,7 @@ def chat(**_flags: object) -> None:
     while (line := _read_line()) not in (None, "/quit"):
         try:
             if line and line.startswith("/"):
-                click.secho(_handle(line, fields, messages, models), dim=True)
+                click.secho(_run_command(line, fields, messages, models), dim=True)
             elif line:
                 asked = {"role": "user", "content": line}
                 messages += [asked, _reply(client, {**fields, "messages": [*messages, asked]})]
@@ -79,7 +79,7 @@ def _read_line() -> str | None:
         return None
 
 
-def _handle(line: str, fields: Json, messages: list[Json], models: list[str]) -> str:
+def _run_command(line: str, fields: Json, messages: list[Json], models: list[str]) -> str:
     command, _, value = line.partition(" ")
     if command == "/new":
         messages.clear()
@@ -97,14 +97,14 @@ def _reply(client: Client, body: Json) -> Json:
     turn = {"role": "assistant", "content": "", "reasoning_content": ""}
     seen: Json = {}
 
-    def hurry() -> None:
-        seen["is_impatient"] = True
+    def request_answer() -> None:
+        seen["wants_answer"] = True
         if "id" in seen:  # it has none until the server takes it
             _end_thinking(client, seen["id"])
 
-    with _on_enter(hurry):
+    with _on_enter(request_answer):
         for chunk in client.stream(body | {"reasoning_format": "separate"}):
-            if "id" not in seen and "is_impatient" in seen:
+            if "id" not in seen and "wants_answer" in seen:
                 _end_thinking(client, chunk["id"])
             seen.update(chunk)
             delta = chunk["choices"][0]["delta"] if chunk["choices"] else {}

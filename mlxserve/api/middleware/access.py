@@ -2,7 +2,6 @@
 
 import hashlib
 import hmac
-import ipaddress
 from urllib.parse import urlsplit
 
 from starlette.datastructures import Headers
@@ -10,6 +9,7 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from mlxserve.api.errors import error_response
+from mlxserve.api.transport.sockets import ip_address_of, is_loopback
 from mlxserve.config.settings import Settings
 from mlxserve.errors import RequestError
 
@@ -22,18 +22,6 @@ def _host_name(authority: str) -> str:
         return (urlsplit(f"//{authority}").hostname or "").rstrip(".")
     except ValueError:
         return ""
-
-
-def _address(name: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
-    try:
-        return ipaddress.ip_address(name)
-    except ValueError:
-        return None
-
-
-def is_loopback(name: str) -> bool:
-    address = _address(name)
-    return address.is_loopback if address else name == "localhost"
 
 
 def _is_local(name: str) -> bool:
@@ -68,7 +56,7 @@ class AccessControl:
 
     def _allows_host(self, name: str) -> bool:
         # DNS rebinding needs a name, so a bare address is safe where we listen on it.
-        reached_by_address = self._beyond_loopback and _address(name) is not None
+        reached_by_address = self._beyond_loopback and ip_address_of(name) is not None
         return _is_local(name) or name in self._hosts or "*" in self._hosts or reached_by_address
 
     def _allows_origin(self, origin: str, host: str) -> bool:

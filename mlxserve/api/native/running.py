@@ -11,7 +11,7 @@ from mlxserve.server.engine_client import EngineClient
 from mlxserve.server.reply import Reply
 
 
-async def running(http: Request) -> Response:
+async def list_all(http: Request) -> Response:
     engine: EngineClient = http.app.state.engine
     return JSONResponse({"object": "list", "data": list(map(_entry, engine.replies.values()))})
 

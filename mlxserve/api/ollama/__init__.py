@@ -1,1 +1,17 @@
 """Ollama's API."""
+
+from starlette.routing import Route
+
+from mlxserve.api.ollama import generation, models
+from mlxserve.api.ollama.errors import error_body
+
+__all__ = ["ROUTES", "error_body"]
+
+ROUTES = [
+    Route("/api/chat", generation.chat, methods=["POST"]),
+    Route("/api/generate", generation.generate, methods=["POST"]),
+    Route("/api/show", models.show, methods=["POST"]),
+    Route("/api/tags", models.tags),
+    Route("/api/ps", models.running),
+    Route("/api/version", models.version),
+]

@@ -10,7 +10,7 @@ from pydantic import Field, model_validator
 from starlette.requests import Request
 from starlette.responses import Response
 
-from mlxserve.api.errors import ollama_error
+from mlxserve.api.ollama.errors import error_body
 from mlxserve.api.schemas.body import read_body, unsupported
 from mlxserve.api.schemas.chat_messages import ChatMessages, to_messages
 from mlxserve.api.schemas.fields import MAX_TOP_LOGPROBS, SamplingFields, Stops, ThinkingFields
@@ -137,6 +137,9 @@ class _OllamaTranslator(Translator):
         }
         return head | self.says(message) | ({"logprobs": logprob_entries(logprobs)} if logprobs else {})
 
+    def error(self, error: RequestError) -> Json:
+        return error_body(error)
+
     def keep_alive(self) -> str:
         """A blank line breaks several clients, so this is a whole chunk with nothing in it."""
         return to_json(self.line(Message("assistant"))) + "\n"
@@ -152,7 +155,7 @@ class _OllamaTranslator(Translator):
             case Finished():
                 line = self.line(Message("assistant")) | self._ending(event)
             case Failed(error):
-                line = ollama_error(error)
+                line = error_body(error)
             case _:
                 return ""
         return to_json(line) + "\n"

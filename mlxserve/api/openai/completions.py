@@ -8,7 +8,7 @@ from pydantic import Field
 from starlette.requests import Request
 from starlette.responses import Response
 
-from mlxserve.api.errors import openai_error
+from mlxserve.api.openai.errors import error_body
 from mlxserve.api.schemas.body import Body, Items, read_body, unsupported
 from mlxserve.api.schemas.chat_messages import ChatMessages, to_messages
 from mlxserve.api.schemas.fields import MAX_TOP_LOGPROBS, SamplingFields, Stops, ThinkingFields, TokenLimit
@@ -17,6 +17,7 @@ from mlxserve.api.streaming import ReplyResponse, Translator, logprob_entries, r
 from mlxserve.config.values import Integer
 from mlxserve.core.events import AnswerDelta, CallDelta, Event, Failed, Finished, ReasoningDelta, TokenLogprob
 from mlxserve.core.request import ChatRequest, Json, ToolCall
+from mlxserve.errors import RequestError
 
 
 class _StreamOptions(Body):
@@ -75,11 +76,11 @@ class _Completion(_Generation):
         return prompt if isinstance(prompt, str) else tuple(prompt)
 
 
-async def chat_completions(http: Request) -> Response:
+async def create_chat(http: Request) -> Response:
     return await read_body(http, _Chat, _chat_reply)
 
 
-async def completions(http: Request) -> Response:
+async def create_text(http: Request) -> Response:
     return await read_body(http, _Completion, _text_reply)
 
 
@@ -116,6 +117,9 @@ class _CompletionTranslator(Translator):
         self._with_logprobs = with_logprobs
         self._created = int(time.time())
 
+    def error(self, error: RequestError) -> Json:
+        return error_body(error)
+
     def keep_alive(self) -> str:
         return ": keep-alive\n\n"
 
@@ -129,7 +133,7 @@ class _CompletionTranslator(Translator):
 
     def _ending(self, event: Event, last_choice: Json) -> str:
         if isinstance(event, Failed):
-            return f"data: {to_json(openai_error(event.error))}\n\ndata: [DONE]\n\n"
+            return f"data: {to_json(error_body(event.error))}\n\ndata: [DONE]\n\n"
         if not isinstance(event, Finished):
             return ""
         text = self._chunk(last_choice | {"finish_reason": _finish_reason(event)}, **report(event))

@@ -1,9 +1,9 @@
 """The listening sockets. They are bound before any model loads, so a busy port shows at once."""
 
 import errno
+import ipaddress
 import socket
 
-from mlxserve.api.middleware.access import is_loopback
 from mlxserve.config.settings import Settings
 from mlxserve.errors import MlxserveError
 
@@ -37,6 +37,18 @@ def check_exposure(settings: Settings) -> None:
 def url_of(address: str, port: int) -> str:
     address = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(address, address)
     return f"http://[{address}]:{port}" if ":" in address else f"http://{address}:{port}"
+
+
+def ip_address_of(name: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
+    try:
+        return ipaddress.ip_address(name)
+    except ValueError:
+        return None
+
+
+def is_loopback(name: str) -> bool:
+    address = ip_address_of(name)
+    return address.is_loopback if address else name == "localhost"
 
 
 def _bind(address: str, port: int) -> socket.socket:

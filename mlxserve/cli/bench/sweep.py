@@ -44,8 +44,8 @@ def _trial(chat: Chat, fields: Json, answer_tokens: int) -> Json:
     least = 1
     try:
         ask("1 + 1", least)
-    except MlxserveError as refusal:  # which says what the budget and the tail take, so all get the same room
-        if not (needed := re.search(r"max_tokens >= (\d+)", str(refusal))):
+    except MlxserveError as error:  # which says what the budget and the tail take, so all get the same room
+        if not (needed := re.search(r"max_tokens >= (\d+)", str(error))):
             raise
         least = int(needed[1])
     with ThreadPoolExecutor(len(QUESTIONS)) as pool:

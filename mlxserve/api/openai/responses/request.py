@@ -7,7 +7,7 @@ from pydantic import BeforeValidator, Field
 from starlette.requests import Request
 from starlette.responses import Response
 
-from mlxserve.api.openai.responses.output import ResponsesTranslator
+from mlxserve.api.openai.responses.reply import ResponsesTranslator
 from mlxserve.api.openai.responses.tools import ToolOffer, flat_name
 from mlxserve.api.schemas.body import Body, Items, at_most, read_body, unsupported, validate
 from mlxserve.api.schemas.content import ROLES, Content, flatten, newest_user
@@ -67,7 +67,7 @@ class _Create(SamplingFields, ThinkingFields):
     top_logprobs: Any = None
 
 
-async def create(http: Request) -> Response:
+async def create_response(http: Request) -> Response:
     return await read_body(http, _Create, _reply)
 
 

@@ -5,6 +5,7 @@ import time
 from dataclasses import dataclass
 from typing import Any
 
+from mlxserve.api.openai.errors import error_body
 from mlxserve.api.openai.responses.tools import ToolOrigin
 from mlxserve.api.streaming import Translator, named_event, report
 from mlxserve.core.events import AnswerDelta, CallDelta, Event, Failed, Finished, ReasoningDelta
@@ -44,12 +45,15 @@ class ResponsesTranslator(Translator):
         self._open: _TextKind | None = None
         self._text: list[str] = []
 
-    def streams_refusal(self, error: RequestError) -> bool:
+    def reports_in_stream(self, error: RequestError) -> bool:
         """Codex compacts its history only if this arrives inside a stream."""
         return isinstance(error, PromptTooLong)
 
     def opening(self) -> str:
         return self._event("created", response=self._response("in_progress")) + self.keep_alive()
+
+    def error(self, error: RequestError) -> Json:
+        return error_body(error)
 
     def keep_alive(self) -> str:
         return self._event("in_progress", response=self._response("in_progress"))

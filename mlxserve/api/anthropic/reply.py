@@ -1,0 +1,110 @@
+"""Anthropic's Messages API: a reply as content blocks, and the events that build them."""
+
+from mlxserve.api.anthropic.errors import error_body
+from mlxserve.api.anthropic.signature import signature_for
+from mlxserve.api.streaming import Translator, named_event, report
+from mlxserve.core.events import AnswerDelta, CallDelta, Event, Failed, Finished, ReasoningDelta, Started
+from mlxserve.core.request import Json, ToolCall
+from mlxserve.errors import RequestError
+
+_STOP_REASONS = {"length": "max_tokens", "tool_calls": "tool_use"}
+
+
+class MessagesTranslator(Translator):
+    id_prefix = "msg_"
+
+    def __init__(self, hides_thinking: bool) -> None:
+        self._hides_thinking = hides_thinking
+        self.may_inline = not hides_thinking
+        self._open_block: str | None = None
+        self._index = -1
+        self._thought: list[str] = []
+
+    def error(self, error: RequestError) -> Json:
+        return error_body(error)
+
+    def keep_alive(self) -> str:
+        return named_event("ping")
+
+    def stream(self, event: Event) -> str:
+        match event:
+            case Started(prompt_tokens, cached_tokens):
+                usage = _input_usage(prompt_tokens, cached_tokens) | {"output_tokens": 0}
+                return named_event("message_start", message=self._message([], usage))
+            case ReasoningDelta(text):
+                opening = self._enter({"type": "thinking", "thinking": "", "signature": ""})
+                self._thought.append(text)
+                return opening + (
+                    "" if self._hides_thinking else self._delta("thinking_delta", thinking=text)
+                )
+            case AnswerDelta(text):
+                return self._enter({"type": "text", "text": ""}) + self._delta("text_delta", text=text)
+            case CallDelta(call):
+                opening = self._leave() + self._enter(_tool_use(call) | {"input": {}})
+                return opening + self._delta("input_json_delta", partial_json=call.arguments)
+            case Finished():
+                ending = named_event(
+                    "message_delta", delta=_stop(event), usage=_usage(event), **report(event)
+                )
+                return self._leave() + ending + named_event("message_stop")
+            case Failed(error):
+                return named_event("error", error=error_body(error)["error"])
+
+    def whole(self, end: Finished) -> Json:
+        content: list[Json] = []
+        if thought := end.message.reasoning:
+            shown = "" if self._hides_thinking else thought
+            content.append({"type": "thinking", "thinking": shown, "signature": self._signature(thought)})
+        if end.message.content:
+            content.append({"type": "text", "text": end.message.content})
+        content += map(_tool_use, end.message.tool_calls)
+        return self._message(content, _usage(end)) | _stop(end) | report(end)
+
+    def _message(self, content: list[Json], usage: Json) -> Json:
+        head = {"id": self.reply_id, "type": "message", "role": "assistant", "model": self.model}
+        return head | {"content": content, "stop_reason": None, "stop_sequence": None, "usage": usage}
+
+    def _signature(self, thought: str) -> str:
+        return signature_for(thought if self._hides_thinking else "")
+
+    def _enter(self, block: Json) -> str:
+        if block["type"] == self._open_block:
+            return ""
+        closing = self._leave()
+        self._open_block, self._index = block["type"], self._index + 1
+        return closing + named_event("content_block_start", index=self._index, content_block=block)
+
+    def _leave(self) -> str:
+        kind, self._open_block = self._open_block, None
+        thought, self._thought = "".join(self._thought), []
+        signature = (
+            self._delta("signature_delta", signature=self._signature(thought)) if kind == "thinking" else ""
+        )
+        return signature + named_event("content_block_stop", index=self._index) if kind else ""
+
+    def _delta(self, kind: str, **fields: str) -> str:
+        return named_event("content_block_delta", index=self._index, delta={"type": kind, **fields})
+
+
+def _tool_use(call: ToolCall) -> Json:
+    return {"type": "tool_use", "id": call.id, "name": call.name, "input": call.arguments_object}
+
+
+def _stop(end: Finished) -> Json:
+    reason = _STOP_REASONS.get(end.reason, "end_turn" if end.stop_sequence is None else "stop_sequence")
+    return {"stop_reason": reason, "stop_sequence": end.stop_sequence}
+
+
+def _input_usage(prompt_tokens: int, cached: int) -> Json:
+    return {
+        "input_tokens": prompt_tokens - cached,
+        "cache_read_input_tokens": cached,
+        "cache_creation_input_tokens": 0,
+    }
+
+
+def _usage(end: Finished) -> Json:
+    return _input_usage(end.usage.prompt_tokens, end.usage.cached_tokens) | {
+        "output_tokens": end.usage.completion_tokens,
+        "output_tokens_details": {"thinking_tokens": end.thinking.tokens},
+    }

@@ -1,0 +1,35 @@
+"""What models there are, as OpenAI's clients ask for it."""
+
+from starlette.requests import Request
+from starlette.responses import JSONResponse, Response
+
+from mlxserve.api import anthropic
+from mlxserve.config.settings import Settings
+from mlxserve.core.request import Json
+from mlxserve.models.checkpoint import Checkpoint
+
+
+async def list_all(http: Request) -> Response:
+    engine = http.app.state.engine
+    entries = [
+        _entry(checkpoint, engine.settings.for_model(checkpoint.name, is_default=index == 0))
+        for index, checkpoint in enumerate(await engine.checkpoints())
+    ]
+    return JSONResponse({"object": "list", "data": entries, **anthropic.page_fields(entries)})
+
+
+async def retrieve(http: Request) -> Response:
+    frontend = await http.app.state.engine.frontend(http.path_params["name"])
+    return JSONResponse(_entry(frontend.model.checkpoint, frontend.model.settings))
+
+
+def _entry(checkpoint: Checkpoint, settings: Settings) -> Json:
+    return {
+        "id": checkpoint.name,
+        "object": "model",
+        "created": int(checkpoint.modified),
+        "owned_by": "mlxserve",
+        "context_length": checkpoint.context_length,
+        "thinking_budget": settings.thinking_budget,
+        **anthropic.model_fields(checkpoint),
+    }
