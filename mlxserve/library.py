@@ -6,7 +6,7 @@ from typing import Any
 from mlxserve.chat.probe.template import opening_of
 from mlxserve.chat.render.template import ChatTemplate
 from mlxserve.config.settings import Settings
-from mlxserve.core.request import MAX_COUNT
+from mlxserve.core.limits import MAX_COUNT
 from mlxserve.errors import InvalidThinkingBudget
 from mlxserve.models.vocabulary import Vocabulary
 from mlxserve.thinking.plan import Allowance

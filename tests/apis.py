@@ -7,6 +7,7 @@ import anthropic
 import ollama
 import openai
 import pydantic
+from openai.lib.streaming.chat import ChatCompletionStreamState
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 from openai.types.responses import Response, ResponseStreamEvent
 
@@ -44,7 +45,7 @@ class Chat:
                 "json_schema": {"name": "s", "schema": schema},
             }
         if stream:
-            state = openai.lib.streaming.chat.ChatCompletionStreamState()
+            state = ChatCompletionStreamState()
             for chunk in self.client.chat.completions.create(stream=True, **fields):
                 state.handle_chunk(ChatCompletionChunk.model_validate(chunk.to_dict()))
             reply, report = state.current_completion_snapshot, chunk.thinking

@@ -7,9 +7,9 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 
 from mlxserve.api import anthropic, native, ollama, openai
+from mlxserve.api.access import AccessControl
 from mlxserve.api.errors import error_response
-from mlxserve.api.middleware.access import AccessControl
-from mlxserve.api.middleware.body_size import BodySizeLimit
+from mlxserve.api.limits import TrackBodySizes
 from mlxserve.config.settings import Settings
 from mlxserve.errors import MlxserveError, RequestError, as_request_error
 from mlxserve.server.engine_client import EngineClient
@@ -18,7 +18,7 @@ from mlxserve.server.engine_client import EngineClient
 def create_app(engine: EngineClient, settings: Settings) -> Starlette:
     app = Starlette(
         routes=[*native.ROUTES, *openai.ROUTES, *anthropic.ROUTES, *ollama.ROUTES],
-        middleware=[Middleware(AccessControl, settings), Middleware(BodySizeLimit)],
+        middleware=[Middleware(AccessControl, settings), Middleware(TrackBodySizes)],
         exception_handlers=dict.fromkeys(
             (MlxserveError, HTTPException, ClientDisconnect, Exception), _handle_error
         ),

@@ -14,7 +14,7 @@ from starlette.responses import JSONResponse, Response
 from starlette.types import Receive, Scope, Send
 
 from mlxserve.api.inline_reasoning import InlineReasoning
-from mlxserve.api.middleware.body_size import is_large
+from mlxserve.api.limits import is_large
 from mlxserve.core.events import Event, Failed, Finished, TokenLogprob
 from mlxserve.core.request import ChatRequest, Json
 from mlxserve.errors import MlxserveError, RequestError, as_request_error

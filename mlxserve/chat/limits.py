@@ -1,4 +1,4 @@
-"""Refusals, so that an absurd prompt costs neither minutes nor gigabytes."""
+"""The guards on a parsed request, so that an absurd prompt costs neither minutes nor gigabytes."""
 
 import itertools
 import sys
@@ -7,15 +7,18 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from mlxserve.core.request import MAX_MESSAGES, ChatRequest
+from mlxserve.core.limits import (
+    MAX_CHARACTERS_PER_TOKEN,
+    MAX_MESSAGES,
+    MAX_SCHEMA_CHARACTERS,
+    MAX_SPECIAL_TOKEN_LENGTH,
+    MAX_TOTAL_DEPTH,
+    RENDER_SECONDS,
+)
+from mlxserve.core.request import ChatRequest
 from mlxserve.errors import PromptTooLong, RequestError
 from mlxserve.models.vocabulary import Vocabulary
 
-MAX_SCHEMA_CHARACTERS = 2**20
-MAX_CHARACTERS_PER_TOKEN = 32  # ordinary text has about four
-MAX_TOTAL_DEPTH = 5_000_000
-MAX_SPECIAL_TOKEN_LENGTH = 256
-RENDER_SECONDS = 30
 _CHARACTERS_WORTH_SAMPLING = 6  # for each token of context
 _LONGEST_UNTIMED = 1000  # tracing slows a template, and even a quadratic one does this many in seconds
 _SAMPLE = 50_000
@@ -76,18 +79,21 @@ def check_length(text: str, vocabulary: Vocabulary, context: int, param: str) ->
 
 @contextmanager
 def render_deadline(request: ChatRequest) -> Iterator[None]:
-    """Jinja has no time limit, so a trace function looks at the clock."""
+    """Jinja has no time limit, so a trace function looks at the clock.
+
+    No object of ours could: transformers keeps its sandbox to itself, and gives a template only plain copies.
+    """
     if request.length <= _LONGEST_UNTIMED:
         yield
         return
     deadline, calls, earlier = time.thread_time() + RENDER_SECONDS, itertools.count(), sys.gettrace()
 
-    def look(*_: object) -> None:
+    def check_clock(*_: object) -> None:
         if next(calls) % 1024 == 0 and time.thread_time() > deadline:
             raise _OutOfTime
 
     try:
-        sys.settrace(look)
+        sys.settrace(check_clock)
         yield
     except _OutOfTime:
         raise TimeoutError(f"it took over {RENDER_SECONDS} seconds. Send fewer of them.") from None

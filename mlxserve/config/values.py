@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, ByteSize, Field
 
-from mlxserve.core.request import MAX_COUNT
+from mlxserve.core.limits import MAX_COUNT
 
 
 def _seconds(value: Any) -> Any:

@@ -12,8 +12,6 @@ Role = Literal["system", "user", "assistant", "tool"]
 Purpose = Literal["chat", "opening", "prewarm"]
 """An opening has no earlier reply: a new chat, or a title. A prewarm is a next turn that may never come."""
 
-MAX_COUNT = 2**31 - 1
-MAX_MESSAGES = 20_000
 EFFORTS = ("minimal", "low", "medium", "high", "xhigh", "max", "ultra")
 
 

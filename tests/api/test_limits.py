@@ -19,7 +19,8 @@ from tokenizers.pre_tokenizers import Split
 import toys
 from generated import NASTY
 from harness import ANSWER, QUESTION, TOOLS, ServerProcess, deltas, until, user
-from mlxserve.api.schemas.parsing import parse_json
+from mlxserve.api.limits import count_values
+from mlxserve.api.schemas.parsing import as_utf8, parse_json
 from mlxserve.errors import RequestError
 from mlxserve.models.vocabulary import Vocabulary
 from mlxserve.output.grammar.matcher import Matchers
@@ -105,7 +106,7 @@ def test_a_text_that_the_tokenizer_gives_up_on_is_refused(toy, capfd):
 
 
 def test_large_bodies_are_bounded_together_and_small_ones_still_pass(serve, toy, monkeypatch):
-    monkeypatch.setattr("mlxserve.api.middleware.body_size.MAX_BYTES_HELD", 500_000)
+    monkeypatch.setattr("mlxserve.api.limits.MAX_BYTES_HELD", 500_000)
     server, large = serve(toy("plain", "runaway")), {"unknown": "x" * 490_000}
     stream, _ = server.start_thinking(**large)
     assert server.post(**large).json()["error"]["code"] == "queue_full"
@@ -113,6 +114,7 @@ def test_large_bodies_are_bounded_together_and_small_ones_still_pass(serve, toy,
     stream.close()
     until(lambda: server.post(**large, thinking_budget=0).status_code == 200)
     assert server.post(unknown=[0] * 140_000, thinking_budget=0).status_code == 429  # parsed, it is far more
+    assert server.post(unknown="," * 300_000, thinking_budget=0).status_code == 200  # one value
 
 
 def test_a_long_text_of_few_tokens_is_served(serve, toy):
@@ -132,11 +134,19 @@ def test_values_are_counted_exactly_whatever_their_text_holds(monkeypatch):
         raw = json.dumps(value, indent=chance.choice([None, 1])).encode(
             chance.choice(["utf-8", "utf-8-sig", "utf-16", "utf-32-be"])
         )
-        monkeypatch.setattr("mlxserve.api.schemas.parsing.MAX_VALUES", count(value))
-        assert len(parse_json(raw)) == len(value)
-        monkeypatch.setattr("mlxserve.api.schemas.parsing.MAX_VALUES", count(value) - 1)
-        with pytest.raises(RequestError, match="too many JSON values"):
-            parse_json(raw)
+        assert len(parse_json(as_utf8(raw))) == len(value)
+        monkeypatch.setattr("mlxserve.api.limits.MAX_JSON_VALUES", count(value))
+        assert count_values(as_utf8(raw)) == count(value)
+        monkeypatch.setattr("mlxserve.api.limits.MAX_JSON_VALUES", count(value) - 1)
+        assert count_values(as_utf8(raw)) > count(value) - 1
+
+
+def test_a_body_may_have_as_many_values_as_the_limit(thinker, monkeypatch):
+    body = json.dumps({"messages": QUESTION, "thinking_budget": 0}).encode("utf-16")
+    monkeypatch.setattr("mlxserve.api.limits.MAX_JSON_VALUES", 5)
+    assert thinker.http.post("/v1/chat/completions", content=body).status_code == 200
+    monkeypatch.setattr("mlxserve.api.limits.MAX_JSON_VALUES", 4)
+    assert "too many JSON values" in thinker.http.post("/v1/chat/completions", content=body).text
 
 
 @pytest.mark.parametrize("number", ["1e999", "-1E+400", "1" * 400 + ".0"])
@@ -164,7 +174,7 @@ def test_a_full_queue_refuses_whatever_would_take_work(serve, toy):
 
 
 def test_a_body_that_is_too_large(thinker, monkeypatch):
-    monkeypatch.setattr("mlxserve.api.middleware.body_size.MAX_BODY_BYTES", 1000)
+    monkeypatch.setattr("mlxserve.api.limits.MAX_BODY_BYTES", 1000)
     for content in (b" " * 1001, iter([b" " * 600] * 2)):
         assert thinker.http.post("/v1/chat/completions", content=content).status_code == 413
 
@@ -183,10 +193,19 @@ def connect(server):
 )
 def test_a_client_that_never_finishes_its_request_is_dropped(thinker, monkeypatch, sent):
     monkeypatch.setattr("mlxserve.api.transport.server.CLIENT_TIMEOUT_SECONDS", 1)
-    monkeypatch.setattr("mlxserve.api.schemas.body.UPLOAD_SECONDS", 0.1)
+    monkeypatch.setattr("mlxserve.api.limits.UPLOAD_SECONDS", 0.1)
     with connect(thinker) as client:
         client.sendall(sent)
         assert client.makefile("rb").read()[:12] == (b"HTTP/1.1 408" if sent.endswith(b"{") else b"")
+
+
+def test_a_client_that_stalls_in_its_second_request_is_dropped(thinker, monkeypatch):
+    monkeypatch.setattr("mlxserve.api.transport.server.CLIENT_TIMEOUT_SECONDS", 0.3)
+    with connect(thinker) as client:
+        client.sendall(b"HEAD /health HTTP/1.1\r\nHost: localhost\r\n\r\n")
+        assert client.recv(4096).startswith(b"HTTP/1.1 200")
+        client.sendall(b"GET /hea")  # which stops uvicorn's own timer
+        assert client.recv(4096) == b""
 
 
 def test_a_client_that_waits_for_a_slow_reply_is_kept(serve, toy, monkeypatch):

@@ -10,14 +10,15 @@ from starlette.responses import JSONResponse, Response
 
 from mlxserve.api.anthropic.reply import MessagesTranslator
 from mlxserve.api.anthropic.signature import thought_in
-from mlxserve.api.middleware.body_size import is_large
+from mlxserve.api.limits import is_large
 from mlxserve.api.schemas.body import Body, Items, at_most, read_body, validate
 from mlxserve.api.schemas.content import Part, as_parts, flatten, newest_user
 from mlxserve.api.schemas.fields import SamplingFields, Stops, ThinkingFields
 from mlxserve.api.schemas.tools import Function, ToolObjects, answer_schema, log_hosted, tool_call, tool_use
 from mlxserve.api.streaming import ReplyResponse
 from mlxserve.config.values import Integer
-from mlxserve.core.request import MAX_MESSAGES, ChatRequest, Json, Message, Tool
+from mlxserve.core.limits import MAX_MESSAGES
+from mlxserve.core.request import ChatRequest, Json, Message, Tool
 from mlxserve.errors import InvalidThinkingBudget
 
 # An agent's first system line changes with each request, and would spoil every cache hit.

@@ -13,11 +13,12 @@ from starlette.responses import Response
 from mlxserve.api.ollama.errors import error_body
 from mlxserve.api.schemas.body import read_body, unsupported
 from mlxserve.api.schemas.chat_messages import ChatMessages, to_messages
-from mlxserve.api.schemas.fields import MAX_TOP_LOGPROBS, SamplingFields, Stops, ThinkingFields
+from mlxserve.api.schemas.fields import SamplingFields, Stops, ThinkingFields
 from mlxserve.api.schemas.tools import ANY_OBJECT, ToolEntries, function_tools, tool_use
 from mlxserve.api.streaming import ReplyResponse, Translator, logprob_entries, report, to_json
 from mlxserve.config.values import Integer
 from mlxserve.core.events import AnswerDelta, CallDelta, Event, Failed, Finished, ReasoningDelta, TokenLogprob
+from mlxserve.core.limits import MAX_TOP_LOGPROBS
 from mlxserve.core.request import EFFORTS, ChatRequest, Json, Message, ToolCall
 from mlxserve.errors import RequestError
 

@@ -11,11 +11,12 @@ from starlette.responses import Response
 from mlxserve.api.openai.errors import error_body
 from mlxserve.api.schemas.body import Body, Items, read_body, unsupported
 from mlxserve.api.schemas.chat_messages import ChatMessages, to_messages
-from mlxserve.api.schemas.fields import MAX_TOP_LOGPROBS, SamplingFields, Stops, ThinkingFields, TokenLimit
+from mlxserve.api.schemas.fields import SamplingFields, Stops, ThinkingFields, TokenLimit
 from mlxserve.api.schemas.tools import ToolEntries, answer_schema, function_tools, tool_use
 from mlxserve.api.streaming import ReplyResponse, Translator, logprob_entries, report, to_json
 from mlxserve.config.values import Integer
 from mlxserve.core.events import AnswerDelta, CallDelta, Event, Failed, Finished, ReasoningDelta, TokenLogprob
+from mlxserve.core.limits import MAX_TOP_LOGPROBS
 from mlxserve.core.request import ChatRequest, Json, ToolCall
 from mlxserve.errors import RequestError
 

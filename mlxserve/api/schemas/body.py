@@ -1,18 +1,16 @@
 """From the bytes of a request to a checked model, or a 400 that names the field."""
 
-import asyncio
 from collections.abc import Callable
 from typing import Annotated, Any, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 from starlette.requests import Request
 
-from mlxserve.api.middleware.body_size import is_large
-from mlxserve.api.schemas.parsing import parse_json
+from mlxserve.api.limits import check_values, is_large, receive_body
+from mlxserve.api.schemas.parsing import as_utf8, parse_json
 from mlxserve.errors import RequestError
 from mlxserve.server.threads import off_the_loop
 
-UPLOAD_SECONDS = 120
 _LONGEST_BODY_ON_THE_LOOP = 2**14
 
 
@@ -48,14 +46,12 @@ def at_most(limit: int) -> BeforeValidator:
 
 async def read_body(request: Request, shape: type[B], translate: Callable[[B], T]) -> T:
     """All work that grows with the body belongs in `translate`, which a large one does off the loop."""
-    try:
-        async with asyncio.timeout(UPLOAD_SECONDS):
-            raw = await request.body()
-    except TimeoutError:
-        raise RequestError(f"The body took over {UPLOAD_SECONDS} seconds to arrive.", status=408) from None
+    raw = await receive_body(request)
 
     def work() -> T:
-        return translate(validate(parse_json(raw), shape))
+        text = as_utf8(raw)
+        check_values(text, request.scope)
+        return translate(validate(parse_json(text), shape))
 
     if len(raw) <= _LONGEST_BODY_ON_THE_LOOP:
         return work()

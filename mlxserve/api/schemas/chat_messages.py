@@ -8,7 +8,8 @@ from pydantic import AliasChoices, Field
 from mlxserve.api.schemas.body import Body, Items, at_most
 from mlxserve.api.schemas.content import ROLES, Content, Part, flatten, newest_user, reasoning_in
 from mlxserve.api.schemas.tools import CallEntry
-from mlxserve.core.request import MAX_MESSAGES, Message
+from mlxserve.core.limits import MAX_MESSAGES
+from mlxserve.core.request import Message
 
 
 class ChatMessage(Body):

@@ -6,13 +6,9 @@ from pydantic import AliasChoices, BeforeValidator, Field
 
 from mlxserve.api.schemas.body import Body, at_most
 from mlxserve.config.values import Integer, Number, Penalty, Probability, RepetitionPenalty, Temperature
-from mlxserve.core.request import EFFORTS, MAX_COUNT, Json, Sampling, ThinkingOptions
+from mlxserve.core.limits import MAX_COUNT, MAX_STOP_LENGTH, MAX_STOPS, MAX_WRAP_UP_LENGTH
+from mlxserve.core.request import EFFORTS, Json, Sampling, ThinkingOptions
 from mlxserve.errors import InvalidThinkingBudget, RequestError
-
-MAX_TOP_LOGPROBS = 20
-MAX_STOPS = 256
-MAX_STOP_LENGTH = 1024
-MAX_WRAP_UP_LENGTH = 8192
 
 _OTHER_BUDGET_NAMES = (
     "thinking_token_budget",

@@ -1,4 +1,4 @@
-"""JSON from a client, refused before it costs much if it is past a limit."""
+"""JSON as clients really send it."""
 
 import json
 import math
@@ -6,40 +6,26 @@ from typing import Any
 
 import pydantic_core
 
+from mlxserve.core.limits import MAX_JSON_DEPTH
 from mlxserve.errors import RequestError
-
-MAX_VALUES = 500_000
 
 
 def parse_json(raw: bytes) -> Any:
-    raw = _as_utf8(raw)
-    if len(raw) > MAX_VALUES and _has_too_many_values(raw):
-        raise RequestError(f"The body has too many JSON values; the limit is {MAX_VALUES}.")
+    """`raw` is UTF-8."""
     try:
         return _finite(pydantic_core.from_json(raw, allow_inf_nan=False))
     except ValueError as error:
         try:
             return _with_mended_text(raw)
         except (ValueError, RecursionError):
-            cause = "it nests more than 200 levels deep" if "recursion" in str(error) else error
+            cause = f"it nests more than {MAX_JSON_DEPTH} levels deep" if "recursion" in str(error) else error
             raise RequestError(f"The body is not valid JSON: {cause}.", code="invalid_json") from None
 
 
-def _as_utf8(raw: bytes) -> bytes:
+def as_utf8(raw: bytes) -> bytes:
     """Some Windows tools write UTF-16, or put a byte order mark first."""
     encoding = json.detect_encoding(raw)
     return raw if encoding == "utf-8" else raw.decode(encoding, "replace").encode()
-
-
-def _has_too_many_values(raw: bytes) -> bool:
-    """Counted in the text: a parser would build millions of objects, and hold the GIL until it had."""
-    most_quotes = 4 * (MAX_VALUES + 1)  # a key's and a value's
-    parts = raw.replace(b"\\\\", b"").replace(b'\\"', b"").split(b'"', most_quotes)
-    if len(parts) > most_quotes:
-        return True
-    outline = b"0".join(parts[::2]).translate(None, b" \t\r\n")
-    filled = outline.count(b"[") + outline.count(b"{") - outline.count(b"[]") - outline.count(b"{}")
-    return outline.count(b",") + filled > MAX_VALUES
 
 
 def _finite(data: Any) -> Any:

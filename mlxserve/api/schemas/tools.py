@@ -8,21 +8,19 @@ from typing import Annotated, Any, Literal
 from pydantic import AliasChoices, Field
 
 from mlxserve.api.schemas.body import Body, Items, at_most, validate
+from mlxserve.core.limits import MAX_CALL_NAME_LENGTH, MAX_TOOL_NAME_LENGTH, MAX_TOOLS
 from mlxserve.core.request import Json, Tool, ToolCall, ToolUse
 from mlxserve.errors import RequestError
 
 log = logging.getLogger(__name__)
 
-MAX_TOOLS = 1024
-MAX_NAME_LENGTH = 256
-_LONGEST_CALLED_NAME = 1024  # a namespace's and a tool's, or one that the model made up
 ANY_OBJECT: Json = {"type": "object"}
 _CHOICE_TYPES = ("auto", "none", "any", "required", "function", "tool", "custom", None)
 _MOST_KINDS_LOGGED = 8
 
 
 class Function(Body):
-    name: str = Field(min_length=1, max_length=MAX_NAME_LENGTH, pattern=r"^\S+$")
+    name: str = Field(min_length=1, max_length=MAX_TOOL_NAME_LENGTH, pattern=r"^\S+$")
     description: str = ""
     parameters: Json = Field(
         default_factory=dict, validation_alias=AliasChoices("parameters", "input_schema")
@@ -64,8 +62,8 @@ class CallEntry(Body):
 
 
 def tool_call(call_id: str, name: str, arguments: str | Json) -> ToolCall:
-    if len(name) > _LONGEST_CALLED_NAME:  # templates repeat it for each result
-        raise RequestError(f"A call's name has {len(name)} characters; the limit is {_LONGEST_CALLED_NAME}.")
+    if len(name) > MAX_CALL_NAME_LENGTH:  # templates repeat it for each result
+        raise RequestError(f"A call's name has {len(name)} characters; the limit is {MAX_CALL_NAME_LENGTH}.")
     text = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
     return ToolCall(call_id, name, text)
 

@@ -20,7 +20,8 @@ from mlxserve.api.schemas.tools import (
     tool_use,
 )
 from mlxserve.api.streaming import ReplyResponse
-from mlxserve.core.request import MAX_MESSAGES, ChatRequest, Json, Message
+from mlxserve.core.limits import MAX_MESSAGES
+from mlxserve.core.request import ChatRequest, Json, Message
 from mlxserve.errors import RequestError
 
 _LONGEST_JOINED_THOUGHT = 100_000  # joining copies it

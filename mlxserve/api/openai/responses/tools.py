@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from pydantic import Field
 
 from mlxserve.api.schemas.body import Body, validate
-from mlxserve.api.schemas.tools import MAX_NAME_LENGTH, MAX_TOOLS, Function, ToolObjects
+from mlxserve.api.schemas.tools import Function, ToolObjects
+from mlxserve.core.limits import MAX_TOOL_NAME_LENGTH, MAX_TOOLS
 from mlxserve.core.request import Json, Tool
 from mlxserve.errors import RequestError
 
@@ -23,7 +24,7 @@ class ToolOrigin:
 
 
 class _Tool(Body):
-    name: str = Field("", max_length=MAX_NAME_LENGTH)
+    name: str = Field("", max_length=MAX_TOOL_NAME_LENGTH)
     description: str = ""
     tools: ToolObjects = Field(default_factory=list)
     format: Json = Field(default_factory=dict)
