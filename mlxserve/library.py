@@ -1,7 +1,9 @@
 """The thinking budget without the server."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from mlxserve.chat.probe.template import opening_of
 from mlxserve.chat.render.template import ChatTemplate
@@ -11,6 +13,19 @@ from mlxserve.errors import InvalidThinkingBudget
 from mlxserve.models.vocabulary import Vocabulary
 from mlxserve.thinking.plan import Allowance
 from mlxserve.thinking.processor import ThinkingBudgetProcessor
+from mlxserve.thinking.protocols import BlockStyle
+
+
+@dataclass(frozen=True)
+class _Probed:
+    """It must not refer to mlx-lm's wrapper, which is its key: that would keep both alive."""
+
+    vocabulary: Vocabulary
+    style: BlockStyle
+    template_source: str
+
+
+_probed: WeakKeyDictionary[Any, _Probed] = WeakKeyDictionary()
 
 
 def cap_thinking(
@@ -28,8 +43,19 @@ def cap_thinking(
     """
     if type(budget) is not int or not 0 <= budget <= MAX_COUNT:
         raise InvalidThinkingBudget(f"The budget must be an integer from 0 to {MAX_COUNT}, not {budget!r}.")
-    vocabulary = Vocabulary.of(tokenizer)
-    style = ChatTemplate(tokenizer, vocabulary, Settings()).facts.style
+    probed = _probe(tokenizer)
     text = prompt if isinstance(prompt, str) else tokenizer.decode(prompt[-32:])
+    opening = opening_of(text, probed.style.protocol)
     allowance = Allowance(budget, chosen=True, max_tokens=max_tokens)
-    return ThinkingBudgetProcessor(vocabulary, style, opening_of(text, style.protocol), allowance, message)
+    return ThinkingBudgetProcessor(probed.vocabulary, probed.style, opening, allowance, message)
+
+
+def _probe(tokenizer: Any) -> _Probed:
+    """Once for each tokenizer, and again if its owner has changed its template or its stop tokens."""
+    known, source = _probed.get(tokenizer), str(tokenizer.chat_template)
+    if known and known.template_source == source and known.vocabulary.stop_tokens == tokenizer.eos_token_ids:
+        return known
+    vocabulary = Vocabulary.of(tokenizer)
+    probed = _Probed(vocabulary, ChatTemplate(tokenizer, vocabulary, Settings()).facts.style, source)
+    _probed[tokenizer] = probed
+    return probed

@@ -1,8 +1,10 @@
 import contextlib
+import gc
 import os
 from unittest import mock
 
 import pytest
+from click.testing import CliRunner
 
 from mlxserve.system.host import load_fast_blas
 
@@ -11,8 +13,21 @@ with mock.patch.dict(os.environ, OPENBLAS_NUM_THREADS="1"):  # on toys, more thr
     load_fast_blas()  # before anything imports MLX
 
 import toys
-from harness import Server
+from harness import Server, until
+from mlxserve.cli.app import mlxserve
 from mlxserve.runner.batch.batch import Batch
+
+_FEWEST_LAYERS = {
+    "plain": {"num_hidden_layers": 1},
+    "moe": {"num_hidden_layers": 1},
+    "hybrid": {"num_hidden_layers": 2},
+    "hybrid_moe": {"num_hidden_layers": 2},
+    "sliding": {"num_hidden_layers": 2, "layer_types": ["sliding_attention", "full_attention"]},
+}
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection would walk all that transformers and the client packages import
 
 
 @pytest.fixture(autouse=True)
@@ -22,6 +37,7 @@ def own_home(request, tmp_path, monkeypatch):
         monkeypatch.delenv(name)
     monkeypatch.setenv("MLXSERVE_HOME", str(tmp_path / "home"))
     if not request.node.get_closest_marker("models"):
+        monkeypatch.setenv("OPENBLAS_NUM_THREADS", "1")  # for child processes
         monkeypatch.setenv("HF_HUB_OFFLINE", "1")
         monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / "hub"))
         monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
@@ -41,11 +57,77 @@ def toy(tmp_path_factory):
     return build
 
 
+@pytest.fixture(scope="session")
+def small_toy(toy):
+    """One layer of each kind that the architecture has. A step's time goes with the number of layers."""
+    return lambda arch="plain", *recipe, **options: toy(arch, *recipe, **_FEWEST_LAYERS[arch], **options)
+
+
 @pytest.fixture
 def serve():
     """Start the real daemon in this process, on a free loopback port, for one test."""
     with contextlib.ExitStack() as servers:
         yield lambda model, **settings: servers.enter_context(Server(model, **settings))
+
+
+@pytest.fixture(scope="module")
+def module_servers():
+    servers = {}
+    yield servers
+    for server in servers.values():  # all at once, since each takes a moment
+        server.daemon.stop()
+    for server in servers.values():
+        server.__exit__()
+
+
+@pytest.fixture
+def shared(module_servers, tmp_path_factory):
+    """Like `serve`, for a test that needs no fresh cache or home: a file's tests share each server."""
+
+    def server_for(model, **settings):
+        key = repr((model, sorted(settings.items())))
+        if key not in module_servers:
+            own = {"cache_dir": tmp_path_factory.mktemp("cache")}
+            module_servers[key] = Server(model, **own | settings)
+        return module_servers[key]
+
+    yield server_for
+    for server in module_servers.values():
+        cancel_all(server)
+
+
+def cancel_all(server):
+    """So that what one test left running cannot reach the next."""
+
+    def running():
+        return server.http.get("/v1/requests").json()["data"]
+
+    for entry in running():
+        server.http.delete(f"/v1/requests/{entry['id']}")
+    until(lambda: not running())
+
+
+@pytest.fixture
+def shared_thinker(shared, small_toy):
+    return shared(small_toy())
+
+
+@pytest.fixture
+def shared_runaway(shared, small_toy):
+    return shared(small_toy("plain", "runaway"))
+
+
+@pytest.fixture
+def cli(caplog):
+    """Run a command that should succeed, in this process: a new one would take seconds to import."""
+    caplog.set_level("INFO", "mlxserve")  # as `main` does. It is put back, whatever the command sets.
+
+    def run(*words, typed=None):
+        result = CliRunner().invoke(mlxserve, list(map(str, words)), typed, catch_exceptions=False)
+        assert result.exit_code == 0, result.output
+        return result
+
+    return run
 
 
 @pytest.fixture

@@ -4,7 +4,7 @@ import asyncio
 import logging
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import asdict
 from typing import Any, ClassVar
 
@@ -120,12 +120,13 @@ class ReplyResponse(Response):
         )
         inline = InlineReasoning() if is_inline and translator.may_inline else None
 
-        async def take(timeout: float | None = KEEP_ALIVE_SECONDS) -> list[Event]:
-            events = await reply.take(timeout)
+        async def take(timeout: float | None) -> list[Event]:
+            events = list(map(_fail_if_cancelled, await reply.take(timeout)))
             return inline.rewrite(events) if inline else events
 
         try:
-            events = await take()  # wait a little, so that an early failure still gets its own status
+            keep_alive_at = time.monotonic() + KEEP_ALIVE_SECONDS
+            events = await take(KEEP_ALIVE_SECONDS)  # so that an early failure still gets its own status
             while not self._streams and not _ends(events):
                 events = await take(None)
             if events and isinstance(last := events[-1], Failed):
@@ -133,32 +134,53 @@ class ReplyResponse(Response):
             elif not self._streams and isinstance(last := events[-1], Finished):
                 await JSONResponse(translator.whole(last))(scope, receive, send)
             else:
-                await self._begin_stream(send)
-                while not await self._write(events, send):
-                    events = await take()
+                await self._stream(events, take, keep_alive_at, send)
         finally:
             engine.cancel(reply.id)
+
+    async def _stream(
+        self,
+        events: list[Event],
+        take: Callable[[float], Awaitable[list[Event]]],
+        keep_alive_at: float,
+        send: Send,
+    ) -> None:
+        """Keep-alives follow silence on the wire: an event may write nothing, as in a hidden thought."""
+        await self._begin_stream(send)
+        while not _ends(events):
+            text = self._translate(events)
+            if text or time.monotonic() >= keep_alive_at:
+                await _write(send, text or self._translator.keep_alive())
+                keep_alive_at = time.monotonic() + KEEP_ALIVE_SECONDS
+            events = await take(keep_alive_at - time.monotonic())
+        await _write(send, self._translate(events), is_last=True)
 
     async def _fail(self, error: RequestError, scope: Scope, receive: Receive, send: Send) -> None:
         """Nothing has been sent yet, so the error can have its own status."""
         if self._streams and self._translator.reports_in_stream(error):
             await self._begin_stream(send)
-            await self._write([Failed(error)], send)
+            await _write(send, self._translate([Failed(error)]), is_last=True)
         else:
             await ErrorResponse(error, self._translator.error(error))(scope, receive, send)
 
     async def _begin_stream(self, send: Send) -> None:
         headers = [(b"content-type", self._translator.media_type.encode()), (b"cache-control", b"no-cache")]
         await send({"type": "http.response.start", "status": 200, "headers": headers})
-        await send(
-            {"type": "http.response.body", "body": self._translator.opening().encode(), "more_body": True}
-        )
+        await _write(send, self._translator.opening())
 
-    async def _write(self, events: list[Event], send: Send) -> bool:
-        """True once the stream has ended."""
-        text = "".join(map(self._translator.stream, events)) if events else self._translator.keep_alive()
-        await send({"type": "http.response.body", "body": text.encode(), "more_body": not _ends(events)})
-        return _ends(events)
+    def _translate(self, events: list[Event]) -> str:
+        return "".join(map(self._translator.stream, events))
+
+
+async def _write(send: Send, text: str, *, is_last: bool = False) -> None:
+    await send({"type": "http.response.body", "body": text.encode(), "more_body": not is_last})
+
+
+def _fail_if_cancelled(event: Event) -> Event:
+    """A client must not take a reply that was cut for a whole one."""
+    if isinstance(event, Finished) and event.reason == "cancelled":
+        return Failed(RequestError("The request was cancelled.", code="request_cancelled", status=499))
+    return event
 
 
 def _ends(events: list[Event]) -> bool:

@@ -78,7 +78,7 @@ async function ask(text) {
     keepingScrolled(() => view.finish(end));
     byId("announcer").textContent = view.turn.content;
   } catch (error) {
-    const wasStopped = error.name === "AbortError";
+    const wasStopped = error.name === "AbortError" || error.code === "request_cancelled";
     keepingScrolled(() => view.close(wasStopped ? "Stopped." : error.message, !wasStopped));
     byId("announcer").textContent = wasStopped ? "Stopped." : error.message;
     if (!wasStopped && !view.turn.content) byId("message").value ||= text;

@@ -21,6 +21,8 @@ function askForKey() {
   return askingForKey;
 }
 
+const serverError = ({ error }) => Object.assign(new Error(error.message), { code: error.code });
+
 async function send(path, options) {
   for (;;) {
     const headers = sessionStorage.apiKey ? { Authorization: `Bearer ${sessionStorage.apiKey}` } : {};
@@ -28,7 +30,7 @@ async function send(path, options) {
       throw error.name === "AbortError" ? error : new Error("The server does not answer.");
     });
     if (response.ok) return response;
-    if (response.status !== 401) throw new Error((await response.json()).error.message);
+    if (response.status !== 401) throw serverError(await response.json());
     await askForKey();
   }
 }
@@ -49,7 +51,7 @@ export async function* streamChat(fields, signal) {
     unfinished = lines.pop();
     for (const line of lines.filter((text) => text.startsWith("data: {"))) {
       const chunk = JSON.parse(line.slice(6));
-      if (chunk.error) throw new Error(chunk.error.message);
+      if (chunk.error) throw serverError(chunk);
       yield chunk;
     }
   }

@@ -1,13 +1,18 @@
 """The state machine alone, on scripted and on seeded random token streams."""
 
+import gc
 import random
+import weakref
+from unittest import mock
 
 import mlx_lm
 import pytest
+from mlx_lm.utils import load_tokenizer
 
 import toys
 from harness import ANSWER, QUESTION, first_thoughts
 from mlxserve import InvalidThinkingBudget, cap_thinking
+from mlxserve.models.vocabulary import Vocabulary
 from mlxserve.output.stops import StopMatcher
 from mlxserve.thinking.channels import Opening
 from mlxserve.thinking.plan import Allowance
@@ -119,3 +124,20 @@ def test_a_library_user_caps_mlx_lm(toy, budget):
         mlx_lm.generate(model, tokenizer, prompt, logits_processors=[cap])
     with pytest.raises(InvalidThinkingBudget, match="max_tokens >= "):
         cap_thinking(tokenizer, prompt, 64, max_tokens=64)
+
+
+def test_a_tokenizer_is_probed_once_and_not_kept_alive(small_toy):
+    tokenizer = load_tokenizer(small_toy())
+    with mock.patch.object(Vocabulary, "of", wraps=Vocabulary.of) as set_up:
+        for budget in (1, 2):
+            assert cap_thinking(tokenizer, "<think>\n", budget).report.budget == budget
+        assert set_up.call_count == 1
+        tokenizer.chat_template = toys.TEMPLATES["unopened"]
+        cap_thinking(tokenizer, "<think>\n", 1)
+        tokenizer.add_eos_token("<bos>")
+        cap_thinking(tokenizer, "<think>\n", 1)
+        assert set_up.call_count == 3
+    references = [weakref.ref(tokenizer), weakref.ref(tokenizer._tokenizer)]
+    del tokenizer, set_up
+    gc.collect()
+    assert [reference() for reference in references] == [None, None]

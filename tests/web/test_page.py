@@ -135,6 +135,16 @@ def test_status_shows_and_steers_other_apps(page, serve, toy):
     expect(page.locator("#requests li")).to_have_count(0)
 
 
+def test_a_reply_that_is_cancelled_elsewhere_is_shown_as_stopped(page, runaway):
+    page.goto(runaway.url)
+    say(page, "Think for ever.")
+    expect(page.locator("summary")).to_contain_text("Thinking")
+    [entry] = runaway.http.get("/v1/requests").json()["data"]
+    runaway.http.delete(f"/v1/requests/{entry['id']}")
+    expect(page.locator(".reply footer:not(.error)")).to_have_text("Stopped.")
+    expect(page.get_by_role("button", name="Send")).to_be_visible()
+
+
 def test_an_api_key_a_second_model_and_errors(page, serve, toy, tmp_path):
     shutil.copytree(toy(max_position_embeddings=64), tmp_path / "models" / "team" / "short")
     server = serve(toy(), api_key="sesame", models_dir=[tmp_path / "models"])

@@ -137,14 +137,14 @@ class _CompletionTranslator(Translator):
             return f"data: {to_json(error_body(event.error))}\n\ndata: [DONE]\n\n"
         if not isinstance(event, Finished):
             return ""
-        text = self._chunk(last_choice | {"finish_reason": _finish_reason(event)}, **report(event))
+        text = self._chunk(last_choice | {"finish_reason": event.reason}, **report(event))
         if self._include_usage:
             usage = self._envelope(self.chunk_object, [], usage=_usage(event), timings=event.timings)
             text += f"data: {to_json(usage)}\n\n"
         return text + "data: [DONE]\n\n"
 
     def _whole(self, kind: str, choice: Json, end: Finished) -> Json:
-        choices = [{"index": 0, "finish_reason": _finish_reason(end), **choice}]
+        choices = [{"index": 0, "finish_reason": end.reason, **choice}]
         return self._envelope(kind, choices, usage=_usage(end), **report(end))
 
 
@@ -214,10 +214,6 @@ class _TextTranslator(_CompletionTranslator):
 
 def _call(call: ToolCall) -> Json:
     return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
-
-
-def _finish_reason(end: Finished) -> str:
-    return "stop" if end.reason == "cancelled" else end.reason
 
 
 def _usage(end: Finished) -> Json:

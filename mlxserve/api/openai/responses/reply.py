@@ -71,8 +71,7 @@ class ResponsesTranslator(Translator):
                 response = self._final(event)
                 return closing + self._event(response["status"], response=response)
             case Failed(error):
-                code = error.code if isinstance(error, PromptTooLong) else "server_error"
-                failed = self._response("failed") | {"error": {"code": code, "message": str(error)}}
+                failed = self._response("failed") | {"error": {"code": error.code, "message": str(error)}}
                 return self._event("failed", response=failed)
         return ""
 
