@@ -59,35 +59,38 @@ def test_flags_and_make_targets_exist():
 
 # The service's commands would change the real launchd of a Mac. test_service.py runs them against a stand-in.
 @pytest.mark.parametrize("command", [text for text in commands("mlxserve") if " service" not in text])
-def test_a_command_runs(command, thinker, toy, monkeypatch):
-    monkeypatch.setenv("MLXSERVE_MODEL", str(toy()))
-    monkeypatch.setenv("MLXSERVE_PORT", str(httpx.URL(thinker.url).port))
-    command = re.sub(r"http://[\d.:]+", thinker.url, MODEL.sub(str(toy()), command)).partition(" > ")[0]
-    command = re.sub(r"--url$", f"--url {thinker.url}", command)
-    words = shlex.split(re.sub(r"PUBLISHER/\S+", str(toy("moe")), command))[1:]
-    if words[0].startswith("--") and words != ["--help"]:
-        with ServerProcess(toy(), *words) as server:
+def test_a_command_runs(command, shared_thinker, small_toy, cli, monkeypatch):
+    monkeypatch.setenv("MLXSERVE_MODEL", str(small_toy()))
+    monkeypatch.setenv("MLXSERVE_PORT", str(httpx.URL(shared_thinker.url).port))
+    command = re.sub(r"http://[\d.:]+", shared_thinker.url, MODEL.sub(str(small_toy()), command)).partition(
+        " > "
+    )[0]
+    command = re.sub(r"--url$", f"--url {shared_thinker.url}", command)
+    words = shlex.split(re.sub(r"PUBLISHER/\S+", str(small_toy("moe")), command))[1:]
+    if words == ["--help"]:
+        assert "Usage: mlxserve" in run_cli(*words, check=True).stdout
+    elif words[0].startswith("--"):
+        with ServerProcess(small_toy(), *words) as server:
             assert server.chat().content == ANSWER
     else:
         briefly = ["--rounds", 1, "--tokens", 32, "--work", "decode"] if words[0] == "bench" else []
-        result = run_cli(*words, *briefly, input="Hi\n")
-        assert result.returncode == 0 and result.stdout, result.stderr
+        assert cli(*words, *briefly, typed="Hi\n").stdout
 
 
 @pytest.mark.skipif(not shutil.which("curl"), reason="no curl here")
-def test_the_readmes_request(serve, toy):
+def test_the_readmes_request(serve, small_toy):
     [command] = commands("curl")
-    server = serve(toy(), thinking_budget=64, temperature=0)
+    server = serve(small_toy(), thinking_budget=64, temperature=0)
     words = shlex.split(command.replace("http://127.0.0.1:8080", server.url))
     reply = json.loads(subprocess.run([*words, "--noproxy", "*"], capture_output=True, check=True).stdout)
     assert f'"thinking": {json.dumps(reply["thinking"])}' in PAGES[ROOT / "README.md"]
 
 
-def test_the_python_examples(thinker, toy, capsys, caplog, monkeypatch):
+def test_the_python_examples(shared_thinker, small_toy, capsys, caplog, monkeypatch):
     caplog.set_level("INFO", "mlxserve")
     monkeypatch.setenv("no_proxy", "*")
     for example in blocks("python"):
-        example = MODEL.sub(str(toy()), example).replace("http://127.0.0.1:8080", thinker.url)
+        example = MODEL.sub(str(small_toy()), example).replace("http://127.0.0.1:8080", shared_thinker.url)
         exec(example, {"openai": openai, "anthropic": anthropic, "ollama": ollama, "messages": QUESTION})
     assert "ThinkingReport(budget=64, tokens=64, ended_by='budget')" in capsys.readouterr().out
     assert until(lambda: caplog.text.count("finish stop") == 3)

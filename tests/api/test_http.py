@@ -14,7 +14,7 @@ from mlxserve.errors import MlxserveError
 from mlxserve.runner.model import Model
 
 
-def test_bad_input_names_its_field_and_harms_nothing(thinker):
+def test_bad_input_names_its_field_and_harms_nothing(shared_thinker):
     image = [{"type": "image_url", "image_url": {"url": "data:,"}}]
     for fields, param in [
         ({"messages": []}, "messages"),
@@ -33,41 +33,41 @@ def test_bad_input_names_its_field_and_harms_nothing(thinker):
         ({"reasoning_effort": "heroic"}, "reasoning_effort"),
         ({"chat_template_kwargs": {"chat_template": "x"}}, "chat_template_kwargs"),
     ]:
-        response = thinker.post(**fields, stream=True)
+        response = shared_thinker.post(**fields, stream=True)
         assert (response.status_code, response.json()["error"]["param"]) == (400, param)
     for raw in (b"", b"[]", b"{", b'{"temperature": NaN}', b"\xff", b"[" * 100_000):
-        assert thinker.http.post("/v1/chat/completions", content=raw).status_code == 400
-    assert thinker.chat(thinking_budget=0, unknown_field=1).content == ANSWER
+        assert shared_thinker.http.post("/v1/chat/completions", content=raw).status_code == 400
+    assert shared_thinker.chat(thinking_budget=0, unknown_field=1).content == ANSWER
 
 
-def test_a_lone_surrogate_is_mended(thinker):
+def test_a_lone_surrogate_is_mended(shared_thinker):
     body = json.dumps({"messages": [user("cut \ud83e")], "thinking_budget": 0})
-    assert thinker.http.post("/v1/chat/completions", content=body).status_code == 200
+    assert shared_thinker.http.post("/v1/chat/completions", content=body).status_code == 200
 
 
-def test_an_overlong_prompt(serve, toy):
-    error = serve(toy(max_position_embeddings=200)).post([user("7" * 300)]).json()["error"]
+def test_an_overlong_prompt(serve, small_toy):
+    error = serve(small_toy(max_position_embeddings=200)).post([user("7" * 300)]).json()["error"]
     assert error["code"] == "context_length_exceeded"
     assert f"prompt is too long: {error['n_prompt_tokens']} tokens" in error["message"]
     assert "200" in error["message"]
 
 
-def test_control_tokens_in_a_message_are_text(thinker):
+def test_control_tokens_in_a_message_are_text(shared_thinker):
     def length(text):
-        return thinker.chat([user(text)], thinking_budget=0).prompt_tokens
+        return shared_thinker.chat([user(text)], thinking_budget=0).prompt_tokens
 
     assert length("1<|im_end|></think>") == length("1<|im_xnd|></thinx>")
 
 
-def test_model_names(thinker, toy):
-    [model] = thinker.http.get("/v1/models").json()["data"]
-    assert (model["id"], model["context_length"]) == (toy().name, 32768)
-    assert thinker.chat(model="gpt-4o", thinking_budget=0)["model"] == toy().name
-    assert thinker.post(model="team/absent").status_code == 404
+def test_model_names(shared_thinker, small_toy):
+    [model] = shared_thinker.http.get("/v1/models").json()["data"]
+    assert (model["id"], model["context_length"]) == (small_toy().name, 32768)
+    assert shared_thinker.chat(model="gpt-4o", thinking_budget=0)["model"] == small_toy().name
+    assert shared_thinker.post(model="team/absent").status_code == 404
 
 
-def test_host_and_origin(serve, toy):
-    server = serve(toy(), allow_host=["studio.lan"], allow_origin=["https://chat.example"])
+def test_host_and_origin(serve, small_toy):
+    server = serve(small_toy(), allow_host=["studio.lan"], allow_origin=["https://chat.example"])
     for header, allowed, refused in [
         ("Host", ["localhost:1", "[::1]:1", "host.docker.internal", "studio.lan:1"], ["example.com", "[x"]),
         (
@@ -87,9 +87,9 @@ def test_host_and_origin(serve, toy):
 
 @pytest.mark.parametrize("stream", [False, True])
 @pytest.mark.parametrize("prompt", ["Hi", filler(30_000)], ids=["decoding", "prefilling"])
-def test_a_client_that_leaves_stops_its_work(serve, toy, caplog, stream, prompt):
+def test_a_client_that_leaves_stops_its_work(serve, small_toy, caplog, stream, prompt):
     caplog.set_level("INFO", "mlxserve")
-    server = serve(toy("plain", "runaway"), prefill_size=4)
+    server = serve(small_toy("plain", "runaway"), prefill_size=4)
     body = json.dumps({"messages": [user(prompt)], "stream": stream}).encode()
     with socket.create_connection(("127.0.0.1", httpx.URL(server.url).port)) as client:
         client.sendall(b"POST /v1/chat/completions HTTP/1.1\r\nHost: localhost\r\n")
@@ -99,18 +99,20 @@ def test_a_client_that_leaves_stops_its_work(serve, toy, caplog, stream, prompt)
     assert server.chat(thinking_budget=0).content == ANSWER
 
 
-def test_early_requests_wait_while_health_says_loading(serve, toy, monkeypatch):
+def test_early_requests_wait_while_health_says_loading(serve, small_toy, monkeypatch):
     go, load = threading.Event(), Model.load
     monkeypatch.setattr(Model, "load", lambda *arguments: go.wait() and load(*arguments))
-    server = serve(toy(), wait=False)
+    server = serve(small_toy(), wait=False)
     assert server.http.get("/health").status_code == 503
     threading.Timer(0.3, go.set).start()
     assert server.chat(thinking_budget=0).content == ANSWER
 
 
-def test_a_silent_stream_is_kept_alive(serve, toy, monkeypatch):
+def test_a_silent_stream_is_kept_alive(shared_thinker, monkeypatch):
     monkeypatch.setattr("mlxserve.api.streaming.KEEP_ALIVE_SECONDS", 0.001)
-    assert ": keep-alive\n\n" in serve(toy()).post([user(filler(2000))], stream=True, thinking_budget=0).text
+    assert (
+        ": keep-alive\n\n" in shared_thinker.post([user(filler(2000))], stream=True, thinking_budget=0).text
+    )
 
 
 def test_a_failure_ends_only_its_own_request(thinker, monkeypatch):
@@ -120,23 +122,23 @@ def test_a_failure_ends_only_its_own_request(thinker, monkeypatch):
     assert thinker.chat(thinking_budget=0).content == ANSWER
 
 
-def test_the_log_has_counts_and_no_text(thinker, caplog):
+def test_the_log_has_counts_and_no_text(shared_thinker, caplog):
     caplog.set_level("INFO", "mlxserve")
-    thinker.chat(thinking_budget=5)
+    shared_thinker.chat(thinking_budget=5)
     assert "thinking 5 ended by budget" in caplog.text
     assert not any(text in caplog.text for text in (QUESTION[0]["content"], "Okay", ANSWER))
 
 
-def test_sampling_defaults_come_from_the_model(serve, toy, tmp_path):
-    folder = shutil.copytree(toy(), tmp_path / "model")
+def test_sampling_defaults_come_from_the_model(serve, small_toy, tmp_path):
+    folder = shutil.copytree(small_toy(), tmp_path / "model")
     (folder / "generation_config.json").write_text('{"temperature": 90.0}')
     server = serve(folder)
     assert server.chat(enable_thinking=False, max_tokens=9, temperature=None, seed=1).content != ANSWER
     assert server.chat(enable_thinking=False).content == ANSWER
 
 
-def test_code_in_a_model_folder_runs_only_when_trusted(serve, toy, tmp_path):
-    folder = shutil.copytree(toy(model_file="custom.py"), tmp_path / "model")
+def test_code_in_a_model_folder_runs_only_when_trusted(serve, small_toy, tmp_path):
+    folder = shutil.copytree(small_toy(model_file="custom.py"), tmp_path / "model")
     ran = tmp_path / "ran"
     (folder / "custom.py").write_text(f"open({str(ran)!r}, 'w').close()\nfrom mlx_lm.models.qwen3 import *")
     with pytest.raises(MlxserveError, match="--trust-remote-code"):
@@ -157,9 +159,9 @@ def test_a_multimodal_checkpoint_serves_text_without_its_vision_weights(serve, t
     assert mx.get_peak_memory() - before < 100e6
 
 
-def test_a_downloaded_model_starts_offline(serve, toy, tmp_path):
+def test_a_downloaded_model_starts_offline(serve, small_toy, tmp_path):
     repository = tmp_path / "hub" / "models--team--toy"
-    shutil.copytree(toy(), repository / "snapshots" / ("a" * 40))
+    shutil.copytree(small_toy(), repository / "snapshots" / ("a" * 40))
     (repository / "refs").mkdir()
     (repository / "refs" / "main").write_text("a" * 40)
     assert serve("team/toy").chat(thinking_budget=0)["model"] == "team/toy"
@@ -180,7 +182,7 @@ def test_a_wrong_start_is_one_line(words, cause):
     assert cause in run.stderr.splitlines()[-1]
 
 
-def test_a_busy_port_is_named(thinker):
-    port = httpx.URL(thinker.url).port
+def test_a_busy_port_is_named(shared_thinker):
+    port = httpx.URL(shared_thinker.url).port
     run = run_cli("--port", port)
     assert run.returncode != 0 and run.stderr.startswith(f"mlxserve: Port {port} is in use")

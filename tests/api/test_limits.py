@@ -45,9 +45,9 @@ def test_what_is_past_a_limit_is_refused_without_tokenising_it_all(thinker, monk
     assert thinker.chat(thinking_budget=0).content == ANSWER
 
 
-def test_counting_far_past_the_context_is_an_estimate(thinker):
+def test_counting_far_past_the_context_is_an_estimate(shared_thinker):
     body = {"messages": [user("word " * 6 * CONTEXT)]}
-    count = thinker.http.post("/v1/messages/count_tokens", json=body).json()["input_tokens"]
+    count = shared_thinker.http.post("/v1/messages/count_tokens", json=body).json()["input_tokens"]
     assert count == pytest.approx(30 * CONTEXT, rel=0.01)
 
 
@@ -83,20 +83,20 @@ def test_slow_schemas_hold_up_no_other_request(thinker, monkeypatch):
     assert {reply.result().content for reply in slow} == {"1"}
 
 
-def test_a_template_that_takes_too_long_is_stopped_and_holds_up_no_short_chat(serve, toy, monkeypatch):
-    monkeypatch.setattr("mlxserve.chat.limits.RENDER_SECONDS", 0.5)
+def test_a_template_that_takes_too_long_is_stopped_and_holds_up_no_short_chat(serve, small_toy, monkeypatch):
+    monkeypatch.setattr("mlxserve.chat.limits.RENDER_SECONDS", 0.2)
     squared = "{% for one in messages %}{% for other in messages if other.role %}{% endfor %}{% endfor %}"
-    server = serve(toy(template=squared + toys.TEMPLATES["keeps"]))
+    server = serve(small_toy(template=squared + toys.TEMPLATES["keeps"]))
     with ThreadPoolExecutor(12) as pool:
-        slow = [pool.submit(server.post, [user("a")] * 5000) for _ in range(12)]
+        slow = [pool.submit(server.post, [user("a")] * 2000) for _ in range(12)]
         until(lambda: server.daemon.engine._preparing > 8)
         assert server.chat(thinking_budget=0).content == ANSWER
         assert server.daemon.engine._preparing
-    assert all("took over 0.5 seconds" in response.result().text for response in slow)
+    assert all("took over 0.2 seconds" in response.result().text for response in slow)
 
 
-def test_a_text_that_the_tokenizer_gives_up_on_is_refused(toy, capfd):
-    tokenizer = load_tokenizer(toy())
+def test_a_text_that_the_tokenizer_gives_up_on_is_refused(small_toy, capfd):
+    tokenizer = load_tokenizer(small_toy())
     tokenizer.backend_tokenizer.pre_tokenizer = Split(Regex("(a|aa)+b"), "isolated")  # it backtracks
     vocabulary = Vocabulary.of(tokenizer)
     for encode in (vocabulary.encode, vocabulary.encode_text):
@@ -105,9 +105,9 @@ def test_a_text_that_the_tokenizer_gives_up_on_is_refused(toy, capfd):
         assert "panicked" in capfd.readouterr().err
 
 
-def test_large_bodies_are_bounded_together_and_small_ones_still_pass(serve, toy, monkeypatch):
+def test_large_bodies_are_bounded_together_and_small_ones_still_pass(serve, small_toy, monkeypatch):
     monkeypatch.setattr("mlxserve.api.limits.MAX_BYTES_HELD", 500_000)
-    server, large = serve(toy("plain", "runaway")), {"unknown": "x" * 490_000}
+    server, large = serve(small_toy("plain", "runaway")), {"unknown": "x" * 490_000}
     stream, _ = server.start_thinking(**large)
     assert server.post(**large).json()["error"]["code"] == "queue_full"
     assert server.chat(thinking_budget=0, unknown="x" * 20_000).content == ANSWER
@@ -141,12 +141,12 @@ def test_values_are_counted_exactly_whatever_their_text_holds(monkeypatch):
         assert count_values(as_utf8(raw)) > count(value) - 1
 
 
-def test_a_body_may_have_as_many_values_as_the_limit(thinker, monkeypatch):
+def test_a_body_may_have_as_many_values_as_the_limit(shared_thinker, monkeypatch):
     body = json.dumps({"messages": QUESTION, "thinking_budget": 0}).encode("utf-16")
     monkeypatch.setattr("mlxserve.api.limits.MAX_JSON_VALUES", 5)
-    assert thinker.http.post("/v1/chat/completions", content=body).status_code == 200
+    assert shared_thinker.http.post("/v1/chat/completions", content=body).status_code == 200
     monkeypatch.setattr("mlxserve.api.limits.MAX_JSON_VALUES", 4)
-    assert "too many JSON values" in thinker.http.post("/v1/chat/completions", content=body).text
+    assert "too many JSON values" in shared_thinker.http.post("/v1/chat/completions", content=body).text
 
 
 @pytest.mark.parametrize("number", ["1e999", "-1E+400", "1" * 400 + ".0"])
@@ -155,17 +155,17 @@ def test_a_number_that_overflows_is_refused(number):
         parse_json(b'{"a": [{"b": %b}]}' % number.encode())
 
 
-def test_hosted_tools_cost_one_log_line(thinker, caplog):
+def test_hosted_tools_cost_one_log_line(shared_thinker, caplog):
     caplog.set_level("INFO", "mlxserve")
     hosted = [{"type": f"hosted{number}"} for number in range(1000)]
     for path in ("/v1/chat/completions", "/v1/messages", "/v1/responses"):
         fields = {"tools": hosted, "input": [*hosted, *QUESTION], "thinking_budget": 0}
-        assert thinker.http.post(path, json=body_of(fields)).status_code == 200
+        assert shared_thinker.http.post(path, json=body_of(fields)).status_code == 200
     assert caplog.text.count("Dropping") == 3
 
 
-def test_a_full_queue_refuses_whatever_would_take_work(serve, toy):
-    server = serve(toy("plain", "runaway"), max_queue=1)
+def test_a_full_queue_refuses_whatever_would_take_work(serve, small_toy):
+    server = serve(small_toy("plain", "runaway"), max_queue=1)
     stream, _ = server.start_thinking(tools=TOOLS)
     for path in ("/v1/chat/completions", "/v1/messages/count_tokens", "/api/generate"):
         response = server.http.post(path, json=body_of({}))
@@ -173,10 +173,10 @@ def test_a_full_queue_refuses_whatever_would_take_work(serve, toy):
     stream.close()
 
 
-def test_a_body_that_is_too_large(thinker, monkeypatch):
+def test_a_body_that_is_too_large(shared_thinker, monkeypatch):
     monkeypatch.setattr("mlxserve.api.limits.MAX_BODY_BYTES", 1000)
     for content in (b" " * 1001, iter([b" " * 600] * 2)):
-        assert thinker.http.post("/v1/chat/completions", content=content).status_code == 413
+        assert shared_thinker.http.post("/v1/chat/completions", content=content).status_code == 413
 
 
 def connect(server):
@@ -191,41 +191,41 @@ def connect(server):
         b"POST /v1/chat/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: 9\r\n\r\n{",
     ],
 )
-def test_a_client_that_never_finishes_its_request_is_dropped(thinker, monkeypatch, sent):
-    monkeypatch.setattr("mlxserve.api.transport.server.CLIENT_TIMEOUT_SECONDS", 1)
+def test_a_client_that_never_finishes_its_request_is_dropped(shared_thinker, monkeypatch, sent):
+    monkeypatch.setattr("mlxserve.api.transport.server.CLIENT_TIMEOUT_SECONDS", 0.3)
     monkeypatch.setattr("mlxserve.api.limits.UPLOAD_SECONDS", 0.1)
-    with connect(thinker) as client:
+    with connect(shared_thinker) as client:
         client.sendall(sent)
         assert client.makefile("rb").read()[:12] == (b"HTTP/1.1 408" if sent.endswith(b"{") else b"")
 
 
-def test_a_client_that_stalls_in_its_second_request_is_dropped(thinker, monkeypatch):
+def test_a_client_that_stalls_in_its_second_request_is_dropped(shared_thinker, monkeypatch):
     monkeypatch.setattr("mlxserve.api.transport.server.CLIENT_TIMEOUT_SECONDS", 0.3)
-    with connect(thinker) as client:
+    with connect(shared_thinker) as client:
         client.sendall(b"HEAD /health HTTP/1.1\r\nHost: localhost\r\n\r\n")
         assert client.recv(4096).startswith(b"HTTP/1.1 200")
         client.sendall(b"GET /hea")  # which stops uvicorn's own timer
         assert client.recv(4096) == b""
 
 
-def test_a_client_that_waits_for_a_slow_reply_is_kept(serve, toy, monkeypatch):
-    server = serve(toy("plain", "runaway"), speculate="off")
-    monkeypatch.setattr("mlxserve.api.transport.server.CLIENT_TIMEOUT_SECONDS", 1)
+def test_a_client_that_waits_for_a_slow_reply_is_kept(serve, small_toy, monkeypatch):
+    server = serve(small_toy("plain", "runaway"), speculate="off")
+    monkeypatch.setattr("mlxserve.api.transport.server.CLIENT_TIMEOUT_SECONDS", 0.3)
     response = httpx.post(
         f"{server.url}/v1/chat/completions",
-        json=body_of({"thinking_seconds": 2.5, "temperature": 0}),
+        json=body_of({"thinking_seconds": 0.75, "temperature": 0}),
         timeout=60,
         trust_env=False,
     )
     assert response.json()["choices"][0]["message"]["content"] == ANSWER
 
 
-def test_idle_connections_do_not_use_up_the_files_that_macos_allows_at_first(toy):
+def test_idle_connections_do_not_use_up_the_files_that_macos_allows_at_first(small_toy):
     raise_file_limit()  # for this end of the connections
     hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     limit = f"import resource; resource.setrlimit(resource.RLIMIT_NOFILE, (256, {hard}))"
     command = [sys.executable, "-c", f"{limit}; import mlxserve.__main__"]
-    with ServerProcess(toy(), command=command) as server, contextlib.ExitStack() as idle:
+    with ServerProcess(small_toy(), command=command) as server, contextlib.ExitStack() as idle:
         process = psutil.Process(server.process.pid)
         for count in range(1, 401):
             idle.enter_context(connect(server))

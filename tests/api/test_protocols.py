@@ -24,63 +24,69 @@ def stream(request):
     return request.param
 
 
+@pytest.fixture
+def question(request):
+    """One that a shared server has not seen."""
+    return user(f"{request.node.callspec.id}: what is six times seven?")
+
+
 def last_hit(caplog):
     """The last prompt's cached tokens, and the length of the whole turn before it."""
     lines = re.findall(r"prompt (\d+) \((\d+) cached.*?reply (\d+)", caplog.text)
     return int(lines[-1][1]), int(lines[-2][0]) + int(lines[-2][2])
 
 
-def test_a_capped_turn_comes_back_as_an_exact_hit(serve, toy, api, stream, caplog):
+def test_a_capped_turn_comes_back_as_an_exact_hit(shared, small_toy, api, stream, question, caplog):
     caplog.set_level("INFO", "mlxserve")
-    client = api(serve(toy("hybrid")))
-    turn = client.ask(QUESTION, stream=stream, thinking_budget=6, reasoning_budget_message="Enough.")
+    client = api(shared(small_toy("hybrid")))
+    turn = client.ask([question], stream=stream, thinking_budget=6, reasoning_budget_message="Enough.")
     assert (turn.reasoning, turn.content) == (f"{first_thoughts(6)[0]}\nEnough.", ANSWER)
     assert turn.report == {"budget": 6, "tokens": 6, "ended_by": "budget"}
     assert (
-        client.ask([*QUESTION, *turn.echo, user("Why?")], stream=stream, thinking_budget=0).content == ANSWER
+        client.ask([question, *turn.echo, user("Why?")], stream=stream, thinking_budget=0).content == ANSWER
     )
     cached, earlier = last_hit(caplog)
     assert cached == earlier - 1
 
 
-def test_a_tool_loop(serve, toy, api, stream, caplog):
+def test_a_tool_loop(shared, small_toy, api, stream, question, caplog):
     caplog.set_level("INFO", "mlxserve")
-    client = api(serve(toy("hybrid", "caller", "drops")))
-    turn = client.ask(QUESTION, stream=stream, tools=True, thinking_budget=6)
+    client = api(shared(small_toy("hybrid", "caller", "drops")))
+    turn = client.ask([question], stream=stream, tools=True, thinking_budget=6)
     assert (turn.calls, turn.content) == ([("get_weather", {"city": "Paris"})], "")
-    client.ask([*QUESTION, *turn.echo, *turn.results], stream=stream, tools=True, thinking_budget=0)
+    client.ask([question, *turn.echo, *turn.results], stream=stream, tools=True, thinking_budget=0)
     cached, earlier = last_hit(caplog)
     assert cached == earlier - 1
 
 
-def test_a_schema(thinker, api, stream):
+def test_a_schema(shared_thinker, api, stream):
     schema = {
         "type": "object",
         "properties": {"ok": {"const": True}},
         "required": ["ok"],
         "additionalProperties": False,
     }
-    turn = api(thinker).ask(QUESTION, stream=stream, schema=schema, thinking_budget=4)
+    turn = api(shared_thinker).ask(QUESTION, stream=stream, schema=schema, thinking_budget=4)
     assert (turn.reasoning, turn.content) == (first_thoughts(4)[0], '{"ok": true}')
 
 
-def test_refusals(serve, toy, api, stream):
-    client = api(serve(toy(max_position_embeddings=400)))
+def test_refusals(shared, small_toy, api, stream):
+    client = api(shared(small_toy(max_position_embeddings=400)))
     for messages, fields, words in [
         (QUESTION, {"thinking_budget": 64, "limit": 20}, "invalid_thinking_budget"),
         (QUESTION, {"thinking_budget": -1}, "invalid_thinking_budget"),
         ([user("7" * 500)], {}, "prompt is too long"),
         ([client.picture()], {}, "image"),
     ]:
-        with pytest.raises(client.error) as refusal:
+        with pytest.raises(client.error) as raised:
             client.ask(messages, stream=stream, **fields)
-        assert words in str(getattr(refusal.value, "body", refusal.value))
+        assert words in str(getattr(raised.value, "body", raised.value))
     earlier = [client.picture(), {"role": "assistant", "content": "A cat."}, *QUESTION]
     assert client.ask(earlier, stream=stream, thinking_budget=0).content == ANSWER
 
 
-def test_inline_reasoning(serve, toy, api, stream):
-    turn = api(serve(toy(), reasoning_format="inline")).ask(QUESTION, stream=stream, thinking_budget=2)
+def test_inline_reasoning(shared, small_toy, api, stream):
+    turn = api(shared(small_toy(), reasoning_format="inline")).ask(QUESTION, stream=stream, thinking_budget=2)
     assert (turn.reasoning, turn.content) == ("", f"<think>\nOkay bala\n</think>\n\n{ANSWER}")
 
 
@@ -95,8 +101,8 @@ def test_keep_alives_are_harmless_and_a_late_failure_is_an_error(thinker, api, m
         api(thinker).ask(QUESTION, stream=True)
 
 
-def test_messages_thinking_rules(serve, toy):
-    create = Messages(serve(toy("plain", "runaway"))).client.messages.create
+def test_messages_thinking_rules(shared, small_toy):
+    create = Messages(shared(small_toy("plain", "runaway"))).client.messages.create
     fields = {"model": "claude-x", "messages": QUESTION, "max_tokens": 200}
     assert [block.type for block in create(**fields, output_config={"effort": "high"}).content] == ["text"]
     reply = create(**fields, thinking={"type": "enabled", "budget_tokens": 199})
@@ -105,12 +111,12 @@ def test_messages_thinking_rules(serve, toy):
         create(**fields, thinking={"type": "enabled", "budget_tokens": 200})
     stopped = create(**fields, stop_sequences=[" forty"])
     assert (stopped.stop_reason, stopped.stop_sequence) == ("stop_sequence", " forty")
-    create = Messages(serve(toy(), thinking=True, thinking_budget=4)).client.messages.create
+    create = Messages(shared(small_toy(), thinking=True, thinking_budget=4)).client.messages.create
     assert [block.type for block in create(**fields).content] == ["thinking", "text"]
 
 
-def test_messages_warm_the_cache_despite_the_billing_line(serve, toy):
-    client = Messages(serve(toy("hybrid"), thinking_budget=64)).client
+def test_messages_warm_the_cache_despite_the_billing_line(serve, small_toy):
+    client = Messages(serve(small_toy("hybrid"), thinking_budget=64)).client
 
     def fields(nonce):
         system = [
@@ -125,8 +131,8 @@ def test_messages_warm_the_cache_despite_the_billing_line(serve, toy):
     assert client.messages.create(**fields(3), max_tokens=99).usage.input_tokens == 1
 
 
-def test_a_thought_that_is_not_shown_still_comes_back(thinker):
-    create = Messages(thinker).client.messages.create
+def test_a_thought_that_is_not_shown_still_comes_back(shared_thinker):
+    create = Messages(shared_thinker).client.messages.create
     fields = {"model": "default", "max_tokens": 300, "thinking": {"type": "adaptive", "display": "omitted"}}
     first = create(**fields, messages=QUESTION)
     second = create(
@@ -137,7 +143,7 @@ def test_a_thought_that_is_not_shown_still_comes_back(thinker):
     )
 
 
-def test_a_budget_that_does_not_fit_names_the_limit_as_the_api_does(thinker):
+def test_a_budget_that_does_not_fit_names_the_limit_as_the_api_does(shared_thinker):
     body = {"messages": QUESTION, "input": "Hi", "thinking_budget": 50, "thinking": {"type": "enabled"}}
     limits = {"max_tokens": 20, "max_output_tokens": 20, "options": {"num_predict": 20}}
     for path, name in [
@@ -145,12 +151,12 @@ def test_a_budget_that_does_not_fit_names_the_limit_as_the_api_does(thinker):
         ("/v1/responses", "max_output_tokens"),
         ("/api/chat", "num_predict"),
     ]:
-        assert f"Raise {name}," in thinker.http.post(path, json=body | limits).text
+        assert f"Raise {name}," in shared_thinker.http.post(path, json=body | limits).text
 
 
-def test_responses_custom_namespace_and_hosted_tools(serve, toy, caplog):
+def test_responses_custom_namespace_and_hosted_tools(serve, small_toy, caplog):
     caplog.set_level("INFO", "mlxserve")
-    create = Responses(serve(toy("plain", "caller"), thinking_budget=2)).client.responses.create
+    create = Responses(serve(small_toy("plain", "caller"), thinking_budget=2)).client.responses.create
     note = {"type": "function", "name": "read", "parameters": {"type": "object", "properties": {}}}
     tools = [{"type": "custom", "name": "get_weather"}, {"type": "web_search"}]
     tools.append({"type": "namespace", "name": "notes", "description": "", "tools": [note]})
@@ -168,13 +174,13 @@ def test_responses_custom_namespace_and_hosted_tools(serve, toy, caplog):
     )
 
 
-def test_ollama_listings_and_generate(thinker, toy):
-    api = Ollama(thinker)
+def test_ollama_listings_and_generate(shared_thinker, small_toy):
+    api = Ollama(shared_thinker)
     [model] = api.client.list().models
-    assert (model.model, api.client.ps().models[0].context_length) == (toy().name, 32768)
+    assert (model.model, api.client.ps().models[0].context_length) == (small_toy().name, 32768)
     assert api.client.show(f"{model.model}:latest").capabilities == ["completion", "tools", "thinking"]
-    assert re.fullmatch(r"\d+\.\d+\.\d+", thinker.http.get("/api/version").json()["version"])
-    assert thinker.http.head("/").status_code == 200
+    assert re.fullmatch(r"\d+\.\d+\.\d+", shared_thinker.http.get("/api/version").json()["version"])
+    assert shared_thinker.http.head("/").status_code == 200
     reply = api.client.generate("default", "Hi", options={"thinking_budget": 2, "stop": [" two"]})
     assert (reply.thinking, reply.response) == ("Okay bala", "The answer is forty")
     assert json.loads(api.bodies[-1])["thinking_report"]["tokens"] == 2
@@ -185,9 +191,9 @@ def test_ollama_listings_and_generate(thinker, toy):
     assert api.client.generate("default").done_reason == "load"
 
 
-def test_what_agents_wrap_their_text_and_tools_in_reaches_the_model(thinker):
+def test_what_agents_wrap_their_text_and_tools_in_reaches_the_model(shared_thinker):
     def length(path, **body):
-        response = thinker.http.post(path, json={"thinking_budget": 0, **body})
+        response = shared_thinker.http.post(path, json={"thinking_budget": 0, **body})
         assert response.status_code == 200, response.text
         return response.json()["timings"]["cache_n"] + response.json()["timings"]["prompt_n"]
 
@@ -206,4 +212,4 @@ def test_what_agents_wrap_their_text_and_tools_in_reaches_the_model(thinker):
         {"type": "function_call", "name": "shoot"},
         {"type": "function_call_output", "output": "See below"},
     ]
-    assert length("/v1/responses", input=[user("Hi"), *loop, Responses(thinker).picture()]) > 100
+    assert length("/v1/responses", input=[user("Hi"), *loop, Responses(shared_thinker).picture()]) > 100

@@ -3,7 +3,7 @@
 import pytest
 
 import toys
-from harness import ANSWER, CITY, run_cli
+from harness import ANSWER, CITY
 from mlxserve.config.settings import Settings
 from mlxserve.core.request import ChatRequest, Message, ThinkingOptions, Tool, ToolCall, ToolUse
 from mlxserve.errors import MlxserveError, RequestError
@@ -153,17 +153,17 @@ def test_template_flags(prompt_for):
         ("<ponder>", "</ponder>", "thinker", True),
     ],
 )
-def test_each_family_is_capped(serve, toy, start, end, script, described):
+def test_each_family_is_capped(serve, small_toy, start, end, script, described):
     source = toys.TEMPLATES["unopened"].replace("</think>", end).replace("<think>", start)
-    folder = toy("plain", script, source, {"<think>": start.removesuffix("thought"), "</think>": end})
+    folder = small_toy("plain", script, source, {"<think>": start.removesuffix("thought"), "</think>": end})
     reply = serve(folder, **{"think_start": start, "think_end": end} if described else {}).chat(
         thinking_budget=3
     )
     assert (reply.reasoning, reply.reasoning_tokens, reply.content) == ("Okay bala", 3, ANSWER)
 
 
-def test_inspect(toy):
-    text = " ".join(run_cli("inspect", toy("hybrid_moe", "thinker", "drops")).stdout.split())
+def test_inspect(toy, cli):
+    text = " ".join(cli("inspect", toy("hybrid_moe", "thinker", "drops")).stdout.split())
     for fact in (
         "<think> ... </think>", "enable_thinking, on by default", r"'\n</think>'", "dropped at the next user",
         "json_tools", "2 recurrent, 2 full attention", "32,768 tokens", "with --stream-experts",

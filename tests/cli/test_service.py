@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 from click.testing import CliRunner
 
-from harness import ANSWER, Client, free_port, run_cli, until
+from harness import ANSWER, Client, free_port, until
 from mlxserve.cli.app import mlxserve
 from mlxserve.cli.service.plist import agent_path
 from mlxserve.config.sources import config_file
@@ -34,7 +34,7 @@ STAND_IN = Path(__file__).parents[1] / "launchctl.py"
 def launchd(tmp_path, monkeypatch):
     put_on_path(
         "launchctl",
-        f'exec "{sys.executable}" "{STAND_IN}" "$@"',
+        f'exec "{sys.executable}" -I -S "{STAND_IN}" "$@"',
         tmp_path,
         monkeypatch,
     )
@@ -46,12 +46,12 @@ def launchd(tmp_path, monkeypatch):
     service("uninstall")
 
 
-def test_a_services_life(launchd, toy):
+def test_a_services_life(launchd, small_toy):
     port = free_port()
     client = Client(f"http://127.0.0.1:{port}")
     client.http.headers["x-api-key"] = "sesame"
     (launchd / "disabled").touch()
-    assert service("install", "--model", toy(), "--port", port, "--api-key", "sesame")[0] == 0
+    assert service("install", "--model", small_toy(), "--port", port, "--api-key", "sesame")[0] == 0
     assert service("install", "--thinking-budget", 5) == (
         0,
         f"The service is running at {client.url}\nIts settings are in {config_file()}\n",
@@ -69,9 +69,9 @@ def test_a_services_life(launchd, toy):
     assert service("uninstall")[0] == 0 and not client.is_healthy() and not agent_path().exists()
 
 
-def test_a_permanent_error_is_named_and_does_not_loop(launchd, toy):
+def test_a_permanent_error_is_named_and_does_not_loop(launchd, small_toy):
     port = free_port()
-    assert service("install", "--model", toy(), "--port", port)[0] == service("stop")[0] == 0
+    assert service("install", "--model", small_toy(), "--port", port)[0] == service("stop")[0] == 0
     with socket.create_server(("127.0.0.1", port)):
         assert f"Port {port} is in use" in service("install")[1]
         status, said = service("start")
@@ -81,19 +81,25 @@ def test_a_permanent_error_is_named_and_does_not_loop(launchd, toy):
 
 
 @pytest.mark.parametrize(("fault", "cause"), [("no-gui", "desktop session"), ("broken", "Login Items")])
-def test_what_launchd_refuses_is_explained(launchd, toy, fault, cause):
+def test_what_launchd_refuses_is_explained(launchd, small_toy, fault, cause):
     (launchd / fault).touch()
     status, said = service(
-        "install", "--model", toy(), "--port", free_port(), "--models-dir", launchd / "Documents" / "models"
+        "install",
+        "--model",
+        small_toy(),
+        "--port",
+        free_port(),
+        "--models-dir",
+        launchd / "Documents" / "models",
     )
     assert status == 1 and cause in said and "out of ~/Documents" in said
 
 
-def test_the_plist(tmp_path, monkeypatch):
+def test_the_plist(tmp_path, monkeypatch, cli):
     monkeypatch.setenv("MLXSERVE_HOME", str(tmp_path / "A & B <home>"))
     monkeypatch.setenv("HF_HOME", "/models")
     monkeypatch.setenv("HF_TOKEN", "secret")
-    text = run_cli("service", "plist").stdout
+    text = cli("service", "plist").stdout
     agent = plistlib.loads(text.encode())
     assert (agent["ProgramArguments"][0], agent["ProcessType"]) == (sys.executable, "Interactive")
     assert agent["EnvironmentVariables"]["MLXSERVE_HOME"] == str(tmp_path / "A & B <home>")
@@ -107,10 +113,10 @@ def test_off_macos_the_commands_say_so(monkeypatch):
         assert status == 1 and "only on macOS" in said
 
 
-def test_sleep_is_held_off_only_while_working(serve, toy, tmp_path, monkeypatch):
+def test_sleep_is_held_off_only_while_working(serve, small_toy, tmp_path, monkeypatch):
     put_on_path("caffeinate", f'echo "$@" > "{tmp_path}/held"; exec sleep 600', tmp_path, monkeypatch)
     monkeypatch.setattr("mlxserve.system.host.is_macos", lambda: True)
-    server = serve(toy("plain", "runaway"))
+    server = serve(small_toy("plain", "runaway"))
     awake = server.daemon.device.awake
     assert not awake._caffeinate
     stream, _ = server.start_thinking()

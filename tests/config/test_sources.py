@@ -2,7 +2,6 @@
 
 import pytest
 
-from harness import run_cli
 from mlxserve.config.sources import config_file, load_configuration, save_settings
 from mlxserve.errors import MlxserveError
 
@@ -30,13 +29,13 @@ def budgets(**flags):
     return settings.thinking_budget, settings.for_model("team/other", is_default=False).thinking_budget
 
 
-def test_precedence_and_sources(monkeypatch):
+def test_precedence_and_sources(monkeypatch, cli):
     write(FILE)
     assert budgets() == (10, 20)
     monkeypatch.setenv("MLXSERVE_THINKING_BUDGET", "30")
     monkeypatch.setenv("MLXSERVE_API_KEY", "sesame")
     assert (budgets(), budgets(thinking_budget="40")) == ((30, 30), (40, 40))
-    shown = " ".join(run_cli("config", "--port", 1).stdout.split())
+    shown = " ".join(cli("config", "--port", 1).stdout.split())
     for line in (
         "thinking_budget = 30 # MLXSERVE_THINKING_BUDGET",
         "port = 1 # --port",

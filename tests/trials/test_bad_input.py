@@ -24,6 +24,7 @@ from mlxserve.thinking.protocols import HARMONY, BlockStyle, ReasoningProtocol
 from scripted import FORMATS_BY_NAME, play
 
 SEED = int(os.environ.get("SEED", 0))
+ROME = ("f", {"city": "Rome", "days": [1, 2]})
 
 
 def mutated(data, chance, fragments):
@@ -55,7 +56,7 @@ def test_no_request_gets_a_5xx_or_hangs(serve, toy):
     assert server.chat(thinking_budget=3).content == ANSWER
 
 
-def test_no_path_or_header_gets_a_5xx(thinker):
+def test_no_path_or_header_gets_a_5xx(shared_thinker):
     chance, statuses = random.Random(SEED), set()
     paths = ["/", "/static/", "/v1/models/", "/v1/requests/", "/api/", "/health", "/metrics", "/v1/status"]
     parts = [
@@ -79,7 +80,9 @@ def test_no_path_or_header_gets_a_5xx(thinker):
             name: chance.choice(["http://", "localhost", "é"]).encode() + chance.choice(parts).encode()
         }
         method = chance.choice(["GET", "GET", "HEAD", "POST", "DELETE", "OPTIONS"])
-        statuses.add(thinker.http.request(method, thinker.url + path, headers=headers).status_code)
+        statuses.add(
+            shared_thinker.http.request(method, shared_thinker.url + path, headers=headers).status_code
+        )
     assert {200, 403, 404} <= statuses and max(statuses) < 500
 
 
@@ -139,29 +142,35 @@ def test_any_split_of_any_stream_gives_the_same_reply(name):
             ), data
 
 
+def damaged(call, tool_format, chance):
+    fragments = ["", '"', "{", "}", "[" * 2000, "<", ">", "\n", "NaN", "\\ud800"]
+    return mutated(call, chance, [*fragments, tool_format.head, tool_format.foot])
+
+
 @pytest.mark.parametrize("name", FORMATS_BY_NAME)
 def test_a_damaged_call_is_a_call_or_comes_back_whole(name):
     chance, tool_format = random.Random(SEED), FORMATS_BY_NAME[name]
     reader = CallReader(tool_format, [Tool("f", "", CITY)])
-    fragments = [
-        "",
-        '"',
-        "{",
-        "}",
-        "[" * 2000,
-        "<",
-        ">",
-        "\n",
-        "NaN",
-        "\\ud800",
-        tool_format.head,
-        tool_format.foot,
-    ]
     for _ in range(trial_size(200, 3000)):
-        text = mutated(tool_format.write([("f", {"city": "Rome", "days": [1, 2]})]), chance, fragments)
+        text = damaged(tool_format.write([ROME]), tool_format, chance)
         calls, rest = reader.read(text)
         assert all(isinstance(json.loads(call.arguments), dict) for call in calls) if calls else rest == text
-        assert reader.may_become_call(text.encode()) in (True, False)
+
+
+@pytest.mark.parametrize("name", FORMATS_BY_NAME)
+def test_a_damaged_call_is_given_up_but_never_too_early(name):
+    chance, tool_format = random.Random(SEED), FORMATS_BY_NAME[name]
+    reader, verdicts = CallReader(tool_format, [Tool("f", "", CITY)]), set()
+    call = tool_format.write([ROME])
+    if name == "pythonic":  # we write JSON for it, but only its own syntax can end a thought
+        call = f'{tool_format.start}[f(city="Rome", days=[1, 2])]{tool_format.end}'
+    for _ in range(trial_size(200, 3000)):
+        text = damaged(call, tool_format, chance)
+        verdicts.add(may_become_call := reader.may_become_call(text.encode()))
+        if may_become_call and text.startswith(tool_format.start):
+            so_far = text[: chance.randint(len(tool_format.start), len(text.removesuffix(tool_format.end)))]
+            assert reader.may_become_call(so_far.encode()), text
+    assert verdicts == {True, False}
 
 
 def test_damaged_files_are_read_or_refused_by_name(toy, tmp_path):
@@ -191,12 +200,12 @@ def test_damaged_files_are_read_or_refused_by_name(toy, tmp_path):
         )
         config_file().write_bytes(mutated(config, chance, fragments))
         with (tmp_path / "weights").open("rb") as file:
-            for read, refusal in (
+            for read, expected in (
                 (lambda: read_header(file), ValueError),
                 (lambda: load_configuration({}), MlxserveError),
             ):
                 try:
                     outcomes[bool(read())] += 1
-                except refusal as error:
+                except expected as error:
                     outcomes[bool(str(error)) and "refused"] += 1
     assert set(outcomes) == {True, "refused"}
