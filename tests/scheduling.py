@@ -1,4 +1,4 @@
-"""Drives a scheduler by hand, with no thread and no HTTP, and the plain serial loop that it must agree with."""
+"""A scheduler driven by hand, with no thread and no HTTP, and the plain serial loop that it must match."""
 
 import zlib
 from collections import defaultdict
@@ -156,7 +156,7 @@ class PaperRunner:
 
 
 class Driver:
-    """Plays the engine's loop. Without `run` there is no model, and a reply is a row of x's unless `choose` says."""
+    """Plays the engine's loop. Without `run` there is no model, and `choose` picks each token."""
 
     def __init__(self, abilities=None, *, run=None, choose=None, has_draft_model=False, **settings):
         self.scheduler = Scheduler(
@@ -230,7 +230,7 @@ class Driver:
 
 
 def describe(step):
-    """As in "draw a b; decode a:? b:3+2": `?` is a token not yet read, and `+2` a draft. `!` is a snapshot."""
+    """As in "draw a; decode a:? b:3+2": `?` is a token not yet read, `+2` a draft, and `!` a snapshot."""
 
     def width(chunk):
         drafted = len(chunk.draft) + chunk.draft_depth

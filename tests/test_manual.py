@@ -1,5 +1,6 @@
 """The manual is true: its links lead somewhere, its flags exist, and its commands run, on toys."""
 
+import contextlib
 import json
 import re
 import shlex
@@ -14,8 +15,10 @@ import ollama
 import openai
 import pytest
 
-from harness import ANSWER, QUESTION, ServerProcess, run_cli, until
+from harness import ANSWER, QUESTION, Server, ServerProcess, run_cli, until
 from mlxserve.cli.app import mlxserve
+from mlxserve.cli.client import Client
+from mlxserve.cli.options import current_settings, given_flags
 from mlxserve.config.sources import config_file, load_configuration
 
 ROOT = Path(__file__).parents[1]
@@ -41,6 +44,13 @@ def flags_of(command):
     return own.union(*map(flags_of, inner))
 
 
+@contextlib.contextmanager
+def server_in_this_process(api_key, **settings):
+    """For `temporary_server`, whose own process takes seconds to start. test_sweep.py runs the real one."""
+    with Server(**{"model": current_settings().model} | given_flags() | settings) as server:
+        yield Client(server.url, api_key)
+
+
 def test_links_lead_somewhere():
     for page, text in PAGES.items():
         for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):
@@ -60,6 +70,7 @@ def test_flags_and_make_targets_exist():
 # The service's commands would change the real launchd of a Mac. test_service.py runs them against a stand-in.
 @pytest.mark.parametrize("command", [text for text in commands("mlxserve") if " service" not in text])
 def test_a_command_runs(command, shared_thinker, small_toy, cli, monkeypatch):
+    monkeypatch.setattr("mlxserve.cli.bench.command.temporary_server", server_in_this_process)
     monkeypatch.setenv("MLXSERVE_MODEL", str(small_toy()))
     monkeypatch.setenv("MLXSERVE_PORT", str(httpx.URL(shared_thinker.url).port))
     command = re.sub(r"http://[\d.:]+", shared_thinker.url, MODEL.sub(str(small_toy()), command)).partition(

@@ -1,6 +1,7 @@
 """The guards on a body until it is parsed: its size, its time, its values, and the memory of all bodies."""
 
 import asyncio
+import time
 from dataclasses import dataclass
 
 from starlette.requests import Request
@@ -49,6 +50,7 @@ def is_large(scope: Scope) -> bool:
 
 
 async def receive_body(request: Request) -> bytes:
+    request.scope["arrived_at"] = time.monotonic()
     declared = request.headers.get("content-length", "")
     _check_bytes(int(declared) if declared.isdecimal() else 0)
     size, parts = request.scope["body_size"], []

@@ -108,7 +108,7 @@ class ReplyResponse(Response):
         translator.reply_id = f"{translator.id_prefix}refused"
         translator.model = self._request.model or "default"
         try:
-            arrival = Arrival(time.monotonic(), _client_name(scope), is_large(scope))
+            arrival = Arrival(scope["arrived_at"], _client_name(scope), is_large(scope))
             reply = await engine.submit(self._request, translator.id_prefix, arrival)
         except Exception as error:
             if not isinstance(error, MlxserveError):

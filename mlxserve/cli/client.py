@@ -13,6 +13,7 @@ from mlxserve.core.request import Json
 from mlxserve.errors import MlxserveError
 
 CONNECTION_FLAGS = ("host", "port", "api_key")
+HEALTH_SECONDS = 5.0
 _opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
@@ -30,7 +31,7 @@ class Client:
         """None if no mlxserve answers."""
         try:
             try:
-                answer = json.load(_opener.open(f"{self.url}/health", timeout=5))
+                answer = json.load(_opener.open(f"{self.url}/health", timeout=HEALTH_SECONDS))
             except urllib.error.HTTPError as error:
                 answer = json.load(error)
         except (OSError, ValueError, HTTPException):

@@ -90,15 +90,18 @@ def test_inline_reasoning(shared, small_toy, api, stream):
     assert (turn.reasoning, turn.content) == ("", f"<think>\nOkay bala\n</think>\n\n{ANSWER}")
 
 
-def test_keep_alives_are_harmless_and_a_late_failure_is_an_error(thinker, api, monkeypatch):
+def test_keep_alives_are_harmless_and_a_late_failure_is_an_error(shared_thinker, api, monkeypatch):
     monkeypatch.setattr("mlxserve.api.streaming.KEEP_ALIVE_SECONDS", 0.001)
-    assert api(thinker).ask([user(filler(1500))], stream=True, thinking_budget=2).content == ANSWER
+    assert (
+        api(shared_thinker).ask([user(filler(1500, api.path))], stream=True, thinking_budget=2).content
+        == ANSWER
+    )
     forward, count = Model.forward, itertools.count()
     monkeypatch.setattr(
         Model, "forward", lambda *arguments: forward(*arguments) if next(count) < 20 else 1 / 0
     )
     with pytest.raises(api.error, match="ZeroDivisionError"):
-        api(thinker).ask(QUESTION, stream=True)
+        api(shared_thinker).ask(QUESTION, stream=True)
 
 
 def test_messages_thinking_rules(shared, small_toy):

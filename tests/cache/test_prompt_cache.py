@@ -161,7 +161,7 @@ def test_a_turn_that_the_limit_cut_in_mid_thought_is_closed_as_the_template_clos
 
 
 def test_a_prewarmed_next_turn_never_evicts_the_real_one(serve, toy, monkeypatch):
-    server, stores, store = serve(toy("hybrid"), cache_size=300_000, disk_cache_size=0), [], PromptCache.store
+    server, stores, store = serve(toy("hybrid"), cache_size=280_000, disk_cache_size=0), [], PromptCache.store
 
     def recorded(cache, entry, *more):
         store(cache, entry, *more)
@@ -171,5 +171,5 @@ def test_a_prewarmed_next_turn_never_evicts_the_real_one(serve, toy, monkeypatch
     first = server.chat([user(filler(80))])
     until(lambda: len(stores) == 2)
     (_, with_the_turn), (prewarmed_size, with_both) = stores
-    assert prewarmed_size < 300_000 and with_both <= with_the_turn, "it was meant to fit only by evicting"
+    assert prewarmed_size < 280_000 and with_both <= with_the_turn, "it was meant to fit only by evicting"
     assert server.score([user(filler(80)), first.message, NEXT]).cached == first.total_tokens - 1

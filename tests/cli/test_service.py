@@ -69,7 +69,8 @@ def test_a_services_life(launchd, small_toy):
     assert service("uninstall")[0] == 0 and not client.is_healthy() and not agent_path().exists()
 
 
-def test_a_permanent_error_is_named_and_does_not_loop(launchd, small_toy):
+def test_a_permanent_error_is_named_and_does_not_loop(launchd, small_toy, monkeypatch):
+    monkeypatch.setattr("mlxserve.cli.client.HEALTH_SECONDS", 0.2)  # what holds the port never answers
     port = free_port()
     assert service("install", "--model", small_toy(), "--port", port)[0] == service("stop")[0] == 0
     with socket.create_server(("127.0.0.1", port)):
@@ -81,7 +82,8 @@ def test_a_permanent_error_is_named_and_does_not_loop(launchd, small_toy):
 
 
 @pytest.mark.parametrize(("fault", "cause"), [("no-gui", "desktop session"), ("broken", "Login Items")])
-def test_what_launchd_refuses_is_explained(launchd, small_toy, fault, cause):
+def test_what_launchd_refuses_is_explained(launchd, small_toy, fault, cause, monkeypatch):
+    monkeypatch.setattr("mlxserve.cli.service.launchctl.RETRY_SECONDS", 0)
     (launchd / fault).touch()
     status, said = service(
         "install",

@@ -1,4 +1,4 @@
-"""The steps that requests are given, as tables. No model runs; `scheduling.describe` explains the notation."""
+"""The steps that requests get, as tables. No model runs; `scheduling.describe` explains the notation."""
 
 import pytest
 from pydantic import TypeAdapter
@@ -38,7 +38,8 @@ def test_the_life_of_a_lone_request():
 
 def test_the_last_token_of_a_limit_is_never_fed():
     assert Driver().add(request("a", 5, 3)).finish() == [
-        "restore a", "decode a:5", "draw a", "decode a:1", "draw a; decode a:?", "draw a", "store a:7; free a",
+        "restore a", "decode a:5", "draw a", "decode a:1", "draw a; decode a:?", "draw a",
+        "store a:7; free a",
     ]  # fmt: skip
 
 

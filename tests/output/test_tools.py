@@ -12,6 +12,7 @@ from harness import ANSWER, CITY, QUESTION, TOOLS, deltas, first_thoughts
 from mlxserve.core.request import Tool
 from mlxserve.output.assembler import ReplyAssembler
 from mlxserve.output.grammar.compiler import GrammarCompiler
+from mlxserve.output.grammar.matcher import Matchers, allowed_tokens
 from mlxserve.output.tools.formats import JSON_TOOLS
 from mlxserve.output.tools.reader import CallReader
 from mlxserve.thinking.channels import Opening

@@ -1,4 +1,4 @@
-"""Batches, drafts and rollbacks on mlx-lm's own architectures, with random weights, against its plain pass."""
+"""Batches, drafts and rollbacks on mlx-lm's architectures, with random weights, against its plain pass."""
 
 import importlib
 import json
@@ -29,7 +29,8 @@ EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
 WINDOW = {"sliding_window": 8, "layer_types": ["sliding_attention", "full_attention"]}
 DELTA = {
     "num_hidden_layers": 3, "full_attention_interval": 2, "linear_conv_kernel_dim": 4,
-    "linear_num_value_heads": 2, "linear_num_key_heads": 2, "linear_key_head_dim": 32, "linear_value_head_dim": 32,
+    "linear_num_value_heads": 2, "linear_num_key_heads": 2,
+    "linear_key_head_dim": 32, "linear_value_head_dim": 32,
 }  # fmt: skip
 ALL = Abilities()
 ARCHITECTURES = {
@@ -53,9 +54,9 @@ ARCHITECTURES = {
     # In mlx-lm 0.32.2 a padded row loses its state.
     "nemotron_h": (
         BASE | {
-            "hybrid_override_pattern": "M*", "mamba_num_heads": 2, "mamba_head_dim": 32, "mamba_proj_bias": False,
-            "ssm_state_size": 32, "conv_kernel": 4, "n_groups": 1, "mlp_bias": False, "layer_norm_epsilon": 1e-5,
-            "use_bias": False, "use_conv_bias": True,
+            "hybrid_override_pattern": "M*", "mamba_num_heads": 2, "mamba_head_dim": 32,
+            "ssm_state_size": 32, "conv_kernel": 4, "n_groups": 1, "mlp_bias": False,
+            "use_bias": False, "use_conv_bias": True, "mamba_proj_bias": False, "layer_norm_epsilon": 1e-5,
         },
         replace(ALL, ragged=False, rollback="pass"),
     ),
@@ -109,7 +110,7 @@ def asking(name, length, max_tokens, **fields):
 
 
 def assert_is_the_serial_reply(runner, asked, end, tolerance=1e-3):
-    """One plain pass gives the logits of every position, and the serial loop must choose the same from them."""
+    """One plain pass gives every position's logits, and the serial loop must choose the same from them."""
     assert isinstance(end, Finished), end
     tokens = mx.array([[*asked.prompt, *end.tokens]])
     logits = runner.model.module(tokens, cache=runner.model.new_state().caches)[0]

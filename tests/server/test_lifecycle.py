@@ -134,7 +134,8 @@ def test_streams_go_on_while_a_model_loads_and_while_another_is_full(serve, toy,
         other = pool.submit(server.chat, model="team/second", thinking_budget=0)
         until(lambda: "team/second" in server.daemon.core.pool.models)
         [thinker] = server.scheduler.running.values()
-        until(lambda enough=len(thinker.tokens) + 10: len(thinker.tokens) > enough)
+        enough = len(thinker.tokens) + 10
+        until(lambda: len(thinker.tokens) > enough)
         may_load.set()
         assert other.result().content == ANSWER and not queued.done()
         stream.close()

@@ -33,8 +33,10 @@ def _finite(data: Any) -> Any:
     unseen = [data]
     while unseen:
         value = unseen.pop()
-        if isinstance(value, dict | list):
-            unseen += value.values() if isinstance(value, dict) else value
+        if isinstance(value, dict):
+            unseen += value.values()
+        elif isinstance(value, list):
+            unseen += value
         elif isinstance(value, float) and math.isinf(value):
             raise ValueError("a number is out of range")
     return data
