@@ -70,7 +70,7 @@ class Daemon:
 
         await _first(self._stop_asked.wait(), self.engine.dead.wait())
         announcing.cancel()
-        failure, has_loaded = self.engine.failure, self.engine.settled.is_set()
+        failure, has_loaded = self.engine.failure, self.engine.started.is_set()
         if not failure:
             log.info("Stopping")
             self._stop_asked.clear()  # a second signal cuts the wait short
@@ -93,7 +93,7 @@ class Daemon:
             )
 
     async def _announce(self) -> None:
-        await self.engine.settled.wait()
+        await self.engine.started.wait()
         if not self.engine.failure:
             key = " -H 'Authorization: Bearer YOUR_KEY'" if self._settings.api_key else ""
             log.info("Ready. Point a chat app at %s/v1, or try:", self.url)

@@ -17,14 +17,6 @@ from harness import Server, until
 from mlxserve.cli.app import mlxserve
 from mlxserve.runner.batch.batch import Batch
 
-_FEWEST_LAYERS = {
-    "plain": {"num_hidden_layers": 1},
-    "moe": {"num_hidden_layers": 1},
-    "hybrid": {"num_hidden_layers": 2},
-    "hybrid_moe": {"num_hidden_layers": 2},
-    "sliding": {"num_hidden_layers": 2, "layer_types": ["sliding_attention", "full_attention"]},
-}
-
 
 def pytest_collection_finish():
     gc.freeze()  # or each full collection would walk all that transformers and the client packages import
@@ -60,7 +52,11 @@ def toy(tmp_path_factory):
 @pytest.fixture(scope="session")
 def small_toy(toy):
     """One layer of each kind that the architecture has. A step's time goes with the number of layers."""
-    return lambda arch="plain", *recipe, **options: toy(arch, *recipe, **_FEWEST_LAYERS[arch], **options)
+
+    def build(arch="plain", *recipe, **options):
+        return toy(arch, *recipe, **{"num_hidden_layers": 1} if arch in ("plain", "moe") else {}, **options)
+
+    return build
 
 
 @pytest.fixture

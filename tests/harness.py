@@ -3,11 +3,13 @@
 import json
 import os
 import socket
+import ssl
 import subprocess
 import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import cache
 from unittest import mock
 
 import httpx
@@ -26,6 +28,7 @@ KINDS = ["plain", "hybrid", "sliding"]
 COMMAND = [sys.executable, "-m", "mlxserve"]
 # One token too many or too few in a cache moves a log-probability by about 1e-2.
 TOLERANCE = 2e-3
+_NO_TLS = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)  # a default one reads every certificate on the machine
 
 
 def user(text):
@@ -41,7 +44,7 @@ TOOLS = [{"type": "function", "function": WEATHER}]
 class Client:
     def __init__(self, url, timeout=120):
         self.url = url
-        self.http = httpx.Client(base_url=url, timeout=timeout, trust_env=False)
+        self.http = httpx.Client(base_url=url, timeout=timeout, trust_env=False, verify=_NO_TLS)
 
     def post(self, messages=QUESTION, **fields):
         return self.http.post("/v1/chat/completions", json={"messages": messages, "temperature": 0, **fields})
@@ -214,11 +217,12 @@ def deltas(chunks, field):
     return [delta for delta in found if delta]
 
 
-def first_thoughts(budget):
+def first_thoughts(budget, strip=True):
     """The toy's reasoning cut at `budget`, and its length once a split character is finished."""
     while True:
         try:
-            return b"".join(toys.REASONING[:budget]).decode().strip(), budget
+            text = b"".join(toys.REASONING[:budget]).decode()
+            return text.strip() if strip else text, budget
         except UnicodeDecodeError:
             budget += 1
 
@@ -228,14 +232,27 @@ def filler(tokens, tag=""):
     return (tag + " ".join(f"item {i * 7919 % 1000}" for i in range(tokens)))[:tokens]
 
 
+@cache
+def plain_model(folder):
+    return mlx_lm.load(str(folder))
+
+
+def plain_logprobs(model, tokenizer, prompt, answer):
+    """The five best at each token of `answer`, from one pass through mlx-lm."""
+    tokens = prompt + tokenizer.encode(answer, add_special_tokens=False)
+    logits = model(mx.array([tokens]))[0, len(prompt) - 1 : -1].astype(mx.float32)
+    return (
+        (-mx.sort(mx.logsumexp(logits, axis=-1, keepdims=True) - logits, axis=-1))[:, :5].flatten().tolist()
+    )
+
+
 def assert_matches_mlx_lm(server, folder, messages, tolerance=TOLERANCE):
     """Compare the best log-probabilities at each answer token with one plain pass through mlx-lm."""
     reply = server.chat(messages, enable_thinking=False, logprobs=True, top_logprobs=5)
-    model, tokenizer = mlx_lm.load(str(folder))
+    model, tokenizer = plain_model(folder)
     prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True, enable_thinking=False)
-    answer = tokenizer.encode(ANSWER, add_special_tokens=False)
-    logits = model(mx.array([prompt + answer]))[0, len(prompt) - 1 : -1].astype(mx.float32)
-    expected = -mx.sort(mx.logsumexp(logits, axis=-1, keepdims=True) - logits, axis=-1)[:, :5]
     assert reply.prompt_tokens == len(prompt)
-    assert reply.top_logprobs == pytest.approx(expected.flatten().tolist(), abs=tolerance)
+    assert reply.top_logprobs == pytest.approx(
+        plain_logprobs(model, tokenizer, prompt, ANSWER), abs=tolerance
+    )
     return reply

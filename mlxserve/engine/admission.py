@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass
 from enum import Enum, auto
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from mlxserve.cache.grouping import MAX_SHARED_LENGTH
-from mlxserve.engine.runner import ModelSizes
+from mlxserve.engine.device import ModelSizes
 from mlxserve.engine.scheduler import Scheduler
 from mlxserve.engine.sequence import Sequence
 from mlxserve.errors import RequestError
@@ -37,7 +37,9 @@ class PooledModel:
         return self.residency is Residency.LOADED and not self.scheduler.running
 
 
-Action = tuple[Literal["admit", "load", "unload"], PooledModel]
+class Action(NamedTuple):
+    kind: Literal["admit", "load", "unload"]
+    model: PooledModel
 
 
 def next_action(models: list[PooledModel], capacity: int) -> Action | None:
@@ -53,11 +55,11 @@ def next_action(models: list[PooledModel], capacity: int) -> Action | None:
         spare = spare_bytes(models, capacity) - _added_bytes(model, sequence)
         if model.residency is Residency.LOADED:
             if spare >= 0:
-                return "admit", model
+                return Action("admit", model)
         elif spare >= model.sizes.weight_bytes and _may_join_others(model, models, capacity):
-            return "load", model
+            return Action("load", model)
         idle = next((other for other in models if other is not model and other.is_idle), None)
-        return ("unload", idle) if idle else None
+        return Action("unload", idle) if idle else None
     return None
 
 

@@ -22,12 +22,13 @@ from mlxserve.engine.commands import (
     Stop,
     Unload,
 )
+from mlxserve.engine.device import Device
 from mlxserve.engine.grammars import Grammars
 from mlxserve.engine.outbox import Outbox
 from mlxserve.engine.pool import ModelPool
-from mlxserve.engine.runner import Device
 from mlxserve.engine.scheduler import GrammarQuery
 from mlxserve.engine.sequence import Status
+from mlxserve.engine.time_share import TimeShare
 from mlxserve.errors import EngineFailure, MlxserveError, as_request_error, first_line
 
 log = logging.getLogger(__name__)
@@ -46,6 +47,7 @@ class EngineCore:
         self._grammars = Grammars(self.send)
         self._prewarms: deque[AddRequest] = deque(maxlen=_MAX_PREWARMS)
         self._prewarming: AddRequest | None = None
+        self._time_share = TimeShare[str | None]()  # by model, and None for loading and unloading
         self._turns = 0
         self._save_is_due = self._unload_is_due = self._is_stopping = False
         self._thread = threading.Thread(target=self._run, name="mlx", daemon=True)
@@ -77,12 +79,17 @@ class EngineCore:
             self._device.close()
 
     def _serve(self) -> bool:
-        """At most one slice of loading or unloading, and one step of each model. False if there was none."""
+        """One model's step, or one slice of loading or unloading. False if there was none."""
         self._turns += 1
         self.heartbeat = self._turns
-        worked = [self._manage_models(), *map(self._step, self.pool.loaded())]
         self._route_outputs()
-        return any(worked)
+        self.pool.admit()
+        for name in self._time_share.in_order([None, *(model.name for model in self.pool.loaded())]):
+            began = time.perf_counter()
+            if self._step(self.pool.models[name]) if name else self._move_weights():
+                self._time_share.charge(name, time.perf_counter() - began)
+                return True
+        return False
 
     def _step(self, model: PooledModel) -> bool:
         scheduler, runner = model.scheduler, self.pool.runners[model.name]
@@ -108,15 +115,11 @@ class EngineCore:
         self._route_outputs()
         return True
 
-    def _manage_models(self) -> bool:
-        while (action := self.pool.next_action()) and action[0] == "admit":
-            self.pool.admit(action[1])
-        if not action:
+    def _move_weights(self) -> bool:
+        if not self.pool.move_weights():
             return False
-        self._outbox.flush()
-        kind, model = action
-        (self.pool.load_slice if kind == "load" else self.pool.unload_slice)(model)
         self._outbox.put(self.pool.status())
+        self._route_outputs()
         return True
 
     def _route_outputs(self) -> None:
@@ -151,7 +154,7 @@ class EngineCore:
     def _handle(self, command: Command) -> None:
         match command:
             case LoadModel(model):
-                self.pool.load(model)
+                self.pool.start_with(model)
             case AddRequest(request) if request.is_prewarm:
                 self._prewarms.append(command)
             case AddRequest():
@@ -172,12 +175,16 @@ class EngineCore:
         request, model = command.request, command.model
         try:
             self.pool.add(request, model)
+            if request.grammar and self.pool.find(request.id):
+                self._grammars.start(request.id, request.grammar, model.matchers)
         except Exception as error:
             if not isinstance(error, MlxserveError):
                 log.exception("%s failed", request.id)
-            self._outbox.put_event(request.id, Failed(as_request_error(error)))
-        if request.grammar and self.pool.find(request.id):
-            self._grammars.start(request.id, request.grammar, model.matchers)
+            if found := self.pool.find(request.id):
+                scheduler, sequence = found
+                scheduler.fail(sequence, error)
+            else:
+                self._outbox.put_event(request.id, Failed(as_request_error(error)))
 
     def _steer(self, command: Cancel | EndThinking | GrammarAnswer) -> None:
         if not (found := self.pool.find(command.request_id)):

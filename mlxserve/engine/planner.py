@@ -8,9 +8,11 @@ from mlxserve.engine.step import Abilities, Chunk, Draw, Restore, Step, Store
 
 def verify_drafts(sequences: list[Sequence]) -> Step | None:
     """Nothing may come between a draft's pass and its check, since only the last pass can be taken back."""
-    if not any(sequence.num_drafted for sequence in sequences):
+    drafter = next((sequence for sequence in sequences if sequence.num_drafted), None)
+    if not drafter:
         return None
-    drawing = [s for s in sequences if s.num_drafted or (s.can_decode and not s.num_pending)]
+    in_that_pass = [sequence for sequence in sequences if sequence.last_pass == drafter.last_pass]
+    drawing = [s for s in in_that_pass if s.num_drafted or (s.can_decode and not s.num_pending)]
     return Step(draws=list(map(_draw, drawing)))
 
 
@@ -36,7 +38,7 @@ def retire(sequences: list[Sequence], *, has_cache: bool) -> Step | None:
 
 def start(sequences: list[Sequence]) -> Step | None:
     """A sequence with a leader waits for the tokens that they share, and then has the leader store them."""
-    stores: dict[str, Store] = {}
+    stores: dict[str, int] = {}
     restores = []
     for sequence in sequences:
         if sequence.status is not Status.STARTING:
@@ -46,21 +48,23 @@ def start(sequences: list[Sequence]) -> Step | None:
             is_behind = ahead.needs_prefill and ahead.num_computed < leader.num_shared
             if is_behind or ahead.status is Status.STARTING:
                 continue
-            stores[ahead.id] = Store(ahead.id, min(ahead.num_computed, len(ahead.request.prompt)))
+            stores[ahead.id] = max(stores.get(ahead.id, 0), min(ahead.num_computed, leader.num_shared))
         restores.append(Restore(sequence.request, tuple(sequence.tokens)))
-    return Step(stores=list(stores.values()), restores=restores) if restores else None
+    if not restores:
+        return None
+    return Step(stores=[Store(*store) for store in stores.items()], restores=restores)
 
 
 def compute(sequences: list[Sequence], abilities: Abilities, policy: PrefillPolicy) -> Step | None:
     """Prompts and streams take turns."""
-    prefilling = [sequence for sequence in sequences if sequence.needs_prefill]
+    prefilling = any(sequence.needs_prefill for sequence in sequences)
     decoding = [sequence for sequence in sequences if sequence.can_decode]
     first_token_is_ready = any(not (sequence.stats.draws or sequence.num_pending) for sequence in decoding)
     if decoding and (not prefilling or policy.yields_to_streams or first_token_is_ready):
         return _decode(decoding, abilities)
     if not prefilling:
         return None
-    widths = policy.choose(prefilling, abilities, beside_streams=bool(decoding))
+    widths = policy.choose(sequences, abilities)
     return Step(
         chunks=[_prefill_chunk(sequence, width) for sequence, width in widths.items()], is_prefill=True
     )
@@ -84,9 +88,8 @@ def _decode(sequences: list[Sequence], abilities: Abilities) -> Step:
 
 
 def _may_run_ahead(sequence: Sequence, abilities: Abilities) -> bool:
-    if (
-        abilities.rollback == "none" or abilities.streams_experts
-    ):  # a token that is not kept would cost too much
+    # There, feeding a token that is not kept would spoil the state, or read experts for nothing.
+    if abilities.rollback == "none" or abilities.streams_experts:
         return False
     is_first_token = not sequence.stats.draws  # someone is waiting for it, so it goes out at once
     return not (is_first_token or sequence.draft or sequence.output.tokens_left <= 1)

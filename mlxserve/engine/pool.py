@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from mlxserve.engine import admission
 from mlxserve.engine.admission import PooledModel, Residency
 from mlxserve.engine.commands import EngineStatus, LoadedModel
+from mlxserve.engine.device import Device, Runner
 from mlxserve.engine.request import GenerationRequest, ModelSpec, output_processor_for
-from mlxserve.engine.runner import Device, Runner
 from mlxserve.engine.scheduler import Scheduler, SchedulerOutput
 from mlxserve.engine.sequence import Sequence
 
@@ -47,8 +47,8 @@ class ModelPool:
                 return model.scheduler, sequence
         return None
 
-    def load(self, spec: ModelSpec) -> None:
-        """With nothing else in memory."""
+    def start_with(self, spec: ModelSpec) -> None:
+        """Begin to load the first model, before any request."""
         self._begin_loading(self._open(spec))
 
     def add(self, request: GenerationRequest, spec: ModelSpec) -> None:
@@ -71,22 +71,36 @@ class ModelPool:
                 self.runners.pop(model.name, None)
         return outputs
 
-    def next_action(self) -> admission.Action | None:
-        """Requests are let in first, and then whatever is loading goes on."""
-        models = list(self.models.values())
-        loading = next((model for model in models if model.residency is Residency.LOADING), None)
-        return admission.next_action(models, self._device.capacity) or (
-            ("load", loading) if loading else None
+    def admit(self) -> None:
+        """Let in every request that has a place and memory."""
+        while (action := self._next_action()) and action.kind == "admit":
+            scheduler = action.model.scheduler
+            assert scheduler.next_in_line
+            scheduler.admit(scheduler.next_in_line)
+            self._mark_used(action.model)
+            self._shrink_caches()
+
+    def move_weights(self) -> bool:
+        """A slice of the loading or unloading that is needed next. False if none is."""
+        action = self._next_action()
+        loading = next(
+            (model for model in self.models.values() if model.residency is Residency.LOADING), None
         )
+        if action and action.kind == "unload":
+            self.unload_slice(action.model)
+        elif action and action.kind == "load":
+            self._load_slice(action.model)
+        elif loading:
+            self._load_slice(loading)
+        return bool(action or loading)
 
-    def admit(self, model: PooledModel) -> None:
-        sequence = model.scheduler.next_in_line
-        assert sequence
-        model.scheduler.admit(sequence)
-        self.models[model.name] = self.models.pop(model.name)
-        self._shrink_caches()
+    def unload_slice(self, model: PooledModel) -> None:
+        """Until its last slice the model still serves, so an unload that is no longer wanted just stops."""
+        if not self.runners[model.name].save_slice():
+            self._drop_runner(model)
+            log.info("Unloaded %s", model.name)
 
-    def load_slice(self, model: PooledModel) -> None:
+    def _load_slice(self, model: PooledModel) -> None:
         try:
             if model.residency is Residency.ON_DISK:
                 self._begin_loading(model)
@@ -100,14 +114,14 @@ class ModelPool:
             return
         if abilities:
             model.scheduler.abilities, model.residency = abilities, Residency.LOADED
-            self.models[model.name] = self.models.pop(model.name)
+            self._mark_used(model)
             self._has_ever_loaded = True
 
-    def unload_slice(self, model: PooledModel) -> None:
-        """Until its last slice the model still serves, so an unload that is no longer wanted just stops."""
-        if not self.runners[model.name].save_slice():
-            self._drop_runner(model)
-            log.info("Unloaded %s", model.name)
+    def _next_action(self) -> admission.Action | None:
+        return admission.next_action(list(self.models.values()), self._device.capacity)
+
+    def _mark_used(self, model: PooledModel) -> None:
+        self.models[model.name] = self.models.pop(model.name)
 
     def _open(self, spec: ModelSpec) -> PooledModel:
         runner = self.runners[spec.name] = self._device.open(spec)

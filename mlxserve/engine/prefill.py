@@ -22,7 +22,7 @@ MIN_GAIN = 16
 class PrefillPolicy:
     def __init__(self, max_chunk: int) -> None:
         self._max_chunk = max_chunk
-        self._timed_chunk = MIN_CHUNK
+        self._first_chunk = MIN_CHUNK
         self._streams_are_due = False
         self._seconds_owed_to_streams = 0.0
 
@@ -30,40 +30,49 @@ class PrefillPolicy:
     def yields_to_streams(self) -> bool:
         return self._streams_are_due or self._seconds_owed_to_streams > 0
 
-    def choose(
-        self, sequences: list[Sequence], abilities: Abilities, *, beside_streams: bool
-    ) -> dict[Sequence, int]:
-        """The next pass, from sequences in order of arrival.
+    def choose(self, sequences: list[Sequence], abilities: Abilities) -> dict[Sequence, int]:
+        """The next prefill pass, from all admitted sequences in order of arrival.
 
-        The shortest prompt goes first, so that an agent does not hold up a chat. The oldest ages: once others
-        have had a chunk's worth, the next chunk is its own.
+        Whoever is nearest to letting a reply begin goes first, so that an agent does not hold up a chat. The
+        oldest prompt ages: once others have had a chunk's worth, the next chunk is its own.
         """
-        size = self._max_chunk if abilities.streams_experts else min(self._max_chunk, self._timed_chunk)
-        if beside_streams:
-            size = min(size, CAUTIOUS_CHUNK)
-        overdue = sequences[0] if sequences[0].passed_over >= size else None
-        first, *others = sorted(
-            sequences, key=lambda sequence: (sequence is not overdue, sequence.num_pending)
-        )
-        if first.request.is_prewarm:
-            size = min(size, MIN_CHUNK)
-        elif not first.stats.forward_passes and not abilities.streams_experts:
-            size = min(size, CAUTIOUS_CHUNK)
-        widths = [(sequence, sequence.next_stop - sequence.num_computed) for sequence in (first, *others)]
-        return share_a_pass([(first, min(size, widths[0][1])), *widths[1:]], abilities, max_positions=size)
+        beside_streams = any(sequence.can_decode for sequence in sequences)
+        goals = {sequence: _goal(sequence, sequences) for sequence in sequences if sequence.needs_prefill}
+        order = sorted(goals, key=lambda sequence: goals[sequence] - sequence.num_computed)
+        oldest = next(iter(goals))
+        if oldest.passed_over >= self._chunk_size(order[0], abilities, beside_streams):
+            order.insert(0, order.pop(order.index(oldest)))
+        size = self._chunk_size(order[0], abilities, beside_streams)
+        widths = {s: min(goals[s], s.next_stop) - s.num_computed for s in order}
+        widths[order[0]] = min(size, widths[order[0]])
+        return share_a_pass(widths.items(), abilities, max_positions=size)
 
-    def record_prefill(self, positions: int, seconds: float, *, has_more: bool) -> None:
-        """A small pass costs more for each token, so it only says something if it was slow."""
-        if 2 * positions >= min(self._timed_chunk, self._max_chunk) or seconds > CHUNK_SECONDS:
-            self._timed_chunk = _chunk_for(positions, seconds)
-        elif positions >= MIN_CHUNK:
-            self._timed_chunk = max(self._timed_chunk, _chunk_for(positions, seconds))
+    def record_prefill(self, positions: int, seconds: float, *, has_more: bool) -> int | None:
+        """Returns the size for these prompts' next chunk, unless the pass was too small to tell."""
         self._streams_are_due = True
         self._seconds_owed_to_streams = STREAM_SHARE * seconds if has_more else 0.0
+        if 2 * positions < MIN_CHUNK:
+            return None
+        size = _chunk_for(positions, seconds)
+        self._first_chunk = min(size, CAUTIOUS_CHUNK)
+        return size
 
     def record_decode(self, seconds: float, *, made_a_pass: bool) -> None:
         self._streams_are_due = self._streams_are_due and not made_a_pass
         self._seconds_owed_to_streams -= seconds
+
+    def _chunk_size(self, sequence: Sequence, abilities: Abilities, beside_streams: bool) -> int:
+        timed = self._max_chunk if abilities.streams_experts else sequence.chunk_size or self._first_chunk
+        if sequence.request.is_prewarm:
+            timed = MIN_CHUNK
+        return min(timed, self._max_chunk, CAUTIOUS_CHUNK if beside_streams else timed)
+
+
+def _goal(sequence: Sequence, sequences: list[Sequence]) -> int:
+    """The nearest place in its prompt that somebody is waiting for."""
+    leaders = (other.leader for other in sequences if other.leader and other.leader.sequence is sequence)
+    shared = (leader.num_shared for leader in leaders if leader.num_shared > sequence.num_computed)
+    return min(shared, default=len(sequence.tokens))
 
 
 def _chunk_for(positions: int, seconds: float) -> int:

@@ -6,6 +6,8 @@ command, so the same calls always give the same steps.
 
 import itertools
 import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 from mlxserve.config.settings import Settings
@@ -93,7 +95,8 @@ class Scheduler:
         self._choose_leader(sequence)
 
     def cancel(self, sequence: Sequence) -> None:
-        self._finish(sequence, "cancelled")
+        with self._failing(sequence):
+            self._finish(sequence, "cancelled")
 
     def end_thinking(self, sequence: Sequence, cause: EndedBy) -> None:
         sequence.output.thinking.end_thinking(cause)
@@ -109,13 +112,14 @@ class Scheduler:
 
     def fail_step(self, step: Step, error: Exception) -> None:
         """A batch cannot tell whose fault it was, so each of its sequences starts again alone."""
-        ids = [*step.rollbacks, *(part.id for part in step.draws), *(part.id for part in step.chunks)]
-        ids += [*step.frees, *(part.id for part in step.stores), *(part.request.id for part in step.restores)]
-        suspects = [sequence for sequence in self.running.values() if sequence.id in ids]
-        for sequence in suspects:
-            if len(suspects) == 1 or sequence.runs_alone or sequence.status is Status.FINISHED:
+        suspects = {part.id for part in step.draws} | {part.id for part in step.chunks}
+        suspects |= {*step.frees, *(s.id for s in step.stores), *(r.request.id for r in step.restores)}
+        for sequence in list(self.running.values()):
+            is_to_blame = sequence.id in suspects and (len(suspects) == 1 or sequence.runs_alone)
+            is_affected = sequence.id in suspects or sequence.id in step.rollbacks
+            if is_to_blame or (is_affected and sequence.status is Status.FINISHED):
                 self.fail(sequence, error)
-            else:
+            elif is_affected:
                 self._restart_alone(sequence)
 
     def take_outputs(self) -> list[tuple[str, SchedulerOutput]]:
@@ -135,7 +139,8 @@ class Scheduler:
         self._record_turn(step, seconds)
         for sequence, each in accepted.items():
             if sequence.status is Status.RUNNING:
-                self._prepare_next_draw(sequence, each.for_grammar)
+                with self._failing(sequence):
+                    self._prepare_next_draw(sequence, each.for_grammar)
 
     def _record_housekeeping(self, step: Step, result: StepResult) -> None:
         for request_id in step.rollbacks:
@@ -192,24 +197,22 @@ class Scheduler:
     def _begin_reply_if_prefilled(self, sequence: Sequence) -> None:
         if sequence.needs_prefill:
             return
-        if not sequence.request.max_tokens:
-            self._finish(sequence, "length")
-        elif forced := sequence.output.take_forced():
-            sequence.tokens += forced
-            self._report(sequence)
+        with self._failing(sequence):
+            if not sequence.request.max_tokens:
+                self._finish(sequence, "length")
+            elif forced := sequence.output.take_forced():
+                sequence.tokens += forced
+                self._report(sequence)
 
     def _record_draws(self, step: Step, result: StepResult) -> dict[Sequence, Accepted]:
         fed_ahead = {chunk.id for chunk in step.chunks if not chunk.tokens}
         accepted = {}
         for draw in step.draws:
             sequence, drawn = self.running[draw.id], result.drawn[draw.id]
-            try:
-                accepted[sequence] = accept(sequence.output, draw, drawn, fed_ahead=draw.id in fed_ahead)
-            except Exception as error:
-                log.exception("%s failed", sequence.id)
-                self.fail(sequence, error)
-            else:
-                self._commit(sequence, accepted[sequence])
+            with self._failing(sequence):
+                tokens = accept(sequence.output, draw, drawn, fed_ahead=draw.id in fed_ahead)
+                self._commit(sequence, tokens)
+                accepted[sequence] = tokens
         return accepted
 
     def _commit(self, sequence: Sequence, accepted: Accepted) -> None:
@@ -233,20 +236,30 @@ class Scheduler:
             self._outputs.append((sequence.id, GrammarQuery(tuple(consumed), draft)))
 
     def _record_turn(self, step: Step, seconds: float) -> None:
-        if step.is_prefill:
-            served = {chunk.id for chunk in step.chunks}
-            positions = len(step.chunks) * max(chunk.width for chunk in step.chunks)
-            for sequence in self.running.values():
-                was_passed_over = sequence.needs_prefill and sequence.id not in served
-                sequence.passed_over = sequence.passed_over + positions if was_passed_over else 0
-            is_long = any(
-                self.running[chunk.id].needs_prefill and not chunk.snapshot for chunk in step.chunks
-            )
-            self._prefills.record_prefill(positions, seconds, has_more=is_long)
-        elif step.draws or step.chunks:
-            self._prefills.record_decode(seconds, made_a_pass=bool(step.chunks))
+        if not step.is_prefill:
+            if step.draws or step.chunks:
+                self._prefills.record_decode(seconds, made_a_pass=bool(step.chunks))
+            return
+        positions = len(step.chunks) * max(chunk.width for chunk in step.chunks)
+        prefilling = {sequence.id: sequence for sequence in self.running.values() if sequence.needs_prefill}
+        has_more = any(chunk.id in prefilling and not chunk.snapshot for chunk in step.chunks)
+        next_size = self._prefills.record_prefill(positions, seconds, has_more=has_more)
+        for chunk in step.chunks:
+            if served := prefilling.pop(chunk.id, None):
+                served.passed_over, served.chunk_size = 0, next_size or served.chunk_size
+        for sequence in prefilling.values():
+            sequence.passed_over += positions
 
     # Endings
+
+    @contextmanager
+    def _failing(self, sequence: Sequence) -> Iterator[None]:
+        """A fault in reading one reply ends that reply alone."""
+        try:
+            yield
+        except Exception as error:
+            log.exception("%s failed", sequence.id)
+            self.fail(sequence, error)
 
     def _finish(self, sequence: Sequence, reason: FinishReason) -> None:
         had_state = sequence.has_state
@@ -263,9 +276,9 @@ class Scheduler:
             self._outputs.append((sequence.id, progress))
         self._outputs += [(sequence.id, delta) for delta in output.take_deltas()]
         if output.finish_reason:
-            sequence.status = Status.FINISHED
             with_drafts = self.settings.speculation != "off"
             self._outputs.append((sequence.id, finished_event(sequence, with_drafts=with_drafts)))
+            sequence.status = Status.FINISHED
 
     def _restart_alone(self, sequence: Sequence) -> None:
         self._abandon_state(sequence)

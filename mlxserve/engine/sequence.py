@@ -84,6 +84,8 @@ class Sequence:
     last_width: int = 0
     passed_over: int = 0
     """Tokens that were prefilled for others since its own last chunk."""
+    chunk_size: int | None = None
+    """As its last chunk was timed."""
     runs_alone: bool = False
     progress: Progress | None = None
     """As last reported."""

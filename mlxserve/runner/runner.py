@@ -11,8 +11,8 @@ from mlxserve.cache.arrays import eval_sync
 from mlxserve.cache.entry import CacheEntry, Snapshot
 from mlxserve.cache.footprint import Footprint
 from mlxserve.cache.prompt_cache import PromptCache
+from mlxserve.engine.device import ModelSizes
 from mlxserve.engine.request import ModelSpec
-from mlxserve.engine.runner import ModelSizes
 from mlxserve.engine.step import Abilities, CacheHit, Chunk, Restore, Step, StepResult, Store
 from mlxserve.errors import MlxserveError, first_line
 from mlxserve.runner import memory
@@ -29,6 +29,7 @@ log = logging.getLogger(__name__)
 _SPARE_TOKENS = 256
 _MAX_DRAFTER_CHUNK = 512
 _PASSES_BETWEEN_EVALUATIONS = 256
+_EXHAUSTED = object()
 
 
 @dataclass(slots=True)
@@ -62,7 +63,7 @@ class ModelRunner:
             limit = memory.default_cache_size(self.model.weight_bytes)
         self.cache = PromptCache(self.model.new_state(), limit, spec.cache_folder, self.model.number_format)
         self.abilities = Abilities()
-        self._loading = self._load()
+        self._loading: Iterator[None] | None = None
         self._saving: Iterator[None] | None = None
         self._states: dict[str, SequenceState] = {}
         self._batches = Batches()
@@ -73,6 +74,7 @@ class ModelRunner:
         return self.cache.size
 
     def load_slice(self) -> Abilities | None:
+        self._loading = self._loading or self._load()
         try:
             return self.abilities if _is_exhausted(self._loading) else None
         except Exception as error:
@@ -158,9 +160,8 @@ class ModelRunner:
         state = SequenceState(
             request, Sampler(request.sampling, len(request.prompt)), self.model.new_state(), []
         )
-        hit = self.cache.find(
-            tokens[:-1]
-        )  # the last token is always computed, since its logits begin the reply
+        # The last token is always computed, since its logits begin the reply.
+        hit = self.cache.find(tokens[:-1])
         if request.is_prewarm and hit.shared == len(tokens) - 1:  # there is nothing to add
             self._states[request.id] = state
             return CacheHit(0, hit.shared)
@@ -188,7 +189,9 @@ class ModelRunner:
             self._batches.release(state)
             if store.snapshot:
                 self._snapshot(state)
-            entry = CacheEntry.of(state.context, state.tokens[: store.length], state.snapshots)
+            entry = CacheEntry.of(state.context, state.tokens[: store.length], state.snapshots).prefix(
+                store.length
+            )
             self.cache.store(entry, state.request.snapshot_points, state.request.purpose)
         except Exception as error:
             log.warning("Cannot keep %s in the prompt cache: %s", store.id, first_line(error))
@@ -231,4 +234,4 @@ def _inputs(rows: list[tuple[Chunk, mx.array | None]], draws: dict[str, LazyDraw
 
 def _is_exhausted(slices: Iterator[None]) -> bool:
     """Does the next slice, if there is one."""
-    return all(False for _ in slices)
+    return next(slices, _EXHAUSTED) is _EXHAUSTED

@@ -48,7 +48,7 @@ class EngineClient:
         self.status = EngineStatus()
         self.replies: dict[str, Reply] = {}
         self.failure: MlxserveError | None = None
-        self.settled = asyncio.Event()
+        self.started = asyncio.Event()
         """Set once the default model has loaded, or never will."""
         self.dead = asyncio.Event()
         self._registry = registry
@@ -63,18 +63,18 @@ class EngineClient:
     def health(self) -> Literal["ok", "loading", "stopping", "dead"]:
         if self._draining or self.failure:
             return "stopping" if self._draining else "dead"
-        return "ok" if self.settled.is_set() else "loading"
+        return "ok" if self.started.is_set() else "loading"
 
     def load(self, model: ModelSpec) -> None:
         self._send(LoadModel(model))
 
     async def checkpoints(self) -> list[Checkpoint]:
         if not self._registry.default:
-            await self.settled.wait()
+            await self.started.wait()
         return await self._registry.checkpoints()
 
     async def frontend(self, name: str | None = None) -> Frontend:
-        await self.settled.wait()
+        await self.started.wait()
         self._check_open()
         in_use = {*self.status.loaded, *(reply.model for reply in self.replies.values())}
         return await self._registry.frontend(name, in_use)
@@ -127,8 +127,8 @@ class EngineClient:
                         self._pass_on(reply, event, at)
                 case EngineStatus():
                     self.status = output
-                    if output.loaded and not self.settled.is_set():
-                        self.settled.set()
+                    if output.loaded and not self.started.is_set():
+                        self.started.set()
                         self._idle_timers.start()
                 case Died(error):
                     self.die(error)
@@ -137,7 +137,7 @@ class EngineClient:
         self.failure = self.failure or error
         for reply in list(self.replies.values()):
             self._pass_on(reply, Failed(self._unavailable()), time.monotonic())
-        self.settled.set()
+        self.started.set()
         self.dead.set()
 
     @contextlib.contextmanager

@@ -10,6 +10,7 @@ import statistics
 import tempfile
 import time
 from collections import defaultdict
+from dataclasses import replace
 from pathlib import Path
 from unittest import mock
 
@@ -20,18 +21,18 @@ from mlxserve.system.host import load_fast_blas
 load_fast_blas()
 
 import mlx.core as mx  # noqa: E402
-from mlxserve.engine.batch import Batch  # noqa: E402
 
 import toys  # noqa: E402
 from harness import Server, until, user  # noqa: E402
-from mlxserve.cache.state import ModelState  # noqa: E402
+from mlxserve.engine.core import EngineCore  # noqa: E402
+from mlxserve.runner.model import Model  # noqa: E402
 
 LENGTH, COMPARED = 20_000, 1000
 
 
 def main():
     own_seconds, model_seconds, ballast = defaultdict(list), [], np.ones(2**24, np.int32)
-    step = Batch.step
+    step = EngineCore._step
 
     def left_out(function):
         def timed(*arguments):
@@ -42,28 +43,32 @@ def main():
 
         return timed
 
-    def timed_step(batch):
-        if len(server.scheduler.rows) == 1:
-            return step(batch)
+    def timed_step(core, model):
+        upcoming = model.scheduler.schedule()
+        if len(model.scheduler.running) == 1 or not (upcoming and upcoming.draws and upcoming.chunks):
+            return step(core, model)
+        is_late = len(model.scheduler.running[upcoming.chunks[0].id].tokens) > LENGTH
         mx.synchronize()
         ballast.sum()
         model_seconds.clear()
         began = time.thread_time()
-        step(batch)
+        step(core, model)
         own = time.thread_time() - began - sum(model_seconds)
-        return own_seconds[len(batch.rows[0].tokens) > LENGTH].append(own)
+        own_seconds[is_late].append(own)
+        return True
 
     with tempfile.TemporaryDirectory() as scratch:
-        model = toys.build(Path(scratch), "hybrid", "runaway", num_hidden_layers=2)
+        model = toys.build(Path(scratch), "hybrid", "runaway")
         with (
             Server(model, speculate="off", disk_cache_size=0, reply_reserve=0, timeout=1800) as server,
-            mock.patch.object(Batch, "step", timed_step),
-            mock.patch.object(ModelState, "forward", left_out(ModelState.forward)),
+            mock.patch.object(EngineCore, "_step", timed_step),
+            mock.patch.object(Model, "forward", left_out(Model.forward)),
             mock.patch.object(mx, "async_eval", left_out(mx.async_eval)),
         ):
-            server.scheduler.network.can_batch = False
+            server.scheduler.abilities = replace(server.scheduler.abilities, batches=False)
             stream, _ = server.start_thinking()
-            until(lambda: len(server.scheduler.rows[0].tokens) > LENGTH, 1800)
+            [long_reply] = server.scheduler.running.values()
+            until(lambda: len(long_reply.tokens) > LENGTH, 1800)
             server.chat([user("Another")], thinking_budget=COMPARED)
             stream.close()
     early, late = (statistics.median(own_seconds[is_late]) for is_late in (False, True))

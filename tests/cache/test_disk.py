@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 import safetensors
 
-from harness import KINDS, QUESTION, assert_matches_mlx_lm, filler, run_cli, until, user
+from harness import KINDS, QUESTION, assert_matches_mlx_lm, filler, until, user
 
 OPENING = [{"role": "system", "content": filler(600)}, *QUESTION]
 
@@ -137,11 +137,11 @@ def test_a_disk_that_fills_or_turns_read_only_keeps_what_it_has(
     assert {file: file.read_bytes() for file in root.glob("*/*")} == stored
 
 
-def test_list_and_clear(serve, toy, root):
+def test_list_and_clear(serve, toy, root, cli):
     converse(serve, toy())
     (root / "notes.txt").touch()
-    assert f"{toy().name}  1." in run_cli("cache", "list").stdout
-    assert run_cli("cache", "clear", "--cache-dir", root).stdout.startswith("Deleted 1.")
+    assert f"{toy().name}  1." in cli("cache", "list").stdout
+    assert cli("cache", "clear", "--cache-dir", root).stdout.startswith("Deleted 1.")
     assert [file.name for file in root.iterdir()] == ["notes.txt"]
 
 

@@ -1,14 +1,17 @@
 """The prompt cache in memory: nothing is computed twice, and a hit changes no result."""
 
+import itertools
 import random
+import threading
 
 import pytest
 
 from harness import ANSWER, KINDS, TOLERANCE, assert_matches_mlx_lm, filler, until, user
 from mlxserve.cache.prompt_cache import PromptCache
+from mlxserve.runner.model import Model
 
 every_kind = pytest.mark.parametrize("arch", KINDS)
-SYSTEM = {"role": "system", "content": filler(300, "system")}
+SYSTEM = {"role": "system", "content": filler(150, "system")}
 NEXT = user("1 2 3")
 PLAIN_ANSWER = {"role": "assistant", "content": ANSWER}
 
@@ -20,12 +23,16 @@ def stored(server):
 
 @every_kind
 def test_a_turn_comes_back_as_an_exact_hit_wherever_it_was_cut(serve, toy, arch):
-    server = serve(toy(arch), prewarm=False)
-    for budget in [0, 1, 6, 11, 17, 500]:
-        for wrap_up in ("", "Time is up."):
-            opening = [user(f"{budget} {wrap_up}")]
-            first = server.chat(opening, thinking_budget=budget, reasoning_budget_message=wrap_up)
-            assert server.score([*opening, first.message, NEXT]).cached == first.total_tokens - 1
+    server = serve(toy(arch), prewarm=False, max_concurrency=12)
+    cuts = list(itertools.product([0, 1, 6, 11, 17, 500], ["", "Time is up."]))
+
+    def converse(number):
+        budget, wrap_up = cuts[number]
+        opening = [user(f"{budget} {wrap_up}")]
+        first = server.chat(opening, thinking_budget=budget, reasoning_budget_message=wrap_up)
+        assert server.score([*opening, first.message, NEXT]).cached == first.total_tokens - 1
+
+    server.at_once(converse, len(cuts))
 
 
 def test_reasoning_is_recognised_in_any_form(thinker):
@@ -89,13 +96,19 @@ def test_a_branch_point_is_learned_and_logged(serve, toy, caplog):
 
 
 @every_kind
-def test_a_retry_after_a_disconnect_keeps_the_finished_chunks(serve, toy, arch):
-    server, messages = serve(toy(arch), prefill_size=4), [user(filler(1500))]
+def test_a_retry_after_a_disconnect_keeps_the_finished_chunks(serve, toy, arch, monkeypatch):
+    server, messages, left = serve(toy(arch), prefill_size=40), [user(filler(400))], threading.Event()
+    forward, chunks = Model.forward, itertools.count()
+    monkeypatch.setattr(
+        Model, "forward", lambda *given: (next(chunks) < 3 or left.wait(60)) and forward(*given)
+    )
     stream = server.stream(messages)
     next(stream)
-    until(lambda: any(one.num_computed > 100 for one in list(server.scheduler.running.values())))
+    until(lambda: any(one.num_computed == 120 for one in server.scheduler.running.values()))
     stream.close()
-    assert assert_matches_mlx_lm(server, toy(arch), messages).cached > 100
+    until(lambda: not server.daemon.core._commands.empty())
+    left.set()
+    assert assert_matches_mlx_lm(server, toy(arch), messages).cached in (120, 160)
 
 
 @every_kind
@@ -123,7 +136,7 @@ def test_a_long_chat_holds_about_one_copy(serve, toy, arch):
     server, messages = serve(toy(arch), prewarm=False), []
     for turn in range(30):
         messages.append(user(filler(40, str(turn))))
-        messages.append(server.chat(messages, thinking_budget=1).message)
+        messages.append(server.chat(messages, enable_thinking=False, max_tokens=2).message)
     alone = serve(toy(arch), disk_cache_size=0)
     alone.score([*messages, NEXT])
     assert stored(server) < 2 * stored(alone)

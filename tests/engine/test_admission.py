@@ -5,7 +5,7 @@ import pytest
 from mlxserve.cache.footprint import Footprint, LayerFootprint
 from mlxserve.config.settings import Settings
 from mlxserve.engine.admission import PooledModel, Residency, check_fit, next_action, spare_bytes
-from mlxserve.engine.runner import ModelSizes
+from mlxserve.engine.device import ModelSizes
 from mlxserve.engine.scheduler import Scheduler
 from mlxserve.engine.step import Abilities
 from mlxserve.errors import RequestError
@@ -78,7 +78,7 @@ CASES = {
 @pytest.mark.parametrize(("models", "expected"), CASES.values(), ids=CASES)
 def test_the_next_action(models, expected):
     action = next_action(models, CAPACITY)
-    assert (action and f"{action[0]} {action[1].name}") == expected
+    assert (action and f"{action.kind} {action.model.name}") == expected
 
 
 @pytest.mark.parametrize(

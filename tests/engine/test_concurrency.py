@@ -1,7 +1,5 @@
 """Batching, speculation and a quantised cache change the speed, and nothing else."""
 
-import json
-import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -15,14 +13,15 @@ from harness import (
     assert_matches_mlx_lm,
     filler,
     first_thoughts,
-    run_cli,
+    plain_logprobs,
+    plain_model,
     user,
 )
 from mlxserve.errors import MlxserveError
 
 WRAP_UP = "I have thought for long enough, so I answer."
 # A drafter that knows these is right for a while and then wrong.
-SHUFFLED = toys.REASONING[:40] + toys.REASONING[50:70] + toys.REASONING[40:50] + toys.REASONING[70:]
+SHUFFLED = toys.REASONING[:12] + toys.REASONING[50:70] + toys.REASONING[12:50] + toys.REASONING[70:]
 SHUFFLED_SCRIPT = [
     [b"<think>", b"\n", *SHUFFLED, b".\n", b"</think>", b"\n\n", *toys.ANSWER, toys.EOS.encode()]
 ]
@@ -35,31 +34,40 @@ def together(ask, count):
 
 
 @pytest.mark.parametrize("arch", [*KINDS, "hybrid_moe"])
-def test_rows_that_join_and_leave_get_what_they_would_alone(serve, toy, arch, passes):
+def test_requests_that_join_and_leave_match_one_plain_pass(serve, toy, arch, passes):
     settings = {"stream_experts": "moe" in arch, "prewarm": False}
-    batched, lone = (
-        serve(toy(arch), max_concurrency=6, **settings),
-        serve(toy(arch), max_concurrency=1, **settings),
-    )
+    server, (model, tokenizer) = serve(toy(arch), max_concurrency=6, **settings), plain_model(toy(arch))
 
-    def ask(server, number):
-        time.sleep(number % 4 * 0.02)
+    def ask(number):
         messages = [user(filler(1 + 13 * number, str(number)))]
-        fields = {
-            "thinking_budget": 5 * number,
-            "reasoning_budget_message": WRAP_UP * (number % 2),
-            "top_logprobs": 3,
-        }
-        reply = server.chat(messages, **fields)
-        return reply, server.score([*messages, reply.message, user("Why?")])
+        wrap_up = WRAP_UP * (number % 2)
+        reply = server.chat(
+            messages, thinking_budget=3 * number, reasoning_budget_message=wrap_up, top_logprobs=5
+        )
+        return messages, reply, server.score([*messages, reply.message, user("Why?")])
 
-    results = together(lambda number: ask(batched, number), 10)
-    assert max(shape[0] for shape in passes) > 2
-    for number, (reply, later) in enumerate(results):
-        assert (reply.reasoning_tokens, reply.content) == (first_thoughts(5 * number)[1], ANSWER)
-        assert later.cached == reply.total_tokens - 1
-        for ours, expected in zip((reply, later), ask(lone, number), strict=True):
-            assert ours.top_logprobs == pytest.approx(expected.top_logprobs, abs=TOLERANCE)
+    results = server.at_once(ask, 10)
+    assert max(rows for rows, _ in passes) == 6
+    for number, (messages, reply, later) in enumerate(results):
+        thought, length = first_thoughts(3 * number, strip=False)
+        assert (reply.reasoning_tokens, reply.content, later.cached) == (
+            length,
+            ANSWER,
+            reply.total_tokens - 1,
+        )
+        tail = f"\n{WRAP_UP}" * (number % 2) + "\n</think>"
+        tokens = tokenizer.apply_chat_template(messages, add_generation_prompt=True)
+        for text in (thought, tail, "\n\n"):
+            tokens += tokenizer.encode(text, add_special_tokens=False)
+        assert reply.top_logprobs == pytest.approx(
+            plain_logprobs(model, tokenizer, tokens, ANSWER), abs=TOLERANCE
+        )
+        tokens += tokenizer.encode(f"{ANSWER}{toys.EOS}\n", add_special_tokens=False)
+        tokens += tokenizer.apply_chat_template(
+            [user("Why?")], add_generation_prompt=True, enable_thinking=False
+        )
+        expected = plain_logprobs(model, tokenizer, tokens, later.content)
+        assert later.top_logprobs == pytest.approx(expected, abs=TOLERANCE)
 
 
 def test_a_seed_gives_the_same_text_alone_in_company_and_with_drafts(serve, toy):
@@ -85,7 +93,7 @@ def test_a_long_prefill_does_not_stop_a_stream(runaway, passes):
     stream, _ = runaway.start_thinking(logit_bias={"0": 1})
     runaway.score([user(filler(1500))])
     stream.close()
-    chunks = [index for index, shape in enumerate(passes) if shape[1] > 200]
+    chunks = [index for index, shape in enumerate(passes) if shape[1] > 60]
     assert len(chunks) >= 5 and all(passes[index][1] <= 256 and index + 1 not in chunks for index in chunks)
 
 
@@ -102,7 +110,7 @@ def test_a_forced_tail_is_one_pass(serve, toy, passes):
     passes.clear()
     reply = server.chat(thinking_budget=5, reasoning_budget_message=WRAP_UP * 5)
     tail = reply["usage"]["completion_tokens"] - 5 - len(toys.ANSWER) - 2
-    assert [shape[1] for shape in passes if shape[1] > 1][1:] == [tail]
+    assert [width for _, width in passes if width > 1][1:] == [tail]
 
 
 @pytest.mark.parametrize("arch", KINDS)
@@ -114,7 +122,7 @@ def test_speculation_is_exact_at_every_offset(serve, toy, arch, drafter):
         else {"draft_model": str(toy(drafter, SHUFFLED_SCRIPT))}
     )
     server, messages = serve(toy(arch), **settings), [user(b"".join(SHUFFLED).decode())]
-    for budget in [*range(33, 44, 1 if drafter in ("lookup", arch) else 5), 500]:
+    for budget in [*range(5, 16, 1 if drafter in ("lookup", arch) else 5), 500]:
         reply = server.chat(messages, thinking_budget=budget)
         assert reply.content == ANSWER
         assert budget == 500 or (reply.reasoning, reply.reasoning_tokens) == first_thoughts(budget)
@@ -146,16 +154,6 @@ def test_a_quantised_cache_is_smaller_batches_and_survives_a_restart(serve, toy,
     )
     assert hit.cached == first.total_tokens - 1 and serve(toy(arch), kv_bits=4).score(messages).cached == 0
     assert hit.top_logprobs == pytest.approx(cold.top_logprobs, abs=10 * TOLERANCE)
-
-
-def test_bench(thinker, toy):
-    run = run_cli(
-        "bench", "--model", toy("plain", "runaway"), "--url", thinker.url, "--rounds", 1, "--tokens", 24
-    )
-    rows = json.loads(run.stdout)["results"]
-    assert {row["contender"] for row in rows} == {"mlxserve", "bare loop", thinker.url}
-    assert len({row["work"] for row in rows}) == 6 and all(row["median"] > 0 for row in rows)
-    assert "times as fast" in run.stderr
 
 
 @pytest.mark.parametrize("arch", KINDS)

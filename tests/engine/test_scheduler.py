@@ -7,6 +7,7 @@ from mlxserve.core.events import Failed, Progress, Started
 from mlxserve.core.request import Sampling, Tool, ToolUse
 from mlxserve.engine.request import GenerationRequest
 from mlxserve.engine.step import Abilities, Step
+from mlxserve.engine.time_share import TimeShare
 from scheduling import GRAMMAR, STOP, Driver, describe, request
 
 HYBRID = Abilities(needs_snapshots=True)
@@ -150,6 +151,33 @@ def test_a_chat_gets_its_first_token_before_a_long_prompt_gets_another_chunk():
     ]
 
 
+def test_a_chat_does_not_wait_for_the_turn_of_a_long_prompt_that_begins_like_it():
+    system = request("system", 30).prompt
+    driver = Driver().add(
+        request("first", 9000), request("second", [*system, *request("second", 9999).prompt])
+    )
+    driver.until(lambda: len(driver.steps) == 3)
+    assert driver.add(request("chat", [*system, *b"hello"])).finish()[:4] == [
+        "prefill second:30", "store second:30; restore chat", "decode chat:5", "draw chat",
+    ]  # fmt: skip
+
+
+def test_a_chat_takes_no_more_of_a_long_conversation_than_they_share():
+    driver = Driver().add(agent := request("agent", 9000, 99))
+    driver.until(lambda: driver.events["agent"][1:])
+    assert (
+        driver.add(request("chat", [*agent.prompt[:30], *b"hello"])).finish()[0]
+        == "store agent:30; restore chat"
+    )
+
+
+def test_a_deep_prompt_does_not_get_the_chunks_of_a_shallow_one():
+    driver = Driver().add(request("deep", 9000), request("shallow", 6000))
+    driver.cost = lambda step: sum(c.width * (0.003 if c.id == "deep" else 0.0005) for c in step.chunks)
+    driver.finish()
+    assert max(map(driver.cost, driver.steps)) < 1 and "prefill shallow:1024" in map(describe, driver.steps)
+
+
 def test_streams_get_a_share_of_the_time_beside_a_long_prompt():
     driver = Driver(prefill_size=64).add(request("stream", 3, 500))
     driver.cost = lambda step: 0.5 if step.is_prefill else 1 / 32
@@ -249,6 +277,34 @@ def test_after_a_failure_in_a_batch_each_goes_on_alone_and_then_fails_alone():
     driver.finish()
     assert isinstance(driver.end_of("a"), Failed) and driver.end_of("b").message.content == "x" * 9
     assert sum(isinstance(event, Started) for event in driver.events["b"]) == 1
+
+
+def test_a_failure_spares_one_that_only_had_tokens_to_take_back():
+    driver = Driver(Abilities(batches=False), choose=lambda *_: ord("c"), speculate="lookup")
+    driver.add(request("a", b"abcdefg.ab" + b"cccde.cc", 9), request("b", 3, 9))
+    driver.until(lambda: (step := driver.scheduler.schedule()) and "a" in step.rollbacks)
+    assert describe(driver.step(RuntimeError("Metal"))).endswith("decode b:?")
+    driver.finish()
+    assert isinstance(driver.end_of("b"), Failed) and driver.end_of("a").message.content == "c" * 9
+
+
+@pytest.mark.parametrize("method", ["accept", "take_forced", "take_deltas"])
+def test_a_fault_in_reading_one_reply_ends_that_reply_alone(monkeypatch, method):
+    driver = Driver().add(request("a", 30), request("b", 30))
+    monkeypatch.setattr(driver.scheduler.find("a").output, method, lambda *_: 1 / 0)
+    driver.finish()
+    assert isinstance(driver.end_of("a"), Failed) and driver.end_of("b").message.content == "x" * 8
+    assert not driver.paper.states
+
+
+def test_models_share_time_and_an_idle_one_saves_none_up():
+    share, costs, turns = TimeShare(), {"prompt": 0.75, "stream": 0.25}, []
+    for _ in range(5):
+        share.charge("prompt", costs["prompt"])
+    for _ in range(8):
+        turns.append(share.in_order(costs)[0])
+        share.charge(turns[-1], costs[turns[-1]])
+    assert turns == ["stream", "stream", "stream", "prompt"] * 2
 
 
 def test_a_thought_of_white_space_reports_its_progress():

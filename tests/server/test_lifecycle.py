@@ -36,14 +36,14 @@ def loaded(server):
     return [model["name"] for model in server.http.get("/api/ps").json()["models"]]
 
 
-def test_models_load_by_name_with_their_own_settings(serve, toy, models_dir):
+def test_models_load_by_name_with_their_own_settings(serve, toy, models_dir, cli):
     own = {"team/second": {"thinking_budget": 3, "aliases": ["small"]}}
     server = serve(toy(), models_dir=[models_dir], thinking_budget=5, per_model=own)
     names = [toy().name, "team/broken", "team/second"]
     assert [model["id"] for model in server.http.get("/v1/models").json()["data"]] == names
     assert [
         line.split()[0]
-        for line in run_cli("list", "--model", toy(), "--models-dir", models_dir).stdout.splitlines()
+        for line in cli("list", "--model", toy(), "--models-dir", models_dir).stdout.splitlines()
     ] == names
     assert server.post(model="team/broken").status_code == 500
     for name, served, budget in [
@@ -67,7 +67,7 @@ def test_the_default_model_may_be_in_a_models_folder(serve, models_dir):
 def test_a_swap_waits_for_the_running_request(serve, toy, models_dir, monkeypatch):
     monkeypatch.setattr("mlxserve.engine.admission.MAX_SHARE_FOR_SEVERAL_MODELS", 0)
     server = serve(toy("plain", "runaway"), models_dir=[models_dir])
-    stream, _ = server.start_thinking(thinking_budget=300)
+    stream, _ = server.start_thinking(thinking_budget=100)
     assert server.chat(model="team/second", thinking_budget=0).content == ANSWER
     assert "".join(deltas(list(stream), "content")) == ANSWER and loaded(server) == ["team/second"]
 
@@ -224,7 +224,7 @@ def test_draining_admits_nothing_and_is_bounded(serve, toy, monkeypatch):
 
 
 @pytest.mark.parametrize("fault", ["stalls", "loses its device"])
-def test_a_worker_that_cannot_go_on_fails_its_requests_and_ends_the_server(serve, toy, monkeypatch, fault):
+def test_an_engine_that_cannot_go_on_fails_its_requests_and_ends_the_server(serve, toy, monkeypatch, fault):
     monkeypatch.setattr("mlxserve.server.timers.STALL_SECONDS", 0.5)
     server, released = serve(toy()), threading.Event()
     monkeypatch.setattr(Model, "forward", lambda *_: (fault == "stalls" and released.wait()) / 0)
@@ -258,12 +258,11 @@ def test_both_loopback_addresses(thinker):
     assert thinker.http.get(f"http://[::1]:{httpx.URL(thinker.url).port}/health").status_code == 200
 
 
-def test_metrics_status_and_doctor(thinker, toy):
+def test_metrics_status_and_doctor(thinker, toy, cli):
     thinker.chat(thinking_budget=5)
     metrics = thinker.http.get("/metrics").text
     assert f'mlxserve_tokens_total{{kind="reasoning",model="{toy().name}"}} 5.0' in metrics
-    assert f"Loaded    {toy().name}" in run_cli("status", "--port", httpx.URL(thinker.url).port).stdout
-    doctor = run_cli("doctor", "--model", toy(), "--port", 0)
-    assert doctor.returncode == 0 and "thought for 8 tokens" in doctor.stdout
+    assert f"Loaded    {toy().name}" in cli("status", "--port", httpx.URL(thinker.url).port).stdout
+    assert "thought for 8 tokens" in cli("doctor", "--model", toy(), "--port", 0).stdout
     doctor = run_cli("doctor", "--model", "team/absent", "--port", 0)
     assert doctor.returncode == 1 and "FAIL  Generation  team/absent is not downloaded" in doctor.stdout

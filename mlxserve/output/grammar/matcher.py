@@ -49,8 +49,8 @@ class Matcher:
         if isinstance(answer, str):
             self.close()
             cause = re.sub(r"^at \d+\(\d+\): ", "", answer.strip().partition("\n")[0])[:300]
-            refusal = f"The schema in {self._param} cannot be used: {cause}"
-            raise RequestError(refusal, param=self._param, code="invalid_schema")
+            problem = f"The schema in {self._param} cannot be used: {cause}"
+            raise RequestError(problem, param=self._param, code="invalid_schema")
         return answer
 
 
@@ -82,8 +82,8 @@ class _Host:
         weakref.finalize(self, _end, self._process)
         with _explained():
             self._link.send((backend.to_str(), len(vocabulary), sorted(vocabulary.stop_tokens)))
-            if refusal := self._link.recv():
-                raise _unusable_tokenizer(refusal.partition("\n")[0])
+            if problem := self._link.recv():
+                raise _unusable_tokenizer(problem.partition("\n")[0])
 
     @property
     def is_alive(self) -> bool:

@@ -53,9 +53,8 @@ class SmallModelDrafter:
     def _draft(self, context: _Context, tokens: list[int], depth: int) -> mx.array | None:
         unseen = tokens[len(context.tokens) :]
         if len(unseen) > _MAX_TOKENS_WITH_LOGITS:
-            chunk = unseen[
-                : min(self._max_chunk, len(unseen) - 1)
-            ]  # one a step, so that nobody waits for long
+            # One chunk a step, so that nobody waits for long.
+            chunk = unseen[: min(self._max_chunk, len(unseen) - 1)]
             self.model.prefill(mx.array([chunk]), context.state)
             context.tokens += chunk
             unseen = unseen[len(chunk) :]

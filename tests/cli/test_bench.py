@@ -1,4 +1,4 @@
-"""`mlxserve bench --sweep` scores what the model answered."""
+"""`mlxserve bench` times every work, and its sweep scores what the model answered."""
 
 import json
 
@@ -40,3 +40,12 @@ def test_only_the_last_number_of_a_finished_answer_scores(wording, finish_reason
     assert [(row["right"], row["unfinished"], row["mean_tokens"]) for row in rows] == [
         (right, unfinished, 5)
     ] * 2
+
+
+def test_every_work_is_timed_for_every_contender(shared_thinker, small_toy, cli):
+    url, model = shared_thinker.url, small_toy("plain", "runaway")
+    run = cli("bench", "--model", model, "--url", url, "--rounds", 1, "--tokens", 16)
+    rows = json.loads(run.stdout)["results"]
+    assert {row["contender"] for row in rows} == {"mlxserve", "bare loop", url}
+    assert len({row["work"] for row in rows}) == 6 and all(row["median"] > 0 for row in rows)
+    assert "times as fast" in run.stderr
