@@ -10,7 +10,7 @@ run: $(VENV)/.installed
 	$(BIN)/mlxserve --thinking-budget 64 $(FLAGS)
 
 test: $(VENV)/.installed-dev
-	$(BIN)/pytest -q -n 2 --dist loadfile
+	$(BIN)/pytest -q -n 3 --dist worksteal
 
 test-browser: $(VENV)/.installed-dev
 	$(BIN)/pytest -q -m browser

@@ -8,6 +8,11 @@ from click.testing import CliRunner
 
 from mlxserve.system.host import load_fast_blas
 
+# MLX's CPU thread is woken for every operation. Under this policy a wake-up preempts nobody, and with all
+# cores busy a toy's step takes a third less.
+if hasattr(os, "SCHED_BATCH"):
+    with contextlib.suppress(OSError):
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 os.environ["MLX_ENABLE_TF32"] = "0"  # newer Macs would round float32 far beyond our tolerance
 with mock.patch.dict(os.environ, OPENBLAS_NUM_THREADS="1"):  # on toys, more threads only spin
     load_fast_blas()  # before anything imports MLX
