@@ -89,7 +89,7 @@ class Server(Client):
         self._thread = threading.Thread(target=self._run, daemon=True)
         self._thread.start()
         if wait:
-            until(lambda: self.error or self.is_healthy(), timeout)
+            until(lambda: self.error or self.daemon.engine.health == "ok", timeout)
         if self.error:
             raise self.error
 

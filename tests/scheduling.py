@@ -2,9 +2,11 @@
 
 import zlib
 from collections import defaultdict
+from functools import cache
 
 import numpy as np
 
+from mlxserve.cache.prefix import common_length
 from mlxserve.config.settings import Settings
 from mlxserve.core.events import Failed, Finished
 from mlxserve.core.request import Grammar
@@ -55,11 +57,13 @@ def output_for(request):
     return output_processor_for(request, LETTERS, JSON_TOOLS)
 
 
+@cache
 def grammar_mask(num_consumed):
     allowed = np.isin(np.arange(SIZE), list(b"abc")) | bool(num_consumed % 5)
     return np.packbits(allowed, bitorder="little").tobytes()
 
 
+@cache
 def allowed_by(mask, grammar_bits):
     if grammar_bits:
         return allowed_tokens(grammar_bits, SIZE)
@@ -122,8 +126,7 @@ class PaperRunner:
     def _find(self, tokens):
         cached = shared = 0
         for stored, ends in self.stored:
-            length = next((i for i, pair in enumerate(zip(stored, tokens)) if len(set(pair)) > 1), None)  # noqa: B905
-            length = min(len(stored), len(tokens)) if length is None else length
+            length = common_length(np.array(stored), np.array(tokens))
             resumable = max(end for end in {0, *ends} if end <= length)
             cached = max(cached, resumable if self.abilities.needs_snapshots else length)
             shared = max(shared, length)

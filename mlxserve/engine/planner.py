@@ -88,7 +88,7 @@ def _decode(sequences: list[Sequence], abilities: Abilities) -> Step:
 
 
 def _may_run_ahead(sequence: Sequence, abilities: Abilities) -> bool:
-    # There, feeding a token that is not kept would spoil the state, or read experts for nothing.
+    """A token that is fed and then not kept must be cheap to take back, and must not read experts."""
     if abilities.rollback == "none" or abilities.streams_experts:
         return False
     is_first_token = not sequence.stats.draws  # someone is waiting for it, so it goes out at once

@@ -1,6 +1,5 @@
 """Runs one model's steps. Every model, route and decoding mode goes through `ModelRunner.execute`."""
 
-import contextlib
 import logging
 from collections.abc import Generator, Iterator
 from dataclasses import dataclass, replace
@@ -16,6 +15,7 @@ from mlxserve.engine.request import ModelSpec
 from mlxserve.engine.step import Abilities, CacheHit, Chunk, Restore, Step, StepResult, Store
 from mlxserve.errors import MlxserveError, first_line
 from mlxserve.runner import memory
+from mlxserve.runner.batch.batch import Batch
 from mlxserve.runner.batch.batches import Batches
 from mlxserve.runner.drafters.small_model import SmallModelDrafter
 from mlxserve.runner.draws import LazyDraw
@@ -118,37 +118,37 @@ class ModelRunner:
 
     def _forward(self, step: Step, draws: dict[str, LazyDraw], result: StepResult) -> None:
         chunks = {self._states[chunk.id]: chunk for chunk in step.chunks}
-        widths = {}
         for state, chunk in chunks.items():
             state.draft = self._draft(state, chunk)
-            result.num_drafted[chunk.id] = 0 if state.draft is None else len(state.draft)
-            widths[state] = max(1, len(chunk.tokens)) + result.num_drafted[chunk.id]
-        members = self._batches.gather(widths, grouped=self.abilities.grouped)
-        batch, rows = members.batch, members.rows
+            result.num_drafted[chunk.id] = state.num_drafted
+        widths = {state: max(1, len(chunk.tokens)) + state.num_drafted for state, chunk in chunks.items()}
+        batch, rows = self._batches.gather(widths, grouped=self.abilities.grouped)
         inputs = _inputs([(chunks[state], state.draft) for state in rows], draws, max(widths.values()))
-        may_keep_a_part = self.abilities.rollback == "token" and any(result.num_drafted.values())
-
-        with self.model.state_only() if step.is_prefill else contextlib.nullcontext():
-            logits = batch.forward(
-                self.model.forward, inputs, [widths[s] for s in rows], record=may_keep_a_part
-            )
-        self._num_passes += 1
+        row_widths = [widths[state] for state in rows]
         if step.is_prefill:
-            del logits  # never evaluated, and so never computed
-            eval_sync(batch.arrays())
-            mx.clear_cache()
+            self._prefill(batch, inputs, row_widths)
         else:
-            mx.async_eval(logits, [] if self._num_passes % _PASSES_BETWEEN_EVALUATIONS else batch.arrays())
-            for row, state in enumerate(rows):
-                num_draws = 1 + result.num_drafted[state.request.id]
-                state.logits = logits[row, widths[state] - num_draws : widths[state]]
-
+            self._decode(batch, inputs, row_widths, rows)
         for state, chunk in chunks.items():
             state.tokens += chunk.tokens
-        for state, chunk in chunks.items():
             if chunk.snapshot:
                 self._snapshot(state)
         result.expert_counts = self.model.experts.take_counts() if self.model.experts else None
+
+    def _prefill(self, batch: Batch, inputs: mx.array, widths: list[int]) -> None:
+        """Only the state is evaluated, so the logits are never computed."""
+        with self.model.state_only():
+            batch.forward(self.model.forward, inputs, widths)
+        eval_sync(batch.arrays())
+        mx.clear_cache()
+
+    def _decode(self, batch: Batch, inputs: mx.array, widths: list[int], rows: list[SequenceState]) -> None:
+        may_keep_a_part = self.abilities.rollback == "token" and any(state.num_drafted for state in rows)
+        logits = batch.forward(self.model.forward, inputs, widths, record=may_keep_a_part)
+        self._num_passes += 1
+        mx.async_eval(logits, [] if self._num_passes % _PASSES_BETWEEN_EVALUATIONS else batch.arrays())
+        for row, (state, width) in enumerate(zip(rows, widths, strict=True)):
+            state.logits = logits[row, width - 1 - state.num_drafted : width]
 
     def _draft(self, state: SequenceState, chunk: Chunk) -> mx.array | None:
         if self._drafter and chunk.draft_depth:
@@ -157,9 +157,8 @@ class ModelRunner:
 
     def _restore(self, restore: Restore) -> CacheHit:
         request, tokens = restore.request, restore.tokens
-        state = SequenceState(
-            request, Sampler(request.sampling, len(request.prompt)), self.model.new_state(), []
-        )
+        sampler = Sampler(request.sampling, len(request.prompt))
+        state = SequenceState(request, sampler, self.model.new_state(), tokens=[])
         # The last token is always computed, since its logits begin the reply.
         hit = self.cache.find(tokens[:-1])
         if request.is_prewarm and hit.shared == len(tokens) - 1:  # there is nothing to add
@@ -189,9 +188,8 @@ class ModelRunner:
             self._batches.release(state)
             if store.snapshot:
                 self._snapshot(state)
-            entry = CacheEntry.of(state.context, state.tokens[: store.length], state.snapshots).prefix(
-                store.length
-            )
+            snapshots = {at: snapshot for at, snapshot in state.snapshots.items() if at <= store.length}
+            entry = CacheEntry.of(state.context, state.tokens[: store.length], snapshots)
             self.cache.store(entry, state.request.snapshot_points, state.request.purpose)
         except Exception as error:
             log.warning("Cannot keep %s in the prompt cache: %s", store.id, first_line(error))

@@ -21,3 +21,7 @@ class SequenceState:
     logits: mx.array | None = None
     """From its last pass: a row for its last known token, and one for each token of `draft`."""
     draft: mx.array | None = None
+
+    @property
+    def num_drafted(self) -> int:
+        return 0 if self.draft is None else len(self.draft)

@@ -62,19 +62,28 @@ def test_random_trees_of_conversations_match_a_cold_server(serve, toy, arch, see
         serve(folder, cache_size="1500KB", disk_cache_size=0, prefill_size=50),
         serve(folder, cache_size=0),
     )
-    conversations, hits = [[], [SYSTEM]], 0
-    for _ in range(20):
+    conversations, hits = [[], [SYSTEM]], []
+
+    def branch(plan):
+        history, message, budget, echoes = plan
+        reply = warm.chat([*history, message], thinking_budget=budget)
+        turn = [*history, message, reply.message if echoes else PLAIN_ANSWER]
+        return turn, warm.score([*turn, NEXT]), cold.score([*turn, NEXT])
+
+    def random_plan():
         history = chance.choice(conversations[-4:] if chance.random() < 0.7 else conversations)
-        messages = [*history, user(filler(chance.randrange(1, 80), chance.choice("ab")))]
+        message = user(filler(chance.randrange(1, 80), chance.choice("ab")))
         # Budgets at which the generated ids are also the tokenizer's, so that both servers see one prompt.
-        reply = warm.chat(messages, thinking_budget=chance.choice([3, 9, 14]))
-        conversations.append([*messages, chance.choice([reply.message, PLAIN_ANSWER])])
-        probe = [*conversations[-1], NEXT]
-        hit, fresh = warm.score(probe), cold.score(probe)
-        assert hit.top_logprobs == pytest.approx(fresh.top_logprobs, abs=TOLERANCE)
-        assert fresh.cached == 0
-        hits += hit.cached > 0
-    assert hits >= 15 and stored(warm) <= 1.5e6
+        return history, message, chance.choice([3, 9, 14]), chance.random() < 0.5
+
+    for _ in range(7):
+        plans = [random_plan() for _ in range(3)]
+        for turn, hit, fresh in warm.at_once(lambda number, plans=plans: branch(plans[number]), 3):
+            assert hit.top_logprobs == pytest.approx(fresh.top_logprobs, abs=TOLERANCE)
+            assert fresh.cached == 0
+            conversations.append(turn)
+            hits.append(hit.cached > 0)
+    assert sum(hits) >= 16 and stored(warm) <= 1.5e6
 
 
 @every_kind
@@ -136,7 +145,7 @@ def test_a_long_chat_holds_about_one_copy(serve, toy, arch):
     server, messages = serve(toy(arch), prewarm=False), []
     for turn in range(30):
         messages.append(user(filler(40, str(turn))))
-        messages.append(server.chat(messages, enable_thinking=False, max_tokens=2).message)
+        messages.append(server.chat(messages, thinking_budget=1).message)
     alone = serve(toy(arch), disk_cache_size=0)
     alone.score([*messages, NEXT])
     assert stored(server) < 2 * stored(alone)

@@ -1,5 +1,6 @@
 """Batching, speculation and a quantised cache change the speed, and nothing else."""
 
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -18,6 +19,7 @@ from harness import (
     user,
 )
 from mlxserve.errors import MlxserveError
+from mlxserve.output.grammar.matcher import Matcher
 
 WRAP_UP = "I have thought for long enough, so I answer."
 # A drafter that knows these is right for a while and then wrong.
@@ -131,6 +133,39 @@ def test_speculation_is_exact_at_every_offset(serve, toy, arch, drafter):
     assert later.cached == reply.total_tokens - 1
 
 
+def test_each_request_of_a_batch_has_its_own_context_in_the_draft_model(serve, toy, passes):
+    server = serve(toy("hybrid"), draft_model=str(toy("sliding", SHUFFLED_SCRIPT)), prewarm=False)
+    openings, budgets = [[user(filler(length))] for length in (5, 30, 90)], (30, 45, 14)
+    replies = server.at_once(lambda number: server.chat(openings[number], thinking_budget=budgets[number]), 3)
+    assert any(rows == 3 and width > 4 for rows, width in passes)
+    for opening, budget, reply in zip(openings, budgets, replies, strict=True):
+        assert (reply.reasoning, reply.content) == (first_thoughts(budget)[0], ANSWER)
+        assert reply["timings"]["draft_n"] > reply["timings"]["draft_n_accepted"] > budget / 2
+        assert_matches_mlx_lm(server, toy("hybrid"), [*opening, reply.message, user("Why?")])
+
+
+def test_an_answer_under_a_schema_is_drafted_too(serve, toy):
+    text = "".join(chr(ord("A") + number**2 % 23) + str(number) for number in range(20))
+    schema = {"type": "json_schema", "schema": {"const": text}}
+    messages = [user(f"{text[:30]}-{text[30:]}")]  # the draft goes wrong at the hyphen
+    reply = serve(toy("hybrid"), speculate="lookup").chat(messages, response_format=schema, thinking_budget=0)
+    assert reply.content == f'"{text}"' and reply["timings"]["draft_n_accepted"] > 25
+
+
+def test_a_slow_grammar_holds_up_no_other_reply(thinker, monkeypatch):
+    is_stuck, released, advance = threading.Event(), threading.Event(), Matcher.advance
+    monkeypatch.setattr(
+        Matcher, "advance", lambda *given: is_stuck.set() or (released.wait(60) and advance(*given))
+    )
+    with ThreadPoolExecutor(1) as pool:
+        schema = {"type": "json_schema", "schema": {"const": "late"}}
+        slow = pool.submit(thinker.chat, response_format=schema, thinking_budget=0)
+        assert is_stuck.wait(60)
+        assert thinker.chat(thinking_budget=3).content == ANSWER and not slow.done()
+        released.set()
+    assert slow.result().content == '"late"'
+
+
 def test_a_draft_model_with_another_vocabulary_is_refused(serve, toy):
     with pytest.raises(MlxserveError, match="another vocabulary"):
         serve(toy(), draft_model=str(toy(spelling={"<think>": "[THINK]"})))
@@ -157,7 +192,8 @@ def test_a_quantised_cache_is_smaller_batches_and_survives_a_restart(serve, toy,
 
 
 @pytest.mark.parametrize("arch", KINDS)
-def test_a_burst_of_short_prompts_is_prefilled_together(serve, toy, arch, passes):
+def test_a_burst_of_short_prompts_is_prefilled_together(serve, toy, arch, passes, monkeypatch):
+    monkeypatch.setattr("mlxserve.engine.prefill.CHUNK_SECONDS", 600)  # however slow this machine is
     server, system = (
         serve(toy(arch), max_concurrency=8, prewarm=False),
         {"role": "system", "content": filler(60)},

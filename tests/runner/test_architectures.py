@@ -178,6 +178,25 @@ def test_short_chats_never_copy_or_pad_a_long_context(tmp_path):
     assert mx.get_peak_memory() - before < 0.5 * runner.sizes.context.of(3000)
 
 
+def test_a_round_waits_for_the_gpu_only_to_read_its_draws(tmp_path, monkeypatch):
+    runner = loaded(tmp_path, "qwen3_5")
+    sampled = replace(FEW_LETTERS, temperature=9, top_k=3, top_p=0.99, frequency_penalty=0.1, seed=1)
+    requests = [replace(asking(name, 3, 30), sampling=sampled) for name in "ab"]
+    driver = driver_for(runner, speculate="lookup").add(*requests)
+    driver.until(lambda: len(driver.events["b"]) > 1)
+
+    def run(step):
+        with monkeypatch.context() as patch:
+            for owner, name in ((mx, "eval"), (mx, "synchronize"), (mx.array, "item"), (mx.array, "tolist")):
+                patch.setattr(owner, name, None)
+            pending = runner.execute(step)
+        return pending.result()
+
+    driver.run = run
+    driver.until(lambda: driver.end_of("a") or driver.end_of("b"))
+    assert any(chunk.draft for step in driver.steps for chunk in step.chunks)
+
+
 def wrong_replay(recurrence, kept, replay=Recurrence.replay):
     return replay(recurrence, [0] * len(kept))
 

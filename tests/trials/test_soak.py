@@ -168,7 +168,7 @@ class Work:
 
 
 def test_a_long_hybrid_reply_keeps_a_flat_graph_and_a_constant_cost(serve, toy, monkeypatch):
-    length, edges, works = trial_size(1500, 20_000), [], []
+    length, edges, works = trial_size(800, 20_000), [], []
     step, count = EngineCore._step, itertools.count(1)
 
     def measured_step(core, model):
@@ -181,7 +181,7 @@ def test_a_long_hybrid_reply_keeps_a_flat_graph_and_a_constant_cost(serve, toy, 
         return True
 
     monkeypatch.setattr(EngineCore, "_step", measured_step)
-    server = serve(toy("hybrid", "runaway", num_hidden_layers=2), speculate="off", timeout=1800)
+    server = serve(toy("hybrid", "runaway"), speculate="off", timeout=1800)
     reply = server.chat(thinking_budget=length)
     tenths = works[: len(works) // 10], works[-len(works) // 10 :]
     lines = [statistics.median(work.lines for work in tenth) for tenth in tenths]

@@ -1,14 +1,13 @@
 """Which batch holds each sequence's caches. One is rebuilt only when its members change or it is full."""
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from mlxserve.cache.grouping import group_sizes
 from mlxserve.runner.batch.batch import Batch
 from mlxserve.runner.sequence_state import SequenceState
 
 
-@dataclass(frozen=True)
-class Members:
+class Members(NamedTuple):
     batch: Batch
     rows: list[SequenceState]
 
