@@ -39,7 +39,7 @@ class Daemon:
         from mlxserve.runner.loading import can_load, read_tokenizer
 
         self._loop = asyncio.new_event_loop()
-        self.device = MlxDevice()
+        self.device = MlxDevice(settings)
         self.core = EngineCore(self.device, lambda outputs: self._call_on_loop(self.engine.receive, outputs))
         self.registry = Registry(settings, read_tokenizer, can_load)
         self.engine: EngineClient = EngineClient(

@@ -108,6 +108,10 @@ class Server(Client):
         return next(iter(self.daemon.core.pool.runners.values()))
 
     @property
+    def cache(self):
+        return self.daemon.device.cache
+
+    @property
     def spec(self):
         return next(iter(self.daemon.registry._frontends.values())).model
 

@@ -6,12 +6,16 @@ from functools import cache
 
 import numpy as np
 
+from mlxserve.cache.footprint import Footprint, LayerFootprint
 from mlxserve.cache.prefix import common_length
 from mlxserve.config.settings import Settings
 from mlxserve.core.events import Failed, Finished
 from mlxserve.core.request import Grammar
+from mlxserve.engine import admission, budget
 from mlxserve.engine.request import GenerationRequest, output_processor_for
 from mlxserve.engine.scheduler import GrammarQuery, Scheduler
+from mlxserve.engine.sequence import Status
+from mlxserve.engine.sizes import ModelSizes, Workspace
 from mlxserve.engine.step import Abilities, CacheHit, Drawn, StepResult
 from mlxserve.output.grammar.matcher import allowed_tokens
 from mlxserve.output.tools.formats import JSON_TOOLS
@@ -22,6 +26,7 @@ from mlxserve.thinking.protocols import BlockStyle, ReasoningProtocol
 SIZE, STOP = 128, 0
 STYLE = BlockStyle(ReasoningProtocol("brackets", "[", "]"))
 GRAMMAR = Grammar("every fifth token is one of a, b and c", "response_format")
+BYTE_A_TOKEN = ModelSizes(context=Footprint((LayerFootprint(bytes_per_token=1),)))
 
 
 class Letters:
@@ -96,6 +101,11 @@ class PaperRunner:
     def __init__(self, abilities, choose):
         self.abilities, self.choose = abilities, choose
         self.states, self.snapshots, self.drafts, self.last_pass, self.stored = {}, {}, {}, {}, []
+        self._restored = {}
+
+    def take_restored(self):
+        restored, self._restored = self._restored, {}
+        return restored
 
     def run(self, step):
         result = StepResult()
@@ -113,10 +123,11 @@ class PaperRunner:
             self.stored.append((tokens[: store.length], ends))
         for name in step.frees:
             self.states.pop(name, None)
+            self._restored.pop(name, None)
         for restore in step.restores:
             name = restore.request.id
-            assert name not in self.states
-            hit = result.hits[name] = self._find(restore.tokens[:-1])
+            assert name not in self.states and len(restore.tokens) <= restore.reserved
+            hit = self._restored[name] = self._find(restore.tokens[:-1])
             self.states[name], self.snapshots[name] = list(restore.tokens[: hit.num_cached]), {hit.num_cached}
         result.drawn = {draw.id: self._draw(draw) for draw in step.draws}
         if step.chunks:
@@ -151,6 +162,7 @@ class PaperRunner:
             for _ in range(chunk.draft_depth):
                 draft.append(ord("a") + [*fed, *draft][-1] % 5)
             tokens += fed + draft
+            assert len(tokens) <= chunk.reserved
             self.last_pass[chunk.id], result.num_drafted[chunk.id] = len(fed + draft), len(draft)
             self.snapshots[chunk.id] |= {len(tokens)} if chunk.snapshot else set()
             self.drafts[chunk.id] = None if step.is_prefill else draft
@@ -159,22 +171,27 @@ class PaperRunner:
 
 
 class Driver:
-    """Plays the engine's loop. Without `run` there is no model, and `choose` picks each token."""
+    """Plays the engine's loop. Without `runner` there is no model, and `choose` picks each token."""
 
-    def __init__(self, abilities=None, *, run=None, choose=None, has_draft_model=False, **settings):
-        self.scheduler = Scheduler(
-            Settings(**{"speculate": "off", **settings}), has_draft_model=has_draft_model
-        )
+    def __init__(self, abilities=None, *, runner=None, choose=None, has_draft_model=False, **settings):
+        settings = Settings(**{"speculate": "off", "disk_cache_size": 0, **settings})
+        self.scheduler = Scheduler(settings, has_draft_model=has_draft_model)
         self.scheduler.abilities = abilities or Abilities()
         self.paper = PaperRunner(self.scheduler.abilities, choose or (lambda *_: ord("x")))
-        self.run = run or self.paper.run
+        self.runner = runner or self.paper
+        self.model = budget.PooledModel("model", BYTE_A_TOKEN, self.scheduler, budget.Residency.LOADED)
+        self.capacity = 10**12
+        self.parked = []
+        self.restores_at_once = True
         self.cost = lambda step: 0.001
         self.steps, self.events, self.queries = [], defaultdict(list), {}
+        self.requests = {}
         self.answers_grammars = True
         self._num_consumed = defaultdict(int)
 
     def add(self, *requests):
-        for one in requests:
+        for asked in requests:
+            one = self.requests[asked.id] = budget.fit_alone(self.model, asked, self.capacity)
             self.scheduler.add(one, output_for(one), len(self.events))
             self.events[one.id] = []
             if one.grammar:
@@ -192,20 +209,33 @@ class Driver:
         if sequence := self.scheduler.find(name):
             self.scheduler.set_grammar_masks(sequence, tuple(masks))
 
+    def finish_restores(self):
+        for name, hit in self.runner.take_restored().items():
+            if (sequence := self.scheduler.find(name)) and sequence.status is Status.RESTORING:
+                self.scheduler.start(sequence, hit)
+
+    def schedule(self):
+        free = budget.spare_bytes([self.model], self.capacity)
+        return self.scheduler.schedule(Workspace(self.model.sizes, free))
+
     def step(self, error=None):
         scheduler = self.scheduler
         for name in list(self.queries) if self.answers_grammars else ():
             self.answer_grammar(name)
-        while scheduler.has_place and scheduler.next_in_line:
-            scheduler.admit(scheduler.next_in_line)
-        if step := scheduler.schedule():
-            assert scheduler.schedule() == step, "asking changed something"
+        while action := admission.next_action([self.model], self.capacity):
+            self.parked += [action.sequence.id] * (action.kind == "park")
+            getattr(scheduler, action.kind)(action.sequence)
+            assert action.kind == "park" or budget.spare_bytes([self.model], self.capacity) >= 0
+        if step := self.schedule():
+            assert self.schedule() == step, "asking changed something"
             self.steps.append(step)
-            result = self.run(step)
+            result = self.runner.run(step)
             if error:
                 scheduler.fail_step(step, error)
             else:
                 scheduler.update(step, result, self.cost(step))
+        if self.restores_at_once:
+            self.finish_restores()
         for name, output in scheduler.take_outputs():
             if isinstance(output, GrammarQuery):
                 assert name not in self.queries

@@ -10,6 +10,8 @@ import numpy as np
 from mlxserve.cache.disk import DiskTier
 from mlxserve.cache.entry import CacheEntry, Snapshot, Span
 from mlxserve.cache.folder import CacheFolder
+from mlxserve.cache.index import DiskIndex
+from mlxserve.cache.policy import Conversation
 from mlxserve.chat.turns.book import Turn, TurnBook, turn_keys
 from mlxserve.config.sources import config_file, load_configuration
 from mlxserve.core.request import Message, ToolCall
@@ -76,31 +78,32 @@ top_k = 3
 """
 
 
-def test_the_disk_cache_is_named_and_laid_out_as_in_version_1(tmp_path):
+def test_the_disk_cache_is_named_and_laid_out_as_in_version_1(tmp_path, monkeypatch):
+    monkeypatch.setattr("mlxserve.cache.disk.SHORTEST_ON_DISK", 0)
     header = b'{"w":{"dtype":"U8","shape":[4],"data_offsets":[0,4]}}'
     (tmp_path / "config.json").write_text('{"model_type": "any"}')
     (tmp_path / "model.safetensors").write_bytes(len(header).to_bytes(8, "little") + header + b"abcd")
     os.utime(tmp_path / "model.safetensors", (1, 1))
-    folder = CacheFolder(tmp_path / "cache", Checkpoint.read("team/model", tmp_path), 2**20)
+    folder = CacheFolder(tmp_path / "cache", Checkpoint.read("team/model", tmp_path))
     entries = mx.arange(300, dtype=mx.float32).reshape(1, 1, 300, 1)
     context = CacheEntry(
         np.arange(300, dtype=np.int32),
         [Span(0, 300, {"1.0": entries, "1.1": entries})],
         {300: Snapshot({"0.0": mx.ones((1, 2), mx.bfloat16)})},
     )
-    disk = DiskTier(folder, "float32", needs_snapshots=True)
-    list(disk.save(context, [300]))
+    disk = DiskTier(DiskIndex(folder.root, 2**20), folder, "float32", needs_snapshots=True)
     reply = Message("assistant", "Hello", "Hm", (ToolCall("id", "f", '{"a":1}'),))
     *_, key = turn_keys([Message("user", "Hi"), reply])
     TurnBook(folder).persist([Turn(key, 7, bytes(32), True, np.arange(5))])
-    folder.write(*folder.deferred.popitem())
+    list(disk.save(context, Conversation(frozenset(), used_at=10**18)))
 
     stored = {
         f"{file.parent.name}/{file.stem}": hashlib.sha256(file.read_bytes()).hexdigest()[:16]
         for file in folder.path.iterdir()
     }
     assert stored == CACHE_VERSION_1
-    assert mx.array_equal(disk.find(context.tokens, 0).span(0, 300).arrays["1.0"], entries)
+    read = [span.arrays["1.0"] for span in disk.read_spans(context.tokens, known=0)]
+    assert mx.array_equal(mx.concatenate(read, axis=2), entries)
     assert TurnBook(folder).find(key).tokens.tolist() == [0, 1, 2, 3, 4]
 
 

@@ -23,6 +23,13 @@ def empty_entries(like: mx.array, tokens: int, rows: int = 1) -> mx.array:
     return mx.zeros((rows, like.shape[1], tokens, like.shape[3]), like.dtype)
 
 
+def joined(parts: list[mx.array], spare: int) -> mx.array:
+    """Entries one after another, and then room for `spare` more. Only the result takes memory."""
+    rows, heads, _, width = parts[0].shape
+    room = mx.broadcast_to(mx.zeros((), parts[0].dtype), (rows, heads, spare, width))
+    return mx.concatenate([*parts, room] if spare else parts, axis=TOKEN_AXIS)
+
+
 class Adapter:
     kind: ClassVar[str]
 
@@ -87,6 +94,21 @@ class AttentionAdapter(KeyValueAdapter):
         if entries := example.read():
             self.write(tree_map(lambda like: empty_entries(like, tokens), entries), 0)
 
+    @property
+    def capacity(self) -> int | None:
+        """None while it has no buffer of its own."""
+        keys = self.layer.keys
+        return (
+            None if keys is None else int((keys if isinstance(keys, mx.array) else keys[0]).shape[TOKEN_AXIS])
+        )
+
+    def grow(self, tokens: int) -> Any:
+        """Returns the new buffers, which are lazy."""
+        length = self.layer.offset
+        buffers = tree_map(lambda entries: joined([entries], tokens - length), self.read())
+        self.write(buffers, length)
+        return buffers
+
 
 class WindowAdapter(KeyValueAdapter):
     kind = "sliding window"
@@ -107,6 +129,11 @@ class WindowAdapter(KeyValueAdapter):
             self.clear()
         else:
             self.write(self._entries_before(count), self.layer.offset - count)
+
+    def shrink(self) -> None:
+        """After a wide pass the layer still holds all of it, beside its window."""
+        if not self.layer.empty() and self.layer.keys.shape[TOKEN_AXIS] > self.window:
+            self.write(tree_map(mx.contiguous, self.read()), self.layer.offset)
 
     def clear(self) -> None:
         super().clear()

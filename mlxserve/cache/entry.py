@@ -8,15 +8,14 @@ import mlx.core as mx
 import numpy as np
 
 from mlxserve.cache.adapters import (
-    TOKEN_AXIS,
     Arrays,
     AttentionAdapter,
     KeyValueAdapter,
     OpaqueAdapter,
     RecurrentAdapter,
     WindowAdapter,
-    empty_entries,
     flatten,
+    joined,
 )
 from mlxserve.cache.arrays import eval_sync
 from mlxserve.cache.state import ModelState
@@ -81,7 +80,7 @@ class CacheEntry:
 
     @classmethod
     def of(cls, state: ModelState, tokens: list[int], snapshots: dict[int, Snapshot]) -> "CacheEntry":
-        """It shares the live buffers, so store it before the state moves on."""
+        """It shares the live buffers, which the state's next pass would therefore have to copy."""
         attention = {
             str(index): adapter.read()
             for index, adapter in enumerate(state.adapters)
@@ -97,32 +96,38 @@ class CacheEntry:
     def attention_size(self) -> int:
         return sum(size_of(span.arrays) for span in self.spans)
 
+    def size_beyond(self, stored: "CacheEntry") -> int:
+        """What it adds to a prefix of itself."""
+        snapshots = (snapshot for at, snapshot in self.snapshots.items() if at not in stored.snapshots)
+        return self.attention_size - stored.attention_size + sum(snapshot.size for snapshot in snapshots)
+
     def prefix(self, length: int) -> "CacheEntry":
         spans = [span.cut(0, length) for span in self.spans if span.start < length]
         snapshots = {at: snapshot for at, snapshot in self.snapshots.items() if at <= length}
         return CacheEntry(self.tokens[:length], spans, snapshots)
 
     def span(self, start: int, end: int, spare: int = 0) -> Span:
-        """`spare` adds empty room at the end, so that the next pass need not copy everything again."""
+        """`spare` adds empty room at the end."""
         cuts = [span.cut(start, end) for span in self.spans if span.start < end and span.end > start]
-        joined = {}
-        for key, first in cuts[0].arrays.items():
-            room = [empty_entries(first, spare)] if spare else []
-            joined[key] = mx.concatenate([*(cut.arrays[key] for cut in cuts), *room], axis=TOKEN_AXIS)
-        return Span(start, end, joined)
+        return Span(
+            start, end, {key: joined([cut.arrays[key] for cut in cuts], spare) for key in cuts[0].arrays}
+        )
 
-    def restore(self, state: ModelState, spare: int) -> None:
-        """Fill a new state. It gets arrays of its own, so nothing that is stored ever changes."""
-        snapshot = self.snapshots.get(len(self)) or Snapshot({})
-        by_layer: dict[int, Arrays] = {}
-        for key, array in (self.span(0, len(self), spare).arrays | snapshot.arrays).items():
-            number, _, place = key.partition(".")
-            by_layer.setdefault(int(number), {})[place] = copy.copy(array)
-        for index, adapter in enumerate(state.adapters):
-            if isinstance(adapter, OpaqueAdapter):
-                adapter.set_attributes(snapshot.opaque[index])
-            elif isinstance(adapter, KeyValueAdapter | RecurrentAdapter) and index in by_layer:
-                adapter.restore(by_layer[index], len(self))
+    def buffers(self, capacity: int) -> Arrays:
+        """A copy of its attention entries, so that nothing stored ever changes, with room for more."""
+        arrays = self.span(0, len(self), capacity - len(self)).arrays if self.spans else {}
+        eval_sync(arrays)
+        return arrays
 
 
-NOTHING = CacheEntry(np.zeros(0, np.int32), [], {})
+def fill_state(state: ModelState, length: int, buffers: Arrays, snapshot: Snapshot | None) -> None:
+    snapshot = snapshot or Snapshot({})
+    by_layer: dict[int, Arrays] = {}
+    for key, array in (buffers | snapshot.arrays).items():
+        number, _, place = key.partition(".")
+        by_layer.setdefault(int(number), {})[place] = copy.copy(array)
+    for index, adapter in enumerate(state.adapters):
+        if isinstance(adapter, OpaqueAdapter):
+            adapter.set_attributes(snapshot.opaque[index])
+        elif isinstance(adapter, KeyValueAdapter | RecurrentAdapter) and index in by_layer:
+            adapter.restore(by_layer[index], length)

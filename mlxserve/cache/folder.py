@@ -1,4 +1,4 @@
-"""The disk cache's files. The folder is its own index, so servers can share it and crash safely."""
+"""The disk cache's files: where they lie, and reading and writing one."""
 
 import contextlib
 import hashlib
@@ -8,7 +8,6 @@ import os
 import re
 import shutil
 import tempfile
-import time
 import zlib
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -19,14 +18,11 @@ from mlxserve.models.tensorfile import RawTensor, read_header, write_tensors
 log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
-SHORTEST_CONVERSATION = 512
-"""Fewer tokens than this are quicker to compute again than they are worth in wear on an SSD."""
+SUFFIX = ".safetensors"
 
-_SUFFIX = ".safetensors"
 _MODEL_FOLDER = re.compile(r".+-[0-9a-f]{16}")
 _OUR_FILE = re.compile(r"(span|state|turn)-[0-9a-f-]+\.(safetensors|\w+\.partial)")
 _SPARE_DISK = 2**30
-_ABANDONED_SECONDS = 3600
 
 Tensors = Mapping[str, RawTensor]
 
@@ -34,20 +30,14 @@ Tensors = Mapping[str, RawTensor]
 class CacheFolder:
     """One checkpoint's part of the cache. Any thread may read; only the engine's writes."""
 
-    def __init__(self, root: Path, checkpoint: Checkpoint, limit: int) -> None:
+    def __init__(self, root: Path, checkpoint: Checkpoint) -> None:
         self.root = root
-        self.limit = limit
         self.path = root / f"{checkpoint.name.replace('/', '--')[:100]}-{_fingerprint(checkpoint)}"
         self.deferred: dict[str, Tensors] = {}
-        """Small files that other threads want written when the engine is next idle."""
-
-    def names(self) -> set[str]:
-        return {
-            file.name.removesuffix(_SUFFIX) for file in _listing(self.path) if file.name.endswith(_SUFFIX)
-        }
+        """Small files that other threads want written along with the next conversation."""
 
     def read(self, name: str) -> Tensors | None:
-        path = self.path / (name + _SUFFIX)
+        path = self.path / (name + SUFFIX)
         try:
             with path.open("rb") as file:
                 metadata, locations = read_header(file)
@@ -75,7 +65,8 @@ class CacheFolder:
             return None
         return tensors
 
-    def write(self, name: str, tensors: Tensors) -> None:
+    def write(self, name: str, tensors: Tensors, modified_at: int) -> int:
+        """Returns the size of the file."""
         self.root.mkdir(mode=0o700, parents=True, exist_ok=True)
         self.path.mkdir(mode=0o700, exist_ok=True)
         if shutil.disk_usage(self.path).free < _SPARE_DISK + sum(len(t.data) for t in tensors.values()):
@@ -85,27 +76,12 @@ class CacheFolder:
         try:
             with os.fdopen(descriptor, "wb") as file:
                 write_tensors(file, tensors, self._metadata(name, tensors))
-            Path(partial).replace(self.path / (name + _SUFFIX))
+                size = file.tell()
+            os.utime(partial, ns=(modified_at, modified_at))
+            Path(partial).replace(self.path / (name + SUFFIX))
         finally:
             Path(partial).unlink(missing_ok=True)
-
-    def touch(self, name: str, when_ns: int) -> bool:
-        """Mark a file as used. False if it is not there."""
-        try:
-            os.utime(self.path / (name + _SUFFIX), ns=(when_ns, when_ns))
-        except (FileNotFoundError, NotADirectoryError):
-            return False
-        return True
-
-    def make_room(self, needed: int) -> None:
-        """Remove the least recently used files of any model, and what a crash left half written."""
-        files = sorted(cached_files(self.root), key=lambda file: file.stat().st_mtime_ns)
-        excess = sum(file.stat().st_size for file in files) + needed - self.limit
-        long_ago = time.time() - _ABANDONED_SECONDS
-        for file in files:
-            if excess > 0 or (not file.name.endswith(_SUFFIX) and file.stat().st_mtime < long_ago):
-                Path(file).unlink(missing_ok=True)
-                excess -= file.stat().st_size
+        return size
 
     def _metadata(self, name: str, tensors: Tensors) -> dict[str, str]:
         checksum = 0
@@ -120,14 +96,21 @@ class CacheFolder:
         }
 
 
-def cached_files(root: Path) -> Iterator[os.DirEntry[str]]:
+def model_folders(root: Path) -> list[str]:
+    return [folder.name for folder in _listing(root) if _MODEL_FOLDER.fullmatch(folder.name)]
+
+
+def our_files(folder: Path) -> list[os.DirEntry[str]]:
     """Only files that we named: the user may point --cache-dir at a folder that holds others."""
-    for folder in _listing(root):
-        for file in _listing(Path(folder)) if _MODEL_FOLDER.fullmatch(folder.name) else ():
-            if _OUR_FILE.fullmatch(file.name):
-                with contextlib.suppress(FileNotFoundError):
-                    file.stat()  # the entry remembers it, even if another server removes the file
-                    yield file
+    return [file for file in _listing(folder) if _OUR_FILE.fullmatch(file.name)]
+
+
+def cached_files(root: Path) -> Iterator[os.DirEntry[str]]:
+    for folder in model_folders(root):
+        for file in our_files(root / folder):
+            with contextlib.suppress(FileNotFoundError):
+                file.stat()  # the entry remembers it, even if another server removes the file
+                yield file
 
 
 def _listing(folder: Path) -> list[os.DirEntry[str]]:

@@ -1,6 +1,11 @@
 """How much memory a context takes, worked out from shapes alone."""
 
+from collections import Counter
 from dataclasses import dataclass
+from functools import cached_property
+
+BLOCK = 256
+"""The most tokens in a file of the disk cache, and in a node of the tree."""
 
 
 @dataclass(frozen=True)
@@ -18,4 +23,11 @@ class Footprint:
     layers: tuple[LayerFootprint, ...] = ()
 
     def of(self, tokens: int) -> int:
-        return sum(layer.of(tokens) for layer in self.layers)
+        return sum(count * layer.of(tokens) for layer, count in self._kinds.items())
+
+    def of_largest_layer(self, tokens: int) -> int:
+        return max((layer.of(tokens) for layer in self._kinds), default=0)
+
+    @cached_property
+    def _kinds(self) -> Counter[LayerFootprint]:
+        return Counter(self.layers)

@@ -1,174 +1,179 @@
-"""One model's prompt cache: what goes into which tier, and when."""
+"""The prompt cache of all models: what memory keeps, and what goes to disk before it is dropped.
+
+Storing, restoring and evicting may wait for the disk, so each is a transfer: a generator that pauses after
+each file. Transfers run one at a time and in order, in slices between the models' steps. So a turn always
+finds what the last one stored.
+"""
 
 import logging
 import time
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections import deque
+from collections.abc import Callable, Collection, Generator, Iterable, Iterator
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from mlxserve.cache.disk import DiskTier
-from mlxserve.cache.entry import NOTHING, CacheEntry
-from mlxserve.cache.folder import SHORTEST_CONVERSATION, CacheFolder
-from mlxserve.cache.prefix import common_length
-from mlxserve.cache.state import ModelState
-from mlxserve.cache.tree import PrefixTree
-from mlxserve.core.request import Purpose
-from mlxserve.errors import first_line
+from mlxserve.cache.entry import CacheEntry
+from mlxserve.cache.eviction import Excess, Victim, choose_victims
+from mlxserve.cache.model_cache import ModelCache
+from mlxserve.cache.policy import IN_MEMORY, READ_SPEEDUP, Conversation
+from mlxserve.cache.tree import Node
 from mlxserve.system.host import format_bytes
 
 log = logging.getLogger(__name__)
 
-_MOST_UNSAVED = 64
-_MOST_HELD_BYTES = 256 * 2**20
-_MOST_ASIDES = 8
+SLICE_SECONDS = 0.05
+_MOST_ARRAYS = 200_000  # Metal allows 499,000 buffers in all
+
+Awaited = Callable[[], Iterable[tuple[str, np.ndarray]]]
+"""Gives the model and the tokens of each request that is yet to be restored, the next one first."""
 
 
 @dataclass(frozen=True)
-class Hit:
-    entry: CacheEntry
-    shared: int
-    """Where the prompt leaves the nearest entry. Without a snapshot there, `entry` is shorter."""
-
-
-@dataclass(eq=False)
-class _Unsaved:
-    tokens: np.ndarray
-    snapshot_points: Sequence[int]
-    held: CacheEntry | None
-    """Kept here until it is written, because the memory tier has no room for it."""
+class _Transfer:
+    slices: Iterator[None]
+    held_bytes: int
 
 
 class PromptCache:
-    def __init__(
-        self, example: ModelState, limit: int, folder: CacheFolder | None, number_format: str
-    ) -> None:
-        self.limit = limit
-        self._folder = folder
-        self._needs_snapshots = example.needs_snapshots
-        self._tree = PrefixTree()
-        self._disk = (
-            DiskTier(folder, number_format, self._needs_snapshots)
-            if folder and not example.is_opaque
-            else None
-        )
-        self._unsaved: list[_Unsaved] = []
-        self._chat = NOTHING.tokens
-        self._asides = 0
+    def __init__(self) -> None:
+        self.default_limit = 0
+        self.models: dict[str, ModelCache] = {}
+        self._transfers: deque[_Transfer] = deque()
+        self._saving: Iterator[None] | None = None
+        self._num_requests = 0
+        self._room = 0
+        self._awaited: Awaited = list
 
     @property
     def size(self) -> int:
-        return self._tree.size + sum(_size(unsaved.held) for unsaved in self._unsaved if unsaved.held)
+        return sum(cache.tree.size for cache in self.models.values())
 
     @property
-    def wants_snapshots(self) -> bool:
-        return self._needs_snapshots and bool(self.limit)
+    def held_bytes(self) -> int:
+        """The contexts of finished requests, which last until they are stored."""
+        return sum(transfer.held_bytes for transfer in self._transfers)
 
-    def find(self, prompt: Sequence[int]) -> Hit:
-        if not self.limit:
-            return Hit(NOTHING, 0)
-        tokens = np.array(prompt, np.int32)
-        self._tree.use(tokens)
-        stored = [self._tree.find(tokens)]
-        for unsaved in self._unsaved:
-            if unsaved.held:
-                stored.append(unsaved.held.prefix(common_length(unsaved.tokens, tokens)))
-        best = max(map(self._resumable, stored), key=len)
-        if self._disk and len(tokens) >= SHORTEST_CONVERSATION:
-            # Reading a whole conversation back is worth it only for a real gain over memory.
-            best = max(best, self._disk.find(tokens, len(best) + len(best) // 50), key=len)
-        return Hit(best, max(map(len, [best, *stored])))
+    @property
+    def is_busy(self) -> bool:
+        return bool(self._transfers)
 
-    def store(self, entry: CacheEntry, snapshot_points: Sequence[int], purpose: Purpose) -> None:
-        entry = self._resumable(entry)
-        if not self.limit or not len(entry):
+    def add_model(self, cache: ModelCache) -> None:
+        self.models[cache.name] = cache
+
+    def remove_model(self, name: str) -> None:
+        self.models.pop(name, None)
+        self._saving = None
+
+    def enqueue(self, slices: Iterator[None], held_bytes: int = 0) -> None:
+        self._transfers.append(_Transfer(slices, held_bytes))
+        self._saving = None  # it holds arrays that may be evicted now
+
+    def shrink(self, room: int) -> None:
+        """Begin to evict, if the cache takes more than `room` or than its own limits."""
+        if self.size and self._excess(room):
+            self.enqueue(self._shrink(max(0, room)))
+
+    def advance(self, room: int, awaited: Awaited) -> bool:
+        """A slice of the transfers. `room` is what weights and requests leave. False if there are none."""
+        if not self._transfers:
+            return False
+        self._room, self._awaited = room, awaited
+        deadline = time.perf_counter() + SLICE_SECONDS
+        while self._transfers:
+            if is_exhausted(self._transfers[0].slices):
+                self._transfers.popleft()
+            if time.perf_counter() >= deadline:
+                break
+        return True
+
+    def save_slice(self, names: Collection[str]) -> bool:
+        """Write a file for one of these models. False once there is nothing left to write."""
+        was_begun = self._saving is not None  # perhaps for others
+        self._saving = self._saving or (file for name in names for file in self.models[name].save_all())
+        if not is_exhausted(self._saving):
+            return True
+        self._saving = None
+        return was_begun
+
+    def would_keep(self, cache: ModelCache, num_new_tokens: int, size: int, room: int) -> bool:
+        """Whether a prewarmed entry that adds `size` would find a place in memory."""
+        rank = IN_MEMORY.rank(self._num_requests, num_new_tokens)
+        return choose_victims(self._excess(room, cache, size), (), below=rank) is not None
+
+    def store(
+        self, cache: ModelCache, entry: CacheEntry, resume_points: Iterable[int], *, is_prewarm: bool = False
+    ) -> Iterator[None]:
+        """A transfer. `entry` goes into memory if it outranks enough of what is there, and else to disk."""
+        if not len(entry := cache.resumable(entry)):
             return
-        size = _size(entry)
-        to_disk = self._disk is not None and len(entry) >= SHORTEST_CONVERSATION
-        if size <= self.limit:
-            self._insert(entry, snapshot_points, purpose)
-        elif purpose == "prewarm":
+        conversation = Conversation(frozenset([*resume_points, len(entry)]), time.time_ns())
+        rank = self._rank(cache, entry, is_prewarm)
+        if (yield from self._insert(cache, entry, conversation, rank)):
             return
-        else:
-            fate = "It goes to disk" if to_disk else "It is not kept"
-            log.info("No room for %d tokens (%s) in --cache-size. %s.", len(entry), format_bytes(size), fate)
-        if to_disk:
-            self._queue(_Unsaved(entry.tokens, snapshot_points, None if size <= self.limit else entry))
+        if is_on_disk := (yield from cache.save(entry, conversation)):
+            cache.tree.supersede(entry.tokens)
+        at_its_end = {end: snapshot for end, snapshot in entry.snapshots.items() if end == len(entry)}
+        if not (yield from self._insert(cache, replace(entry, snapshots=at_its_end), conversation, rank)):
+            size = format_bytes(entry.attention_size + sum(each.size for each in at_its_end.values()))
+            fate = "They are on disk" if is_on_disk else "Nor does the disk cache take them"
+            log.info("No room for %d tokens (%s) in memory. %s.", len(entry), size, fate)
 
-    def shrink(self, limit: int) -> None:
-        if self.size > limit:
-            self._unsaved = [unsaved for unsaved in self._unsaved if not unsaved.held]
-            self._tree.evict(limit)
+    def _rank(self, cache: ModelCache, entry: CacheEntry, is_prewarm: bool) -> float:
+        if is_prewarm:  # its loss costs only what it adds
+            return IN_MEMORY.rank(self._num_requests, len(entry) - cache.tree.path(entry.tokens)[1])
+        self._num_requests += 1
+        can_be_read_back = cache.disk and cache.disk.can_hold(entry)
+        return IN_MEMORY.rank(self._num_requests, len(entry) / (READ_SPEEDUP if can_be_read_back else 1))
 
-    def save(self) -> Iterator[None]:
-        """Write to disk, a file at a time. Abandoning this loses nothing: the next call carries on."""
-        if not self._folder:
-            return
-        if not self._disk:
-            self._folder.deferred.clear()
-            return
-        try:
-            while self._unsaved:
-                unsaved = self._unsaved[0]
-                entry = self._resumable(unsaved.held or self._tree.find(unsaved.tokens))
-                if _size(entry) > self._folder.limit:
-                    log.info("No room for %d tokens in --disk-cache-size.", len(entry))
-                elif len(entry) >= SHORTEST_CONVERSATION:
-                    snapshot_points = [
-                        at
-                        for at in unsaved.snapshot_points
-                        if at in entry.snapshots or not self._needs_snapshots
-                    ]
-                    ends = [point for point in snapshot_points if SHORTEST_CONVERSATION <= point < len(entry)]
-                    yield from self._disk.save(entry, [*ends, len(entry)])
-                self._unsaved.remove(unsaved)
-            for name in list(self._folder.deferred):
-                tensors = self._folder.deferred.pop(name)
-                if not self._folder.touch(name, time.time_ns()):
-                    self._folder.write(name, tensors)
-                    yield
-            self._folder.make_room(0)
-        except Exception as error:
-            log.warning("Cannot write the disk cache in %s: %s.", self._folder.root, first_line(error))
-            self._unsaved.clear()
-            self._folder.deferred.clear()
+    def _insert(
+        self, cache: ModelCache, entry: CacheEntry, conversation: Conversation, rank: float
+    ) -> Generator[None, None, bool]:
+        spare_rank = IN_MEMORY.spare_rank(self._num_requests)
+        cache.tree.use(entry.tokens, conversation.resume_points, rank, spare_rank)
+        while True:  # until no pause lies between finding room and taking it
+            added = entry.size_beyond(cache.tree.find(entry.tokens))
+            excess = self._excess(self._room - self.held_bytes, cache, added)
+            victims = choose_victims(excess, self._awaited_prompts(), below=rank) if added else []
+            if victims is None:
+                return False
+            if not victims:
+                cache.tree.insert(entry, conversation, rank, spare_rank)
+                return True
+            yield from self._evict(victims)
 
-    def _insert(self, entry: CacheEntry, snapshot_points: Sequence[int], purpose: Purpose) -> None:
-        self._tree.insert(entry, snapshot_points)
-        # Neither a title, nor a prewarmed next turn, may push out the chat that it is about.
-        is_aside = purpose == "prewarm" or (purpose == "opening" and len(entry) < 0.9 * len(self._chat))
-        if is_aside and self._asides < _MOST_ASIDES:
-            self._asides += 1
-            self._tree.use(self._chat)
-        else:
-            self._chat, self._asides = entry.tokens, 0
-        unwritten = self._unsaved if self._tree.size > self.limit else []
-        at_risk = [(old, self._tree.find(old.tokens)) for old in unwritten if not old.held]
-        self._tree.evict(self.limit)  # even below the limit, as it also bounds the number of arrays
-        for old, whole in at_risk:
-            if len(self._tree.find(old.tokens)) < len(whole):
-                old.held = whole
-        self._bound_unsaved()
+    def _shrink(self, room: int) -> Iterator[None]:
+        yield from self._evict(choose_victims(self._excess(room), self._awaited_prompts()) or [])
 
-    def _queue(self, new: _Unsaved) -> None:
-        def is_outdated(old: _Unsaved) -> bool:
-            is_prefix = common_length(old.tokens, new.tokens) == len(old.tokens)
-            return is_prefix and not (old.held and not new.held)
+    def _evict(self, victims: list[Victim]) -> Iterator[None]:
+        """Even a conversation that was saved is checked, since the disk may have lost it since."""
+        checked: set[Node] = set()
+        for cache, part in victims:
+            for end in list(cache.tree.conversation_ends(part.node)) if cache.disk else ():
+                if end not in checked:
+                    checked.add(end)
+                    yield from cache.save_ending_at(end)
+            cache.tree.drop(part)
 
-        self._unsaved = [*(old for old in self._unsaved[-_MOST_UNSAVED:] if not is_outdated(old)), new]
-        self._bound_unsaved()
+    def _excess(self, room: int, receiver: ModelCache | None = None, added: int = 0) -> Excess:
+        """A model's section may give it a limit of its own. The largest limit bounds them all."""
+        caches = self.models.values()
+        limits = {cache: self.default_limit if cache.limit is None else cache.limit for cache in caches}
+        return Excess(
+            self.size + added - min(room, max(limits.values(), default=0)),
+            sum(cache.tree.num_arrays for cache in caches) - _MOST_ARRAYS,
+            {cache: cache.tree.size + added * (cache is receiver) - limits[cache] for cache in caches},
+        )
 
-    def _bound_unsaved(self) -> None:
-        held = [unsaved for unsaved in self._unsaved if unsaved.held]
-        while len(held) > 1 and self.size - self._tree.size > _MOST_HELD_BYTES:
-            log.info("%d tokens left the cache before they could be written to disk.", len(held[0].tokens))
-            self._unsaved.remove(held.pop(0))
-
-    def _resumable(self, entry: CacheEntry) -> CacheEntry:
-        return entry.prefix(max(entry.snapshots, default=0)) if self._needs_snapshots else entry
+    def _awaited_prompts(self) -> Iterator[tuple[ModelCache, np.ndarray]]:
+        for name, tokens in self._awaited():
+            if name in self.models:
+                yield self.models[name], tokens
 
 
-def _size(entry: CacheEntry) -> int:
-    """The least that resuming at its end takes."""
-    end = entry.snapshots.get(len(entry))
-    return entry.attention_size + (end.size if end else 0)
+_EXHAUSTED = object()
+
+
+def is_exhausted(slices: Iterator[None]) -> bool:
+    """Does the next slice, if there is one."""
+    return next(slices, _EXHAUSTED) is _EXHAUSTED

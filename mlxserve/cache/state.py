@@ -8,8 +8,11 @@ from typing import Any
 import mlx.core as mx
 from mlx_lm.models.cache import CacheList
 
-from mlxserve.cache.adapters import AttentionAdapter, OpaqueAdapter, adapter_for
+from mlxserve.cache.adapters import AttentionAdapter, OpaqueAdapter, WindowAdapter, adapter_for, flatten
+from mlxserve.cache.arrays import eval_sync
 from mlxserve.cache.footprint import Footprint
+
+_BYTES_GROWN_AT_ONCE = 8 * 2**20
 
 
 class ModelState:
@@ -17,6 +20,7 @@ class ModelState:
         self.caches = caches
         """As the model takes them. One may be a list of several layers."""
         self.adapters = [adapter_for(layer) for layer in _layers_in(caches)]
+        self._attention = [adapter for adapter in self.adapters if isinstance(adapter, AttentionAdapter)]
 
     @property
     def needs_snapshots(self) -> bool:
@@ -29,8 +33,15 @@ class ModelState:
     def arrays(self) -> list[mx.array]:
         return [array for adapter in self.adapters for array in adapter.arrays()]
 
+    @property
+    def size(self) -> int:
+        return sum(array.nbytes for array in self.arrays())
+
     def footprint(self) -> Footprint:
         return Footprint(tuple(adapter.footprint() for adapter in self.adapters))
+
+    def snapshot_footprint(self) -> Footprint:
+        return Footprint(tuple(each.footprint() for each in self.adapters if each not in self._attention))
 
     def caches_with(self, layers: list[Any]) -> list[Any]:
         """The same structure as `caches`, with `layers` in place of its own."""
@@ -41,6 +52,22 @@ class ModelState:
         for adapter, like in zip(self.adapters, example.adapters, strict=True):
             if isinstance(adapter, AttentionAdapter) and isinstance(like, AttentionAdapter):
                 adapter.reserve(like, tokens)
+
+    def grow(self, needed: int, tokens: int) -> None:
+        """Move to buffers for `tokens`, unless `needed` fit. Only a layer or a few exist twice at a time."""
+        if not self._attention or (self._attention[0].capacity or needed) >= needed:
+            return
+        grown: list[mx.array] = []
+        for adapter in self._attention:
+            grown += flatten(adapter.grow(tokens)).values()
+            if sum(array.nbytes for array in grown) >= _BYTES_GROWN_AT_ONCE:
+                eval_sync(grown)
+                grown = []
+
+    def shrink_windows(self) -> None:
+        for adapter in self.adapters:
+            if isinstance(adapter, WindowAdapter):
+                adapter.shrink()
 
     def trim(self, count: int) -> bool:
         """Forget `count` tokens from any number of passes, if every layer can."""

@@ -1,61 +1,116 @@
-"""The memory tier: a radix tree of tokens, so that a shared prefix is held once.
+"""One model's memory tier: a radix tree of tokens, so that a shared prefix is held once.
 
 - A node holds the attention entries of its own tokens, and perhaps a snapshot at its end.
 - Stored arrays are compact and never written to, so their sizes are what they pin.
-- A node is always more recently used than its children, so the oldest node is a leaf.
+- A node ranks at least as high as its snapshot and its children, so the lowest node is a leaf.
 """
 
 import itertools
-from collections.abc import Collection
+from collections.abc import Container, Iterator
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 
 from mlxserve.cache.entry import CacheEntry, Snapshot, Span, compact, size_of
+from mlxserve.cache.footprint import BLOCK
+from mlxserve.cache.policy import Conversation, thinned_out
 from mlxserve.cache.prefix import common_length
-
-_LONGEST_NODE = 1024  # bounds the copy that a split makes
-_MOST_ARRAYS = 200_000  # Metal allows 499,000 buffers in all
-_SNAPSHOTS_ALWAYS_KEPT = 8
 
 
 @dataclass(eq=False)
-class _Node:
-    parent: "_Node | None"
+class Node:
+    parent: "Node | None"
     tokens: np.ndarray
     span: Span
+    rank: float
     snapshot: Snapshot | None = None
-    children: dict[int, "_Node"] = field(default_factory=dict)
+    snapshot_rank: float = 0
+    conversation: Conversation | None = None
+    """The one that ends here."""
+    children: dict[int, "Node"] = field(default_factory=dict)
+
+
+class Part(NamedTuple):
+    """What can be dropped by itself: a node's snapshot, or the node."""
+
+    node: Node
+    is_snapshot: bool
+    size: int
+    num_arrays: int
 
     @property
-    def snapshot_size(self) -> int:
-        return self.snapshot.size if self.snapshot else 0
+    def rank(self) -> float:
+        return self.node.snapshot_rank if self.is_snapshot else self.node.rank
+
+    @property
+    def order(self) -> tuple[float, int, bool]:
+        return self.rank, -self.node.span.end, not self.is_snapshot
 
 
 class PrefixTree:
     def __init__(self) -> None:
-        self._root = _Node(None, np.zeros(0, np.int32), Span(0, 0, {}))
-        self._by_age: dict[_Node, tuple[int, int]] = {}  # oldest first, with each node's bytes and arrays
+        self._root = Node(None, np.zeros(0, np.int32), Span(0, 0, {}), rank=0)
+        self._parts: dict[Node, list[Part]] = {}
         self.size = 0
-        self._arrays = 0
+        self.num_arrays = 0
 
-    def use(self, tokens: np.ndarray) -> None:
-        self._refresh(self._walk(tokens)[0])
+    def parts(self) -> Iterator[Part]:
+        return itertools.chain.from_iterable(self._parts.values())
+
+    def path(self, tokens: np.ndarray) -> tuple[list[Node], int]:
+        """The nodes that hold some of `tokens`, and how many of them they hold."""
+        path, node, shared = [], self._root, 0
+        while shared == node.span.end < len(tokens) and (child := node.children.get(int(tokens[shared]))):
+            shared += common_length(child.tokens, tokens[shared:])
+            path.append(node := child)
+        return path, shared
 
     def find(self, tokens: np.ndarray) -> CacheEntry:
         """All that is stored of `tokens`."""
-        path, shared = self._walk(tokens)
-        snapshots = {node.span.end: node.snapshot for node in path if node.snapshot}
-        return CacheEntry(tokens, [node.span for node in path], snapshots).prefix(shared)
+        path, shared = self.path(tokens)
+        return _entry_of(path, tokens).prefix(shared)
 
-    def insert(self, entry: CacheEntry, snapshot_points: Collection[int]) -> None:
-        path, shared = self._walk(entry.tokens)
-        if path and shared < min(path[-1].span.end, len(entry)):
+    def entry_ending_at(self, last: Node) -> CacheEntry:
+        path = [last]
+        while (parent := path[-1].parent) and parent is not self._root:
+            path.append(parent)
+        path.reverse()
+        return _entry_of(path, np.concatenate([node.tokens for node in path]))
+
+    def conversation_ends(self, top: Node | None = None) -> Iterator[Node]:
+        """Those at or below `top`."""
+        pending = [top or self._root]
+        while pending:
+            node = pending.pop()
+            pending += node.children.values()
+            if node.conversation:
+                yield node
+
+    def use(self, tokens: np.ndarray, resume_points: Container[int], rank: float, spare_rank: float) -> None:
+        """Raise what is stored of `tokens` to `rank`. Afterwards that ends where a node does."""
+        path, shared = self.path(tokens)
+        if path and shared < path[-1].span.end:
             path[-1] = self._split(path[-1], shared)
-        ends = {*range(shared, len(entry), _LONGEST_NODE), *entry.snapshots, len(entry)}
+        for node in path:
+            node.rank = max(node.rank, rank)
+            is_spare = node.span.end not in resume_points
+            node.snapshot_rank = spare_rank if is_spare else max(node.snapshot_rank, rank)
+
+    def supersede(self, tokens: np.ndarray) -> None:
+        """Forget the conversations that `tokens` continues. What they stored is now the longer one's."""
+        path, shared = self.path(tokens)
+        for node in path:
+            if node.span.end <= shared:
+                node.conversation = None
+
+    def insert(self, entry: CacheEntry, conversation: Conversation, rank: float, spare_rank: float) -> None:
+        self.use(entry.tokens, conversation.resume_points, rank, spare_rank)
+        path, shared = self.path(entry.tokens)
+        ends = {shared, *range(0, len(entry), BLOCK), *entry.snapshots, len(entry)}
         for start, end in itertools.pairwise(sorted(end for end in ends if end >= shared)):
             parent = path[-1] if path else self._root
-            node = _Node(parent, entry.tokens[start:end].copy(), _compacted(entry.span(start, end)))
+            node = Node(parent, entry.tokens[start:end].copy(), _compacted(entry.span(start, end)), rank)
             parent.children[int(node.tokens[0])] = node
             path.append(node)
             self._account(node)
@@ -63,46 +118,31 @@ class PrefixTree:
             index = next(index for index, node in enumerate(path) if node.span.end >= position)
             if path[index].span.end > position:
                 path.insert(index, self._split(path[index], position))
-            path[index].snapshot = path[index].snapshot or snapshot
-            self._account(path[index])
-        self._thin(path, snapshot_points)
-        self._refresh(path)
+            if not (node := path[index]).snapshot:
+                node.snapshot = snapshot
+                node.snapshot_rank = rank if position in conversation.resume_points else spare_rank
+                self._account(node)
+        self.supersede(entry.tokens)
+        path[-1].conversation = conversation
+        self._thin(path, conversation.resume_points)
 
-    def evict(self, limit: int) -> None:
-        while self._by_age and (self.size > limit or self._arrays > _MOST_ARRAYS):
-            node = next(iter(self._by_age))
-            if older := self._earlier_snapshot(node):
-                older.snapshot = None
-                self._account(older)
-                continue
-            while node.children:  # only if an insert failed half way
-                node = next(iter(node.children.values()))
-            assert node.parent
+    def drop(self, part: Part) -> None:
+        node = part.node
+        node.conversation = None
+        if part.is_snapshot:
+            node.snapshot = None
+            self._account(node)
+        else:
+            assert node.parent and not node.children
             del node.parent.children[int(node.tokens[0])]
-            size, arrays = self._by_age.pop(node)
-            self.size, self._arrays = self.size - size, self._arrays - arrays
+            self._uncount(node)
+            node.span, node.snapshot = Span(0, 0, {}), None  # an eviction's list may still hold the node
 
-    def _earlier_snapshot(self, leaf: _Node) -> _Node | None:
-        """A conversation's middle snapshots go before its end does: the end is what the next turn needs."""
-        node = leaf.parent
-        while leaf.snapshot and node and len(node.children) == 1:
-            if node.snapshot:
-                return node
-            node = node.parent
-        return None
-
-    def _walk(self, tokens: np.ndarray) -> tuple[list[_Node], int]:
-        path, node, shared = [], self._root, 0
-        while shared == node.span.end < len(tokens) and (child := node.children.get(int(tokens[shared]))):
-            shared += common_length(child.tokens, tokens[shared:])
-            path.append(node := child)
-        return path, shared
-
-    def _split(self, node: _Node, position: int) -> _Node:
+    def _split(self, node: Node, position: int) -> Node:
         """Put a new node above `node`, with its tokens up to `position`."""
         assert node.parent
         span, length = node.span, position - node.span.start
-        head = _Node(node.parent, node.tokens[:length], _compacted(span.cut(0, position)))
+        head = Node(node.parent, node.tokens[:length], _compacted(span.cut(0, position)), node.rank)
         node.span, node.tokens = _compacted(span.cut(position, span.end)), node.tokens[length:]
         node.parent.children[int(head.tokens[0])] = head
         head.children[int(node.tokens[0])], node.parent = node, head
@@ -110,31 +150,31 @@ class PrefixTree:
         self._account(head)
         return head
 
-    def _thin(self, path: list[_Node], snapshot_points: Collection[int]) -> None:
-        """Keep a long chat's snapshots from outweighing its attention: the older, the sparser."""
-        attention = sum(size_of(node.span.arrays) for node in path)
-        held = [node for node in path if node.snapshot]
-        while len(held) > _SNAPSHOTS_ALWAYS_KEPT and sum(node.snapshot_size for node in held) > attention:
-            ends = [node.span.end for node in held]
-            gaps = {
-                index: (ends[index + 1] - ends[index - 1]) / (ends[-1] - ends[index])
-                for index in range(1, len(held) - 1)
-                if ends[index] not in snapshot_points
-            }
-            dropped = held.pop(min(gaps, key=gaps.__getitem__))
-            dropped.snapshot = None
-            self._account(dropped)
+    def _thin(self, path: list[Node], resume_points: Container[int]) -> None:
+        by_end = {node.span.end: node for node in path}
+        sizes = {node.span.end: node.snapshot.size for node in path if node.snapshot}
+        for end in thinned_out(sizes, sum(self._parts[node][0].size for node in path), resume_points):
+            by_end[end].snapshot = None
+            self._account(by_end[end])
 
-    def _account(self, node: _Node) -> None:
-        old_size, old_arrays = self._by_age.get(node, (0, 0))
-        size = size_of(node.span.arrays) + node.snapshot_size
-        arrays = len(node.span.arrays) + (len(node.snapshot.arrays) if node.snapshot else 0) + 1
-        self._by_age[node] = size, arrays
-        self.size, self._arrays = self.size + size - old_size, self._arrays + arrays - old_arrays
+    def _account(self, node: Node) -> None:
+        parts = [Part(node, False, size_of(node.span.arrays), len(node.span.arrays) + 1)]
+        if node.snapshot:
+            parts.append(Part(node, True, node.snapshot.size, len(node.snapshot.arrays)))
+        self._uncount(node)
+        self._parts[node] = parts
+        self.size += sum(part.size for part in parts)
+        self.num_arrays += sum(part.num_arrays for part in parts)
 
-    def _refresh(self, path: list[_Node]) -> None:
-        for node in reversed(path):
-            self._by_age[node] = self._by_age.pop(node)
+    def _uncount(self, node: Node) -> None:
+        for part in self._parts.pop(node, ()):
+            self.size -= part.size
+            self.num_arrays -= part.num_arrays
+
+
+def _entry_of(path: list[Node], tokens: np.ndarray) -> CacheEntry:
+    snapshots = {node.span.end: node.snapshot for node in path if node.snapshot}
+    return CacheEntry(tokens, [node.span for node in path], snapshots)
 
 
 def _compacted(span: Span) -> Span:

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from mlxserve.cache.folder import SHORTEST_CONVERSATION
+from mlxserve.cache.policy import SHORTEST_ON_DISK
 from mlxserve.chat.limits import check_length
 from mlxserve.chat.probe.sentinels import ANSWER, FOLLOW_UP, QUESTION, THOUGHT
 from mlxserve.chat.render.messages import split_inline_reasoning
@@ -39,10 +39,6 @@ class ChatPrompt:
     @property
     def opening(self) -> Opening:
         return self._rendered.opening
-
-    @property
-    def is_first_turn(self) -> bool:
-        return all(message.role != "assistant" for message in self._history.messages)
 
     def close_block(self) -> None:
         self._rendered = self._template.close_block(self._rendered, self._request)
@@ -84,7 +80,7 @@ class ChatPrompt:
                     text, tokens = head, (*self.tokens[len(head_tokens) :], *tokens)
             turns.append(self._history.new_turn(text, end.message, tokens))
             self._book.add(turns[-1])
-        if end.usage.total_tokens >= SHORTEST_CONVERSATION:
+        if end.usage.total_tokens >= SHORTEST_ON_DISK:
             self._book.persist(turns)
 
     def next_prefix(self, end: Finished) -> list[int]:

@@ -28,7 +28,7 @@ def list_(**_flags: object) -> None:
     for file in cached_files(root):
         by_model[Path(file).parent].append(file.stat())
     for folder, files in sorted(by_model.items()):
-        used = datetime.fromtimestamp(max(file.st_mtime for file in files))
+        used = datetime.fromtimestamp(max(file.st_ctime for file in files))  # mtime is a rank
         size = format_bytes(sum(file.st_size for file in files))
         name = folder.name.rpartition("-")[0].replace("--", "/")
         click.echo(f"{name}  {size} in {len(files)} files, last used {used:%Y-%m-%d %H:%M}")

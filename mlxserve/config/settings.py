@@ -92,6 +92,11 @@ class Settings(BaseModel):
     kv_bits: Bits | None = Field(None, description="Quantise the attention cache to 4 or 8 bits.")
     stream_experts: bool = Field(False, description="Read routed experts from disk as they are needed.")
     expert_cache_size: Size = Field(cast(ByteSize, "0"), description="Memory for much-used experts.")
+    memory_limit: Size | None = Field(
+        None,
+        description="The most that models, caches and requests take together, as in 24GB. "
+        "By default it follows the machine.",
+    )
     wired_memory: bool = Field(
         True, description="On a Mac, keep the weights from being paged out. On by default."
     )
@@ -101,7 +106,8 @@ class Settings(BaseModel):
 
     cache_size: Size | None = Field(
         None,
-        description="Memory for the prompt cache, as in 4GB. 0 is off. By default it follows the machine.",
+        description="Memory for the prompt cache of all models, as in 4GB. 0 is off. "
+        "By default it follows the machine.",
     )
     cache_dir: Location | None = Field(None, description="Where the disk cache goes.")
     disk_cache_size: Size = Field(
@@ -166,7 +172,7 @@ class Settings(BaseModel):
 
 NAMES = frozenset(name for name, field in Settings.model_fields.items() if field.description)
 SERVER_WIDE = frozenset({
-    "model", "models_dir", "idle_unload", "cache_dir", "disk_cache_size", "wired_memory",
+    "model", "models_dir", "idle_unload", "cache_dir", "disk_cache_size", "wired_memory", "memory_limit",
     "host", "port", "allow_host", "allow_origin", "api_key", "allow_no_api_key", "max_queue",
 })  # fmt: skip
 # These would be wrong or unsafe for whatever other model a request names.

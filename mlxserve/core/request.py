@@ -9,7 +9,6 @@ from pydantic_core import from_json
 
 Json = dict[str, Any]
 Role = Literal["system", "user", "assistant", "tool"]
-Purpose = Literal["chat", "opening", "prewarm"]
 """An opening has no earlier reply: a new chat, or a title. A prewarm is a next turn that may never come."""
 
 EFFORTS = ("minimal", "low", "medium", "high", "xhigh", "max", "ultra")

@@ -1,106 +1,65 @@
-"""Who gets memory next: evict, then queue, and refuse what could never fit. These functions only read."""
+"""Who gets memory next. It comes from the prompt cache, then from idle models, then from younger requests.
 
-from dataclasses import dataclass
-from enum import Enum, auto
+These functions only read.
+"""
+
 from typing import Literal, NamedTuple
 
-from mlxserve.cache.grouping import MAX_SHARED_LENGTH
-from mlxserve.engine.device import ModelSizes
-from mlxserve.engine.scheduler import Scheduler
-from mlxserve.engine.sequence import Sequence
-from mlxserve.errors import RequestError
-from mlxserve.system.host import format_bytes
+from mlxserve.engine.budget import PooledModel, Residency, spare_bytes
+from mlxserve.engine.sequence import Sequence, Status
 
-REPLY_ESTIMATE = 1024
 MAX_SHARE_FOR_SEVERAL_MODELS = 0.7
 
 
-class Residency(Enum):
-    ON_DISK = auto()
-    LOADING = auto()
-    LOADED = auto()
-
-
-@dataclass(eq=False)
-class PooledModel:
-    name: str
-    sizes: ModelSizes
-    scheduler: Scheduler
-    residency: Residency = Residency.ON_DISK
-
-    @property
-    def weight_bytes(self) -> int:
-        return 0 if self.residency is Residency.ON_DISK else self.sizes.weight_bytes
-
-    @property
-    def is_idle(self) -> bool:
-        return self.residency is Residency.LOADED and not self.scheduler.running
-
-
 class Action(NamedTuple):
-    kind: Literal["admit", "load", "unload"]
+    kind: Literal["admit", "extend", "park", "load", "unload", "evict"]
     model: PooledModel
+    sequence: Sequence
+    """The one to park, and otherwise the one for whose sake this is done."""
 
 
-def next_action(models: list[PooledModel], capacity: int) -> Action | None:
-    """`models` has the least recently used first. Each has a queue, and their heads go in order of arrival.
+def next_action(models: list[PooledModel], capacity: int, cached: int = 0) -> Action | None:
+    """`models` has the least recently used first. `cached` is all that could be evicted.
 
-    A request that waits for its own model holds up no other. One that waits for memory holds up all later
-    ones, or it might wait for ever.
+    Replies that need room to grow come first, and then the heads of the models' queues, each in order of
+    arrival. A request that waits for its own model holds up no other. One that waits for memory holds up all
+    later ones, or it might wait for ever.
     """
-    heads = [(sequence, model) for model in models if (sequence := model.scheduler.next_in_line)]
-    for sequence, model in sorted(heads, key=lambda head: head[0].arrival):
-        if model.residency is Residency.LOADING or not model.scheduler.has_place:
-            continue
-        spare = spare_bytes(models, capacity) - _added_bytes(model, sequence)
-        if model.residency is Residency.LOADED:
-            if spare >= 0:
-                return Action("admit", model)
-        elif spare >= model.sizes.weight_bytes and _may_join_others(model, models, capacity):
-            return Action("load", model)
-        idle = next((other for other in models if other is not model and other.is_idle), None)
-        return Action("unload", idle) if idle else None
-    return None
+    if not (claim := _next_claim(models)):
+        return None
+    model, sequence = claim
+    spare = spare_bytes(models, capacity, sequence)
+    others = [(owner, other) for owner in models for other in owner.scheduler.running.values()]
+    others = [(owner, other) for owner, other in others if other is not sequence]
+    is_alone = not others and not any(owner.weight_bytes for owner in models if owner is not model)
+    if is_alone or (spare >= 0 and _may_be_resident(model, models, capacity)):
+        if cached > max(0, spare):
+            return Action("evict", model, sequence)
+        if model.residency is Residency.ON_DISK:
+            return Action("load", model, sequence)
+        return Action("admit" if sequence.status is Status.WAITING else "extend", model, sequence)
+    if idle := next((other for other in models if other is not model and other.is_idle), None):
+        return Action("unload", idle, sequence)
+    if sequence.status is Status.WAITING or any(other.is_leaving for _, other in others):
+        return None
+    owner, youngest = max([claim, *others], key=lambda pair: pair[1].arrival)
+    return None if youngest is sequence else Action("park", owner, youngest)
 
 
-def spare_bytes(models: list[PooledModel], capacity: int) -> int:
-    """What weights and running requests leave, which the prompt caches may use."""
-    return capacity - sum(
-        model.weight_bytes + _bytes_for(model, list(model.scheduler.running.values())) for model in models
-    )
+def _next_claim(models: list[PooledModel]) -> tuple[PooledModel, Sequence] | None:
+    growing = [(model, s) for model in models for s in model.scheduler.running.values() if s.needs_room]
+    claims = growing or [
+        (model, head)
+        for model in models
+        if model.residency is not Residency.LOADING
+        and model.scheduler.has_place
+        and (head := model.scheduler.next_in_line)
+    ]
+    return min(claims, key=lambda claim: claim[1].arrival, default=None)
 
 
-def check_fit(model: PooledModel, sequence: Sequence, capacity: int) -> None:
-    needed, left = _bytes_for(model, [sequence]), capacity - model.sizes.weight_bytes
-    if needed > left:
-        raise RequestError(  # worded so that agents compact their history
-            f"prompt is too long for this machine's memory: {len(sequence.tokens)} tokens need about "
-            f"{format_bytes(needed)}, and the weights leave {format_bytes(max(0, left))}.",
-            code="insufficient_memory",
-        )
-
-
-def _may_join_others(model: PooledModel, models: list[PooledModel], capacity: int) -> bool:
+def _may_be_resident(model: PooledModel, models: list[PooledModel], capacity: int) -> bool:
     others = sum(other.weight_bytes for other in models)
-    return not others or others + model.sizes.weight_bytes <= capacity * MAX_SHARE_FOR_SEVERAL_MODELS
-
-
-def _added_bytes(model: PooledModel, newcomer: Sequence) -> int:
-    running = list(model.scheduler.running.values())
-    return _bytes_for(model, [*running, newcomer]) - _bytes_for(model, running)
-
-
-def _bytes_for(model: PooledModel, sequences: list[Sequence]) -> int:
-    """An estimate for their contexts with some of their replies, and for one chunk of prefill."""
-    if not sequences:
-        return 0
-    abilities, context = model.scheduler.abilities, model.sizes.context
-    lengths = [len(s.tokens) + min(s.output.tokens_left, REPLY_ESTIMATE) for s in sequences]
-    if len(sequences) > 1 and abilities.batches:
-        # When a batch changes, its shared buffers are copied, and for a moment both copies exist.
-        if abilities.grouped:
-            lengths += [length for length in lengths if length <= MAX_SHARED_LENGTH]
-        else:
-            lengths = [max(lengths)] * 2 * len(lengths)
-    chunk = min(model.scheduler.settings.prefill_size, max(sequence.num_pending for sequence in sequences))
-    return sum(map(context.of, lengths)) + chunk * model.sizes.working_bytes_per_token
+    if model.residency is Residency.LOADED or not others:
+        return True
+    return others + model.sizes.weight_bytes <= capacity * MAX_SHARE_FOR_SEVERAL_MODELS

@@ -24,8 +24,9 @@ def share_a_pass(
     return chosen
 
 
-def shorten_drafts(chunks: list[Chunk], abilities: Abilities) -> list[Chunk]:
-    """Cut the widest drafts back, until the padding that they cause in other rows is bearable."""
+def shorten_drafts(chunks: list[Chunk], abilities: Abilities, max_width: int) -> list[Chunk]:
+    """Cut the widest drafts back, until they fit and the padding that they cause is bearable."""
+    chunks = [_narrowed(chunk, max_width) if chunk.width > max_width else chunk for chunk in chunks]
     for width in range(max(chunk.width for chunk in chunks) - 1, 0, -1):
         if not _wastes_too_much([chunk.width for chunk in chunks], abilities):
             break

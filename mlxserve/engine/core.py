@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Callable
 
 from mlxserve.core.events import Failed, Finished
-from mlxserve.engine.admission import PooledModel
+from mlxserve.engine.budget import PooledModel
 from mlxserve.engine.commands import (
     AddRequest,
     Cancel,
@@ -47,7 +47,7 @@ class EngineCore:
         self._grammars = Grammars(self.send)
         self._prewarms: deque[AddRequest] = deque(maxlen=_MAX_PREWARMS)
         self._prewarming: AddRequest | None = None
-        self._time_share = TimeShare[str | None]()  # by model, and None for loading and unloading
+        self._time_share = TimeShare[str | None]()  # by model, and None for moving memory
         self._turns = 0
         self._save_is_due = self._unload_is_due = self._is_stopping = False
         self._thread = threading.Thread(target=self._run, name="mlx", daemon=True)
@@ -79,14 +79,14 @@ class EngineCore:
             self._device.close()
 
     def _serve(self) -> bool:
-        """One model's step, or one slice of loading or unloading. False if there was none."""
+        """One model's step, or one slice of moving weights or the prompt cache. False if there was none."""
         self._turns += 1
         self.heartbeat = self._turns
         self._route_outputs()
-        self.pool.admit()
+        self.pool.allot_memory()
         for name in self._time_share.in_order([None, *(model.name for model in self.pool.loaded())]):
             began = time.perf_counter()
-            if self._step(self.pool.models[name]) if name else self._move_weights():
+            if self._step(self.pool.models[name]) if name else self._move_memory():
                 self._time_share.charge(name, time.perf_counter() - began)
                 return True
         return False
@@ -94,7 +94,7 @@ class EngineCore:
     def _step(self, model: PooledModel) -> bool:
         scheduler, runner = model.scheduler, self.pool.runners[model.name]
         began = time.perf_counter()
-        if not (step := scheduler.schedule()):
+        if not (step := scheduler.schedule(self.pool.workspace(model))):
             return False
         if step.may_be_slow:
             self._outbox.flush()
@@ -111,12 +111,13 @@ class EngineCore:
         else:
             scheduler.update(step, result, time.perf_counter() - began)
         if step.frees or step.restores:
+            self.pool.advance_cache()  # most take one slice, and should not wait for another's long pass
             self._outbox.put(self.pool.status())
         self._route_outputs()
         return True
 
-    def _move_weights(self) -> bool:
-        if not self.pool.move_weights():
+    def _move_memory(self) -> bool:
+        if not self.pool.move_memory():
             return False
         self._outbox.put(self.pool.status())
         self._route_outputs()
@@ -214,10 +215,9 @@ class EngineCore:
         loaded = self.pool.loaded()
         if self._prewarms:
             self._prewarming = self._prewarms.pop()
-            if any(model.name == self._prewarming.model.name for model in loaded):
-                self._add(self._prewarming)
+            self.pool.prewarm(self._prewarming.request, self._prewarming.model)
         elif self._save_is_due:
-            self._save_is_due = any(self.pool.runners[model.name].save_slice() for model in loaded)
+            self._save_is_due = self.pool.save_slice()
         elif self._unload_is_due and loaded:
             self.pool.unload_slice(loaded[0])
         else:
@@ -237,7 +237,7 @@ class EngineCore:
             if sequence.status is not Status.FINISHED:
                 scheduler.cancel(sequence)
         for model in self.pool.loaded():
-            while self._step(model):
+            while self.pool.advance_cache() or self._step(model):
                 pass
         while loaded := self.pool.loaded():
             self.pool.unload_slice(loaded[0])

@@ -1,21 +1,13 @@
 """What the engine needs of the side that holds the arrays. `mlxserve.runner` provides it."""
 
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterable
 from typing import Protocol
 
-from mlxserve.cache.footprint import Footprint
-from mlxserve.engine.request import ModelSpec
-from mlxserve.engine.step import Abilities, Step, StepResult
+import numpy as np
 
-
-@dataclass(frozen=True)
-class ModelSizes:
-    """Known before any weight is read. They include the draft model's."""
-
-    weight_bytes: int
-    context: Footprint
-    working_bytes_per_token: int
-    """Roughly what one layer's activations take during a pass."""
+from mlxserve.engine.request import GenerationRequest, ModelSpec
+from mlxserve.engine.sizes import ModelSizes
+from mlxserve.engine.step import Abilities, CacheHit, Step, StepResult
 
 
 class PendingStep(Protocol):
@@ -29,23 +21,50 @@ class Runner(Protocol):
     sizes: ModelSizes
 
     @property
-    def cache_bytes(self) -> int: ...
+    def retained_bytes(self) -> int:
+        """What the draft model keeps of the last request, for its next turn."""
+
+    def drop_retained(self) -> None: ...
 
     def load_slice(self) -> Abilities | None:
         """None until the model is ready."""
 
-    def execute(self, step: Step) -> PendingStep: ...
+    def execute(self, step: Step) -> PendingStep:
+        """Its stores and restores are only handed to the prompt cache."""
 
-    def shrink_cache(self, limit: int) -> None: ...
+    def take_restored(self) -> dict[str, CacheHit | Exception]:
+        """The restores that the prompt cache has finished."""
 
-    def save_slice(self) -> bool:
-        """Write a file of the disk cache. False once there is nothing left to write."""
+    def is_worth_prewarming(self, request: GenerationRequest, room: int) -> bool:
+        """Whether it would add something that the prompt cache would keep, if that had `room`."""
 
     def recover(self, error: Exception) -> None:
         """After a step has failed. Raises if the device itself is gone."""
 
 
+class Cache(Protocol):
+    """The prompt cache of all models. `cache/prompt_cache.py` explains these."""
+
+    @property
+    def size(self) -> int: ...
+
+    @property
+    def held_bytes(self) -> int: ...
+
+    @property
+    def is_busy(self) -> bool: ...
+
+    def shrink(self, room: int) -> None: ...
+
+    def advance(self, room: int, awaited: Callable[[], Iterable[tuple[str, np.ndarray]]]) -> bool: ...
+
+    def save_slice(self, names: Collection[str]) -> bool: ...
+
+
 class Device(Protocol):
+    @property
+    def cache(self) -> Cache: ...
+
     @property
     def capacity(self) -> int: ...
 

@@ -3,7 +3,10 @@
 from mlxserve.engine.batching import share_a_pass, shorten_drafts
 from mlxserve.engine.prefill import MIN_GAIN, PrefillPolicy
 from mlxserve.engine.sequence import MAX_TAIL, Sequence, Status
+from mlxserve.engine.sizes import Workspace
 from mlxserve.engine.step import Abilities, Chunk, Draw, Restore, Step, Store
+
+_MAX_DRAFT_CHUNK = 512
 
 
 def verify_drafts(sequences: list[Sequence]) -> Step | None:
@@ -16,7 +19,7 @@ def verify_drafts(sequences: list[Sequence]) -> Step | None:
     return Step(draws=list(map(_draw, drawing)))
 
 
-def retire(sequences: list[Sequence], *, has_cache: bool) -> Step | None:
+def retire(sequences: list[Sequence], workspace: Workspace, *, has_cache: bool) -> Step | None:
     """Store all that a finished sequence computed, even if its client left: it may well try again."""
     finished = [sequence for sequence in sequences if sequence.status is Status.FINISHED]
     if not finished:
@@ -26,14 +29,27 @@ def retire(sequences: list[Sequence], *, has_cache: bool) -> Step | None:
         if not has_cache or not sequence.num_computed:
             continue
         has_reply = sequence.output.num_tokens > 0
+        ends_in_a_tail = 1 < sequence.num_pending <= MAX_TAIL and len(sequence.tokens) <= sequence.reserved
         if has_reply and not sequence.reply_may_return:
             step.stores.append(Store(sequence.id, min(sequence.num_computed, len(sequence.request.prompt))))
-        elif has_reply and 1 < sequence.num_pending <= MAX_TAIL:  # so that its next turn is an exact hit
-            rest = tuple(sequence.tokens[sequence.num_computed :])
-            return Step(chunks=[Chunk(sequence.id, rest)], is_prefill=True)
+        elif has_reply and ends_in_a_tail:  # so that its next turn is an exact hit
+            return _prefill({sequence: workspace.fit(sequence.num_pending, sequence.num_computed)})
         else:
             step.stores.append(Store(sequence.id, sequence.num_computed, snapshot=True))
     return step
+
+
+def park(sequences: list[Sequence], *, has_cache: bool) -> Step | None:
+    """Logits cannot be stored, so a sequence that has some first draws from them."""
+    for sequence in sequences:
+        if sequence.status is not Status.PARKING:
+            continue
+        if sequence.num_pending:
+            store = Store(sequence.id, sequence.num_computed, snapshot=True)
+            return Step(stores=[store] if has_cache and store.length else [], frees=[sequence.id])
+        if not sequence.awaits_grammar:
+            return Step(draws=[_draw(sequence)])
+    return None
 
 
 def start(sequences: list[Sequence]) -> Step | None:
@@ -46,44 +62,54 @@ def start(sequences: list[Sequence]) -> Step | None:
         if (leader := sequence.leader) and leader.num_shared >= leader.sequence.num_stored + MIN_GAIN:
             ahead = leader.sequence
             is_behind = ahead.needs_prefill and ahead.num_computed < leader.num_shared
-            if is_behind or ahead.status is Status.STARTING:
+            if is_behind or ahead.status is not Status.RUNNING:
                 continue
             stores[ahead.id] = max(stores.get(ahead.id, 0), min(ahead.num_computed, leader.num_shared))
-        restores.append(Restore(sequence.request, tuple(sequence.tokens)))
+        restores.append(Restore(sequence.request, tuple(sequence.tokens), sequence.reserved))
     if not restores:
         return None
     return Step(stores=[Store(*store) for store in stores.items()], restores=restores)
 
 
-def compute(sequences: list[Sequence], abilities: Abilities, policy: PrefillPolicy) -> Step | None:
-    """Prompts and streams take turns."""
+def compute(
+    sequences: list[Sequence], abilities: Abilities, policy: PrefillPolicy, workspace: Workspace
+) -> Step | None:
+    """Prompts and streams take turns. A leader rests while the prompt cache reads its buffers."""
+    lending = [s.leader.sequence for s in sequences if s.leader and s.status is Status.RESTORING]
+    sequences = [sequence for sequence in sequences if not (sequence.needs_room or sequence in lending)]
     prefilling = any(sequence.needs_prefill for sequence in sequences)
     decoding = [sequence for sequence in sequences if sequence.can_decode]
     first_token_is_ready = any(not (sequence.stats.draws or sequence.num_pending) for sequence in decoding)
     if decoding and (not prefilling or policy.yields_to_streams or first_token_is_ready):
-        return _decode(decoding, abilities)
-    if not prefilling:
-        return None
-    widths = policy.choose(sequences, abilities)
-    return Step(
-        chunks=[_prefill_chunk(sequence, width) for sequence, width in widths.items()], is_prefill=True
-    )
+        return _decode(decoding, abilities, workspace)
+    return _prefill(policy.choose(sequences, abilities, workspace)) if prefilling else None
 
 
-def _prefill_chunk(sequence: Sequence, width: int) -> Chunk:
-    end = sequence.num_computed + width
-    tokens = tuple(sequence.tokens[sequence.num_computed : end])
-    return Chunk(sequence.id, tokens, snapshot=end in sequence.snapshot_points)
+def _prefill(widths: dict[Sequence, int]) -> Step:
+    step = Step(is_prefill=True)
+    for sequence, width in widths.items():
+        end = sequence.num_computed + width
+        tokens = tuple(sequence.tokens[sequence.num_computed : end])
+        snapshot = end in sequence.snapshot_points
+        step.chunks.append(Chunk(sequence.id, tokens, snapshot=snapshot, reserved=sequence.reserved))
+    return step
 
 
-def _decode(sequences: list[Sequence], abilities: Abilities) -> Step:
+def _decode(sequences: list[Sequence], abilities: Abilities, workspace: Workspace) -> Step:
     """Draw from the last pass. If all can run ahead, make the next on those tokens before they are read."""
     by_wait = sorted(sequences, key=lambda sequence: sequence.last_pass)
     batch = share_a_pass(((sequence, sequence.num_pending or 1) for sequence in by_wait), abilities)
     drawing = [sequence for sequence in batch if not sequence.num_pending]
     step = Step(draws=list(map(_draw, drawing)))
-    if all(_may_run_ahead(sequence, abilities) for sequence in drawing):
-        step.chunks = shorten_drafts(list(map(_decode_chunk, batch)), abilities)
+    if not all(_may_run_ahead(sequence, abilities) for sequence in drawing):
+        return step
+    chunks, longest = list(map(_decode_chunk, batch)), max(sequence.num_computed for sequence in batch)
+    max_width = workspace.fit(max(chunk.width for chunk in chunks), longest, rows=len(batch), samples=True)
+    if too_wide := next((sequence for sequence in batch if sequence.num_pending > max_width), None):
+        return _prefill({too_wide: workspace.fit(too_wide.num_pending - 1, too_wide.num_computed)})
+    step.chunks = shorten_drafts(chunks, abilities, max_width)
+    if any(chunk.draft_depth for chunk in chunks):
+        step.draft_chunk = workspace.fit(_MAX_DRAFT_CHUNK, longest)
     return step
 
 
@@ -98,9 +124,9 @@ def _may_run_ahead(sequence: Sequence, abilities: Abilities) -> bool:
 def _decode_chunk(sequence: Sequence) -> Chunk:
     tokens, draft = tuple(sequence.tokens[sequence.num_computed :]), sequence.draft
     if not draft:
-        return Chunk(sequence.id, tokens)
+        return Chunk(sequence.id, tokens, reserved=sequence.reserved)
     allowed = len(sequence.grammar_masks) - 1 if sequence.output.follows_grammar else None
-    return Chunk(sequence.id, tokens, draft.tokens[:allowed], draft.depth)
+    return Chunk(sequence.id, tokens, draft.tokens[:allowed], draft.depth, reserved=sequence.reserved)
 
 
 def _draw(sequence: Sequence) -> Draw:

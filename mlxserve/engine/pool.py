@@ -1,23 +1,29 @@
-"""The models that are loaded or waited for, each with its scheduler and its runner."""
+"""The models that are loaded or waited for, each with its scheduler and its runner, and their memory."""
 
 import itertools
 import logging
 from collections.abc import Iterator
 
-from mlxserve.engine import admission
-from mlxserve.engine.admission import PooledModel, Residency
+import numpy as np
+
+from mlxserve.engine import admission, budget
+from mlxserve.engine.budget import PooledModel, Residency
 from mlxserve.engine.commands import EngineStatus, LoadedModel
 from mlxserve.engine.device import Device, Runner
 from mlxserve.engine.request import GenerationRequest, ModelSpec, output_processor_for
 from mlxserve.engine.scheduler import Scheduler, SchedulerOutput
-from mlxserve.engine.sequence import Sequence
+from mlxserve.engine.sequence import Sequence, Status
+from mlxserve.engine.sizes import Workspace
 
 log = logging.getLogger(__name__)
+
+_NOTABLY_SHORT_REPLY = 8192
 
 
 class ModelPool:
     def __init__(self, device: Device) -> None:
         self._device = device
+        self._cache = device.cache
         self.models: dict[str, PooledModel] = {}
         """The least recently used first."""
         self.runners: dict[str, Runner] = {}
@@ -30,8 +36,7 @@ class ModelPool:
             model.name: LoadedModel(self._specs[model.name].checkpoint, model.weight_bytes)
             for model in self.loaded()
         }
-        cached = sum(self.runners[name].cache_bytes for name in loaded)
-        return EngineStatus(loaded, self._device.active_bytes, cached, self._device.capacity)
+        return EngineStatus(loaded, self._device.active_bytes, self._cache.size, self._device.capacity)
 
     def loaded(self) -> list[PooledModel]:
         return [model for model in self.models.values() if model.residency is Residency.LOADED]
@@ -47,19 +52,32 @@ class ModelPool:
                 return model.scheduler, sequence
         return None
 
+    def workspace(self, model: PooledModel) -> Workspace:
+        return Workspace(model.sizes, self._spare_bytes() - self._cached_bytes)
+
     def start_with(self, spec: ModelSpec) -> None:
         """Begin to load the first model, before any request."""
         self._begin_loading(self._open(spec))
 
     def add(self, request: GenerationRequest, spec: ModelSpec) -> None:
-        """Queue a request, or fail it at once if it could never fit. Raises if its model cannot be opened."""
-        output = output_processor_for(request, spec.vocabulary, spec.tool_format)
+        """Queue a request. Raises if it could never fit, or if its model cannot be opened."""
         model = self.models.get(spec.name) or self._open(spec)
+        fitted = budget.fit_alone(model, request, self._device.capacity)
+        if fitted.max_tokens < min(request.max_tokens, _NOTABLY_SHORT_REPLY):
+            log.info("%s: memory has room for %d tokens of reply.", request.id, fitted.max_tokens)
+        output = output_processor_for(fitted, spec.vocabulary, spec.tool_format)
+        model.scheduler.add(fitted, output, next(self._arrivals))
+
+    def prewarm(self, request: GenerationRequest, spec: ModelSpec) -> None:
+        """Queue it only if its model is loaded, and it would cost nothing that the cache values more."""
+        model = self.models.get(spec.name)
+        if not model or model.residency is not Residency.LOADED:
+            return
+        output = output_processor_for(request, spec.vocabulary, spec.tool_format)
         sequence = model.scheduler.add(request, output, next(self._arrivals))
-        try:
-            admission.check_fit(model, sequence, self._device.capacity)
-        except Exception as error:
-            model.scheduler.fail(sequence, error)
+        room = self._spare_bytes(sequence) - self._retained_bytes
+        if not self.runners[model.name].is_worth_prewarming(request, room):
+            model.scheduler.cancel(sequence)
 
     def take_outputs(self) -> list[tuple[str, SchedulerOutput]]:
         """A model on disk is forgotten once nobody waits for it and all is said."""
@@ -71,32 +89,60 @@ class ModelPool:
                 self.runners.pop(model.name, None)
         return outputs
 
-    def admit(self) -> None:
-        """Let in every request that has a place and memory."""
-        while (action := self._next_action()) and action.kind == "admit":
-            scheduler = action.model.scheduler
-            assert scheduler.next_in_line
-            scheduler.admit(scheduler.next_in_line)
-            self._mark_used(action.model)
-            self._shrink_caches()
+    def allot_memory(self) -> None:
+        """Admit, extend and park, for as long as nothing must be moved first."""
+        while action := self._next_action():
+            scheduler, sequence = action.model.scheduler, action.sequence
+            if action.kind == "admit" and not self._cache.held_bytes:  # a context needs room to be stored
+                scheduler.admit(sequence)
+                self._mark_used(action.model)
+            elif action.kind == "extend":
+                scheduler.extend(sequence)
+            elif action.kind == "park":
+                log.info("Memory is short, so %s waits for an older request.", sequence.id)
+                scheduler.park(sequence)
+            else:
+                return
 
-    def move_weights(self) -> bool:
-        """A slice of the loading or unloading that is needed next. False if none is."""
+    def move_memory(self) -> bool:
+        """A slice of the prompt cache's transfers, or else of loading or unloading. False if none is due."""
         action = self._next_action()
-        loading = next(
-            (model for model in self.models.values() if model.residency is Residency.LOADING), None
-        )
+        if not self._cache.is_busy:
+            self._shrink_cache(action.sequence if action and action.kind == "evict" else None)
+        if self.advance_cache() or (action and action.kind == "evict"):
+            return True
+        loading = next((each for each in self.models.values() if each.residency is Residency.LOADING), None)
         if action and action.kind == "unload":
             self.unload_slice(action.model)
-        elif action and action.kind == "load":
-            self._load_slice(action.model)
-        elif loading:
-            self._load_slice(loading)
-        return bool(action or loading)
+        elif model := action.model if action and action.kind == "load" else loading:
+            self._load_slice(model)
+        else:
+            return False
+        return True
+
+    def advance_cache(self) -> bool:
+        if not self._cache.is_busy:
+            return False
+        self._cache.advance(self._cache_room() - self._retained_bytes, self._awaited)
+        for model in self.loaded():
+            for request_id, hit in self.runners[model.name].take_restored().items():
+                if (
+                    not (sequence := model.scheduler.find(request_id))
+                    or sequence.status is not Status.RESTORING
+                ):
+                    continue
+                if isinstance(hit, Exception):
+                    model.scheduler.fail(sequence, hit)
+                else:
+                    model.scheduler.start(sequence, hit)
+        return True
+
+    def save_slice(self) -> bool:
+        return self._cache.save_slice([model.name for model in self.loaded()])
 
     def unload_slice(self, model: PooledModel) -> None:
         """Until its last slice the model still serves, so an unload that is no longer wanted just stops."""
-        if not self.runners[model.name].save_slice():
+        if not (self.advance_cache() or self._cache.save_slice([model.name])):
             self._drop_runner(model)
             log.info("Unloaded %s", model.name)
 
@@ -118,7 +164,7 @@ class ModelPool:
             self._has_ever_loaded = True
 
     def _next_action(self) -> admission.Action | None:
-        return admission.next_action(list(self.models.values()), self._device.capacity)
+        return admission.next_action(list(self.models.values()), self._device.capacity, self._cached_bytes)
 
     def _mark_used(self, model: PooledModel) -> None:
         self.models[model.name] = self.models.pop(model.name)
@@ -135,7 +181,6 @@ class ModelPool:
         if model.name not in self.runners:  # it was unloaded with requests in its queue
             self.runners[model.name] = self._device.open(spec)
         model.residency = Residency.LOADING
-        self._shrink_caches()
         self._device.make_room_for(spec, self._weight_bytes)
 
     def _drop_runner(self, model: PooledModel) -> None:
@@ -143,11 +188,31 @@ class ModelPool:
         self.runners.pop(model.name, None)
         self._device.reclaim(self._specs[model.name], self._weight_bytes)
 
-    def _shrink_caches(self) -> None:
-        allowed = admission.spare_bytes(list(self.models.values()), self._device.capacity)
-        for model in reversed(self.loaded()):
-            self.runners[model.name].shrink_cache(max(0, allowed))
-            allowed -= self.runners[model.name].cache_bytes
+    def _shrink_cache(self, wanting: Sequence | None) -> None:
+        room = max(0, self._spare_bytes(wanting) if wanting else self._cache_room())
+        if self._cached_bytes > room:
+            for runner in self.runners.values():
+                runner.drop_retained()
+        self._cache.shrink(room)
+
+    def _awaited(self) -> Iterator[tuple[str, np.ndarray]]:
+        unrestored = [(s, model) for model in self.loaded() for s in model.scheduler.unrestored]
+        for sequence, model in sorted(unrestored, key=lambda pair: pair[0].arrival):
+            yield model.name, np.array(sequence.tokens[:-1], np.int32)
+
+    def _spare_bytes(self, wanting: Sequence | None = None) -> int:
+        return budget.spare_bytes(list(self.models.values()), self._device.capacity, wanting)
+
+    def _cache_room(self) -> int:
+        return self._spare_bytes() - budget.prefill_bytes(self.loaded())
+
+    @property
+    def _cached_bytes(self) -> int:
+        return self._cache.size + self._cache.held_bytes + self._retained_bytes
+
+    @property
+    def _retained_bytes(self) -> int:
+        return sum(runner.retained_bytes for runner in self.runners.values())
 
     @property
     def _weight_bytes(self) -> int:

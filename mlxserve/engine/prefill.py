@@ -4,7 +4,8 @@ from collections.abc import Iterable
 
 from mlxserve.cache.prefix import common_length
 from mlxserve.engine.batching import share_a_pass
-from mlxserve.engine.sequence import Leader, Sequence, Status
+from mlxserve.engine.sequence import Leader, Sequence
+from mlxserve.engine.sizes import Workspace
 from mlxserve.engine.step import Abilities
 
 CHUNK_SECONDS = 0.8
@@ -30,7 +31,9 @@ class PrefillPolicy:
     def yields_to_streams(self) -> bool:
         return self._streams_are_due or self._seconds_owed_to_streams > 0
 
-    def choose(self, sequences: list[Sequence], abilities: Abilities) -> dict[Sequence, int]:
+    def choose(
+        self, sequences: list[Sequence], abilities: Abilities, workspace: Workspace
+    ) -> dict[Sequence, int]:
         """The next prefill pass, from all admitted sequences in order of arrival.
 
         Whoever is nearest to letting a reply begin goes first, so that an agent does not hold up a chat. The
@@ -40,9 +43,14 @@ class PrefillPolicy:
         goals = {sequence: _goal(sequence, sequences) for sequence in sequences if sequence.needs_prefill}
         order = sorted(goals, key=lambda sequence: goals[sequence] - sequence.num_computed)
         oldest = next(iter(goals))
-        if oldest.passed_over >= self._chunk_size(order[0], abilities, beside_streams):
+
+        def chunk_size(sequence: Sequence) -> int:
+            return workspace.fit(self._chunk_size(sequence, abilities, beside_streams), sequence.num_computed)
+
+        if oldest.passed_over >= chunk_size(order[0]):
             order.insert(0, order.pop(order.index(oldest)))
-        size = self._chunk_size(order[0], abilities, beside_streams)
+        size = chunk_size(order[0])
+        order = [sequence for sequence in order if workspace.fit(size, sequence.num_computed) == size]
         widths = {s: min(goals[s], s.next_stop) - s.num_computed for s in order}
         widths[order[0]] = min(size, widths[order[0]])
         return share_a_pass(widths.items(), abilities, max_positions=size)
@@ -86,7 +94,7 @@ def find_leader(sequence: Sequence, others: Iterable[Sequence]) -> Leader | None
     leaders = (
         Leader(other, common_length(sequence.prompt[:-1], other.prompt[:-1]))
         for other in others
-        if other.status is not Status.FINISHED
+        if not other.is_leaving
     )
     best = max(leaders, key=lambda leader: leader.num_shared, default=None)
     return best if best and best.num_shared >= best.sequence.num_stored + MIN_GAIN else None

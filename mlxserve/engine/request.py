@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from mlxserve.cache.folder import CacheFolder
 from mlxserve.config.settings import Settings
-from mlxserve.core.request import Grammar, Purpose, Sampling, ToolUse
+from mlxserve.core.request import Grammar, Sampling, ToolUse
 from mlxserve.models.checkpoint import Checkpoint
 from mlxserve.models.vocabulary import Vocabulary
 from mlxserve.output.assembler import ReplyAssembler
@@ -38,8 +38,12 @@ class GenerationRequest:
     """Places where a later prompt is likely to part from this one."""
     keeps_reasoning: bool = True
     """False if the template drops this reply's reasoning once the user writes again."""
-    purpose: Purpose = "chat"
     is_prewarm: bool = False
+
+    @property
+    def max_snapshots(self) -> int:
+        """One more is taken where the prompt turns out to part from another."""
+        return len(self.snapshot_points) + 1
 
 
 @dataclass(frozen=True, eq=False)

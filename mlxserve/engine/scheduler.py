@@ -18,6 +18,7 @@ from mlxserve.engine.prefill import PrefillPolicy, find_leader, is_worth_a_snaps
 from mlxserve.engine.report import finished_event
 from mlxserve.engine.request import GenerationRequest
 from mlxserve.engine.sequence import Sequence, Status
+from mlxserve.engine.sizes import Workspace
 from mlxserve.engine.speculation import DraftPolicy
 from mlxserve.engine.step import Abilities, CacheHit, Chunk, Step, StepResult
 from mlxserve.errors import as_request_error
@@ -43,8 +44,9 @@ class Scheduler:
         self.abilities = Abilities()
         """The model's, once it has loaded."""
         self.waiting: dict[str, Sequence] = {}
+        """In order of arrival."""
         self.running: dict[str, Sequence] = {}
-        """All that are admitted and not yet freed. Both are in order of arrival."""
+        """All that are admitted and not yet freed, in order of admission."""
         self._prefills = PrefillPolicy(settings.prefill_size)
         self._drafts = DraftPolicy(settings.speculation, has_draft_model=has_draft_model)
         self._abandoned: list[str] = []  # states that are to be freed without being stored
@@ -62,19 +64,24 @@ class Scheduler:
     def has_place(self) -> bool:
         return len(self.running) < self.settings.max_concurrency
 
+    @property
+    def unrestored(self) -> list[Sequence]:
+        return [*self.waiting.values(), *(each for each in self.running.values() if each.is_starting)]
+
     def find(self, request_id: str) -> Sequence | None:
         sequence = self.waiting.get(request_id) or self.running.get(request_id)
         return sequence if sequence and sequence.status is not Status.FINISHED else None
 
-    def schedule(self) -> Step | None:
-        sequences = list(self.running.values())
+    def schedule(self, workspace: Workspace) -> Step | None:
+        sequences, has_cache = list(self.running.values()), self.settings.cache_size != 0
         if step := planner.verify_drafts(sequences):
             return step
         step = (
             (Step(frees=list(self._abandoned)) if self._abandoned else None)
-            or planner.retire(sequences, has_cache=self.settings.cache_size != 0)
+            or planner.retire(sequences, workspace, has_cache=has_cache)
+            or planner.park(sequences, has_cache=has_cache)
             or planner.start(sequences)
-            or planner.compute(sequences, self.abilities, self._prefills)
+            or planner.compute(sequences, self.abilities, self._prefills, workspace)
         )
         if step:
             step.rollbacks = {s.id: s.num_rejected for s in sequences if s.num_rejected}
@@ -88,11 +95,34 @@ class Scheduler:
 
     def admit(self, sequence: Sequence) -> None:
         del self.waiting[sequence.id]
+        self.running[sequence.id] = sequence
+        self.extend(sequence)
         sequence.status = Status.STARTING
         if self.abilities.needs_snapshots:
             sequence.snapshot_points = set(sequence.request.snapshot_points)
-        self.running[sequence.id] = sequence
+            sequence.num_snapshots = len(sequence.snapshot_points)
         self._choose_leader(sequence)
+
+    def extend(self, sequence: Sequence) -> None:
+        sequence.reserved = sequence.wanted
+
+    def start(self, sequence: Sequence, hit: CacheHit) -> None:
+        """The prompt cache has restored it."""
+        sequence.status, sequence.leader = Status.RUNNING, None
+        sequence.num_computed = sequence.num_stored = hit.num_cached
+        sequence.snapshot_points = {point for point in sequence.snapshot_points if point > hit.num_cached}
+        self._add_snapshot_point(sequence, hit.num_shared)  # prompts have now been seen to part there
+        if sequence.stats.cached_tokens is None:
+            sequence.stats.cached_tokens, sequence.stats.shared_tokens = hit.num_cached, hit.num_shared
+            self._outputs.append((sequence.id, Started(len(sequence.request.prompt), hit.num_cached)))
+        self._begin_reply_if_prefilled(sequence)
+
+    def park(self, sequence: Sequence) -> None:
+        if sequence.has_state:
+            sequence.status = Status.PARKING
+        else:
+            self._abandon_state(sequence)
+            self._requeue(sequence)
 
     def cancel(self, sequence: Sequence) -> None:
         with self._failing(sequence):
@@ -120,7 +150,9 @@ class Scheduler:
             if is_to_blame or (is_affected and sequence.status is Status.FINISHED):
                 self.fail(sequence, error)
             elif is_affected:
-                self._restart_alone(sequence)
+                sequence.runs_alone = True
+                self._abandon_state(sequence)
+                self._requeue(sequence)
 
     def take_outputs(self) -> list[tuple[str, SchedulerOutput]]:
         outputs, self._outputs = self._outputs, []
@@ -129,7 +161,7 @@ class Scheduler:
     # What came of a step
 
     def update(self, step: Step, result: StepResult, seconds: float) -> None:
-        self._record_housekeeping(step, result)
+        self._record_housekeeping(step)
         self._num_passes += bool(step.chunks)
         for chunk in step.chunks:
             self._record_chunk(self.running[chunk.id], chunk, result)
@@ -138,11 +170,11 @@ class Scheduler:
         self._drafts.record(step, seconds, checked)
         self._record_turn(step, seconds)
         for sequence, each in accepted.items():
-            if sequence.status is Status.RUNNING:
+            if sequence.is_generating:
                 with self._failing(sequence):
                     self._prepare_next_draw(sequence, each.for_grammar)
 
-    def _record_housekeeping(self, step: Step, result: StepResult) -> None:
+    def _record_housekeeping(self, step: Step) -> None:
         for request_id in step.rollbacks:
             self.running[request_id].num_rejected = 0
         for store in step.stores:
@@ -150,34 +182,24 @@ class Scheduler:
         for request_id in step.frees:
             if request_id in self._abandoned:
                 self._abandoned.remove(request_id)
+            elif self.running[request_id].status is Status.PARKING:
+                self._requeue(self.running[request_id])
             else:
                 self._remove(self.running[request_id])
-        for request_id, error in result.errors.items():
-            self.fail(self.running[request_id], error)
-        for request_id, hit in result.hits.items():
-            self._start(self.running[request_id], hit)
+        for restore in step.restores:
+            self.running[restore.request.id].status = Status.RESTORING
 
     def _choose_leader(self, sequence: Sequence) -> None:
         earlier = itertools.takewhile(lambda other: other is not sequence, self.running.values())
-        sequence.leader = find_leader(sequence, earlier) if self.settings.cache_size != 0 else None
-        if sequence.leader and self.abilities.needs_snapshots:
-            ahead, point = sequence.leader.sequence, sequence.leader.num_shared
-            if (ahead.needs_prefill or ahead.status is Status.STARTING) and is_worth_a_snapshot(point, ahead):
-                ahead.snapshot_points.add(point)
+        may_follow = self.settings.cache_size != 0 and sequence.status is Status.STARTING
+        leader = sequence.leader = find_leader(sequence, earlier) if may_follow else None
+        if leader and (leader.sequence.needs_prefill or leader.sequence.is_starting):
+            self._add_snapshot_point(leader.sequence, leader.num_shared)
 
-    def _start(self, sequence: Sequence, hit: CacheHit) -> None:
-        sequence.status, sequence.leader = Status.RUNNING, None
-        sequence.num_computed = sequence.num_stored = hit.num_cached
-        sequence.snapshot_points = {point for point in sequence.snapshot_points if point > hit.num_cached}
-        if self.abilities.needs_snapshots and is_worth_a_snapshot(hit.num_shared, sequence):
-            sequence.snapshot_points.add(hit.num_shared)  # prompts have now been seen to part there
-        if sequence.stats.cached_tokens is None:
-            sequence.stats.cached_tokens, sequence.stats.shared_tokens = hit.num_cached, hit.num_shared
-            self._outputs.append((sequence.id, Started(len(sequence.request.prompt), hit.num_cached)))
-        if sequence.request.is_prewarm and hit.num_shared == len(sequence.tokens) - 1:
-            self._finish(sequence, "length")
-        else:
-            self._begin_reply_if_prefilled(sequence)
+    def _add_snapshot_point(self, sequence: Sequence, point: int) -> None:
+        if self.abilities.needs_snapshots and is_worth_a_snapshot(point, sequence):
+            sequence.snapshot_points.add(point)
+            sequence.num_snapshots += 1
 
     def _record_chunk(self, sequence: Sequence, chunk: Chunk, result: StepResult) -> None:
         """A token that was fed before it was read is counted as computed, unless its draw says otherwise."""
@@ -224,7 +246,7 @@ class Scheduler:
         sequence.num_computed = len(sequence.tokens) + accepted.num_fed - rejected
         sequence.num_drafted, sequence.num_rejected = 0, rejected
         sequence.tokens += accepted.tokens
-        if sequence.status is Status.RUNNING:
+        if sequence.is_generating:
             self._report(sequence)
 
     def _prepare_next_draw(self, sequence: Sequence, consumed: list[int]) -> None:
@@ -263,6 +285,8 @@ class Scheduler:
 
     def _finish(self, sequence: Sequence, reason: FinishReason) -> None:
         had_state = sequence.has_state
+        if sequence.status is Status.RESTORING:
+            self._abandon_state(sequence)
         sequence.output.finish(reason)
         self._report(sequence)
         if not had_state:
@@ -280,11 +304,13 @@ class Scheduler:
             self._outputs.append((sequence.id, finished_event(sequence, with_drafts=with_drafts)))
             sequence.status = Status.FINISHED
 
-    def _restart_alone(self, sequence: Sequence) -> None:
-        self._abandon_state(sequence)
-        sequence.status, sequence.runs_alone, sequence.leader = Status.STARTING, True, None
-        sequence.num_computed = sequence.num_drafted = sequence.num_rejected = 0
-        sequence.draft = None
+    def _requeue(self, sequence: Sequence) -> None:
+        self._remove(sequence)
+        sequence.status, sequence.draft, sequence.leader = Status.WAITING, None, None
+        sequence.reserved = sequence.num_computed = sequence.num_stored = 0
+        sequence.num_drafted = sequence.num_rejected = 0
+        by_arrival = sorted([*self.waiting.values(), sequence], key=lambda each: each.arrival)
+        self.waiting = {each.id: each for each in by_arrival}
 
     def _abandon_state(self, sequence: Sequence) -> None:
         """Even one that is starting may have a state, if the step that restored it failed later on."""

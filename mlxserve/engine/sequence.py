@@ -4,7 +4,7 @@ Between steps:
 
 - `tokens` is the prompt and the reply so far. The runner's state holds the first `num_computed` of them,
   followed by either `num_drafted` positions that await their check or `num_rejected` that await a rollback.
-- Only a sequence that is RUNNING or FINISHED has a state.
+- Only a sequence that is RUNNING, PARKING or FINISHED has a state, and that never outgrows `reserved`.
 - A running sequence with no pending token has logits waiting in the runner, and its next move is a draw.
 - A draft follows the last known token, so a sequence that has drafted has no pending token.
 """
@@ -17,6 +17,7 @@ from functools import cached_property
 import numpy as np
 
 from mlxserve.core.events import Progress
+from mlxserve.engine.lookup import MAX_DRAFT
 from mlxserve.engine.request import GenerationRequest
 from mlxserve.output.processor import OutputProcessor
 
@@ -24,6 +25,8 @@ MAX_SUFFIX = 8
 """The last few tokens of a prompt go with the first draw: unused logits cost less than one more pass."""
 MAX_TAIL = 256
 """A forced tail of up to this many tokens is likewise one pass with the draw that follows it."""
+RESERVED_AT_ONCE = 256 + MAX_DRAFT
+"""A reply is given the memory for this many tokens at a time."""
 
 
 class Status(Enum):
@@ -31,7 +34,11 @@ class Status(Enum):
     """In its model's queue."""
     STARTING = auto()
     """Admitted, and about to get its state from the prompt cache."""
+    RESTORING = auto()
+    """The prompt cache is filling its state, perhaps from disk."""
     RUNNING = auto()
+    PARKING = auto()
+    """An older sequence needs its memory. Its state goes into the prompt cache, and then it waits again."""
     FINISHED = auto()
     """Its client has the whole reply. Its state is yet to go into the prompt cache."""
 
@@ -66,6 +73,8 @@ class Sequence:
     tokens: list[int]
     status: Status = Status.WAITING
 
+    reserved: int = 0
+    """The tokens that the memory budget has set room aside for."""
     num_computed: int = 0
     num_drafted: int = 0
     num_rejected: int = 0
@@ -73,6 +82,8 @@ class Sequence:
     """How many of its tokens the prompt cache is known to have been given."""
     snapshot_points: set[int] = field(default_factory=set)
     """Those that it has yet to reach."""
+    num_snapshots: int = 0
+    """Those that it holds, and those that it will take."""
     leader: "Leader | None" = None
 
     draft: Draft | None = None
@@ -105,7 +116,34 @@ class Sequence:
 
     @property
     def has_state(self) -> bool:
-        return self.status in (Status.RUNNING, Status.FINISHED)
+        return self.is_generating or self.status is Status.FINISHED
+
+    @property
+    def is_generating(self) -> bool:
+        return self.status in (Status.RUNNING, Status.PARKING)
+
+    @property
+    def is_starting(self) -> bool:
+        return self.status in (Status.STARTING, Status.RESTORING)
+
+    @property
+    def is_leaving(self) -> bool:
+        return self.status in (Status.PARKING, Status.FINISHED)
+
+    @property
+    def max_length(self) -> int:
+        return len(self.request.prompt) + self.request.max_tokens
+
+    @property
+    def wanted(self) -> int:
+        """What its next reservation should be."""
+        return min(self.max_length, len(self.tokens) + RESERVED_AT_ONCE)
+
+    @property
+    def needs_room(self) -> bool:
+        """Its next pass, with a token fed ahead or a draft, might pass its reservation."""
+        reach = min(self.max_length, len(self.tokens) + MAX_DRAFT)
+        return self.status is Status.RUNNING and reach > self.reserved
 
     @property
     def awaits_grammar(self) -> bool:
@@ -138,6 +176,7 @@ class Sequence:
 
     def check_invariants(self) -> None:
         assert 0 <= self.num_computed <= len(self.tokens)
+        assert self.num_computed + self.num_drafted + self.num_rejected <= self.reserved
         assert not (self.num_drafted and (self.num_rejected or self.num_pending))
         assert max(self.num_drafted, self.num_rejected) <= self.last_width
         assert self.has_state or not (self.num_computed or self.num_drafted or self.num_rejected)

@@ -41,6 +41,8 @@ class Restore:
 
     request: GenerationRequest
     tokens: tuple[int, ...]
+    reserved: int
+    """The tokens that its buffers are made for."""
 
 
 @dataclass(slots=True)
@@ -64,6 +66,8 @@ class Chunk:
     draft_depth: int = 0
     """How many tokens the draft model may add."""
     snapshot: bool = False
+    reserved: int = 0
+    """The tokens that its buffers may grow to, if they are full."""
 
     @property
     def width(self) -> int:
@@ -83,6 +87,8 @@ class Step:
     chunks: list[Chunk] = field(default_factory=list)
     is_prefill: bool = False
     """The pass makes no logits, and is waited for."""
+    draft_chunk: int = 0
+    """How many tokens the draft model may catch up on for each row."""
 
     @property
     def may_be_slow(self) -> bool:
@@ -105,9 +111,6 @@ class Drawn:
 
 @dataclass(slots=True)
 class StepResult:
-    hits: dict[str, CacheHit] = field(default_factory=dict)
-    errors: dict[str, Exception] = field(default_factory=dict)
-    """Of restores that failed."""
     drawn: dict[str, Drawn] = field(default_factory=dict)
     num_drafted: dict[str, int] = field(default_factory=dict)
     """In this step's pass. A draft model may give fewer tokens than it was asked for."""

@@ -1,37 +1,49 @@
 """The machine as the engine sees it: its memory, its models, and whether it may sleep."""
 
+import logging
+
 import mlx.core as mx
 
+from mlxserve.cache.index import DiskIndex
+from mlxserve.cache.prompt_cache import PromptCache
+from mlxserve.config.settings import Settings
+from mlxserve.engine.budget import slack_bytes
 from mlxserve.engine.request import ModelSpec
 from mlxserve.runner import memory
 from mlxserve.runner.runner import ModelRunner
 from mlxserve.system import macos
+from mlxserve.system.host import format_bytes
+
+log = logging.getLogger(__name__)
 
 
 class MlxDevice:
-    def __init__(self) -> None:
+    def __init__(self, settings: Settings) -> None:
         self.awake = macos.KeepAwake()
-
-    @property
-    def capacity(self) -> int:
-        return memory.capacity()
+        self.cache = PromptCache()
+        self.capacity = memory.capacity(settings)
+        self._disk_index = DiskIndex(settings.cache_root, settings.disk_cache_size)
+        if (settings.memory_limit or 0) > self.capacity:
+            log.warning(
+                "--memory-limit is more than the %s that can be used here.", format_bytes(self.capacity)
+            )
 
     @property
     def active_bytes(self) -> int:
         return mx.get_active_memory()
 
     def open(self, model: ModelSpec) -> ModelRunner:
-        return ModelRunner(model)
+        return ModelRunner(model, self.cache, self._disk_index)
 
     def make_room_for(self, model: ModelSpec, all_weight_bytes: int) -> None:
-        memory.cap_buffer_pool(streaming=model.settings.stream_experts)
-        if model.settings.wired_memory:
-            macos.wire(all_weight_bytes)
+        pool = slack_bytes(self.capacity, all_weight_bytes)
+        memory.limit_allocator(self.capacity, pool, streaming=model.settings.stream_experts)
+        self._follow_weights(model, all_weight_bytes)
 
     def reclaim(self, model: ModelSpec, all_weight_bytes: int) -> None:
+        self.cache.remove_model(model.name)
         memory.release(collect=True)
-        if model.settings.wired_memory:
-            macos.wire(all_weight_bytes)
+        self._follow_weights(model, all_weight_bytes)
 
     def wake(self) -> None:
         self.awake.hold()
@@ -43,3 +55,8 @@ class MlxDevice:
     def close(self) -> None:
         self.awake.release()
         mx.clear_streams()  # left to the thread's own teardown, this can abort an exiting process
+
+    def _follow_weights(self, model: ModelSpec, all_weight_bytes: int) -> None:
+        self.cache.default_limit = memory.default_cache_size(self.capacity, all_weight_bytes)
+        if model.settings.wired_memory:
+            macos.wire(all_weight_bytes)

@@ -35,13 +35,19 @@ _recording: ContextVar[_Recording | None] = ContextVar("recording", default=None
 def install(model: Any) -> None:
     """An architecture imports both functions by name, so the names are replaced in its own module."""
     for layer in model.modules():
-        namespace = getattr(sys.modules.get(type(layer).__module__), "__dict__", {})
+        namespace = _namespace_of(layer)
         if namespace.get("scaled_dot_product_attention") is scaled_dot_product_attention:
             namespace["scaled_dot_product_attention"] = _attend
         if namespace.get("gated_delta_update") is gated_delta_update:
             namespace["gated_delta_update"] = _update
         if type(layer) is nn.Conv1d:
             layer.__class__ = _RecordedConv1d
+
+
+def uses_common_attention(model: Any) -> bool:
+    return any(
+        _namespace_of(layer).get("scaled_dot_product_attention") is _attend for layer in model.modules()
+    )
 
 
 @contextmanager
@@ -52,6 +58,10 @@ def recording(recurrences: list[Recurrence]) -> Iterator[None]:
         yield
     finally:
         _recording.reset(token)
+
+
+def _namespace_of(layer: Any) -> dict[str, Any]:
+    return getattr(sys.modules.get(type(layer).__module__), "__dict__", {})
 
 
 def _attend(

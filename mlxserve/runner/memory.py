@@ -6,21 +6,30 @@ from functools import cache
 
 import mlx.core as mx
 
+from mlxserve.config.settings import Settings
 from mlxserve.system import host, macos
 
-_POOL_LIMIT = 512 * 2**20
 _STREAMING_POOL_LIMIT = 16 * 2**20
 _SHARE_OF_RAM = 0.9
 
 
 @cache
-def capacity() -> int:
+def machine_capacity() -> int:
     return macos.gpu_working_set() or int(host.total_memory() * _SHARE_OF_RAM)
 
 
-def cap_buffer_pool(*, streaming: bool) -> None:
-    """MLX keeps freed buffers without bound. Streaming does better with that memory as page cache."""
-    mx.set_cache_limit(min(_STREAMING_POOL_LIMIT if streaming else _POOL_LIMIT, capacity() // 32))
+def capacity(settings: Settings) -> int:
+    limit = settings.memory_limit
+    return machine_capacity() if limit is None else min(limit, machine_capacity())
+
+
+def limit_allocator(capacity: int, pool: int, *, streaming: bool) -> None:
+    """Left alone, MLX keeps freed buffers without bound, and allocates for work far ahead of the device.
+
+    Streaming does better with the pool's memory as page cache.
+    """
+    mx.set_cache_limit(min(pool, _STREAMING_POOL_LIMIT) if streaming else pool)
+    mx.set_memory_limit(capacity)
 
 
 def release(*, collect: bool = False) -> None:
@@ -39,5 +48,5 @@ def probe() -> None:
     mx.eval(mx.ones(8).sum())
 
 
-def default_cache_size(weight_bytes: int) -> int:
-    return max(256 * 2**20, min(host.total_memory() // 5, (capacity() - weight_bytes) // 2))
+def default_cache_size(capacity: int, weight_bytes: int) -> int:
+    return max(256 * 2**20, min(host.total_memory() // 5, (capacity - weight_bytes) // 2))

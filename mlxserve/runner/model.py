@@ -1,4 +1,4 @@
-"""A model in memory. mlx-lm loads it; we choose its precision and check that it fits."""
+"""A model in memory. mlx-lm loads it; we choose its precision."""
 
 import contextlib
 import logging
@@ -14,7 +14,7 @@ from mlxserve.cache.adapters import RecurrentAdapter
 from mlxserve.cache.arrays import eval_sync
 from mlxserve.cache.state import ModelState
 from mlxserve.config.settings import Settings
-from mlxserve.errors import MlxserveError, RequestError, first_line
+from mlxserve.errors import MlxserveError, first_line
 from mlxserve.models.checkpoint import Checkpoint
 from mlxserve.runner import hooks, memory
 from mlxserve.runner.experts.layout import expert_bytes, expert_parameters, locate_experts
@@ -65,11 +65,6 @@ class Model:
         return sum(weight.nbytes for weight in resident) + (self.experts.size if self.experts else 0)
 
     @property
-    def working_bytes_per_token(self) -> int:
-        """Roughly what one layer's activations take during a pass."""
-        return 64 * int(self.checkpoint.text_config.get("hidden_size") or 4096)
-
-    @property
     def dtype(self) -> str:
         floats = [
             weight for weight in self._weights(with_experts=False) if mx.issubdtype(weight.dtype, mx.floating)
@@ -91,22 +86,6 @@ class Model:
         except MlxserveError:  # the flag will say how to convert it
             staging = 0
         return self.weight_bytes - experts + staging
-
-    def check_fit(self) -> None:
-        needed, capacity = self.weight_bytes, memory.capacity()
-        if needed <= capacity:
-            return
-        advice = "Choose a smaller or more quantised model."
-        if self.experts and self._settings.expert_cache_size:
-            advice = "Lower --expert-cache-size, or choose a smaller model."
-        elif not self.experts and (streamed := self.bytes_if_streamed()) and streamed <= capacity:
-            advice = f"With --stream-experts it needs about {format_bytes(streamed)}."
-        raise RequestError(
-            f"{self.checkpoint.name} needs {format_bytes(needed)} of memory, "
-            f"and {format_bytes(capacity)} can be used. {advice}",
-            param="model",
-            code="insufficient_memory",
-        )
 
     def load(self) -> Iterator[None]:
         """Read the weights, yielding after every few."""
@@ -179,7 +158,7 @@ class Model:
         # On a CPU, MLX uses BLAS for float32 alone.
         weights = self._weights(with_experts=not settings.stream_experts)
         widened = sum(w.size * 4 if mx.issubdtype(w.dtype, mx.floating) else w.nbytes for w in weights)
-        if widened <= memory.capacity() * _FLOAT32_SHARE_OF_MEMORY:
+        if widened <= memory.capacity(settings) * _FLOAT32_SHARE_OF_MEMORY:
             return mx.float32
         log.warning("float32 would take %s, so this model runs slowly on a CPU.", format_bytes(widened))
         return None

@@ -17,10 +17,15 @@ class SequenceState:
     context: ModelState
     tokens: list[int]
     """Those in `context`. A lazy one is added once it has been read."""
+    resumed_at: int = 0
     snapshots: dict[int, Snapshot] = field(default_factory=dict)
     logits: mx.array | None = None
     """From its last pass: a row for its last known token, and one for each token of `draft`."""
     draft: mx.array | None = None
+
+    @property
+    def size(self) -> int:
+        return self.context.size + sum(snapshot.size for snapshot in self.snapshots.values())
 
     @property
     def num_drafted(self) -> int:

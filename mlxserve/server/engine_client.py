@@ -198,7 +198,7 @@ class EngineClient:
         frontend, loop = reply.frontend, asyncio.get_running_loop()
 
         def prewarm() -> None:
-            if request := frontend.prewarm(f"prewarm-{reply.id}", prompt, end):
+            if request := frontend.prewarm(reply.request, prompt, end):
                 loop.call_soon_threadsafe(self._send, AddRequest(request, frontend.model))
 
         settings = frontend.model.settings

@@ -12,7 +12,7 @@ from mlxserve.chat.render.template import ChatTemplate
 from mlxserve.chat.turns.book import TurnBook
 from mlxserve.config.settings import Settings
 from mlxserve.core.events import Finished
-from mlxserve.core.request import ChatRequest, Grammar, Purpose, Sampling
+from mlxserve.core.request import ChatRequest, Grammar, Sampling
 from mlxserve.engine.request import GenerationRequest, ModelSpec
 from mlxserve.errors import MlxserveError, PromptTooLong, RequestError
 from mlxserve.models.checkpoint import Checkpoint
@@ -29,7 +29,7 @@ class Frontend:
     ) -> None:
         vocabulary = Vocabulary.of(tokenizer)
         on_disk = settings.disk_cache_size and settings.cache_size != 0
-        folder = CacheFolder(settings.cache_root, checkpoint, settings.disk_cache_size) if on_disk else None
+        folder = CacheFolder(settings.cache_root, checkpoint) if on_disk else None
         self._context = checkpoint.context_length
         self._book = TurnBook(folder)
         self.template = ChatTemplate(tokenizer, vocabulary, settings)
@@ -54,12 +54,10 @@ class Frontend:
         if plan.needs_closed_prompt:
             prompt.close_block()
             plan = self._plan(request, prompt.tokens, prompt.opening)
-        purpose: Purpose = "opening" if prompt.is_first_turn else "chat"
         generation = replace(
             self._generation(request_id, request, prompt.tokens, plan),
             snapshot_points=tuple(prompt.snapshot_points()),
             keeps_reasoning=prompt.keeps_reasoning(),
-            purpose=purpose,
         )
         return generation, prompt
 
@@ -70,17 +68,18 @@ class Frontend:
         except PromptTooLong as error:
             return error.tokens
 
-    def prewarm(self, request_id: str, prompt: ChatPrompt, end: Finished) -> GenerationRequest | None:
+    def prewarm(self, turn: GenerationRequest, prompt: ChatPrompt, end: Finished) -> GenerationRequest | None:
         tokens = prompt.next_prefix(end)
         if not 1 < len(tokens) < self._context:
             return None
         request = ChatRequest(max_tokens=0)
-        generation = self._generation(
-            request_id, request, tokens, self._plan(request, tokens, Opening.CLOSED)
-        )
-        if prompt.is_first_turn:
-            generation = replace(generation, purpose="prewarm" if prompt.keeps_reasoning() else "opening")
-        return replace(generation, is_prewarm=True)
+        plan = self._plan(request, tokens, Opening.CLOSED)
+        # It takes the turn's place in the cache, and so must go on guarding the turn's snapshots.
+        points = [
+            at for at in turn.snapshot_points if at < len(tokens) and turn.prompt[:at] == tuple(tokens[:at])
+        ]
+        generation = self._generation(f"prewarm-{turn.id}", request, tokens, plan)
+        return replace(generation, snapshot_points=tuple(points), is_prewarm=True)
 
     def _chat_prompt(self, request: ChatRequest) -> ChatPrompt:
         thinking = request.thinking.enabled

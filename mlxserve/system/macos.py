@@ -12,6 +12,10 @@ from mlxserve.system import host
 SYSTEM_RESERVE = 3 * 2**30
 
 
+def runs_on_gpu() -> bool:
+    return mx.metal.is_available() and mx.default_device() == mx.gpu
+
+
 def gpu_working_set() -> int | None:
     """The bytes that Metal recommends using at most."""
     if not mx.metal.is_available():

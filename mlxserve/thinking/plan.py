@@ -80,6 +80,12 @@ class ThinkingPlan:
         """As it is reported before the reply begins."""
         return self.cap.tokens if self.expects_block else None
 
+    def within(self, context_left: int) -> "ThinkingPlan":
+        """The same plan, for a reply that has less room."""
+        allowance = replace(self.allowance, context_left=context_left)
+        cap = _fit_budget(allowance, self.overhead) if _may_think(self.opening) else self.cap
+        return replace(self, allowance=allowance, cap=cap)
+
 
 def allowance_for(request: ChatRequest, settings: Settings, context_left: int) -> Allowance:
     options = request.thinking
@@ -105,7 +111,7 @@ def plan_thinking(
     vocabulary: Vocabulary, style: BlockStyle, opening: Opening, allowance: Allowance, message: str = ""
 ) -> ThinkingPlan:
     """Raises `InvalidThinkingBudget` if a budget that someone chose leaves no room for an answer."""
-    may_think = opening in (Opening.UNOPENED, Opening.OPEN)
+    may_think = _may_think(opening)
     expects_block = opening is Opening.OPEN or (may_think and style.declared)
     answer_style = style.for_reply(may_call=False)
     tail = _forced_tail(vocabulary, answer_style, message.rstrip() if may_think else "")
@@ -118,6 +124,10 @@ def plan_thinking(
         allowance = replace(allowance, lower_to_fit=True)
     cap = _fit_budget(allowance, overhead) if may_think else Cap()
     return ThinkingPlan(style, opening, allowance, message, tail, overhead, cap, expects_block)
+
+
+def _may_think(opening: Opening) -> bool:
+    return opening in (Opening.UNOPENED, Opening.OPEN)
 
 
 def _forced_tail(vocabulary: Vocabulary, style: BlockStyle, message: str) -> tuple[int, ...]:

@@ -8,17 +8,14 @@ cd tests && python -m benchmarks.scale
 
 import json
 import os
-import random
 import subprocess
 import tempfile
 import time
 import timeit
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
-from itertools import chain
+from itertools import chain, count
 from pathlib import Path
-
-import numpy as np
 
 from mlxserve.system.host import load_fast_blas
 
@@ -28,10 +25,7 @@ import mlx.core as mx  # noqa: E402
 
 import toys  # noqa: E402
 from harness import CITY, QUESTION, Client, Server, ServerProcess, filler, user  # noqa: E402
-from mlxserve.cache.disk import DiskTier  # noqa: E402
-from mlxserve.cache.entry import CacheEntry, Span  # noqa: E402
-from mlxserve.cache.folder import CacheFolder  # noqa: E402
-from mlxserve.cache.tree import PrefixTree  # noqa: E402
+from histories import TOKEN_BYTES, Store, text  # noqa: E402
 from oversized import body_of, hostile_schemas, past_a_limit, tool, within_the_limits  # noqa: E402
 
 CONTEXT = 131_072
@@ -54,40 +48,32 @@ def tools(server, size):
     return asking(server, QUESTION, tools=[tool(n, **CITY) for n in range(size)], tool_choice="required")
 
 
-def conversations():
-    chance = random.Random(0)
-    while True:
-        tokens = np.array(chance.choices(range(50), k=200), np.int32)
-        yield CacheEntry(tokens, [Span(0, 200, {"0.0": mx.zeros((1, 1, 200, 4))})], {})
+def storing(store):
+    numbers = count()
+
+    def store_and_find():
+        store.turn("plain", tokens := text(512, next(numbers)))
+        assert store.cached("plain", tokens) == 512
+
+    return store_and_find
 
 
 def entries_in_memory(_server, size):
-    tree, new = PrefixTree(), conversations()
-
-    def store_and_find():
-        tree.insert(context := next(new), ())
-        tree.evict(size * context.attention_size)
-        tree.find(context.tokens)
-
+    store_and_find = storing(Store(os.environ["MLXSERVE_HOME"], memory=size * 512 * TOKEN_BYTES, disk=0))
     for _ in range(size):
         store_and_find()
     return store_and_find
 
 
-def entries_on_disk(server, size):
-    root = Path(os.environ["MLXSERVE_HOME"]) / f"disk-{size}"
-    folder, new = CacheFolder(root, server.spec.checkpoint, 2**30), conversations()
-    disk = DiskTier(folder, "float32", needs_snapshots=False)
-
-    def store_and_find():
-        list(disk.save(context := next(new), [len(context)]))
-        assert len(disk.find(context.tokens, 0)) == len(context)
-
-    store_and_find()
-    [file] = folder.path.iterdir()
+def entries_on_disk(_server, size):
+    store = Store(Path(os.environ["MLXSERVE_HOME"]) / f"disk-{size}", memory=1)
+    store.turn("plain", text(512, "first"))
+    file = next(store.root.glob("*/*"))
     for number in range(size):
-        file.with_name(f"span-200-{number:032x}.safetensors").write_bytes(file.read_bytes())
-    return store_and_find
+        file.with_name(f"span-{512 + number % 5000}-{number:032x}.safetensors").write_bytes(b"x" * 1000)
+    store.disk = sum(store.files.values())
+    store.start()
+    return storing(store)
 
 
 def measure(work):
@@ -104,7 +90,7 @@ def measure(work):
 
 
 def growth(model):
-    sizes = {prompt: 10_000, history: 100, tools: 50, entries_in_memory: 500, entries_on_disk: 500}
+    sizes = {prompt: 10_000, history: 100, tools: 50, entries_in_memory: 500, entries_on_disk: 5000}
     with Server(model, disk_cache_size=0, prewarm=False, timeout=600) as server:
         for work, size in sizes.items():
             (usual_time, usual_memory), (seconds, memory) = (

@@ -7,7 +7,7 @@ import threading
 import pytest
 
 from harness import ANSWER, KINDS, TOLERANCE, assert_matches_mlx_lm, filler, until, user
-from mlxserve.cache.prompt_cache import PromptCache
+from mlxserve.engine.pool import ModelPool
 from mlxserve.runner.model import Model
 
 every_kind = pytest.mark.parametrize("arch", KINDS)
@@ -18,7 +18,7 @@ PLAIN_ANSWER = {"role": "assistant", "content": ANSWER}
 
 def stored(server):
     until(lambda: server.is_idle)
-    return server.runner.cache.size
+    return server.cache.size
 
 
 @every_kind
@@ -134,7 +134,7 @@ def test_prewarming_leaves_only_the_new_message(serve, toy, arch, template):
 def prewarmed(server):
     """Whether some entry ends in the header of a user's turn that follows an answer."""
     piece = server.spec.vocabulary.piece
-    nodes = list(server.runner.cache._tree._by_age)
+    nodes = list(server.runner.transfers.share.tree._parts)
     return any(
         b"".join(map(piece, node.tokens.tolist())).endswith(b"<|im_end|>\n<|im_start|>user") for node in nodes
     )
@@ -182,16 +182,32 @@ def test_a_turn_that_the_limit_cut_in_mid_thought_is_closed_as_the_template_clos
     assert_matches_mlx_lm(server, toy(), [NEXT, server.chat([NEXT], max_tokens=5).message, NEXT])
 
 
-def test_a_prewarmed_next_turn_never_evicts_the_real_one(serve, toy, monkeypatch):
-    server, stores, store = serve(toy("hybrid"), cache_size=280_000, disk_cache_size=0), [], PromptCache.store
+@pytest.mark.parametrize("limit", ["cache_size", "memory"])
+def test_a_prewarm_that_could_not_be_kept_is_not_computed(serve, toy, monkeypatch, passes, limit):
+    """It would fit only by evicting the real turn."""
+    server = serve(toy("hybrid"), cache_size=280_000 if limit == "cache_size" else None, disk_cache_size=0)
+    pool, prewarm, offered = server.daemon.core.pool, ModelPool.prewarm, threading.Event()
 
-    def recorded(cache, entry, *more):
-        store(cache, entry, *more)
-        stores.append((entry.attention_size + entry.snapshots[len(entry)].size, cache.size))
+    def recorded(*arguments):
+        passes.clear()
+        with monkeypatch.context() as patch:
+            if limit == "memory":
+                patch.setattr(server.daemon.device, "capacity", pool._weight_bytes + 2 * server.cache.size)
+            prewarm(*arguments)
+        offered.set()
 
-    monkeypatch.setattr(PromptCache, "store", recorded)
+    monkeypatch.setattr(ModelPool, "prewarm", recorded)
     first = server.chat([user(filler(80))])
-    until(lambda: len(stores) == 2)
-    (_, with_the_turn), (prewarmed_size, with_both) = stores
-    assert prewarmed_size < 280_000 and with_both <= with_the_turn, "it was meant to fit only by evicting"
+    until(lambda: offered.is_set() and server.is_idle)
+    assert not passes
     assert server.score([user(filler(80)), first.message, NEXT]).cached == first.total_tokens - 1
+
+
+@pytest.mark.parametrize("arch", ["hybrid", "sliding"])
+def test_a_new_chat_finds_the_system_prompt_after_a_prewarm_and_a_restart(serve, toy, arch):
+    folder, system = toy(arch, "thinker", "drops"), {"role": "system", "content": filler(600)}
+    server = serve(folder)
+    server.chat([system, NEXT], thinking_budget=3)
+    until(lambda: prewarmed(server))
+    server.stop()
+    assert serve(folder).score([system, user("Another chat")]).cached >= 600

@@ -1,6 +1,7 @@
 """Seeded streams of commands. The driver asserts the invariants after each step."""
 
 import random
+from dataclasses import replace
 
 import pytest
 
@@ -9,6 +10,8 @@ from mlxserve.core.events import Failed
 from mlxserve.engine.step import Abilities
 from scheduling import GRAMMAR, Driver, paper_choice, request, serial_reply
 
+MOVES = {"add": 8, "cancel": 1, "hurry": 1, "park": 2, "grammar": 30, "restore": 40, "break": 1, "step": 100}
+
 
 def random_request(name, chance):
     common = request(chance.choice("xy"), 90).prompt[: chance.choice([0, 10, 40, 90])]
@@ -16,7 +19,7 @@ def random_request(name, chance):
     return request(
         name,
         prompt,
-        chance.choice([0, 1, 2, 30, 60, 300]),
+        chance.choice([0, 1, 2, 30, 60, 300, 900]),
         budget=chance.choice([None, 0, 1, 7, 20]),
         message=chance.choice(["", "Enough.", "Enough. " * 12]),
         grammar=chance.choice([None, None, GRAMMAR]),
@@ -47,14 +50,20 @@ def play(seed):
         cache_size=chance.choice([None, None, 0]),
     )
     driver.cost = lambda _step: chance.choice([0.001, 0.01, 2])
-    driver.answers_grammars = False
+    driver.answers_grammars = driver.restores_at_once = False
+    driver.capacity = chance.choice([700, 1500, 2500, 10**6])
+    driver.model.sizes = replace(driver.model.sizes, activation_bytes=chance.choice([0, 4]))
     scheduler, untouched = driver.scheduler, {}
     for number in range(300):
         live = [sequence for name in driver.events if (sequence := scheduler.find(name))]
-        [move] = chance.choices(["add", "cancel", "hurry", "grammar", "break", "step"], [8, 1, 1, 30, 1, 100])
+        [move] = chance.choices(list(MOVES), MOVES.values())
         if move == "add":
-            untouched[str(number)] = random_request(str(number), chance)
-            driver.add(untouched[str(number)])
+            driver.add(random_request(str(number), chance))
+            untouched[str(number)] = driver.requests[str(number)]
+        elif move == "park" and (admitted := [one for one in live if one.id in scheduler.running]):
+            scheduler.park(chance.choice(admitted))
+        elif move == "restore":
+            driver.finish_restores()
         elif move == "cancel" and live:
             scheduler.cancel(sequence := chance.choice(live))
             untouched.pop(sequence.id, None)
@@ -65,7 +74,8 @@ def play(seed):
             driver.answer_grammar(chance.choice(list(driver.queries)))
         else:
             driver.step(RuntimeError("injected") if move == "break" else None)
-    driver.answers_grammars = True
+    driver.answers_grammars = driver.restores_at_once = True
+    driver.finish_restores()
     driver.finish()
     return driver, untouched
 

@@ -193,12 +193,11 @@ def test_a_long_prompt_ages():
     assert 3 <= sum(bool(driver.end_of(f"short{number}")) for number in range(70)) <= 10
 
 
-def test_a_prewarm_goes_in_small_chunks_and_is_skipped_if_there_is_nothing_to_add():
+def test_a_prewarm_goes_in_small_chunks():
     driver, prompt = Driver(), request("a", 150).prompt
     assert driver.add(request("a", prompt, 0, is_prewarm=True)).finish() == [
         "restore a", "prefill a:64", "prefill a:64", "prefill a:21", "store a:149; free a",
     ]  # fmt: skip
-    assert not passes(driver.add(request("b", prompt, 0, is_prewarm=True)).finish())
 
 
 @pytest.mark.parametrize(
@@ -282,7 +281,7 @@ def test_after_a_failure_in_a_batch_each_goes_on_alone_and_then_fails_alone():
 def test_a_failure_spares_one_that_only_had_tokens_to_take_back():
     driver = Driver(Abilities(batches=False), choose=lambda *_: ord("c"), speculate="lookup")
     driver.add(request("a", b"abcdefg.ab" + b"cccde.cc", 9), request("b", 3, 9))
-    driver.until(lambda: (step := driver.scheduler.schedule()) and "a" in step.rollbacks)
+    driver.until(lambda: (step := driver.schedule()) and "a" in step.rollbacks)
     assert describe(driver.step(RuntimeError("Metal"))).endswith("decode b:?")
     driver.finish()
     assert isinstance(driver.end_of("b"), Failed) and driver.end_of("a").message.content == "c" * 9

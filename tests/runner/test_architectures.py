@@ -3,6 +3,7 @@
 import importlib
 import json
 import logging
+import math
 from dataclasses import replace
 
 import mlx.core as mx
@@ -10,6 +11,7 @@ import numpy as np
 import pytest
 from mlx.utils import tree_flatten
 
+from mlxserve.cache.prompt_cache import PromptCache
 from mlxserve.config.settings import Settings
 from mlxserve.core.events import Finished
 from mlxserve.core.request import Sampling
@@ -94,14 +96,29 @@ def loaded(folder, name, **settings):
     mx.save_safetensors(str(folder / "model.safetensors"), dict(tree_flatten(model.parameters())))
     (folder / "config.json").write_text(json.dumps(config))
     spec = ModelSpec(Checkpoint.read(name, folder), Settings(**settings), LETTERS, None, None, None, None)
-    runner = ModelRunner(spec)
+    cache = PromptCache()
+    cache.default_limit = 2**30
+    runner = ModelRunner(spec, cache, None)
     while not runner.load_slice():
         pass
     return runner
 
 
+class Stepper:
+    """The real runner, with each transfer finished at once."""
+
+    def __init__(self, runner):
+        self._runner, self.take_restored = runner, runner.take_restored
+
+    def run(self, step):
+        result = self._runner.execute(step).result()
+        while self._runner._cache.advance(math.inf, list):
+            pass
+        return result
+
+
 def driver_for(runner, **settings):
-    return Driver(runner.abilities, run=lambda step: runner.execute(step).result(), **settings)
+    return Driver(runner.abilities, runner=Stepper(runner), **settings)
 
 
 def asking(name, length, max_tokens, **fields):
@@ -192,7 +209,7 @@ def test_a_round_waits_for_the_gpu_only_to_read_its_draws(tmp_path, monkeypatch)
             pending = runner.execute(step)
         return pending.result()
 
-    driver.run = run
+    driver.runner.run = run
     driver.until(lambda: driver.end_of("a") or driver.end_of("b"))
     assert any(chunk.draft for step in driver.steps for chunk in step.chunks)
 

@@ -19,6 +19,7 @@ from mlxserve.config.settings import Settings
 from mlxserve.errors import MlxserveError
 from mlxserve.models.checkpoint import Checkpoint
 from mlxserve.runner.model import Model
+from mlxserve.runner.sizing import check_fit
 
 BASE = {
     "vocab_size": 128, "hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 2, "head_dim": 32,
@@ -154,15 +155,15 @@ def test_a_short_read_fails_only_its_request_and_a_deleted_file_none(serve, toy,
     assert_matches_mlx_lm(server, toy("moe"), [user("Hi")])
 
 
-def test_refusals(toy, tmp_path, monkeypatch):
+def test_refusals(toy, tmp_path):
     with pytest.raises(MlxserveError, match="dense is a dense model"):
         loaded(Checkpoint.read("dense", toy()), stream_experts=True)
 
     checkpoint = random_model(tmp_path, "qwen3_moe", moe_intermediate_size=512)
-    monkeypatch.setattr("mlxserve.runner.memory.capacity", lambda: 4_000_000)
+    resident, streamed = (Settings(memory_limit="5MB", stream_experts=streams) for streams in (False, True))
     with pytest.raises(MlxserveError, match=r"needs 6\.\d MB.*With --stream-experts"):
-        Model(checkpoint, Settings()).check_fit()
-    Model(checkpoint, Settings(stream_experts=True)).check_fit()
+        check_fit([Model(checkpoint, resident)], resident)
+    check_fit([Model(checkpoint, streamed)], streamed)
 
     for file in checkpoint.weight_files:
         unstacked = {}

@@ -85,13 +85,13 @@ def test_idling_frees_the_model_and_the_conversation_is_found_on_disk(serve, toy
 
 def leave_memory(server, monkeypatch, spare):
     weights = sum(runner.sizes.weight_bytes for runner in server.daemon.core.pool.runners.values())
-    monkeypatch.setattr("mlxserve.runner.memory.capacity", lambda: weights + spare)
+    monkeypatch.setattr(server.daemon.device, "capacity", weights + spare)
 
 
 def test_memory_is_found_by_evicting_then_queueing_and_else_refused(serve, toy, monkeypatch, passes):
     server = serve(toy(), disk_cache_size=0, prewarm=False)
     server.score([user(filler(400, "old"))])
-    leave_memory(server, monkeypatch, 4_600_000)
+    leave_memory(server, monkeypatch, 1_600_000)
     passes.clear()
     replies = server.at_once(lambda number: server.score([user(filler(400, "abc"[number]))]), 3)
     assert [reply.content for reply in replies] == ["The answer is"] * 3
@@ -103,13 +103,13 @@ def test_memory_is_found_by_evicting_then_queueing_and_else_refused(serve, toy, 
     )
     assert server.score([user(filler(400, "old"))]).cached < 100
     error = server.post([user(filler(3000))]).json()["error"]
-    assert error["code"] == "insufficient_memory" and "the weights leave 4.6 MB" in error["message"]
+    assert error["code"] == "insufficient_memory" and "the weights leave 1.5 MB" in error["message"]
 
 
 def test_what_can_never_fit_is_refused_at_once_and_unloads_nothing(serve, toy, models_dir, monkeypatch):
     server = serve(toy("plain", "runaway"), models_dir=[models_dir], max_concurrency=1)
     stream, _ = server.start_thinking()
-    leave_memory(server, monkeypatch, 4_600_000)
+    leave_memory(server, monkeypatch, 2_000_000)
     for name in ("default", "team/second"):
         assert server.post([user(filler(3000))], model=name).json()["error"]["code"] == "insufficient_memory"
     assert (
@@ -163,11 +163,11 @@ def test_the_stall_watch_follows_the_progress_of_saving(serve, toy, monkeypatch,
     monkeypatch.setattr("mlxserve.server.timers.QUIET_SECONDS_BEFORE_SAVING", 0)
     released, slices = threading.Event(), itertools.count()
 
-    def slow_save(_runner):
+    def slow_save(_pool):
         released.wait(60 if stalls else 0.02)
         return next(slices) < 60
 
-    monkeypatch.setattr(ModelRunner, "save_slice", slow_save)
+    monkeypatch.setattr("mlxserve.engine.pool.ModelPool.save_slice", slow_save)
     monkeypatch.setattr("mlxserve.server.timers.STALL_SECONDS", 0.4)
     server = serve(toy())
     if stalls:

@@ -16,7 +16,7 @@ from mlxserve.runner.model import Model
 def bare_loop(checkpoint: Checkpoint, settings: Settings) -> Stream | None:
     """None if a second copy of the weights would not fit beside the server's."""
     model = Model(checkpoint, settings.model_copy(update={"stream_experts": False, "kv_bits": None}))
-    if model.weight_bytes * 2.5 > memory.capacity():
+    if model.weight_bytes * 2.5 > memory.machine_capacity():
         return None
     list(model.load())
     tokenizer = read_tokenizer(checkpoint, settings)

@@ -32,14 +32,21 @@ class SmallModelDrafter:
         self._failed: set[str] = set()
         self._last_freed: _Context | None = None  # its conversation's next turn can go on from it
 
-    def draft(self, sequence_id: str, tokens: list[int], depth: int) -> mx.array | None:
-        """The draft is lazy. There is none while the model is catching up with a long prompt."""
+    @property
+    def retained_bytes(self) -> int:
+        return self.model.footprint.of(len(self._last_freed.tokens)) if self._last_freed else 0
+
+    def drop_retained(self) -> None:
+        self._last_freed = None
+
+    def draft(self, sequence_id: str, tokens: list[int], depth: int, catch_up: int) -> mx.array | None:
+        """The draft is lazy. There is none while the model is catching up, `catch_up` tokens at a time."""
         if sequence_id in self._failed:
             return None
         try:
             if sequence_id not in self._contexts:
                 self._contexts[sequence_id] = self._context_for(tokens)
-            return self._draft(self._contexts[sequence_id], tokens, depth)
+            return self._draft(self._contexts[sequence_id], tokens, depth, min(catch_up, self._max_chunk))
         except Exception as error:
             log.warning("Drafting failed, and the reply goes on without it: %s", first_line(error))
             self._failed.add(sequence_id)
@@ -50,11 +57,11 @@ class SmallModelDrafter:
         self._failed.discard(sequence_id)
         self._last_freed = self._contexts.pop(sequence_id, self._last_freed)
 
-    def _draft(self, context: _Context, tokens: list[int], depth: int) -> mx.array | None:
+    def _draft(self, context: _Context, tokens: list[int], depth: int, catch_up: int) -> mx.array | None:
         unseen = tokens[len(context.tokens) :]
         if len(unseen) > _MAX_TOKENS_WITH_LOGITS:
             # One chunk a step, so that nobody waits for long.
-            chunk = unseen[: min(self._max_chunk, len(unseen) - 1)]
+            chunk = unseen[: min(catch_up, len(unseen) - 1)]
             self.model.prefill(mx.array([chunk]), context.state)
             context.tokens += chunk
             unseen = unseen[len(chunk) :]

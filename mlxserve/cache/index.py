@@ -1,0 +1,166 @@
+"""The disk cache's files of all models, by rank, so that making room need not look at them.
+
+A file's modification time is its rank. So the folder is all that lasts, and servers can share it and crash
+safely. A model's folder is listed again only when its own time shows that someone else has changed it.
+"""
+
+import contextlib
+import heapq
+import os
+import time
+from collections import Counter
+from collections.abc import Container
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from mlxserve.cache.folder import SUFFIX, CacheFolder, Tensors, model_folders, our_files
+
+_ABANDONED_SECONDS = 3600
+_HEADER_BYTES_PER_TENSOR = 256
+
+
+@dataclass(slots=True)
+class File:
+    rank: int
+    size: int
+
+
+@dataclass
+class Listing:
+    """One model's folder."""
+
+    changed_at: int | None = None
+    files: dict[str, File] = field(default_factory=dict)
+    ends: Counter[int] = field(default_factory=Counter)
+    """The numbers of tokens at which some file ends."""
+
+
+class DiskIndex:
+    def __init__(self, root: Path, limit: int) -> None:
+        self.limit = limit
+        self.size = 0
+        self._root = root
+        self._listings: dict[str, Listing] = {}
+        self._by_rank: list[tuple[int, str, str]] = []  # a heap, in which outdated entries are skipped
+        self._longest_heap = 0
+
+    def refresh(self) -> None:
+        for folder in {*self._listings, *model_folders(self._root)}:
+            self._refresh(folder)
+
+    def listing(self, folder: CacheFolder) -> Listing:
+        return self._listings.setdefault(folder.path.name, Listing())
+
+    def set_rank(self, folder: CacheFolder, name: str, rank: int) -> bool:
+        """False if the file is not there."""
+        try:
+            os.utime(folder.path / (name + SUFFIX), ns=(rank, rank))
+        except (FileNotFoundError, NotADirectoryError):
+            self._forget(folder.path.name, name)
+            return False
+        if (file := self.listing(folder).files.get(name)) and file.rank != rank:
+            self._note(folder.path.name, name, File(rank, file.size))
+        return True
+
+    def write(self, folder: CacheFolder, name: str, tensors: Tensors, rank: int) -> None:
+        self._refresh(folder.path.name)
+        try:
+            self._note(folder.path.name, name, File(rank, folder.write(name, tensors, rank)))
+        finally:
+            self._note_own_change(folder.path.name)
+
+    def remove(self, folder: CacheFolder, name: str) -> None:
+        self._remove(folder.path.name, name)
+
+    def make_room(
+        self, needed: int, folder: CacheFolder, keep: Container[str], below: int | None = None
+    ) -> bool:
+        """Remove the lowest files of any model, but none of `keep`. With `below`, only lower ones."""
+        kept = []
+        try:
+            while self._by_rank and self.size + needed > self.limit:
+                if below is not None and self._by_rank[0][0] >= below:
+                    break
+                rank, owner, name = entry = heapq.heappop(self._by_rank)
+                if not (file := self._listings[owner].files.get(name)) or file.rank != rank:
+                    continue
+                if owner == folder.path.name and name in keep:
+                    kept.append(entry)
+                elif (actual := _modified_at(self._root / owner / (name + SUFFIX))) and actual > rank:
+                    self._note(owner, name, File(actual, file.size))  # another server has used it since
+                else:
+                    self._remove(owner, name)
+        finally:
+            for entry in kept:
+                heapq.heappush(self._by_rank, entry)
+        return self.size + needed <= self.limit
+
+    def _remove(self, folder: str, name: str) -> None:
+        self._refresh(folder)
+        (self._root / folder / (name + SUFFIX)).unlink(missing_ok=True)
+        self._forget(folder, name)
+        self._note_own_change(folder)
+
+    def _note_own_change(self, folder: str) -> None:
+        self._listings[folder].changed_at = _modified_at(self._root / folder)
+
+    def _refresh(self, folder: str) -> None:
+        listing = self._listings.setdefault(folder, Listing())
+        if (changed_at := _modified_at(self._root / folder)) == listing.changed_at:
+            return
+        listing.changed_at = changed_at
+        found = {file.name.removesuffix(SUFFIX): file for file in our_files(self._root / folder)}
+        for name in listing.files.keys() - found.keys():
+            self._forget(folder, name)
+        for name in found.keys() - listing.files.keys():
+            with contextlib.suppress(OSError):  # another server has just removed it
+                status = found[name].stat()
+                if found[name].name.endswith(SUFFIX):
+                    self._note(folder, name, File(status.st_mtime_ns, status.st_size))
+                elif status.st_mtime < time.time() - _ABANDONED_SECONDS:  # half written, by one that crashed
+                    Path(found[name]).unlink()
+
+    def _note(self, folder: str, name: str, file: File) -> None:
+        self._forget(folder, name)
+        listing = self._listings[folder]
+        listing.files[name] = file
+        if end := _end_of(name):
+            listing.ends[end] += 1
+        self.size += file.size
+        heapq.heappush(self._by_rank, (file.rank, folder, name))
+        if len(self._by_rank) > self._longest_heap:
+            self._by_rank = sorted(
+                (each.rank, owner, its_name)
+                for owner, its_listing in self._listings.items()
+                for its_name, each in its_listing.files.items()
+            )
+            self._longest_heap = 2 * len(self._by_rank)
+
+    def _forget(self, folder: str, name: str) -> None:
+        listing = self._listings[folder]
+        if not (file := listing.files.pop(name, None)):
+            return
+        self.size -= file.size
+        if end := _end_of(name):
+            listing.ends[end] -= 1
+            if not listing.ends[end]:
+                del listing.ends[end]
+
+
+def size_on_disk(tensors: Tensors) -> int:
+    """At most."""
+    return sum(len(tensor.data) for tensor in tensors.values()) + _HEADER_BYTES_PER_TENSOR * (
+        len(tensors) + 1
+    )
+
+
+def _end_of(name: str) -> int | None:
+    kind, number, *_ = name.split("-")
+    return int(number) if kind != "turn" and number.isdecimal() else None
+
+
+def _modified_at(path: Path) -> int | None:
+    try:
+        return path.stat().st_mtime_ns
+    except OSError:
+        return None

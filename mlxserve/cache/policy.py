@@ -1,0 +1,62 @@
+"""What the prompt cache gives up first. Memory and disk follow the same rule, each by its own clock.
+
+A conversation is worth the tokens that its loss would cost, and that worth halves as it goes unused. Its
+rank is the moment at which it will be worth one token, so ranks never change while time passes. The lowest
+goes first: among conversations of one length the least recently used, and a title before the chat it names.
+"""
+
+import math
+from collections.abc import Container, Mapping
+from dataclasses import dataclass
+
+SHORTEST_ON_DISK = 512
+"""Fewer tokens than this are quicker to compute again than they are worth in wear on an SSD."""
+READ_SPEEDUP = 32
+"""Reading tokens back from disk is taken to be this many times as fast as computing them."""
+_SNAPSHOTS_ALWAYS_KEPT = 8
+_MINUTE = 60 * 10**9
+
+
+@dataclass(frozen=True)
+class Aging:
+    half_life: int
+    spare_age: int
+    """A spare snapshot, which only an edit of an earlier message needs, ranks as if it were this old."""
+
+    def rank(self, now: int, tokens: float) -> float:
+        return now + self.half_life * math.log2(max(tokens, 1))
+
+    def spare_rank(self, now: int) -> int:
+        return now - self.spare_age
+
+
+IN_MEMORY = Aging(half_life=4, spare_age=128)
+"""It counts requests."""
+ON_DISK = Aging(half_life=10 * _MINUTE, spare_age=7 * 24 * 60 * _MINUTE)
+"""It counts nanoseconds, as the times of files do."""
+
+
+@dataclass(eq=False)
+class Conversation:
+    """What is known of a stored entry beyond its arrays."""
+
+    resume_points: frozenset[int]
+    """Where the next turn, a retry or a new chat would resume. Snapshots elsewhere are spare."""
+    used_at: int
+    """By `time.time_ns`."""
+    is_saved: bool = False
+
+
+def thinned_out(snapshot_sizes: Mapping[int, int], attention_size: int, keep: Container[int]) -> list[int]:
+    """The snapshots to drop, so that a long chat's do not outweigh its attention: the older, the sparser."""
+    held, dropped = sorted(snapshot_sizes), []
+    while len(held) > _SNAPSHOTS_ALWAYS_KEPT and sum(snapshot_sizes[end] for end in held) > attention_size:
+        gaps = {
+            index: (held[index + 1] - held[index - 1]) / (held[-1] - held[index])
+            for index in range(1, len(held) - 1)
+            if held[index] not in keep
+        }
+        if not gaps:
+            break
+        dropped.append(held.pop(min(gaps, key=gaps.__getitem__)))
+    return dropped

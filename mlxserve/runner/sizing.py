@@ -1,0 +1,107 @@
+"""What a model will take in memory, from its shapes, and the refusal of one that cannot fit."""
+
+import math
+from typing import Any
+
+import mlx.core as mx
+
+from mlxserve.cache.adapters import KeyValueAdapter, RecurrentAdapter, flatten
+from mlxserve.cache.footprint import Footprint
+from mlxserve.config.settings import Settings
+from mlxserve.engine.budget import least_capacity
+from mlxserve.engine.sizes import ModelSizes
+from mlxserve.errors import RequestError
+from mlxserve.runner import hooks, memory
+from mlxserve.runner.model import Model
+from mlxserve.system import host, macos
+from mlxserve.system.host import format_bytes
+
+_FUSED_HEAD_SIZES = (64, 80, 128)  # on every Mac; the newest fuse more
+_SCORE_COPIES = 2  # before and after the mask
+_LOGIT_COPIES = 3  # in float32, as a sampler shapes them
+_ACTIVATION_COPIES = 8  # of the widest, that one layer has at a time
+_ROOM_TO_WORK = 2 * 2**30
+
+
+def sizes_of(models: list[Model]) -> ModelSizes:
+    """Of a model and its draft model. Their passes do not overlap."""
+    return ModelSizes(
+        weight_bytes=sum(model.weight_bytes for model in models),
+        context=Footprint(tuple(layer for model in models for layer in model.footprint.layers)),
+        snapshot=models[0].example_state.snapshot_footprint(),
+        activation_bytes=max(map(_activation_bytes, models)),
+        logit_bytes=_LOGIT_COPIES * mx.float32.size * models[0].vocabulary_size,
+        score_bytes=max(map(_score_bytes, models)),
+        fuses_attention=all(map(_fuses_attention, models)),
+    )
+
+
+def check_fit(models: list[Model], settings: Settings) -> None:
+    model, *drafters = models
+    needed, capacity = least_capacity(sizes_of(models), settings), memory.capacity(settings)
+    if needed <= capacity:
+        return
+    remedies = []
+    if needed <= memory.machine_capacity():
+        remedies.append("Raise --memory-limit.")
+    elif macos.gpu_working_set() and needed < host.total_memory():
+        roomy = min(needed + _ROOM_TO_WORK, max(needed, host.total_memory() - macos.SYSTEM_RESERVE))
+        remedies.append(
+            f"This Mac has {format_bytes(host.total_memory())}. To let its GPU use more until it restarts, "
+            f"close other apps, run `sudo sysctl iogpu.wired_limit_mb={math.ceil(roomy / 2**20)}`, "
+            "and start mlxserve again."
+        )
+    if drafters and least_capacity(sizes_of([model]), settings) <= capacity:
+        remedies.append("It fits without --draft-model.")
+    if model.experts and settings.expert_cache_size:
+        remedies.append("Lower --expert-cache-size, or choose a smaller model.")
+    streamed = None if model.experts else model.bytes_if_streamed()
+    if streamed and (if_streamed := needed - model.weight_bytes + streamed) <= capacity:
+        remedies.append(f"With --stream-experts it needs about {format_bytes(if_streamed)}.")
+    names = " with the draft model ".join(each.checkpoint.name for each in models)
+    raise RequestError(
+        f"{names} needs {format_bytes(needed)} of memory, and {format_bytes(capacity)} can be used. "
+        + (" ".join(remedies) or "Choose a smaller or more quantised model."),
+        param="model",
+        code="insufficient_memory",
+    )
+
+
+def _activation_bytes(model: Model) -> int:
+    """Until its end, a pass also keeps all its tokens in every sliding layer."""
+    config = model.checkpoint.text_config
+    hidden = int(config.get("hidden_size") or 4096)
+    matrices = (weight for weight in flatten(model.module.parameters()).values() if weight.ndim == 2)
+    widest = max((len(matrix) for matrix in matrices if len(matrix) != model.vocabulary_size), default=hidden)
+    routed = int(config.get("num_experts_per_tok") or 1) * hidden
+    windows = sum(layer.bytes_per_token for layer in model.example_state.snapshot_footprint().layers)
+    return _ACTIVATION_COPIES * max(widest, routed) * _number_size(model) + windows
+
+
+def _score_bytes(model: Model) -> int:
+    if all(isinstance(adapter, RecurrentAdapter) for adapter in model.example_state.adapters):
+        return 0
+    config = model.checkpoint.text_config
+    heads = int(config.get("num_attention_heads") or config.get("n_head") or config.get("n_heads") or 64)
+    return _SCORE_COPIES * heads * _number_size(model) + mx.bool_.size
+
+
+def _fuses_attention(model: Model) -> bool:
+    """Never on a CPU, with a quantised or latent cache, or in an architecture that has its own attention."""
+
+    def is_fused(keys: Any, values: Any) -> bool:
+        return isinstance(keys, mx.array) and keys.shape[-1] == values.shape[-1] in _FUSED_HEAD_SIZES
+
+    layers = (
+        adapter.read() for adapter in model.example_state.adapters if isinstance(adapter, KeyValueAdapter)
+    )
+    return (
+        macos.runs_on_gpu()
+        and hooks.uses_common_attention(model.module)
+        and not model.example_state.is_opaque
+        and all(is_fused(*entries) for entries in layers if entries)
+    )
+
+
+def _number_size(model: Model) -> int:
+    return int(getattr(mx, model.dtype).size)

@@ -1,0 +1,104 @@
+"""Moving one model's sequences into and out of the prompt cache, which runs these in slices."""
+
+import logging
+from collections.abc import Generator, Iterator
+
+import numpy as np
+
+from mlxserve.cache.disk import DiskTier
+from mlxserve.cache.entry import CacheEntry, fill_state
+from mlxserve.cache.index import DiskIndex
+from mlxserve.cache.model_cache import ModelCache
+from mlxserve.cache.prompt_cache import PromptCache
+from mlxserve.engine.request import GenerationRequest, ModelSpec
+from mlxserve.engine.step import CacheHit, Restore
+from mlxserve.errors import first_line
+from mlxserve.runner import memory
+from mlxserve.runner.model import Model
+from mlxserve.runner.sampling import Sampler
+from mlxserve.runner.sequence_state import SequenceState
+
+log = logging.getLogger(__name__)
+
+
+class Transfers:
+    def __init__(
+        self,
+        model: Model,
+        spec: ModelSpec,
+        cache: PromptCache,
+        disk_index: DiskIndex,
+        states: dict[str, SequenceState],
+    ) -> None:
+        """A restored state is added to `states`."""
+        self._model, self._cache, self._states = model, cache, states
+        example, folder, disk = model.example_state, spec.cache_folder, None
+        if folder and not example.is_opaque:
+            disk = DiskTier(disk_index, folder, model.number_format, example.needs_snapshots)
+        self.share = ModelCache(spec.name, spec.settings.cache_size, example.needs_snapshots, disk)
+        self._restoring: dict[str, Generator[None, None, None]] = {}
+        self._restored: dict[str, CacheHit | Exception] = {}
+
+    def store(self, state: SequenceState, length: int, *, is_freed: bool) -> None:
+        snapshots = {at: snapshot for at, snapshot in state.snapshots.items() if at <= length}
+        entry = CacheEntry.of(state.context, state.tokens[:length], snapshots)
+        points = [*state.request.snapshot_points, state.resumed_at]
+        storing = self._cache.store(self.share, entry, points, is_prewarm=state.request.is_prewarm)
+        held_bytes = state.size if is_freed else 0
+        self._cache.enqueue(self._guarded(storing, state.request.id), held_bytes)
+
+    def restore(self, restore: Restore) -> None:
+        restoring = self._restoring[restore.request.id] = self._restore(restore)
+        self._cache.enqueue(restoring)
+
+    def take_restored(self) -> dict[str, CacheHit | Exception]:
+        restored, self._restored = self._restored, {}
+        return restored
+
+    def abandon(self, sequence_id: str) -> None:
+        self._restored.pop(sequence_id, None)
+        if restoring := self._restoring.pop(sequence_id, None):
+            restoring.close()
+
+    def is_worth_prewarming(self, request: GenerationRequest, room: int) -> bool:
+        length = len(request.prompt) - 1  # as in any prompt, the last token is left
+        if (shared := self.share.tree.path(np.array(request.prompt[:-1], np.int32))[1]) == length:
+            return False
+        context, snapshot = self._model.footprint, self._model.example_state.snapshot_footprint()
+        size = context.of(length) - context.of(shared) + snapshot.of(shared)
+        return self._cache.would_keep(self.share, length - shared, size, room)
+
+    def recover(self, error: Exception) -> None:
+        if "alloc" in str(error) or "memory" in str(error).lower():
+            self._cache.shrink(self._cache.size // 2)
+        memory.probe()
+
+    def _guarded(self, storing: Iterator[None], sequence_id: str) -> Iterator[None]:
+        """A failure here costs only a later prefill."""
+        try:
+            yield from storing
+        except Exception as error:
+            log.warning("Cannot keep %s in the prompt cache: %s", sequence_id, first_line(error))
+            self.recover(error)
+
+    def _restore(self, restore: Restore) -> Generator[None, None, None]:
+        request = restore.request
+        try:
+            sampler = Sampler(request.sampling, len(request.prompt))
+            # The last token is always computed, since its logits begin the reply.
+            hit = yield from self.share.read(np.array(restore.tokens[:-1], np.int32), restore.reserved)
+            tokens = list(restore.tokens[: hit.length])
+            state = SequenceState(request, sampler, self._model.new_state(), tokens, resumed_at=hit.length)
+            if hit.length:
+                fill_state(state.context, hit.length, hit.buffers, hit.snapshot)
+            else:
+                state.context.reserve(self._model.example_state, restore.reserved)
+            if hit.snapshot and hit.length in request.snapshot_points:
+                state.snapshots[hit.length] = hit.snapshot
+            self._states[request.id] = state
+            self._restored[request.id] = CacheHit(hit.length, hit.shared)
+        except Exception as error:  # such as nonsense in a model's generation_config.json
+            self._restored[request.id] = error
+            self.recover(error)
+        finally:
+            self._restoring.pop(request.id, None)

@@ -1,0 +1,215 @@
+"""What the prompt cache keeps, with no model: a turn whose conversation fits the disk cache is a hit."""
+
+import os
+import random
+import time
+from dataclasses import dataclass
+
+import numpy as np
+import pytest
+
+from harness import trial_size
+from histories import MODELS, SNAPSHOT_BYTES, TOKEN_BYTES, Store, joined, text
+from mlxserve.cache.folder import CacheFolder
+
+either_model = pytest.mark.parametrize("model", MODELS)
+SYSTEM = text(600, "system")
+
+
+def size_of(tokens, snapshots=1):
+    return len(tokens) * TOKEN_BYTES + snapshots * SNAPSHOT_BYTES
+
+
+@dataclass
+class Chat:
+    model: str
+    tokens: np.ndarray
+    drops_reasoning: bool
+
+    def go_on(self, store, chance):
+        """One more turn. Returns whether all of the last was found."""
+        before = len(self.tokens)
+        prompt = joined(self.tokens, text(chance.choice([5, 90, 700]), chance.random()))
+        answer = text(chance.randrange(1, 300), chance.random())
+        points = (len(SYSTEM), len(prompt))
+        self.tokens = prompt if self.drops_reasoning else joined(prompt, answer)
+        cached = store.turn(self.model, self.tokens, points)
+        if self.drops_reasoning and chance.random() < 0.7:
+            self.tokens = joined(prompt, answer)
+            store.turn(self.model, self.tokens, points, is_prewarm=True)
+        return cached >= before
+
+    @property
+    def claim(self):
+        """Its tokens, and four places to resume from, each with part of a block. Files have headers."""
+        return 1.05 * (size_of(self.tokens, 4 * MODELS[self.model]) + 4 * 255 * TOKEN_BYTES)
+
+
+@pytest.mark.parametrize("fifth", range(5))
+def test_in_random_histories_a_turn_whose_conversation_fits_the_disk_is_a_hit(tmp_path, monkeypatch, fifth):
+    monkeypatch.setattr("mlxserve.cache.prompt_cache.SLICE_SECONDS", 0)
+    turns = evictions = 0
+    for seed in range(fifth, trial_size(20, 500), 5):
+        chance = random.Random(seed)
+        store = Store(tmp_path / str(seed), chance.choice([1, 150_000, 600_000, 10**9]), disk=2_500_000)
+        chats, seen = [], set()
+        for _ in range(80):
+            [move] = chance.choices(
+                ["new", "turn", "title", "squeeze", "pause", "restart"], [2, 12, 3, 2, 1, 1]
+            )
+            store.room = chance.choice([0, 200_000, 10**9, 10**9])
+            if sum(chat.claim for chat in chats) + 600_000 > store.disk:
+                break
+            if move == "new" or not chats:
+                chat = Chat(chance.choice(list(MODELS)), SYSTEM, chance.random() < 0.5)
+                assert chat.go_on(store, chance) == any(other.model == chat.model for other in chats), seed
+                chats.append(chat)
+            elif move == "turn":
+                assert chance.choice(chats).go_on(store, chance), seed
+                turns += 1
+            elif move == "title":
+                store.turn(chance.choice(list(MODELS)), text(chance.randrange(20, 500), chance.random()))
+            elif move == "squeeze":
+                store.squeeze(chance.randrange(store.cache.size + 1))
+            elif move == "pause":  # a request comes in the middle of saving
+                store.cache.save_slice(list(MODELS))
+            else:
+                store.restart()
+            files = store.files
+            assert sum(files.values()) <= store.disk, seed
+            evictions += len(seen - files.keys())
+            seen = set(files)
+        store.restart()
+        assert all(store.cached(chat.model, chat.tokens) == len(chat.tokens) for chat in chats), seed
+    assert turns > 50 and evictions > 10
+
+
+@either_model
+def test_small_requests_between_the_turns_of_a_conversation_larger_than_memory(tmp_path, model):
+    store, main = Store(tmp_path, memory=150_000), text(9000, "main")
+    store.turn(model, main)
+    for number in range(20):
+        store.turn(model, text(600, number))
+    assert store.cached(model, main) == 9000
+
+
+@either_model
+def test_many_requests_with_no_quiet_moment_and_then_a_shutdown(tmp_path, model):
+    store = Store(tmp_path, memory=3_000_000)
+    for number in range(150):
+        store.turn(model, text(520, number))
+    store.restart()
+    assert {store.cached(model, text(520, number)) for number in range(150)} == {520}
+
+
+@either_model
+def test_making_room_spares_what_requests_are_waiting_for_and_the_next_one_longest(tmp_path, model):
+    store, chats = Store(tmp_path, disk=0), [text(length, length) for length in (1000, 1100, 3000)]
+    for chat in chats:
+        store.turn(model, chat)
+    store.awaited = [(model, chat) for chat in chats[:2]]
+    for kept in (chats[:2], chats[:1]):
+        store.squeeze(sum(size_of(chat, MODELS[model]) for chat in kept))
+        assert [chat[0] for chat in chats if store.cached(model, chat)] == [chat[0] for chat in kept]
+
+
+def test_memory_gives_up_what_can_be_read_back_before_what_cannot(tmp_path):
+    store, long, short = Store(tmp_path), text(4000, "long"), text(400, "short")
+    store.turn("plain", short)
+    store.turn("plain", long)
+    store.squeeze(size_of(long, 0) // 2)
+    assert (store.cached("plain", long), store.cached("plain", short)) == (4000, 400)
+
+
+@either_model
+def test_without_a_disk_titles_go_before_the_chat_but_a_chat_that_was_left_goes_in_the_end(tmp_path, model):
+    chat = text(8000, "chat")
+    store = Store(tmp_path, memory=size_of(chat, MODELS[model]) + 9000, disk=0)
+    store.turn(model, chat)
+    for number in range(10):
+        store.turn(model, text(400, number))
+    assert store.cached(model, chat) == 8000
+    misses = [store.turn(model, text(4000, "new")) == 0 for _ in range(3)]
+    assert misses == [True, False, False]
+
+
+@either_model
+def test_on_a_full_disk_sub_agents_push_out_each_other_and_not_the_long_conversation(tmp_path, model):
+    store, main = Store(tmp_path, memory=1, disk=1_500_000), text(16_000, "main")
+    store.turn(model, main)
+    for number in range(40):
+        store.turn(model, helper := text(2000, number))
+        assert store.cached(model, helper) == 2000
+    assert store.cached(model, main) == 16_000 and store.cached(model, text(2000, 0)) == 0
+
+
+def test_a_long_conversation_of_yesterday_gives_way_to_short_ones_of_today(tmp_path, monkeypatch):
+    store, yesterday = Store(tmp_path, memory=1, disk=1_100_000), time.time_ns() - 86_400 * 10**9
+    with monkeypatch.context() as patch:
+        patch.setattr("time.time_ns", lambda: yesterday)
+        store.turn("plain", text(16_000, "yesterday"))
+    for number in range(3):
+        store.turn("plain", text(2000, number))
+    assert [store.cached("plain", text(2000, number)) for number in range(3)] == [2000] * 3
+
+
+@pytest.mark.parametrize("memory", [1, 10**9])
+@pytest.mark.parametrize(("disk", "most"), [(10**9, 9), (500_000, 7)])
+def test_a_chats_old_snapshots_are_thinned_and_flush_no_other_chat(tmp_path, memory, disk, most):
+    store, other, chat = Store(tmp_path, memory, disk), text(520, "other"), SYSTEM
+    store.turn("hybrid", other)
+    for number in range(40):
+        chat = joined(chat, text(20, number))
+        store.turn("hybrid", chat, points=(len(SYSTEM),))
+        store.restart()
+    assert 4 <= sum(name.startswith("state") for name in store.files) <= most
+    assert [store.cached("hybrid", tokens) for tokens in (other, SYSTEM, chat)] == [520, 600, 1400]
+
+
+def test_a_fork_leaves_the_place_where_its_conversation_goes_on(tmp_path):
+    store, main = Store(tmp_path, memory=1, disk=300_000), text(1000, "main")
+    store.turn("hybrid", main)
+    store.turn("hybrid", joined(main, text(50, "Write a title")))
+    for number in range(9):
+        store.turn("hybrid", text(512, number))
+    assert store.cached("hybrid", joined(main, text(50, "Go on"))) == 1000
+
+
+def test_only_what_memory_lacks_is_read_and_a_damaged_file_costs_only_what_follows_it(tmp_path, monkeypatch):
+    store, chat, read, names = Store(tmp_path), text(2000, "chat"), CacheFolder.read, []
+    store.turn("plain", chat)
+    store.squeeze(1024 * TOKEN_BYTES)
+    monkeypatch.setattr(CacheFolder, "read", lambda folder, name: names.append(name) or read(folder, name))
+    assert store.cached("plain", chat) == 2000
+    assert [name.split("-")[1] for name in names] == ["1280", "1536", "1792", "2000"]
+    next(tmp_path.glob("*/span-1792-*")).write_bytes(b"")
+    assert store.cached("plain", chat) == 1536
+
+
+def test_a_models_own_limit_holds_within_the_largest(tmp_path):
+    store = Store(tmp_path, memory=400_000, disk=0)
+    store.cache.models["plain"].limit = 100_000
+    for number in range(9):
+        for model in MODELS:
+            store.turn(model, text(1000, number))
+    assert 0 < store.cache.models["plain"].tree.size <= 100_000 < store.cache.models["hybrid"].tree.size
+
+
+def test_storing_and_finding_look_at_no_other_files(tmp_path, monkeypatch):
+    store, scandir, listed = Store(tmp_path, memory=1, disk=400_000), os.scandir, []
+    store.turn("plain", text(600, "first"))
+    monkeypatch.setattr("os.scandir", lambda folder: listed.append(folder) or scandir(folder))
+    for number in range(20):
+        store.turn("plain", text(600, number))
+    assert set(listed) == {tmp_path}
+    assert store.cached("plain", text(600, "first")) == 0, "it was meant to be evicted"
+
+
+def test_servers_that_share_a_folder_see_each_others_files_and_keep_one_limit(tmp_path):
+    first, second = (Store(tmp_path, memory=1, disk=400_000) for _ in range(2))
+    for number in range(10):
+        for writer, reader in ((first, second), (second, first)):
+            writer.turn("plain", chat := text(600, (number, writer is first)))
+            for folder in tmp_path.iterdir():  # the file system's clock may not have ticked
+                os.utime(folder, ns=(time.time_ns(),) * 2)
+            assert reader.cached("plain", chat) == 600 and sum(writer.files.values()) <= 400_000

@@ -1,0 +1,156 @@
+"""One memory budget, on real models. The peaks are MLX's own count, which also works on Metal."""
+
+import bisect
+import contextlib
+import gc
+import shutil
+
+import mlx.core as mx
+import pytest
+
+from harness import ANSWER, KINDS, TOLERANCE, filler, until, user
+from mlxserve.config.settings import Settings
+from mlxserve.engine.budget import spare_bytes
+from mlxserve.errors import MlxserveError
+from mlxserve.models.checkpoint import Checkpoint
+from mlxserve.runner.model import Model
+from mlxserve.runner.sizing import check_fit, sizes_of
+
+MANY_HEADS = {"num_attention_heads": 16, "head_dim": 32}
+WIDE = {"num_attention_heads": 8, "num_key_value_heads": 8, "head_dim": 128}
+LETTERS = {str(token): 100 for token in range(ord("a"), ord("z"))}
+
+
+@contextlib.contextmanager
+def peak_within(limit):
+    gc.collect()
+    mx.reset_peak_memory()
+    before = mx.get_active_memory()
+    yield
+    print("PEAK", (mx.get_peak_memory() - before) / limit)
+    assert 0.4 * limit < mx.get_peak_memory() - before <= limit
+
+
+@pytest.mark.parametrize(
+    ("arch", "settings"),
+    [("plain", {}), ("plain", {"kv_bits": 8}), ("hybrid", {}), ("sliding", {}), ("moe", {})],
+    ids=["plain", "kv_bits", "hybrid", "sliding", "moe"],
+)
+def test_a_prefill_shrinks_its_chunks_to_stay_within_the_limit(serve, toy, passes, arch, settings):
+    """The scores of the whole prompt would take 140 MB."""
+    folder = toy(
+        arch, **MANY_HEADS, num_hidden_layers=4, layer_types=["sliding_attention", "full_attention"] * 2
+    )
+    with peak_within(40e6):
+        server = serve(folder, memory_limit="40MB", **settings)
+        assert server.score([user(filler(1500))]).content == "The answer is"
+    assert max(width for _, width in passes) <= 256
+
+
+@pytest.mark.parametrize("arch", KINDS)
+@pytest.mark.parametrize("disk", ["1GB", 0])
+def test_a_parked_request_resumes_with_the_same_result(serve, small_toy, caplog, monkeypatch, arch, disk):
+    caplog.set_level("INFO", "mlxserve")
+    server = serve(small_toy(arch), prewarm=False, disk_cache_size=disk, speculate="lookup")
+    pool, device = server.daemon.core.pool, server.daemon.device
+    fields = {"enable_thinking": False, "logit_bias": LETTERS, "temperature": 9, "top_logprobs": 2}
+
+    def babble(number):
+        return server.chat([user(filler(520, "ab"[number]))], max_tokens=40, seed=number, **fields)
+
+    def extend_with_no_room_for_two(sequence, extend=server.scheduler.extend):
+        extend(sequence)
+        if len(server.scheduler.running) == 2:
+            device.capacity = least_that_holds(pool, device)
+
+    with monkeypatch.context() as patch:
+        patch.setattr("mlxserve.engine.sequence.RESERVED_AT_ONCE", 36)
+        patch.setattr(server.scheduler, "extend", extend_with_no_room_for_two)
+        together = server.at_once(babble, 2)
+    assert "Memory is short" in caplog.text
+    for number, reply in enumerate(together):
+        alone = babble(number)
+        assert reply.content == alone.content and len(set(reply.content)) > 9
+        assert reply.top_logprobs == pytest.approx(alone.top_logprobs, abs=TOLERANCE)
+    recomputed = max(reply["timings"]["forward_tokens"] for reply in together) > 1000
+    assert recomputed == (not disk)
+
+
+def least_that_holds(pool, device):
+    """The least that holds what is reserved now."""
+    models = list(pool.models.values())
+    return bisect.bisect_left(range(device.capacity), 0, key=lambda capacity: spare_bytes(models, capacity))
+
+
+def test_replies_that_outgrow_memory_together_all_finish_within_the_limit(serve, toy, caplog):
+    caplog.set_level("INFO", "mlxserve")
+    folder = toy("plain", "runaway", **WIDE)
+    with peak_within(60e6):
+        server = serve(folder, memory_limit="60MB", speculate="lookup", prewarm=False)
+        replies = server.at_once(lambda number: server.chat([user(str(number))], thinking_budget=900), 3)
+    assert [(reply.reasoning_tokens, reply.content) for reply in replies] == [(900, ANSWER)] * 3
+    assert "Memory is short" in caplog.text
+
+
+def test_a_thought_that_would_outgrow_memory_is_cut_in_time_to_answer(serve, toy):
+    server = serve(toy("plain", "runaway"), memory_limit="4MB", speculate="lookup")
+    reply = server.chat()
+    assert (reply.ended_by, reply.content) == ("reserve", ANSWER) and reply.reasoning_tokens > 100
+
+
+def test_a_conversation_that_memory_holds_only_once_goes_through_the_disk(serve, toy):
+    folder, messages, size = toy("plain", **WIDE, num_hidden_layers=1), [user(filler(6000))], 6000 * 8192
+    with peak_within(1.5 * size):
+        server = serve(folder, memory_limit=int(1.5 * size))
+        for turn in range(3):
+            reply = server.chat(messages, thinking_budget=0, max_tokens=16)
+            assert reply.cached >= 6000 * bool(turn)
+            messages += [reply.message, user("Go on.")]
+
+
+def test_cache_size_bounds_all_models_together(serve, toy, tmp_path):
+    shutil.copytree(toy(), tmp_path / "models" / "team" / "second")
+    server = serve(toy(), models_dir=[tmp_path / "models"], cache_size="2MB", prewarm=False)
+    for cached in (0, 600):
+        for name in ("default", "team/second"):
+            assert server.chat([user(filler(600))], model=name, thinking_budget=0).cached >= cached
+            until(lambda: server.is_idle)
+            assert 1e6 < server.http.get("/v1/status").json()["cache_bytes"] <= 2e6
+
+
+def test_a_server_that_cannot_hold_its_draft_model_says_so_at_the_start(serve, toy):
+    assert serve(toy(), memory_limit="3MB").chat(thinking_budget=0).content == ANSWER
+    with pytest.raises(
+        MlxserveError, match=r"draft model .* Raise --memory-limit. It fits without --draft-model"
+    ):
+        serve(toy(), memory_limit="3MB", draft_model=str(toy("hybrid")))
+
+
+def test_a_draft_models_last_context_gives_way_to_a_request(serve, toy):
+    server = serve(toy(), draft_model=str(toy("plain", "runaway")), cache_size=0, memory_limit="12MB")
+    server.chat([user(filler(900))], thinking_budget=20, max_tokens=40)
+    until(lambda: server.is_idle)
+    assert server.runner.retained_bytes > 1.8e6
+    server.chat([user(filler(1750, "other"))], enable_thinking=False, max_tokens=1)
+    assert server.runner.retained_bytes == 0
+
+
+@pytest.mark.parametrize(
+    ("ram", "remedy"), [(8 * 2**30, r"sudo sysctl iogpu.wired_limit_mb=205\d`"), (10**6, "Choose a smaller")]
+)
+def test_a_model_over_metals_working_set_is_told_the_remedy(toy, monkeypatch, ram, remedy):
+    monkeypatch.setattr("mlxserve.runner.memory.machine_capacity", lambda: 900_000)
+    monkeypatch.setattr("mlxserve.system.macos.gpu_working_set", lambda: 900_000)
+    monkeypatch.setattr("mlxserve.system.host.total_memory", lambda: ram)
+    with pytest.raises(MlxserveError, match=remedy):
+        check_fit([Model(Checkpoint.read("toy", toy()), Settings())], Settings())
+
+
+@pytest.mark.parametrize(
+    ("on_gpu", "head_dim", "kv_bits", "is_fused"),
+    [(True, 64, None, True), (True, 256, None, False), (True, 64, 8, False), (False, 64, None, False)],
+)
+def test_where_attention_counts_as_fused(toy, monkeypatch, on_gpu, head_dim, kv_bits, is_fused):
+    monkeypatch.setattr("mlxserve.system.macos.runs_on_gpu", lambda: on_gpu)
+    model = Model(Checkpoint.read("toy", toy(head_dim=head_dim)), Settings(kv_bits=kv_bits))
+    assert sizes_of([model]).fuses_attention == is_fused
