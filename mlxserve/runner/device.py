@@ -11,7 +11,7 @@ from mlxserve.engine.budget import slack_bytes
 from mlxserve.engine.request import ModelSpec
 from mlxserve.runner import memory
 from mlxserve.runner.runner import ModelRunner
-from mlxserve.system import macos
+from mlxserve.system import host, macos
 from mlxserve.system.host import format_bytes
 
 log = logging.getLogger(__name__)
@@ -23,6 +23,8 @@ class MlxDevice:
         self.cache = PromptCache()
         self.capacity = memory.capacity(settings)
         self._disk_index = DiskIndex(settings.cache_root, settings.disk_cache_size)
+        if settings.memory_limit:
+            host.return_large_blocks_at_once()
         if (settings.memory_limit or 0) > self.capacity:
             log.warning(
                 "--memory-limit is more than the %s that can be used here.", format_bytes(self.capacity)

@@ -41,6 +41,8 @@ class Model:
             )
         except Exception as error:
             raise MlxserveError(f"Cannot load {checkpoint.name}: {first_line(error)}") from error
+        # Each layer drew random weights that nobody evaluates, and the thread's key would keep that graph.
+        mx.eval(mx.random.state)
         if dtype := self._choose_dtype(settings):
             self._cast(dtype)
         hooks.install(self.module)

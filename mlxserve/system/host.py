@@ -14,6 +14,7 @@ import platformdirs
 import psutil
 
 _MOST_FILES = 10_240  # macOS refuses more, even where its hard limit is "unlimited"
+_M_MMAP_THRESHOLD, _LARGE_BLOCK = -3, 256 * 2**10
 
 
 def is_macos() -> bool:
@@ -76,6 +77,12 @@ def load_fast_blas() -> bool:
         ctypes.CDLL(str(library), ctypes.RTLD_GLOBAL)
         return True
     return False
+
+
+def return_large_blocks_at_once() -> None:
+    """glibc keeps freed blocks of up to 32 MB in its heap, which can add a third to the peak."""
+    if set_option := getattr(ctypes.CDLL(None), "mallopt", None):
+        set_option(_M_MMAP_THRESHOLD, _LARGE_BLOCK)
 
 
 def trim_heap() -> None:

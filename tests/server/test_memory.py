@@ -3,6 +3,7 @@
 import bisect
 import contextlib
 import gc
+import io
 import shutil
 
 import mlx.core as mx
@@ -27,7 +28,6 @@ def peak_within(limit):
     mx.reset_peak_memory()
     before = mx.get_active_memory()
     yield
-    print("PEAK", (mx.get_peak_memory() - before) / limit)
     assert 0.4 * limit < mx.get_peak_memory() - before <= limit
 
 
@@ -47,11 +47,15 @@ def test_a_prefill_shrinks_its_chunks_to_stay_within_the_limit(serve, toy, passe
     assert max(width for _, width in passes) <= 256
 
 
-@pytest.mark.parametrize("arch", KINDS)
-@pytest.mark.parametrize("disk", ["1GB", 0])
-def test_a_parked_request_resumes_with_the_same_result(serve, small_toy, caplog, monkeypatch, arch, disk):
+@pytest.mark.parametrize(
+    ("arch", "cache_size"), [*((kind, 1) for kind in KINDS), ("hybrid", None), ("hybrid", 0)]
+)
+def test_a_parked_request_resumes_with_the_same_result(
+    serve, small_toy, caplog, monkeypatch, arch, cache_size
+):
+    """With a cache of one byte it goes through the disk, and with none it is computed again."""
     caplog.set_level("INFO", "mlxserve")
-    server = serve(small_toy(arch), prewarm=False, disk_cache_size=disk, speculate="lookup")
+    server = serve(small_toy(arch), prewarm=False, cache_size=cache_size, speculate="lookup")
     pool, device = server.daemon.core.pool, server.daemon.device
     fields = {"enable_thinking": False, "logit_bias": LETTERS, "temperature": 9, "top_logprobs": 2}
 
@@ -73,7 +77,7 @@ def test_a_parked_request_resumes_with_the_same_result(serve, small_toy, caplog,
         assert reply.content == alone.content and len(set(reply.content)) > 9
         assert reply.top_logprobs == pytest.approx(alone.top_logprobs, abs=TOLERANCE)
     recomputed = max(reply["timings"]["forward_tokens"] for reply in together) > 1000
-    assert recomputed == (not disk)
+    assert recomputed == (cache_size == 0)
 
 
 def least_that_holds(pool, device):
@@ -106,6 +110,12 @@ def test_a_conversation_that_memory_holds_only_once_goes_through_the_disk(serve,
             reply = server.chat(messages, thinking_budget=0, max_tokens=16)
             assert reply.cached >= 6000 * bool(turn)
             messages += [reply.message, user("Go on.")]
+
+
+def test_opening_a_model_leaves_no_graph_behind(toy):
+    Model(Checkpoint.read("toy", toy()), Settings())
+    mx.export_to_dot(graph := io.StringIO(), *mx.random.state)
+    assert "->" not in graph.getvalue()
 
 
 def test_cache_size_bounds_all_models_together(serve, toy, tmp_path):
