@@ -28,6 +28,7 @@ from mlxserve.engine.outbox import Outbox
 from mlxserve.engine.pool import ModelPool
 from mlxserve.engine.scheduler import GrammarQuery
 from mlxserve.engine.sequence import Status
+from mlxserve.engine.sizes import Workspace
 from mlxserve.engine.time_share import TimeShare
 from mlxserve.errors import EngineFailure, MlxserveError, as_request_error, first_line
 
@@ -94,7 +95,7 @@ class EngineCore:
     def _step(self, model: PooledModel) -> bool:
         scheduler, runner = model.scheduler, self.pool.runners[model.name]
         began = time.perf_counter()
-        if not (step := scheduler.schedule(self.pool.workspace(model))):
+        if not (step := scheduler.schedule(Workspace(model.sizes, self.pool.cache_manager.free_bytes))):
             return False
         if step.may_be_slow:
             self._outbox.flush()
@@ -111,7 +112,7 @@ class EngineCore:
         else:
             scheduler.update(step, result, time.perf_counter() - began)
         if step.frees or step.restores:
-            self.pool.advance_cache()  # most take one slice, and should not wait for another's long pass
+            self.pool.cache_manager.advance()  # most take one slice, and should not wait for a long pass
             self._outbox.put(self.pool.status())
         self._route_outputs()
         return True
@@ -237,7 +238,7 @@ class EngineCore:
             if sequence.status is not Status.FINISHED:
                 scheduler.cancel(sequence)
         for model in self.pool.loaded():
-            while self.pool.advance_cache() or self._step(model):
+            while self.pool.cache_manager.advance() or self._step(model):
                 pass
         while loaded := self.pool.loaded():
             self.pool.unload_slice(loaded[0])

@@ -1,19 +1,17 @@
-"""The models that are loaded or waited for, each with its scheduler and its runner, and their memory."""
+"""The models that are loaded or waited for, each with its scheduler and its runner."""
 
 import itertools
 import logging
 from collections.abc import Iterator
 
-import numpy as np
-
 from mlxserve.engine import admission, budget
 from mlxserve.engine.budget import PooledModel, Residency
+from mlxserve.engine.cache_manager import CacheManager
 from mlxserve.engine.commands import EngineStatus, LoadedModel
 from mlxserve.engine.device import Device, Runner
 from mlxserve.engine.request import GenerationRequest, ModelSpec, output_processor_for
 from mlxserve.engine.scheduler import Scheduler, SchedulerOutput
-from mlxserve.engine.sequence import Sequence, Status
-from mlxserve.engine.sizes import Workspace
+from mlxserve.engine.sequence import Sequence
 
 log = logging.getLogger(__name__)
 
@@ -27,6 +25,7 @@ class ModelPool:
         self.models: dict[str, PooledModel] = {}
         """The least recently used first."""
         self.runners: dict[str, Runner] = {}
+        self.cache_manager = CacheManager(device, self.models, self.runners)
         self._specs: dict[str, ModelSpec] = {}
         self._arrivals = itertools.count()
         self._has_ever_loaded = False
@@ -52,9 +51,6 @@ class ModelPool:
                 return model.scheduler, sequence
         return None
 
-    def workspace(self, model: PooledModel) -> Workspace:
-        return Workspace(model.sizes, self._spare_bytes() - self._cached_bytes)
-
     def start_with(self, spec: ModelSpec) -> None:
         """Begin to load the first model, before any request."""
         self._begin_loading(self._open(spec))
@@ -75,8 +71,7 @@ class ModelPool:
             return
         output = output_processor_for(request, spec.vocabulary, spec.tool_format)
         sequence = model.scheduler.add(request, output, next(self._arrivals))
-        room = self._spare_bytes(sequence) - self._retained_bytes
-        if not self.runners[model.name].is_worth_prewarming(request, room):
+        if not self.runners[model.name].is_worth_prewarming(request, self.cache_manager.room(sequence)):
             model.scheduler.cancel(sequence)
 
     def take_outputs(self) -> list[tuple[str, SchedulerOutput]]:
@@ -107,9 +102,9 @@ class ModelPool:
     def move_memory(self) -> bool:
         """A slice of the prompt cache's transfers, or else of loading or unloading. False if none is due."""
         action = self._next_action()
-        if not self._cache.is_busy:
-            self._shrink_cache(action.sequence if action and action.kind == "evict" else None)
-        if self.advance_cache() or (action and action.kind == "evict"):
+        wanting = action.sequence if action and action.kind == "evict" else None
+        self.cache_manager.shrink(wanting)
+        if self.cache_manager.advance() or wanting:
             return True
         loading = next((each for each in self.models.values() if each.residency is Residency.LOADING), None)
         if action and action.kind == "unload":
@@ -120,29 +115,12 @@ class ModelPool:
             return False
         return True
 
-    def advance_cache(self) -> bool:
-        if not self._cache.is_busy:
-            return False
-        self._cache.advance(self._cache_room() - self._retained_bytes, self._awaited)
-        for model in self.loaded():
-            for request_id, hit in self.runners[model.name].take_restored().items():
-                if (
-                    not (sequence := model.scheduler.find(request_id))
-                    or sequence.status is not Status.RESTORING
-                ):
-                    continue
-                if isinstance(hit, Exception):
-                    model.scheduler.fail(sequence, hit)
-                else:
-                    model.scheduler.start(sequence, hit)
-        return True
-
     def save_slice(self) -> bool:
         return self._cache.save_slice([model.name for model in self.loaded()])
 
     def unload_slice(self, model: PooledModel) -> None:
         """Until its last slice the model still serves, so an unload that is no longer wanted just stops."""
-        if not (self.advance_cache() or self._cache.save_slice([model.name])):
+        if not (self.cache_manager.advance() or self._cache.save_slice([model.name])):
             self._drop_runner(model)
             log.info("Unloaded %s", model.name)
 
@@ -164,7 +142,8 @@ class ModelPool:
             self._has_ever_loaded = True
 
     def _next_action(self) -> admission.Action | None:
-        return admission.next_action(list(self.models.values()), self._device.capacity, self._cached_bytes)
+        models = list(self.models.values())
+        return admission.next_action(models, self._device.capacity, self.cache_manager.cached_bytes)
 
     def _mark_used(self, model: PooledModel) -> None:
         self.models[model.name] = self.models.pop(model.name)
@@ -187,32 +166,6 @@ class ModelPool:
         model.residency = Residency.ON_DISK
         self.runners.pop(model.name, None)
         self._device.reclaim(self._specs[model.name], self._weight_bytes)
-
-    def _shrink_cache(self, wanting: Sequence | None) -> None:
-        room = max(0, self._spare_bytes(wanting) if wanting else self._cache_room())
-        if self._cached_bytes > room:
-            for runner in self.runners.values():
-                runner.drop_retained()
-        self._cache.shrink(room)
-
-    def _awaited(self) -> Iterator[tuple[str, np.ndarray]]:
-        unrestored = [(s, model) for model in self.loaded() for s in model.scheduler.unrestored]
-        for sequence, model in sorted(unrestored, key=lambda pair: pair[0].arrival):
-            yield model.name, np.array(sequence.tokens[:-1], np.int32)
-
-    def _spare_bytes(self, wanting: Sequence | None = None) -> int:
-        return budget.spare_bytes(list(self.models.values()), self._device.capacity, wanting)
-
-    def _cache_room(self) -> int:
-        return self._spare_bytes() - budget.prefill_bytes(self.loaded())
-
-    @property
-    def _cached_bytes(self) -> int:
-        return self._cache.size + self._cache.held_bytes + self._retained_bytes
-
-    @property
-    def _retained_bytes(self) -> int:
-        return sum(runner.retained_bytes for runner in self.runners.values())
 
     @property
     def _weight_bytes(self) -> int:

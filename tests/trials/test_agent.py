@@ -69,8 +69,7 @@ def test_no_turn_misses_and_memory_stays_within_the_limit(toy):
                     misses += sum(helper.result() for helper in helpers)
                     title.result()
             peaks.append(watch.peak)
-    print(
-        f"{main.known:,} tokens; peaks of {[round(peak / 1e6) for peak in peaks]} MB of {MEMORY_LIMIT / 1e6:.0f}"
-    )
+    megabytes = [round(size / 1e6) for size in (MEMORY_LIMIT, TOKENS * BYTES_PER_TOKEN, *peaks)]
+    print("Limit, conversation and each server's peak, in MB:", *megabytes)
     assert main.known >= TOKENS and (main.misses, misses) == (0, 0)
     assert TOKENS * BYTES_PER_TOKEN < max(peaks) <= MEMORY_LIMIT

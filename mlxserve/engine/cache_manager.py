@@ -1,0 +1,69 @@
+"""Keeps the prompt cache within what the memory budget leaves it, and runs its transfers."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from mlxserve.engine import budget
+from mlxserve.engine.budget import PooledModel
+from mlxserve.engine.device import Device, Runner
+from mlxserve.engine.sequence import Sequence, Status
+
+
+class CacheManager:
+    def __init__(self, device: Device, models: dict[str, PooledModel], runners: dict[str, Runner]) -> None:
+        """`models` and `runners` are the pool's own, and change as it does."""
+        self._device, self._cache = device, device.cache
+        self._models, self._runners = models, runners
+
+    @property
+    def cached_bytes(self) -> int:
+        """All that no running request holds, and that is not weights."""
+        return self._cache.size + self._cache.held_bytes + self._retained_bytes
+
+    @property
+    def free_bytes(self) -> int:
+        return self._spare_bytes() - self.cached_bytes
+
+    def room(self, wanting: Sequence | None = None) -> int:
+        """For the prompt cache, now or once `wanting` has its memory."""
+        for_prefill = 0 if wanting else budget.prefill_bytes(list(self._models.values()))
+        return self._spare_bytes(wanting) - for_prefill - self._retained_bytes
+
+    def shrink(self, wanting: Sequence | None) -> None:
+        """Begin to evict whatever is past `room`, unless a transfer is under way."""
+        if self._cache.is_busy:
+            return
+        if self._cache.size > (room := self.room(wanting)):
+            for runner in self._runners.values():
+                runner.drop_retained()
+            room = self.room(wanting)
+        self._cache.shrink(max(0, room))
+
+    def advance(self) -> bool:
+        """A slice of the transfers. False if there are none."""
+        if not self._cache.is_busy:
+            return False
+        self._cache.advance(self.room(), self._awaited)
+        for name, runner in self._runners.items():
+            scheduler = self._models[name].scheduler
+            for request_id, hit in runner.take_restored().items():
+                if not (sequence := scheduler.find(request_id)) or sequence.status is not Status.RESTORING:
+                    continue
+                if isinstance(hit, Exception):
+                    scheduler.fail(sequence, hit)
+                else:
+                    scheduler.start(sequence, hit)
+        return True
+
+    def _awaited(self) -> Iterator[tuple[str, np.ndarray]]:
+        unrestored = [(s, model) for model in self._models.values() for s in model.scheduler.unrestored]
+        for sequence, model in sorted(unrestored, key=lambda pair: pair[0].arrival):
+            yield model.name, np.array(sequence.tokens[:-1], np.int32)
+
+    def _spare_bytes(self, wanting: Sequence | None = None) -> int:
+        return budget.spare_bytes(list(self._models.values()), self._device.capacity, wanting)
+
+    @property
+    def _retained_bytes(self) -> int:
+        return sum(runner.retained_bytes for runner in self._runners.values())
