@@ -50,12 +50,13 @@ class Store:
             disk = DiskTier(self.index, folder, "int32", needs_snapshots) if self.disk else None
             self.cache.add_model(ModelCache(name, self.memory, needs_snapshots, disk))
 
-    def save(self):
-        while self.cache.save_slice(list(MODELS)):
+    def save(self, unloading=None):
+        while self.cache.save_slice(unloading):
             pass
 
     def restart(self):
-        self.save()
+        for name in MODELS:
+            self.save(name)
         self.start()
 
     def squeeze(self, room):

@@ -215,8 +215,8 @@ class Driver:
                 self.scheduler.start(sequence, hit)
 
     def schedule(self):
-        free = budget.spare_bytes([self.model], self.capacity)
-        return self.scheduler.schedule(Workspace(self.model.sizes, free))
+        free = budget.unreserved_bytes([self.model], self.capacity)
+        return self.scheduler.schedule(Workspace(self.model.sizes, lambda: free))
 
     def step(self, error=None):
         scheduler = self.scheduler
@@ -225,7 +225,7 @@ class Driver:
         while action := admission.next_action([self.model], self.capacity):
             self.parked += [action.sequence.id] * (action.kind == "park")
             getattr(scheduler, action.kind)(action.sequence)
-            assert action.kind == "park" or budget.spare_bytes([self.model], self.capacity) >= 0
+            assert action.kind == "park" or budget.unreserved_bytes([self.model], self.capacity) >= 0
         if step := self.schedule():
             assert self.schedule() == step, "asking changed something"
             self.steps.append(step)

@@ -23,11 +23,11 @@ def empty_entries(like: mx.array, tokens: int, rows: int = 1) -> mx.array:
     return mx.zeros((rows, like.shape[1], tokens, like.shape[3]), like.dtype)
 
 
-def joined(parts: list[mx.array], spare: int) -> mx.array:
-    """Entries one after another, and then room for `spare` more. Only the result takes memory."""
+def joined(parts: list[mx.array], num_empty: int) -> mx.array:
+    """Entries one after another, and then room for `num_empty` more. Only the result takes memory."""
     rows, heads, _, width = parts[0].shape
-    room = mx.broadcast_to(mx.zeros((), parts[0].dtype), (rows, heads, spare, width))
-    return mx.concatenate([*parts, room] if spare else parts, axis=TOKEN_AXIS)
+    room = mx.broadcast_to(mx.zeros((), parts[0].dtype), (rows, heads, num_empty, width))
+    return mx.concatenate([*parts, room] if num_empty else parts, axis=TOKEN_AXIS)
 
 
 class Adapter:

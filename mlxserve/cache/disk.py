@@ -5,8 +5,9 @@ Whole blocks never change, so a new turn writes only its own tokens and one part
 """
 
 import hashlib
+import math
 import time
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Collection, Container, Generator, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Literal, NamedTuple
 
@@ -17,8 +18,8 @@ from mlxserve.cache.arrays import from_raw, to_raw
 from mlxserve.cache.entry import CacheEntry, Snapshot, Span
 from mlxserve.cache.folder import CacheFolder, Tensors
 from mlxserve.cache.footprint import BLOCK
-from mlxserve.cache.index import DiskIndex, size_on_disk
-from mlxserve.cache.policy import ON_DISK, SHORTEST_ON_DISK, Conversation, thinned_out
+from mlxserve.cache.index import DiskIndex, header_size
+from mlxserve.cache.policy import ON_DISK, SHORTEST_ON_DISK, SPARE_ODDS, Conversation, thinned_out
 
 _WORTH_OF_A_TURN = 2**20  # in tokens: its file is tiny, and all that follows the turn depends on it
 
@@ -80,69 +81,93 @@ class DiskTier:
                 assert current
                 yield Span(_block_start(end), end, _arrays(name, current.result()))
 
-    def save(self, entry: CacheEntry, conversation: Conversation) -> Iterator[None]:
-        """Write what the disk lacks, pausing after each file. It must be able to hold `entry`.
-
-        Its resume points always find room. Its other snapshots are thinned, and rank as spare.
-        """
+    def save(self, entry: CacheEntry, conversation: Conversation) -> Generator[None, None, bool]:
+        """Write what the disk lacks, pausing after each file. False if it has room for a part at most."""
         self._index.refresh()
+        rank = int(ON_DISK.rank(conversation.used_at, len(entry)))
+        # Where any prefix can be cut out, a spare end saves less than a block.
+        spare_worth = (len(entry) if self._needs_snapshots else BLOCK) / SPARE_ODDS
+        spare_rank = int(ON_DISK.rank(conversation.used_at, spare_worth))
+        points, spare_ends = self._sort_ends(entry, conversation)
+        wanted = self._files(entry.tokens, points)
+        spare = {
+            name: each for name, each in self._files(entry.tokens, spare_ends).items() if name not in wanted
+        }
+        missing_spare = [name for name in spare if not self._set_rank(name, spare_rank + spare[name].end)]
+
+        points = self._fit(entry, points, spare_ends, rank)
+        needed = self._files(entry.tokens, points)
+        # Earlier blocks rank higher: later ones are of no use without them.
+        for name in [name for name, content in needed.items() if not self._raise(name, rank - content.end)]:
+            self._write(name, _tensors(entry, needed[name]), rank - needed[name].end, needed)
+            yield
+        is_whole = len(entry) in points
+        for name in reversed(missing_spare) if is_whole else ():
+            if self._write(name, _tensors(entry, spare[name]), spare_rank + spare[name].end, needed):
+                yield
+        yield from self.save_turns(keep=needed)
+        return is_whole
+
+    def save_turns(self, keep: Container[str] = ()) -> Iterator[None]:
+        rank = int(ON_DISK.rank(time.time_ns(), _WORTH_OF_A_TURN))
+        for name, tensors in list(self.folder.deferred.items()):
+            is_written = not self._raise(name, rank) and self._write(name, tensors, rank, keep)
+            self.folder.deferred.pop(name, None)
+            if is_written:
+                yield
+        self._index.make_room(0, self.folder, keep, below=math.inf)  # the limit may be lower than it was
+
+    def _sort_ends(self, entry: CacheEntry, conversation: Conversation) -> tuple[set[int], set[int]]:
+        """Its resume points, and its spare ends. The files of those that are thinned out are removed."""
         on_disk = self._resumable_ends(entry.tokens)
         ends = {*on_disk, *(entry.snapshots if self._needs_snapshots else conversation.resume_points)}
         ends = {end for end in ends if SHORTEST_ON_DISK <= end <= len(entry)}
         points = {len(entry), *(ends & conversation.resume_points)}
-        if self._size_for(entry, points) > self._index.limit:
-            points = {len(entry)}
-        sizes = on_disk | {end: snapshot.size for end, snapshot in entry.snapshots.items() if end in ends}
-        thinned = thinned_out(sizes, entry.attention_size, points) if self._needs_snapshots else []
+        if self._needs_snapshots:
+            sizes = on_disk | {end: each.size for end, each in entry.snapshots.items() if end in ends}
+            thinned = thinned_out(sizes, entry.attention_size, points)
+            for name in self._files(entry.tokens, thinned).keys() - self._files(entry.tokens, points).keys():
+                self._index.remove(self.folder, name)
+            ends -= set(thinned)
+        return points, ends - points
 
-        needed = self._files(entry.tokens, points)
-        for name in self._files(entry.tokens, thinned).keys() - needed.keys():
-            self._index.remove(self.folder, name)
-        spare = self._files(entry.tokens, ends - points - set(thinned))
-        spare = {name: content for name, content in spare.items() if name not in needed}
-        # Earlier blocks rank higher: later ones are of no use without them.
-        rank = int(ON_DISK.rank(conversation.used_at, len(entry)))
-        missing = [name for name, content in needed.items() if not self._raise(name, rank - content.end)]
-        spare_rank = ON_DISK.spare_rank(conversation.used_at)
-        missing_spare = [name for name in spare if not self._lower(name, spare_rank)]
+    def _fit(self, entry: CacheEntry, points: set[int], spare_ends: set[int], rank: int) -> set[int]:
+        """All of `points` if lower files can make the room, and otherwise the furthest end that fits."""
+        own = self._files(entry.tokens, points)
+        present = sum(file.size for name in own if (file := self._listing.files.get(name)))
+        wanted = self._size_for(entry, points)
+        room = present + self._index.obtainable(max(0, wanted - present), self.folder, own, below=rank)
+        if wanted <= room:
+            return points
+        blocks = () if self._needs_snapshots else range(SHORTEST_ON_DISK, len(entry), BLOCK)
+        ends = sorted({*points, *spare_ends, *blocks}, reverse=True)
+        return next(({end} for end in ends if self._size_for(entry, [end]) <= room), set())
 
-        for name in missing:
-            self._write(name, _tensors(entry, needed[name]), rank - needed[name].end, needed)
-            yield
-        for name in reversed(missing_spare):
-            self._write(name, _tensors(entry, spare[name]), spare_rank, needed, below=spare_rank)
-            yield
-        yield from self.save_turns(keep=needed)
-
-    def save_turns(self, keep: Container[str] = ()) -> Iterator[None]:
-        rank = int(ON_DISK.rank(time.time_ns(), _WORTH_OF_A_TURN))
-        for name in list(self.folder.deferred):
-            tensors = self.folder.deferred.pop(name)
-            if not self._raise(name, rank):
-                self._write(name, tensors, rank, keep)
-                yield
-        self._index.make_room(0, self.folder, keep)  # the limit may be lower than it was
-
-    def _write(
-        self, name: str, tensors: Tensors | None, rank: int, keep: Container[str], below: int | None = None
-    ) -> None:
-        if tensors is not None and self._index.make_room(size_on_disk(tensors), self.folder, keep, below):
-            self._index.write(self.folder, name, tensors, rank)
+    def _write(self, name: str, tensors: Tensors | None, rank: int, keep: Container[str]) -> bool:
+        if tensors is None:
+            return False
+        size = header_size(len(tensors)) + sum(len(tensor.data) for tensor in tensors.values())
+        if not self._index.make_room(size, self.folder, keep, below=rank):
+            return False
+        self._index.write(self.folder, name, tensors, rank)
+        return True
 
     def _raise(self, name: str, rank: int) -> bool:
         """A longer conversation may share the file, and keeps its claim. False if it is not there."""
         file = self._listing.files.get(name)
         return file is not None and self._index.set_rank(self.folder, name, max(rank, file.rank))
 
-    def _lower(self, name: str, rank: int) -> bool:
-        file = self._listing.files.get(name)
-        return file is not None and (file.rank <= rank or self._index.set_rank(self.folder, name, rank))
+    def _set_rank(self, name: str, rank: int) -> bool:
+        return name in self._listing.files and self._index.set_rank(self.folder, name, rank)
 
-    def _size_for(self, entry: CacheEntry, ends: Iterable[int]) -> int:
-        per_token = entry.attention_size // len(entry)
-        at_each_end = entry.snapshots[len(entry)].size if self._needs_snapshots else 0
-        part_blocks = [end % BLOCK for end in ends]
-        return per_token * (len(entry) // BLOCK * BLOCK + sum(part_blocks)) + at_each_end * len(part_blocks)
+    def _size_for(self, entry: CacheEntry, ends: Collection[int]) -> int:
+        """At most, for all the files that resuming at `ends` takes."""
+        blocks, arrays = max(ends) // BLOCK, entry.spans[0].arrays
+        tokens = blocks * BLOCK + sum(end % BLOCK for end in ends)
+        size = tokens * (entry.attention_size // len(entry)) + (blocks + len(ends)) * header_size(len(arrays))
+        if last := entry.snapshots.get(len(entry)):
+            size += len(ends) * (last.size + header_size(len(last.arrays)))
+        return size
 
     def _resumable_ends(self, tokens: np.ndarray) -> dict[int, int]:
         """Where earlier turns of `tokens` ended on disk, each with the size of the file that says so."""

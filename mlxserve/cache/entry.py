@@ -106,11 +106,11 @@ class CacheEntry:
         snapshots = {at: snapshot for at, snapshot in self.snapshots.items() if at <= length}
         return CacheEntry(self.tokens[:length], spans, snapshots)
 
-    def span(self, start: int, end: int, spare: int = 0) -> Span:
-        """`spare` adds empty room at the end."""
+    def span(self, start: int, end: int, num_empty: int = 0) -> Span:
+        """`num_empty` adds empty room at the end."""
         cuts = [span.cut(start, end) for span in self.spans if span.start < end and span.end > start]
         return Span(
-            start, end, {key: joined([cut.arrays[key] for cut in cuts], spare) for key in cuts[0].arrays}
+            start, end, {key: joined([cut.arrays[key] for cut in cuts], num_empty) for key in cuts[0].arrays}
         )
 
     def buffers(self, capacity: int) -> Arrays:

@@ -72,28 +72,35 @@ class DiskIndex:
     def remove(self, folder: CacheFolder, name: str) -> None:
         self._remove(folder.path.name, name)
 
-    def make_room(
-        self, needed: int, folder: CacheFolder, keep: Container[str], below: int | None = None
-    ) -> bool:
-        """Remove the lowest files of any model, but none of `keep`. With `below`, only lower ones."""
-        kept = []
-        try:
-            while self._by_rank and self.size + needed > self.limit:
-                if below is not None and self._by_rank[0][0] >= below:
-                    break
-                rank, owner, name = entry = heapq.heappop(self._by_rank)
-                if not (file := self._listings[owner].files.get(name)) or file.rank != rank:
-                    continue
-                if owner == folder.path.name and name in keep:
-                    kept.append(entry)
-                elif (actual := _modified_at(self._root / owner / (name + SUFFIX))) and actual > rank:
-                    self._note(owner, name, File(actual, file.size))  # another server has used it since
-                else:
-                    self._remove(owner, name)
-        finally:
-            for entry in kept:
-                heapq.heappush(self._by_rank, entry)
+    def obtainable(self, needed: int, folder: CacheFolder, keep: Container[str], below: float) -> int:
+        """How much of `needed` is free, or could be made so by `make_room`."""
+        lowest = self._lowest(needed, folder, keep, below)
+        return min(needed, self.limit - self.size + sum(self._listings[o].files[n].size for o, n in lowest))
+
+    def make_room(self, needed: int, folder: CacheFolder, keep: Container[str], below: float) -> bool:
+        """Remove the lowest files of any model that rank `below`, but none of `keep`."""
+        for owner, name in self._lowest(needed, folder, keep, below):
+            self._remove(owner, name)
         return self.size + needed <= self.limit
+
+    def _lowest(
+        self, needed: int, folder: CacheFolder, keep: Container[str], below: float
+    ) -> list[tuple[str, str]]:
+        excess, lowest, seen = self.size + needed - self.limit, [], set()
+        while excess > 0 and self._by_rank and self._by_rank[0][0] < below:
+            rank, owner, name = entry = heapq.heappop(self._by_rank)
+            if entry in seen or not (file := self._listings[owner].files.get(name)) or file.rank != rank:
+                continue
+            if (actual := _modified_at(self._root / owner / (name + SUFFIX))) and actual > rank:
+                self._note(owner, name, File(actual, file.size))  # another server has used it since
+                continue
+            seen.add(entry)
+            if owner != folder.path.name or name not in keep:
+                lowest.append((owner, name))
+                excess -= file.size
+        for entry in seen:
+            heapq.heappush(self._by_rank, entry)
+        return lowest
 
     def _remove(self, folder: str, name: str) -> None:
         self._refresh(folder)
@@ -147,11 +154,9 @@ class DiskIndex:
                 del listing.ends[end]
 
 
-def size_on_disk(tensors: Tensors) -> int:
+def header_size(num_tensors: int) -> int:
     """At most."""
-    return sum(len(tensor.data) for tensor in tensors.values()) + _HEADER_BYTES_PER_TENSOR * (
-        len(tensors) + 1
-    )
+    return _HEADER_BYTES_PER_TENSOR * (num_tensors + 1)
 
 
 def _end_of(name: str) -> int | None:

@@ -10,7 +10,7 @@ from mlxserve.cache.adapters import Arrays, empty_entries
 from mlxserve.cache.arrays import eval_sync
 from mlxserve.cache.disk import DiskTier, UnreadableFile
 from mlxserve.cache.entry import CacheEntry, Snapshot, Span
-from mlxserve.cache.policy import Conversation
+from mlxserve.cache.policy import SHORTEST_ON_DISK, Conversation
 from mlxserve.cache.tree import Node, PrefixTree
 from mlxserve.errors import first_line
 
@@ -63,36 +63,43 @@ class ModelCache:
         return Hit(len(in_memory), len(stored), in_memory.buffers(capacity), snapshot)
 
     def save(self, entry: CacheEntry, conversation: Conversation) -> Generator[None, None, bool]:
-        """Write a conversation with all the snapshots that memory has of it. False if the disk cannot."""
-        is_written = False
-        if self.disk and self.disk.can_hold(entry):
-            whole = replace(entry, snapshots=self.tree.find(entry.tokens).snapshots | entry.snapshots)
-            is_written = yield from self._writing(self.disk.save(whole, conversation))
-        conversation.is_saved = True
-        return is_written
+        """Write a conversation with all the snapshots that memory has of it. True if all of it fits."""
+        try:
+            return (yield from self._save(entry, conversation))
+        except Exception as error:
+            self._warn(error)
+            return False
 
     def save_ending_at(self, node: Node) -> Iterator[None]:
         if self.disk and node.conversation:
             yield from self.save(self.tree.entry_ending_at(node), node.conversation)
 
-    def save_all(self) -> Iterator[None]:
-        """The most valuable first. Abandoning this loses nothing: the next call carries on."""
+    def save_all(self, *, recheck: bool) -> Iterator[None]:
+        """The most valuable first. Abandoning this loses nothing: the next call carries on.
+
+        `recheck` includes those that were saved before, since the disk may have lost them since.
+        """
         if not self.disk:
             return
-        for node in sorted(self.tree.conversation_ends(), key=lambda node: -node.rank):
-            if node.conversation and not node.conversation.is_saved:
-                yield from self.save_ending_at(node)
-        yield from self._writing(self.disk.save_turns())
-
-    def _writing(self, files: Iterator[None]) -> Generator[None, None, bool]:
-        assert self.disk
         try:
-            yield from files
+            for node in sorted(self.tree.conversation_ends(), key=lambda node: -node.rank):
+                if node.conversation and (recheck or not node.conversation.is_saved):
+                    yield from self._save(self.tree.entry_ending_at(node), node.conversation)
+            yield from self.disk.save_turns()
         except Exception as error:
-            log.warning("Cannot write the disk cache in %s: %s.", self.disk.folder.root, first_line(error))
-            self.disk.folder.deferred.clear()
-            return False
-        return True
+            self._warn(error)
+
+    def _save(self, entry: CacheEntry, conversation: Conversation) -> Generator[None, None, bool]:
+        is_whole = False
+        if self.disk and len(entry) >= SHORTEST_ON_DISK:
+            entry = replace(entry, snapshots=self.tree.find(entry.tokens).snapshots | entry.snapshots)
+            is_whole = yield from self.disk.save(entry, conversation)
+        conversation.is_saved = True
+        return is_whole
+
+    def _warn(self, error: Exception) -> None:
+        assert self.disk
+        log.warning("Cannot write the disk cache in %s: %s.", self.disk.folder.root, first_line(error))
 
 
 def _fill(buffers: Arrays, span: Span, capacity: int) -> None:

@@ -13,6 +13,8 @@ SHORTEST_ON_DISK = 512
 """Fewer tokens than this are quicker to compute again than they are worth in wear on an SSD."""
 READ_SPEEDUP = 32
 """Reading tokens back from disk is taken to be this many times as fast as computing them."""
+SPARE_ODDS = 16
+"""A spare snapshot is needed only after an edit of an earlier message, or a fork: about once in this many."""
 _SNAPSHOTS_ALWAYS_KEPT = 8
 _MINUTE = 60 * 10**9
 
@@ -20,19 +22,14 @@ _MINUTE = 60 * 10**9
 @dataclass(frozen=True)
 class Aging:
     half_life: int
-    spare_age: int
-    """A spare snapshot, which only an edit of an earlier message needs, ranks as if it were this old."""
 
     def rank(self, now: int, tokens: float) -> float:
-        return now + self.half_life * math.log2(max(tokens, 1))
-
-    def spare_rank(self, now: int) -> int:
-        return now - self.spare_age
+        return now + self.half_life * math.log2(tokens or 1)
 
 
-IN_MEMORY = Aging(half_life=4, spare_age=128)
+IN_MEMORY = Aging(half_life=4)
 """It counts requests."""
-ON_DISK = Aging(half_life=10 * _MINUTE, spare_age=7 * 24 * 60 * _MINUTE)
+ON_DISK = Aging(half_life=10 * _MINUTE)
 """It counts nanoseconds, as the times of files do."""
 
 

@@ -8,7 +8,7 @@ finds what the last one stored.
 import logging
 import time
 from collections import deque
-from collections.abc import Callable, Collection, Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -16,7 +16,7 @@ import numpy as np
 from mlxserve.cache.entry import CacheEntry
 from mlxserve.cache.eviction import Excess, Victim, choose_victims
 from mlxserve.cache.model_cache import ModelCache
-from mlxserve.cache.policy import IN_MEMORY, READ_SPEEDUP, Conversation
+from mlxserve.cache.policy import IN_MEMORY, READ_SPEEDUP, SPARE_ODDS, Conversation
 from mlxserve.cache.tree import Node
 from mlxserve.system.host import format_bytes
 
@@ -40,7 +40,7 @@ class PromptCache:
         self.default_limit = 0
         self.models: dict[str, ModelCache] = {}
         self._transfers: deque[_Transfer] = deque()
-        self._saving: Iterator[None] | None = None
+        self._saving: dict[str | None, Iterator[None]] = {}  # they hold arrays, so a transfer ends them
         self._num_requests = 0
         self._room = 0
         self._awaited: Awaited = list
@@ -63,11 +63,11 @@ class PromptCache:
 
     def remove_model(self, name: str) -> None:
         self.models.pop(name, None)
-        self._saving = None
+        self._saving.clear()
 
     def enqueue(self, slices: Iterator[None], held_bytes: int = 0) -> None:
         self._transfers.append(_Transfer(slices, held_bytes))
-        self._saving = None  # it holds arrays that may be evicted now
+        self._saving.clear()
 
     def shrink(self, room: int) -> None:
         """Begin to evict, if the cache takes more than `room` or than its own limits."""
@@ -87,19 +87,20 @@ class PromptCache:
                 break
         return True
 
-    def save_slice(self, names: Collection[str]) -> bool:
-        """Write a file for one of these models. False once there is nothing left to write."""
-        was_begun = self._saving is not None  # perhaps for others
-        self._saving = self._saving or (file for name in names for file in self.models[name].save_all())
-        if not is_exhausted(self._saving):
-            return True
-        self._saving = None
-        return was_begun
+    def save_slice(self, unloading: str | None = None) -> bool:
+        """Write a file for any model, or for the one that is unloading. False once there is nothing left."""
+        if unloading not in self._saving:
+            caches = [cache for cache in self.models.values() if unloading in (None, cache.name)]
+            files = (file for cache in caches for file in cache.save_all(recheck=unloading is not None))
+            self._saving = {unloading: files}
+        if is_exhausted(self._saving[unloading]):
+            self._saving.clear()
+        return bool(self._saving)
 
-    def would_keep(self, cache: ModelCache, num_new_tokens: int, size: int, room: int) -> bool:
+    def would_keep(self, cache: ModelCache, tokens: np.ndarray, size: int, room: int) -> bool:
         """Whether a prewarmed entry that adds `size` would find a place in memory."""
-        rank = IN_MEMORY.rank(self._num_requests, num_new_tokens)
-        return choose_victims(self._excess(room, cache, size), (), below=rank) is not None
+        rank = self._prewarm_rank(cache, tokens)
+        return choose_victims(self._excess(room, cache, size), [(cache, tokens)], below=rank) is not None
 
     def store(
         self, cache: ModelCache, entry: CacheEntry, resume_points: Iterable[int], *, is_prewarm: bool = False
@@ -108,7 +109,8 @@ class PromptCache:
         if not len(entry := cache.resumable(entry)):
             return
         conversation = Conversation(frozenset([*resume_points, len(entry)]), time.time_ns())
-        rank = self._rank(cache, entry, is_prewarm)
+        self._num_requests += not is_prewarm
+        rank = self._prewarm_rank(cache, entry.tokens) if is_prewarm else self._rank(cache, entry)
         if (yield from self._insert(cache, entry, conversation, rank)):
             return
         if is_on_disk := (yield from cache.save(entry, conversation)):
@@ -119,17 +121,18 @@ class PromptCache:
             fate = "They are on disk" if is_on_disk else "Nor does the disk cache take them"
             log.info("No room for %d tokens (%s) in memory. %s.", len(entry), size, fate)
 
-    def _rank(self, cache: ModelCache, entry: CacheEntry, is_prewarm: bool) -> float:
-        if is_prewarm:  # its loss costs only what it adds
-            return IN_MEMORY.rank(self._num_requests, len(entry) - cache.tree.path(entry.tokens)[1])
-        self._num_requests += 1
-        can_be_read_back = cache.disk and cache.disk.can_hold(entry)
-        return IN_MEMORY.rank(self._num_requests, len(entry) / (READ_SPEEDUP if can_be_read_back else 1))
+    def _rank(self, cache: ModelCache, entry: CacheEntry, odds: int = 1) -> float:
+        speedup = READ_SPEEDUP if cache.disk and cache.disk.can_hold(entry) else 1
+        return IN_MEMORY.rank(self._num_requests, len(entry) / speedup / odds)
+
+    def _prewarm_rank(self, cache: ModelCache, tokens: np.ndarray) -> float:
+        """Its loss costs only what it adds."""
+        return IN_MEMORY.rank(self._num_requests, len(tokens) - cache.tree.path(tokens)[1])
 
     def _insert(
         self, cache: ModelCache, entry: CacheEntry, conversation: Conversation, rank: float
     ) -> Generator[None, None, bool]:
-        spare_rank = IN_MEMORY.spare_rank(self._num_requests)
+        spare_rank = self._rank(cache, entry, SPARE_ODDS)
         cache.tree.use(entry.tokens, conversation.resume_points, rank, spare_rank)
         while True:  # until no pause lies between finding room and taking it
             added = entry.size_beyond(cache.tree.find(entry.tokens))

@@ -95,7 +95,7 @@ class PrefixTree:
         for node in path:
             node.rank = max(node.rank, rank)
             is_spare = node.span.end not in resume_points
-            node.snapshot_rank = spare_rank if is_spare else max(node.snapshot_rank, rank)
+            node.snapshot_rank = min(spare_rank, node.rank) if is_spare else max(node.snapshot_rank, rank)
 
     def supersede(self, tokens: np.ndarray) -> None:
         """Forget the conversations that `tokens` continues. What they stored is now the longer one's."""
@@ -120,7 +120,7 @@ class PrefixTree:
                 path.insert(index, self._split(path[index], position))
             if not (node := path[index]).snapshot:
                 node.snapshot = snapshot
-                node.snapshot_rank = rank if position in conversation.resume_points else spare_rank
+                node.snapshot_rank = rank if position in conversation.resume_points else min(spare_rank, rank)
                 self._account(node)
         self.supersede(entry.tokens)
         path[-1].conversation = conversation

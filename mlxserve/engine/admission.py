@@ -5,7 +5,7 @@ These functions only read.
 
 from typing import Literal, NamedTuple
 
-from mlxserve.engine.budget import PooledModel, Residency, spare_bytes
+from mlxserve.engine.budget import PooledModel, Residency, unreserved_bytes
 from mlxserve.engine.sequence import Sequence, Status
 
 MAX_SHARE_FOR_SEVERAL_MODELS = 0.7
@@ -25,15 +25,15 @@ def next_action(models: list[PooledModel], capacity: int, cached: int = 0) -> Ac
     arrival. A request that waits for its own model holds up no other. One that waits for memory holds up all
     later ones, or it might wait for ever.
     """
-    if not (claim := _next_claim(models)):
+    if not (claim := next_claim(models)):
         return None
     model, sequence = claim
-    spare = spare_bytes(models, capacity, sequence)
+    left = unreserved_bytes(models, capacity, sequence)
     others = [(owner, other) for owner in models for other in owner.scheduler.running.values()]
     others = [(owner, other) for owner, other in others if other is not sequence]
     is_alone = not others and not any(owner.weight_bytes for owner in models if owner is not model)
-    if is_alone or (spare >= 0 and _may_be_resident(model, models, capacity)):
-        if cached > max(0, spare):
+    if is_alone or (left >= 0 and _may_be_resident(model, models, capacity)):
+        if cached > max(0, left):
             return Action("evict", model, sequence)
         if model.residency is Residency.ON_DISK:
             return Action("load", model, sequence)
@@ -46,7 +46,7 @@ def next_action(models: list[PooledModel], capacity: int, cached: int = 0) -> Ac
     return None if youngest is sequence else Action("park", owner, youngest)
 
 
-def _next_claim(models: list[PooledModel]) -> tuple[PooledModel, Sequence] | None:
+def next_claim(models: list[PooledModel]) -> tuple[PooledModel, Sequence] | None:
     growing = [(model, s) for model in models for s in model.scheduler.running.values() if s.needs_room]
     claims = growing or [
         (model, head)

@@ -64,7 +64,7 @@ def least_capacity(sizes: ModelSizes, settings: Settings) -> int:
     return sizes.weight_bytes + request * _SLACK_SHARE // (_SLACK_SHARE - 1) + 1
 
 
-def spare_bytes(models: list[PooledModel], capacity: int, wanting: Sequence | None = None) -> int:
+def unreserved_bytes(models: list[PooledModel], capacity: int, wanting: Sequence | None = None) -> int:
     """What weights and reservations leave. With `wanting`, what they would once it has all that it wants."""
     weights = sum(model.weight_bytes for model in models)
     reserved = 0

@@ -21,16 +21,15 @@ class CacheManager:
         """All that no running request holds, and that is not weights."""
         return self._cache.size + self._cache.held_bytes + self._retained_bytes
 
-    @property
     def free_bytes(self) -> int:
-        return self._spare_bytes() - self.cached_bytes
+        return self._unreserved_bytes() - self.cached_bytes
 
     def room(self, wanting: Sequence | None = None) -> int:
         """For the prompt cache, now or once `wanting` has its memory."""
         for_prefill = 0 if wanting else budget.prefill_bytes(list(self._models.values()))
-        return self._spare_bytes(wanting) - for_prefill - self._retained_bytes
+        return self._unreserved_bytes(wanting) - for_prefill - self._retained_bytes
 
-    def shrink(self, wanting: Sequence | None) -> None:
+    def shrink(self, wanting: Sequence | None = None) -> None:
         """Begin to evict whatever is past `room`, unless a transfer is under way."""
         if self._cache.is_busy:
             return
@@ -54,6 +53,7 @@ class CacheManager:
                     scheduler.fail(sequence, hit)
                 else:
                     scheduler.start(sequence, hit)
+        self.shrink()  # a prompt that has started may want room for its chunks
         return True
 
     def _awaited(self) -> Iterator[tuple[str, np.ndarray]]:
@@ -61,8 +61,8 @@ class CacheManager:
         for sequence, model in sorted(unrestored, key=lambda pair: pair[0].arrival):
             yield model.name, np.array(sequence.tokens[:-1], np.int32)
 
-    def _spare_bytes(self, wanting: Sequence | None = None) -> int:
-        return budget.spare_bytes(list(self._models.values()), self._device.capacity, wanting)
+    def _unreserved_bytes(self, wanting: Sequence | None = None) -> int:
+        return budget.unreserved_bytes(list(self._models.values()), self._device.capacity, wanting)
 
     @property
     def _retained_bytes(self) -> int:

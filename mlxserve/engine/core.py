@@ -111,6 +111,8 @@ class EngineCore:
             runner.recover(error)
         else:
             scheduler.update(step, result, time.perf_counter() - began)
+        if step.is_prefill or step.frees:
+            self.pool.cache_manager.shrink()
         if step.frees or step.restores:
             self.pool.cache_manager.advance()  # most take one slice, and should not wait for a long pass
             self._outbox.put(self.pool.status())
@@ -238,7 +240,7 @@ class EngineCore:
             if sequence.status is not Status.FINISHED:
                 scheduler.cancel(sequence)
         for model in self.pool.loaded():
-            while self.pool.cache_manager.advance() or self._step(model):
+            while self._step(model) or self.pool.cache_manager.advance():
                 pass
         while loaded := self.pool.loaded():
             self.pool.unload_slice(loaded[0])

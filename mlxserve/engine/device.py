@@ -1,6 +1,6 @@
 """What the engine needs of the side that holds the arrays. `mlxserve.runner` provides it."""
 
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Iterable
 from typing import Protocol
 
 import numpy as np
@@ -58,7 +58,7 @@ class Cache(Protocol):
 
     def advance(self, room: int, awaited: Callable[[], Iterable[tuple[str, np.ndarray]]]) -> bool: ...
 
-    def save_slice(self, names: Collection[str]) -> bool: ...
+    def save_slice(self, unloading: str | None = None) -> bool: ...
 
 
 class Device(Protocol):

@@ -102,8 +102,8 @@ class ModelPool:
     def move_memory(self) -> bool:
         """A slice of the prompt cache's transfers, or else of loading or unloading. False if none is due."""
         action = self._next_action()
-        wanting = action.sequence if action and action.kind == "evict" else None
-        self.cache_manager.shrink(wanting)
+        if wanting := action.sequence if action and action.kind == "evict" else None:
+            self.cache_manager.shrink(wanting)
         if self.cache_manager.advance() or wanting:
             return True
         loading = next((each for each in self.models.values() if each.residency is Residency.LOADING), None)
@@ -116,11 +116,11 @@ class ModelPool:
         return True
 
     def save_slice(self) -> bool:
-        return self._cache.save_slice([model.name for model in self.loaded()])
+        return self._cache.save_slice()
 
     def unload_slice(self, model: PooledModel) -> None:
         """Until its last slice the model still serves, so an unload that is no longer wanted just stops."""
-        if not (self.cache_manager.advance() or self._cache.save_slice([model.name])):
+        if not (self.cache_manager.advance() or self._cache.save_slice(model.name)):
             self._drop_runner(model)
             log.info("Unloaded %s", model.name)
 
@@ -143,6 +143,8 @@ class ModelPool:
 
     def _next_action(self) -> admission.Action | None:
         models = list(self.models.values())
+        if not admission.next_claim(models):  # as in most steps, which are spared the sums
+            return None
         return admission.next_action(models, self._device.capacity, self.cache_manager.cached_bytes)
 
     def _mark_used(self, model: PooledModel) -> None:
@@ -161,11 +163,13 @@ class ModelPool:
             self.runners[model.name] = self._device.open(spec)
         model.residency = Residency.LOADING
         self._device.make_room_for(spec, self._weight_bytes)
+        self.cache_manager.shrink()  # its default size follows the weights
 
     def _drop_runner(self, model: PooledModel) -> None:
         model.residency = Residency.ON_DISK
         self.runners.pop(model.name, None)
         self._device.reclaim(self._specs[model.name], self._weight_bytes)
+        self.cache_manager.shrink()  # the largest limit may have been this model's
 
     @property
     def _weight_bytes(self) -> int:

@@ -1,5 +1,6 @@
 """What a model's weights, contexts and passes take in memory. All of it is known before a weight is read."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from mlxserve.cache.footprint import Footprint
@@ -38,12 +39,14 @@ class Workspace:
     """The memory that is free for the next pass. The default has no limit."""
 
     sizes: ModelSizes = field(default_factory=ModelSizes)
-    free_bytes: int = 0
+    free_bytes: Callable[[], int] = int
+    """A question, since most steps need not ask."""
 
     def fit(self, width: int, start: int, *, rows: int = 1, samples: bool = False) -> int:
         """`width`, halved until a pass that begins `start` tokens into its contexts fits."""
         while width > MIN_WIDTH:
-            if rows * self.sizes.pass_bytes(width, start + width, samples=samples) <= max(0, self.free_bytes):
+            needed = rows * self.sizes.pass_bytes(width, start + width, samples=samples)
+            if needed <= max(0, self.free_bytes()):
                 break
             width = max(MIN_WIDTH, width // 2)
         return width

@@ -61,12 +61,12 @@ class Transfers:
             restoring.close()
 
     def is_worth_prewarming(self, request: GenerationRequest, room: int) -> bool:
-        length = len(request.prompt) - 1  # as in any prompt, the last token is left
-        if (shared := self.share.tree.path(np.array(request.prompt[:-1], np.int32))[1]) == length:
+        tokens = np.array(request.prompt[:-1], np.int32)  # as in any prompt, the last token is left
+        if (shared := self.share.tree.path(tokens)[1]) == len(tokens):
             return False
         context, snapshot = self._model.footprint, self._model.example_state.snapshot_footprint()
-        size = context.of(length) - context.of(shared) + snapshot.of(shared)
-        return self._cache.would_keep(self.share, length - shared, size, room)
+        size = context.of(len(tokens)) - context.of(shared) + snapshot.of(shared)
+        return self._cache.would_keep(self.share, tokens, size, room)
 
     def recover(self, error: Exception) -> None:
         if "alloc" in str(error) or "memory" in str(error).lower():

@@ -1,9 +1,11 @@
 """What the prompt cache keeps, with no model: a turn whose conversation fits the disk cache is a hit."""
 
+import itertools
 import os
 import random
 import time
 from dataclasses import dataclass
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -14,6 +16,7 @@ from mlxserve.cache.folder import CacheFolder
 
 either_model = pytest.mark.parametrize("model", MODELS)
 SYSTEM = text(600, "system")
+MOVES = {"new": 2, "turn": 12, "title": 2, "sub-agents": 2, "squeeze": 2, "pause": 1, "restart": 1}
 
 
 def size_of(tokens, snapshots=1):
@@ -48,17 +51,20 @@ class Chat:
 @pytest.mark.parametrize("fifth", range(5))
 def test_in_random_histories_a_turn_whose_conversation_fits_the_disk_is_a_hit(tmp_path, monkeypatch, fifth):
     monkeypatch.setattr("mlxserve.cache.prompt_cache.SLICE_SECONDS", 0)
+    monkeypatch.setattr("time.time_ns", itertools.count(time.time_ns(), 10**6).__next__)
     turns = evictions = 0
     for seed in range(fifth, trial_size(20, 500), 5):
         chance = random.Random(seed)
         store = Store(tmp_path / str(seed), chance.choice([1, 150_000, 600_000, 10**9]), disk=2_500_000)
+        for number in range(25):  # a disk cache is full from its first days on
+            store.turn("hybrid", text(512, number))
         chats, seen = [], set()
         for _ in range(80):
-            [move] = chance.choices(
-                ["new", "turn", "title", "squeeze", "pause", "restart"], [2, 12, 3, 2, 1, 1]
-            )
+            [move] = chance.choices(list(MOVES), MOVES.values())
             store.room = chance.choice([0, 200_000, 10**9, 10**9])
-            if sum(chat.claim for chat in chats) + 600_000 > store.disk:
+            # Past this length, a chat's spare snapshots are worth more than the shortest chat.
+            is_too_long = any(len(chat.tokens) > 14 * len(SYSTEM) for chat in chats)
+            if is_too_long or sum(chat.claim for chat in chats) + 400_000 > store.disk:
                 break
             if move == "new" or not chats:
                 chat = Chat(chance.choice(list(MODELS)), SYSTEM, chance.random() < 0.5)
@@ -69,10 +75,13 @@ def test_in_random_histories_a_turn_whose_conversation_fits_the_disk_is_a_hit(tm
                 turns += 1
             elif move == "title":
                 store.turn(chance.choice(list(MODELS)), text(chance.randrange(20, 500), chance.random()))
+            elif move == "sub-agents":
+                for _ in range(6):
+                    store.turn(chance.choice(list(MODELS)), text(512, chance.random()))
             elif move == "squeeze":
                 store.squeeze(chance.randrange(store.cache.size + 1))
             elif move == "pause":  # a request comes in the middle of saving
-                store.cache.save_slice(list(MODELS))
+                store.cache.save_slice()
             else:
                 store.restart()
             files = store.files
@@ -154,7 +163,7 @@ def test_a_long_conversation_of_yesterday_gives_way_to_short_ones_of_today(tmp_p
 
 
 @pytest.mark.parametrize("memory", [1, 10**9])
-@pytest.mark.parametrize(("disk", "most"), [(10**9, 9), (500_000, 7)])
+@pytest.mark.parametrize(("disk", "most"), [(10**9, 9), (420_000, 6)])
 def test_a_chats_old_snapshots_are_thinned_and_flush_no_other_chat(tmp_path, memory, disk, most):
     store, other, chat = Store(tmp_path, memory, disk), text(520, "other"), SYSTEM
     store.turn("hybrid", other)
@@ -166,13 +175,56 @@ def test_a_chats_old_snapshots_are_thinned_and_flush_no_other_chat(tmp_path, mem
     assert [store.cached("hybrid", tokens) for tokens in (other, SYSTEM, chat)] == [520, 600, 1400]
 
 
-def test_a_fork_leaves_the_place_where_its_conversation_goes_on(tmp_path):
-    store, main = Store(tmp_path, memory=1, disk=300_000), text(1000, "main")
-    store.turn("hybrid", main)
-    store.turn("hybrid", joined(main, text(50, "Write a title")))
-    for number in range(9):
-        store.turn("hybrid", text(512, number))
-    assert store.cached("hybrid", joined(main, text(50, "Go on"))) == 1000
+@pytest.mark.parametrize(("memory", "disk"), [(1, 2_600_000), (2_400_000, 0)])
+def test_a_fork_leaves_the_place_where_its_conversation_goes_on(tmp_path, memory, disk):
+    store, fork = Store(tmp_path, memory, disk), text(32_000, "main")
+    for turn in range(5):
+        store.turn("hybrid", fork)
+        fork = joined(fork, text(50, turn))
+    for number in range(20 if disk else 6):
+        store.turn("hybrid", text(520, number))
+    assert store.cached("hybrid", joined(text(32_000, "main"), text(50, "Go on"))) == 32_000
+
+
+@either_model
+@pytest.mark.parametrize("memory", [1, 10**9])
+def test_a_lesser_conversation_never_takes_the_room_of_a_greater(tmp_path, model, memory):
+    store = Store(tmp_path, memory, disk=int(1.1 * size_of(main := text(32_000, "main"))))
+    for tokens in (text(16_000, "older"), main, text(4000, "a"), text(4000, "b")):
+        store.turn(model, tokens)
+    store.restart()
+    assert store.cached(model, main) == 32_000
+
+
+@pytest.mark.parametrize(("model", "kept"), [("plain", 22_528), ("hybrid", 20_000)])
+def test_of_a_conversation_that_outgrows_the_disk_the_part_that_fits_is_written(tmp_path, model, kept):
+    store, chat = Store(tmp_path, disk=1_500_000), text(25_000, "chat")
+    store.turn(model, chat[:20_000])
+    store.turn(model, chat)
+    store.restart()
+    assert store.cached(model, chat) == kept
+
+
+@pytest.mark.parametrize("mishap", ["a full disk", "cache clear"])
+def test_shutdown_writes_what_a_quiet_moment_could_not_keep(tmp_path, monkeypatch, mishap):
+    store, chat = Store(tmp_path), text(2000, "chat")
+    store.turn("hybrid", chat)
+    with monkeypatch.context() as patch:
+        if mishap == "a full disk":
+            patch.setattr("shutil.disk_usage", lambda _: SimpleNamespace(free=0))
+        store.save()
+    for file in tmp_path.glob("*/*"):
+        file.unlink()
+    store.restart()
+    assert store.cached("hybrid", chat) == 2000
+
+
+def test_a_prewarm_does_not_count_on_evicting_its_own_prefix(tmp_path):
+    store, chat = Store(tmp_path, memory=8100 * TOKEN_BYTES), text(8600, "chat")
+    store.turn("plain", chat[:8000])
+    share = store.cache.models["plain"]
+    assert store.cache.would_keep(share, chat[:8100], 100 * TOKEN_BYTES, 10**9)
+    assert not store.cache.would_keep(share, chat, 600 * TOKEN_BYTES, 10**9)
 
 
 def test_only_what_memory_lacks_is_read_and_a_damaged_file_costs_only_what_follows_it(tmp_path, monkeypatch):

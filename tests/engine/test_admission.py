@@ -6,7 +6,7 @@ import pytest
 
 from mlxserve.config.settings import Settings
 from mlxserve.engine.admission import next_action
-from mlxserve.engine.budget import PooledModel, Residency, room_beside, spare_bytes
+from mlxserve.engine.budget import PooledModel, Residency, room_beside, unreserved_bytes
 from mlxserve.engine.scheduler import Scheduler
 from mlxserve.engine.sequence import Status
 from mlxserve.engine.step import Abilities
@@ -119,4 +119,4 @@ def test_the_cache_gives_way_first_and_no_further_than_it_must(claim):
 def test_padding_is_counted_only_where_there_is_some(abilities, needed):
     pooled = model("a", LOADED, running={0: 9000, 1: 50})
     pooled.scheduler.abilities = abilities
-    assert spare_bytes([pooled], CAPACITY) == room_beside(CAPACITY, 10_000) - needed
+    assert unreserved_bytes([pooled], CAPACITY) == room_beside(CAPACITY, 10_000) - needed

@@ -1,6 +1,5 @@
 """One memory budget, on real models. The peaks are MLX's own count, which also works on Metal."""
 
-import bisect
 import contextlib
 import gc
 import io
@@ -11,7 +10,7 @@ import pytest
 
 from harness import ANSWER, KINDS, TOLERANCE, filler, until, user
 from mlxserve.config.settings import Settings
-from mlxserve.engine.budget import spare_bytes
+from mlxserve.engine.sequence import Status
 from mlxserve.errors import MlxserveError
 from mlxserve.models.checkpoint import Checkpoint
 from mlxserve.runner.model import Model
@@ -37,53 +36,40 @@ def peak_within(limit):
     ids=["plain", "kv_bits", "hybrid", "sliding", "moe"],
 )
 def test_a_prefill_shrinks_its_chunks_to_stay_within_the_limit(serve, toy, passes, arch, settings):
-    """The scores of the whole prompt would take 140 MB."""
+    """The scores of the whole prompt would take 64 MB."""
     folder = toy(
         arch, **MANY_HEADS, num_hidden_layers=4, layer_types=["sliding_attention", "full_attention"] * 2
     )
-    with peak_within(40e6):
-        server = serve(folder, memory_limit="40MB", **settings)
-        assert server.score([user(filler(1500))]).content == "The answer is"
+    with peak_within(26e6):
+        server = serve(folder, memory_limit="26MB", **settings)
+        assert server.score([user(filler(1000))]).content == "The answer is"
     assert max(width for _, width in passes) <= 256
 
 
 @pytest.mark.parametrize(
     ("arch", "cache_size"), [*((kind, 1) for kind in KINDS), ("hybrid", None), ("hybrid", 0)]
 )
-def test_a_parked_request_resumes_with_the_same_result(
-    serve, small_toy, caplog, monkeypatch, arch, cache_size
-):
+def test_a_parked_request_resumes_with_the_same_result(serve, small_toy, monkeypatch, arch, cache_size):
     """With a cache of one byte it goes through the disk, and with none it is computed again."""
-    caplog.set_level("INFO", "mlxserve")
     server = serve(small_toy(arch), prewarm=False, cache_size=cache_size, speculate="lookup")
-    pool, device = server.daemon.core.pool, server.daemon.device
-    fields = {"enable_thinking": False, "logit_bias": LETTERS, "temperature": 9, "top_logprobs": 2}
+    scheduler, moments = server.scheduler, [13, 5]
+    sampled = {"logit_bias": LETTERS, "temperature": 9, "seed": 1, "frequency_penalty": 1, "top_logprobs": 2}
 
-    def babble(number):
-        return server.chat([user(filler(520, "ab"[number]))], max_tokens=40, seed=number, **fields)
+    def babble():
+        return server.chat([user(filler(520))], enable_thinking=False, max_tokens=24, **sampled)
 
-    def extend_with_no_room_for_two(sequence, extend=server.scheduler.extend):
-        extend(sequence)
-        if len(server.scheduler.running) == 2:
-            device.capacity = least_that_holds(pool, device)
+    def update_and_park(*arguments, update=scheduler.update):
+        update(*arguments)
+        for sequence in scheduler.running.values():
+            if moments and sequence.status is Status.RUNNING and sequence.output.num_tokens >= moments[-1]:
+                moments.pop()
+                scheduler.park(sequence)
 
-    with monkeypatch.context() as patch:
-        patch.setattr("mlxserve.engine.sequence.RESERVED_AT_ONCE", 36)
-        patch.setattr(server.scheduler, "extend", extend_with_no_room_for_two)
-        together = server.at_once(babble, 2)
-    assert "Memory is short" in caplog.text
-    for number, reply in enumerate(together):
-        alone = babble(number)
-        assert reply.content == alone.content and len(set(reply.content)) > 9
-        assert reply.top_logprobs == pytest.approx(alone.top_logprobs, abs=TOLERANCE)
-    recomputed = max(reply["timings"]["forward_tokens"] for reply in together) > 1000
-    assert recomputed == (cache_size == 0)
-
-
-def least_that_holds(pool, device):
-    """The least that holds what is reserved now."""
-    models = list(pool.models.values())
-    return bisect.bisect_left(range(device.capacity), 0, key=lambda capacity: spare_bytes(models, capacity))
+    monkeypatch.setattr(scheduler, "update", update_and_park)
+    parked, plain = babble(), babble()
+    assert parked.content == plain.content and len(set(plain.content)) > 9 and not moments
+    assert parked.top_logprobs == pytest.approx(plain.top_logprobs, abs=TOLERANCE)
+    assert parked["timings"]["forward_tokens"] // 520 == (3 if cache_size == 0 else 1)
 
 
 def test_replies_that_outgrow_memory_together_all_finish_within_the_limit(serve, toy, caplog):
@@ -97,7 +83,7 @@ def test_replies_that_outgrow_memory_together_all_finish_within_the_limit(serve,
 
 
 def test_a_thought_that_would_outgrow_memory_is_cut_in_time_to_answer(serve, toy):
-    server = serve(toy("plain", "runaway"), memory_limit="4MB", speculate="lookup")
+    server = serve(toy("plain", "runaway"), memory_limit="2800KB", speculate="lookup", cache_size=0)
     reply = server.chat()
     assert (reply.ended_by, reply.content) == ("reserve", ANSWER) and reply.reasoning_tokens > 100
 

@@ -4,7 +4,6 @@ import io
 import itertools
 import json
 import random
-import statistics
 import subprocess
 import sys
 import tracemalloc
@@ -172,7 +171,7 @@ def test_a_long_hybrid_reply_keeps_a_flat_graph_and_a_constant_cost(serve, toy, 
     step, count = EngineCore._step, itertools.count(1)
 
     def measured_step(core, model):
-        if next(count) % 10 or not model.scheduler.running:
+        if next(count) % 5 or not model.scheduler.running:
             return step(core, model)
         works.append(Work(lambda: step(core, model)))
         for members in server.runner._batches._holding.values():
@@ -184,8 +183,9 @@ def test_a_long_hybrid_reply_keeps_a_flat_graph_and_a_constant_cost(serve, toy, 
     server = serve(toy("hybrid", "runaway"), speculate="off", timeout=1800)
     reply = server.chat(thinking_budget=length)
     tenths = works[: len(works) // 10], works[-len(works) // 10 :]
-    lines = [statistics.median(work.lines for work in tenth) for tenth in tenths]
-    allocated = [statistics.median(work.bytes for work in tenth) for tenth in tenths]
+    # The least, since a step that happens to hand its tokens to the event loop does more.
+    lines = [min(work.lines for work in tenth) for tenth in tenths]
+    allocated = [min(work.bytes for work in tenth) for tenth in tenths]
     print(f"\n{length} tokens: {max(edges)} pending edges at most")
     print(f"a step in the first and last tenth: {lines} lines of ours, {allocated} bytes allocated")
     assert (reply.reasoning_tokens, reply.content) == (length, ANSWER) and max(edges) < 50
