@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from mlxserve.core.request import Message, ToolCall
+from mlxserve.core.request import Message
 from mlxserve.errors import RequestError
 
 EndedBy = Literal["model", "budget", "reserve", "time", "loop", "client", "shutdown"]
@@ -68,10 +68,16 @@ class AnswerDelta:
 
 
 @dataclass(frozen=True)
-class CallDelta:
-    """A whole call: until it has parsed, it might yet be text."""
+class CallStarted:
+    id: str
+    name: str
 
-    call: ToolCall
+
+@dataclass(slots=True)
+class ArgumentsDelta:
+    """More of the last call's JSON. The pieces of a malformed or cut call may not add up to an object."""
+
+    text: str
 
 
 @dataclass(frozen=True)
@@ -93,5 +99,5 @@ class Failed:
     error: RequestError
 
 
-Delta = ReasoningDelta | AnswerDelta | CallDelta
+Delta = ReasoningDelta | AnswerDelta | CallStarted | ArgumentsDelta
 Event = Started | Delta | Finished | Failed

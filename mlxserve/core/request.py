@@ -33,13 +33,20 @@ class ToolCall:
     """JSON text."""
 
     @property
+    def is_whole(self) -> bool:
+        return bool(self.arguments) and isinstance(self._value, dict)
+
+    @property
     def arguments_object(self) -> Json:
         """A client may send back anything, and the model should still see it."""
+        return value if isinstance(value := self._value, dict) else {"input": value}
+
+    @property
+    def _value(self) -> object:
         try:
-            value = from_json(self.arguments or "{}", allow_inf_nan=False)
+            return from_json(self.arguments or "{}", allow_inf_nan=False)
         except ValueError:
-            value = self.arguments
-        return value if isinstance(value, dict) else {"input": value}
+            return self.arguments
 
     @property
     def normal_arguments(self) -> str:

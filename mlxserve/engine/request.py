@@ -11,7 +11,7 @@ from mlxserve.output.assembler import ReplyAssembler
 from mlxserve.output.grammar.matcher import Matchers
 from mlxserve.output.processor import OutputProcessor
 from mlxserve.output.tools.formats import ToolFormat
-from mlxserve.output.tools.reader import CallReader
+from mlxserve.output.tools.reader import ToolSyntax
 from mlxserve.thinking.plan import ThinkingPlan
 from mlxserve.thinking.processor import AnswerRules, ThinkingBudgetProcessor
 
@@ -67,16 +67,23 @@ def output_processor_for(
     request: GenerationRequest, vocabulary: Vocabulary, tool_format: ToolFormat
 ) -> OutputProcessor:
     plan, tool_use = request.thinking, request.tool_use
-    reader = CallReader(tool_format, tool_use.callable) if tool_use.callable else None
+    has_grammar = request.grammar is not None
+    # Under a grammar, an answer in JSON is an answer, whatever its keys are.
+    calls = ToolSyntax(tool_format, tool_use.callable, reads_bare_json=not has_grammar)
     rules = AnswerRules(
-        calls=reader,
-        banned_opener=tool_format.start if tool_use.tools and not reader else "",
-        has_grammar=request.grammar is not None,
+        calls=calls if tool_use.callable else None,
+        banned_opener=tool_format.start if tool_use.tools and not tool_use.callable else "",
+        has_grammar=has_grammar,
     )
     return OutputProcessor(
         vocabulary,
         ThinkingBudgetProcessor(vocabulary, plan.style, plan.opening, plan.allowance, plan.message, rules),
-        ReplyAssembler(request.stops, reader, parallel=tool_use.parallel, verbatim=request.verbatim),
+        ReplyAssembler(
+            request.stops,
+            may_call=bool(tool_use.callable),
+            parallel=tool_use.parallel,
+            verbatim=request.verbatim,
+        ),
         request.max_tokens,
         with_logprobs=request.top_logprobs is not None,
     )

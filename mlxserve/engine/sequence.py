@@ -172,7 +172,7 @@ class Sequence:
     def reply_may_return(self) -> bool:
         """Whether the next turn's prompt could hold this reply as it was generated."""
         output = self.output
-        return self.request.keeps_reasoning or bool(output.assembler.calls) or not output.thinking.had_block
+        return self.request.keeps_reasoning or output.assembler.has_calls or not output.thinking.had_block
 
     def check_invariants(self) -> None:
         assert 0 <= self.num_computed <= len(self.tokens)

@@ -1,13 +1,13 @@
 """Turns the state machine's pieces into deltas, and keeps their sum."""
 
 import codecs
+import secrets
 from collections.abc import Iterable
 
-from mlxserve.core.events import AnswerDelta, CallDelta, Delta, ReasoningDelta, TokenLogprob
+from mlxserve.core.events import AnswerDelta, ArgumentsDelta, CallStarted, Delta, ReasoningDelta, TokenLogprob
 from mlxserve.core.request import Message, ToolCall
 from mlxserve.output.stops import StopMatcher
-from mlxserve.output.tools.reader import CallReader
-from mlxserve.thinking.channels import Channel, Piece
+from mlxserve.thinking.pieces import Channel, Piece
 
 _Decoder = codecs.getincrementaldecoder("utf-8")
 
@@ -31,18 +31,18 @@ class ReplyAssembler:
     def __init__(
         self,
         stops: Iterable[str] = (),
-        reader: CallReader | None = None,
         *,
+        may_call: bool = False,
         parallel: bool = True,
         verbatim: bool = False,
     ) -> None:
         """`verbatim` puts everything in the answer, delimiters and all, as a text completion does."""
         self._verbatim = verbatim
-        self._reader = reader
+        self._may_call = may_call
         self._parallel = parallel
-        self._call_text = ""
         self._gap = ""
-        self.calls: list[ToolCall] = []
+        self._calls: list[tuple[CallStarted, list[str]]] = []
+        self._has_ended_a_call = False
         self.dropped_calls = False
         self._stops = StopMatcher(stops)
         self._decoders = {channel: _Decoder("replace") for channel in Channel}
@@ -58,16 +58,22 @@ class ReplyAssembler:
 
     @property
     def is_complete(self) -> bool:
-        return self.stop_sequence is not None or (bool(self.calls) and not self._parallel)
+        has_its_call = not self._parallel and (self._has_ended_a_call or self.dropped_calls)
+        return self.stop_sequence is not None or has_its_call
+
+    @property
+    def has_calls(self) -> bool:
+        return bool(self._calls)
 
     def message(self, had_block: bool) -> Message:
         reasoning = "".join(self._reasoning) if had_block and not self._verbatim else None
-        return Message("assistant", "".join(self._answer), reasoning, tuple(self.calls))
+        calls = tuple(ToolCall(call.id, call.name, "".join(pieces)) for call, pieces in self._calls)
+        return Message("assistant", "".join(self._answer), reasoning, calls)
 
     def feed(self, pieces: Iterable[Piece], logprob: TokenLogprob | None = None) -> list[Delta]:
         deltas: list[Delta] = []
         for channel, piece in pieces:
-            text = self._decoders[channel].decode(piece)
+            text = self._decoders[channel].decode(piece, final=channel is Channel.CALL_NAME)
             if logprob and (self._verbatim or channel is Channel.ANSWER):
                 self._unsent_logprobs.append(logprob)
                 logprob = None
@@ -75,33 +81,32 @@ class ReplyAssembler:
                 deltas += self._verbatim_deltas(channel, text)
             elif channel is Channel.ANSWER:
                 deltas += self._answer_deltas(self._stops.feed(text))
-            elif channel is Channel.CALL:
-                self._call_text += text
-            elif channel is Channel.CALL_END:
-                deltas += self._call_deltas()
+            elif channel in (Channel.CALL_NAME, Channel.CALL, Channel.CALL_END):
+                deltas += self._call_deltas(channel, text)
             elif channel is Channel.REASONING and (text := self._trimmer.feed(text)):
                 self._reasoning.append(text)
                 deltas.append(ReasoningDelta(text))
-        return deltas
+        return _with_arguments_joined(deltas)
 
     def flush(self) -> list[Delta]:
         """A character that the limit cut in two is dropped."""
-        deltas = [*self._call_deltas(), *self._answer_deltas(self._stops.flush())]
-        self._reader = None  # no call can follow now, so the last white space is the answer's
-        return deltas if self.calls else [*deltas, *self._answer_deltas("")]
+        deltas = self._answer_deltas(self._stops.flush())
+        self._may_call = False  # no call can follow now, so the last white space is the answer's
+        return deltas if self._calls else [*deltas, *self._answer_deltas("")]
 
-    def _call_deltas(self) -> list[Delta]:
-        text, self._call_text = self._call_text, ""
-        if not (self._reader and text) or self.is_complete:
+    def _call_deltas(self, channel: Channel, text: str) -> list[Delta]:
+        if channel is Channel.CALL_NAME and self._calls and not self._parallel:
+            self.dropped_calls = True
+        if self.is_complete:
             return []
-        calls, rest = self._reader.read(text)
-        if not calls:
-            return self._answer_deltas(self._stops.feed(text))
-        self.dropped_calls = len(calls) > 1 and not self._parallel
-        calls = calls[:1] if self.dropped_calls else calls
-        self.calls += calls
-        deltas = [*self._answer_deltas(self._stops.flush()), *map(CallDelta, calls)]
-        return deltas + self._answer_deltas(self._stops.feed(rest))
+        if channel is Channel.CALL_NAME:
+            answer = self._answer_deltas(self._stops.flush())
+            self._calls.append((call := CallStarted(f"call_{secrets.token_hex(12)}", text), []))
+            self._decoders[Channel.CALL].reset()
+            return [*answer, call]
+        self._has_ended_a_call = self._has_ended_a_call or channel is Channel.CALL_END
+        self._calls[-1][1].append(text)
+        return [ArgumentsDelta(text)] if text else []
 
     def _verbatim_deltas(self, channel: Channel, text: str) -> list[Delta]:
         if channel is Channel.REASONING:
@@ -112,8 +117,8 @@ class ReplyAssembler:
 
     def _answer_deltas(self, text: str) -> list[Delta]:
         text, self._gap = self._gap + text, ""
-        if self._reader:  # white space around a call belongs to the call
-            text = text.lstrip() if self.calls and not self._answer else text
+        if self._may_call:  # white space around a call belongs to the call
+            text = text.lstrip() if self._calls and not self._answer else text
             text, self._gap = text.rstrip(), text[len(text.rstrip()) :]
         if not text:
             return []
@@ -122,3 +127,14 @@ class ReplyAssembler:
         self.logprobs += self._unsent_logprobs
         self._unsent_logprobs.clear()
         return [delta]
+
+
+def _with_arguments_joined(deltas: list[Delta]) -> list[Delta]:
+    """The reader's pieces are smaller than a token."""
+    joined: list[Delta] = []
+    for delta in deltas:
+        if isinstance(delta, ArgumentsDelta) and joined and isinstance(joined[-1], ArgumentsDelta):
+            joined[-1].text += delta.text
+        else:
+            joined.append(delta)
+    return joined

@@ -72,8 +72,11 @@ class OutputProcessor:
         return tokens
 
     def finish(self, reason: FinishReason) -> None:
-        self._deltas += [*self.assembler.feed(self.thinking.flush()), *self.assembler.flush()]
-        self.finish_reason = "tool_calls" if reason == "stop" and self.assembler.calls else reason
+        self._deltas += [
+            *self.assembler.feed(self.thinking.flush(is_cut=reason != "stop")),
+            *self.assembler.flush(),
+        ]
+        self.finish_reason = "tool_calls" if reason == "stop" and self.assembler.has_calls else reason
 
     def take_deltas(self) -> list[Delta]:
         deltas, self._deltas = self._deltas, []

@@ -1,15 +1,16 @@
 """Says what each token of a reply is: reasoning, answer, tool call or markup. It never steers."""
 
 from collections import deque
-from collections.abc import Sequence
 from enum import Enum, auto
-from typing import Protocol
 
 from mlxserve.models.vocabulary import Vocabulary
+from mlxserve.thinking.calls import CallSyntax, OpenCall
 from mlxserve.thinking.markers import Marker, MarkerScanner
+from mlxserve.thinking.pieces import Channel, Piece, Unrouted
 from mlxserve.thinking.protocols import ReasoningProtocol
 
 _LONGEST_HEADER = 256
+_LONGEST_CALL_TO_TRY = 256  # in tokens
 
 
 class Opening(Enum):
@@ -19,31 +20,6 @@ class Opening(Enum):
     OPEN = auto()
     CLOSED = auto()
     ANSWERING = auto()
-
-
-class Channel(Enum):
-    MARKUP = auto()
-    """Delimiters, and the white space before a block or an answer."""
-    REASONING = auto()
-    ANSWER = auto()
-    CALL = auto()
-    CALL_END = auto()
-
-
-Piece = tuple[Channel, bytes]
-
-
-class CallSyntax(Protocol):
-    """Texts include the call's own delimiters."""
-
-    @property
-    def start(self) -> str: ...
-    @property
-    def end(self) -> str: ...
-    @property
-    def bare_starts(self) -> Sequence[str]: ...
-    def may_become_call(self, text: bytes) -> bool: ...
-    def is_call(self, text: bytes) -> bool: ...
 
 
 class Channels:
@@ -64,8 +40,8 @@ class Channels:
         self._vocabulary, self._headers, self._calls = vocabulary, protocol.headers, calls
         marks_calls = calls if not protocol.headers else None
         self._call_start = markers(marks_calls.start) if marks_calls else ()
-        self._call_end = markers(marks_calls.end) if marks_calls else ()
-        self._bare_starts = markers(*marks_calls.bare_starts) if marks_calls else ()
+        self._inline_starts = markers(*marks_calls.inline_starts) if marks_calls else ()
+        self._answer_starts = markers(*marks_calls.answer_starts) if marks_calls else ()
         self._call_start_in_thought = self._call_start if calls_end_thinking else ()
 
         self.current = {Opening.OPEN: Channel.REASONING, Opening.ANSWERING: Channel.ANSWER}.get(
@@ -76,8 +52,10 @@ class Channels:
         self.blocks_closed = 0
         self.reasoning_tokens = 0
         self.header: bytes | None = b"" if expects_header else None
-        self.possible_call: bytes | None = None
-        """Held while it is not known whether the thinking mentions a call or ends in one."""
+        self._call: OpenCall | None = None
+        self._last_words: tuple[bytes, list[Piece]] | None = None
+        """A whole call just before the block closed, as text and as read. It counts if the turn ends now."""
+        self._unrouted: deque[Unrouted] = deque()
         self._tokens_before_call = 0
         self._drops_closer = opening is Opening.CLOSED
         self._opener_is_redundant = True
@@ -90,61 +68,84 @@ class Channels:
     def held(self) -> bytes:
         return self._scanner.held
 
+    @property
+    def has_possible_call(self) -> bool:
+        """It is not yet known whether the thinking mentions a call or ends in one."""
+        return self._call is not None and self.current is Channel.REASONING
+
+    @property
+    def may_stop(self) -> bool:
+        return self.has_answered or self._last_words is not None
+
     def feed(self, token: int, *, chosen: bool) -> list[Piece]:
         piece = self._vocabulary.piece(token)
         counted = chosen and self.current is Channel.REASONING
         self.reasoning_tokens += counted
         self._recent.append((len(piece), counted))
-        self._route_all(token, piece)
+        self._unrouted.append((token, piece))
+        self._route_all()
         return self._take_pieces()
 
-    def flush(self) -> list[Piece]:
+    def flush(self, *, is_cut: bool = False) -> list[Piece]:
         """At the end of the reply, what only looked like the start of something is text."""
-        if self.possible_call is not None:
-            self._settle_call(self._scanner.release())
+        while self._call:
+            self._feed_call(None, self._scanner.release())
+            if self._call:
+                self._take_from_reader(self._call.reader.finish(is_cut=is_cut))
+            self._route_all()
+        self._settle_last_words(is_call=not (is_cut or self.held))
         self._emit(
             Channel.ANSWER if self.current is Channel.MARKUP else self.current, self._scanner.release()
         )
         return self._take_pieces()
 
     def continues_call(self, token: int) -> bool:
-        assert self._calls and self.possible_call is not None
-        if token in self._vocabulary.stop_tokens:
-            return self._calls.is_call(self.possible_call + self.held)
-        piece = self._vocabulary.piece(token)
-        if any(marker.text.startswith(self.held + piece) for marker in (*self._call_end, self.end)):
+        """Whether the possible call would still be one after this token. It takes reading it all again."""
+        assert self._calls and self._call
+        is_stop, piece = token in self._vocabulary.stop_tokens, self._vocabulary.piece(token)
+        if not is_stop and (
+            len(self._call.tokens) > _LONGEST_CALL_TO_TRY or self.end.text.startswith(self.held + piece)
+        ):
             return True
-        return self._calls.may_become_call(self.possible_call + self.held + piece)
+        trial = self._calls.reader(in_thought=True)
+        trial.feed(self._call.text + self.held + (b"" if is_stop else piece))
+        if is_stop:
+            trial.finish()
+        return not trial.is_done or trial.length > 0
 
     def dismiss_call(self) -> None:
         """It was only a mention."""
-        if self._calls and self.possible_call is not None:
-            text, self.possible_call, opener = self.possible_call, None, self._calls.start.encode()
-            self._emit(Channel.REASONING, opener)
-            self._route_all(None, text.removeprefix(opener) + self._scanner.release())
+        while self.has_possible_call:
+            self._unread_call(0)
+            self._route_all()
 
-    def _route_all(self, token: int | None, piece: bytes) -> None:
-        rest = self._route(token, piece)
-        while rest:
-            rest = self._route(None, rest)
+    def _route_all(self) -> None:
+        while self._unrouted:
+            if rest := self._route(*self._unrouted.popleft()):
+                self._unrouted.appendleft((None, rest))
 
     def _route(self, token: int | None, piece: bytes) -> bytes:
         """Sort bytes up to the next change of channel, and return the rest."""
+        if self.has_possible_call:
+            return self._route_possible_call(token, piece)
         if self.current is Channel.REASONING:
-            in_call = self.possible_call is not None
-            return self._route_possible_call(token, piece) if in_call else self._route_reasoning(token, piece)
+            return self._route_reasoning(token, piece)
         if self.current is Channel.ANSWER:
             return self._route_answer(token, piece)
         if self.current is Channel.CALL:
-            return self._route_call(token, piece)
+            self._feed_call(token, piece)
+            return b""
         return self._route_lead(token, piece) if self.header is None else self._route_header(piece)
 
     def _route_lead(self, token: int | None, piece: bytes) -> bytes:
         if not self.held:
             blank, piece = piece[: len(piece) - len(piece.lstrip())], piece.lstrip()
             self._emit(Channel.MARKUP, blank)
-        markers = (self.start, *self._call_start, *self._bare_starts, *[self.end] * self._drops_closer)
+        call_starts = (*self._call_start, *self._inline_starts, *self._answer_starts)
+        markers = (self.start, *call_starts, *[self.end] * self._drops_closer)
         text, marker, rest = self._scanner.scan(token, piece, () if self._headers else markers, anchored=True)
+        if text or marker:
+            self._settle_last_words(is_call=False)
         if marker is None:
             if text:
                 self.current, self.has_answered, self._drops_closer = Channel.ANSWER, True, False
@@ -190,7 +191,7 @@ class Channels:
                 self._uncount(len(marker.text) + len(rest))
             self._emit(Channel.MARKUP, marker.text)
         elif marker:
-            self.possible_call = marker.text
+            self._begin_reading(marker.text)
             self._tokens_before_call = self.reasoning_tokens - self._counted_within(
                 len(marker.text) + len(rest)
             )
@@ -199,25 +200,25 @@ class Channels:
         return rest
 
     def _route_possible_call(self, token: int | None, piece: bytes) -> bytes:
-        assert self._calls and self.possible_call is not None
-        text, marker, rest = self._scanner.scan(token, piece, (self.end, *self._call_start, *self._call_end))
-        self.possible_call += text
-        if marker in self._call_end:
-            self._settle_call(marker.text if marker else b"")
-        elif marker:
-            self._settle_call(b"")
-            return self._route(token if marker.atomic else None, marker.text + rest)
-        elif self._is_time_to_check(len(text)) and not self._calls.may_become_call(self.possible_call):
-            self.dismiss_call()
-        return rest
-
-    def _is_time_to_check(self, added: int) -> bool:
-        """A check reads the whole call, so long ones are checked now and then."""
-        length = len(self.possible_call or b"")
-        return length < 1024 or length // 512 != (length - added) // 512
+        assert self._call
+        text, marker, rest = self._scanner.scan(token, piece, (self.end,))
+        if not marker:
+            self._feed_call(token if text == piece else None, text)
+            return b""
+        self._unrouted.extendleft([(None, rest), (token if marker.atomic else None, marker.text)])
+        self._feed_call(None, text)
+        if (call := self._call) and (pieces := call.reader.finish()):
+            self._call, self._last_words = None, (call.text, pieces)
+        elif call:
+            self._unread_call(0)
+        return b""
 
     def _route_answer(self, token: int | None, piece: bytes) -> bytes:
-        markers = (*self._call_start, *[self.end] * (self._drops_closer or bool(self._headers)))
+        markers = (
+            *self._call_start,
+            *self._inline_starts,
+            *[self.end] * (self._drops_closer or bool(self._headers)),
+        )
         if self._follows_call and token == self.start.tokens[0] and self.start.atomic:
             self._open_block(piece)
             return b""
@@ -233,19 +234,6 @@ class Channels:
             self._open_call(marker.text)
         return rest
 
-    def _route_call(self, token: int | None, piece: bytes) -> bytes:
-        # Without its end delimiter, a call runs to the next call or to the end of the reply.
-        markers = (self.end,) if self._headers else (*self._call_end, *self._call_start)
-        text, marker, rest = self._scanner.scan(token, piece, markers)
-        self._emit(Channel.CALL, text)
-        if marker:
-            self._emit(Channel.CALL, marker.text if marker in self._call_end else b"")
-            self._pieces.append((Channel.CALL_END, b""))
-            self.current, self._follows_call = Channel.ANSWER, True
-            if marker not in self._call_end:
-                return self._route(token if marker.atomic else None, marker.text + rest)
-        return rest
-
     def _open_block(self, delimiter: bytes) -> None:
         self._emit(Channel.MARKUP, delimiter)
         self._emit(Channel.REASONING, b"\n\n" if self._headers and self.had_block else b"")
@@ -255,20 +243,45 @@ class Channels:
         self.current, self.header, self._drops_closer = Channel.MARKUP, b"" if self._headers else None, True
         self.blocks_closed += 1
 
-    def _open_call(self, delimiter: bytes) -> None:
-        self._emit(Channel.CALL, delimiter)
+    def _open_call(self, opener: bytes) -> None:
         self.current, self.has_answered, self._drops_closer = Channel.CALL, True, False
+        self._begin_reading(opener)
 
-    def _settle_call(self, ending: bytes) -> None:
-        assert self._calls and self.possible_call is not None
-        self.possible_call += ending
-        if not (self._calls.may_become_call(self.possible_call) and self._calls.is_call(self.possible_call)):
-            self.dismiss_call()
+    def _begin_reading(self, opener: bytes) -> None:
+        assert self._calls
+        self._call = OpenCall(self._calls.reader(in_thought=self.current is Channel.REASONING), opener)
+        self._take_from_reader(self._call.reader.feed(opener))
+
+    def _feed_call(self, token: int | None, piece: bytes) -> None:
+        assert self._call
+        self._call.tokens.append((token, piece))
+        self._take_from_reader(self._call.reader.feed(piece))
+
+    def _take_from_reader(self, pieces: list[Piece]) -> None:
+        assert self._call
+        self._pieces += pieces
+        if not (reader := self._call.reader).is_done:
             return
-        self._pieces += [(Channel.CALL, self.possible_call), (Channel.CALL_END, b"")]
-        self._close_block()
-        self.current, self.has_answered = Channel.ANSWER, True
-        self.possible_call, self.reasoning_tokens = None, self._tokens_before_call
+        if reader.length and self.current is Channel.REASONING:
+            self._close_block()
+            self.has_answered, self.reasoning_tokens = True, self._tokens_before_call
+        if reader.length or self.current is Channel.CALL:
+            self.current, self._follows_call = Channel.ANSWER, reader.length > 0
+        self._unread_call(reader.length)
+
+    def _unread_call(self, length: int) -> None:
+        """Its first `length` bytes were calls. The others are routed as if it had never begun."""
+        assert self._call
+        call, self._call = self._call, None
+        self._emit(self.current, call.opener[length:])
+        unread = [*call.tokens_after(length), (None, self._scanner.release())]
+        self._unrouted.extendleft(each for each in reversed(unread) if each[1])
+
+    def _settle_last_words(self, *, is_call: bool) -> None:
+        if self._last_words:
+            (text, pieces), self._last_words = self._last_words, None
+            self._pieces += pieces if is_call else [(Channel.REASONING, text)]
+            self.reasoning_tokens = self._tokens_before_call if is_call else self.reasoning_tokens
 
     def _counted_within(self, last_bytes: int) -> int:
         count = 0

@@ -7,9 +7,11 @@ from typing import Any
 
 from mlxserve.core.events import EndedBy, ThinkingReport
 from mlxserve.models.vocabulary import Vocabulary
-from mlxserve.thinking.channels import CallSyntax, Channel, Channels, Opening, Piece
+from mlxserve.thinking.calls import CallSyntax
+from mlxserve.thinking.channels import Channels, Opening
 from mlxserve.thinking.loops import LoopDetector
 from mlxserve.thinking.markers import Marker, missing_bytes
+from mlxserve.thinking.pieces import Channel, Piece
 from mlxserve.thinking.plan import SPLIT_CHARACTER_TOKENS, Allowance, plan_thinking
 from mlxserve.thinking.protocols import BlockStyle
 
@@ -126,7 +128,7 @@ class ThinkingBudgetProcessor:
         if not self.is_thinking:
             return False
         cause: EndedBy | None = None
-        if self._channels.possible_call is not None:
+        if self._channels.has_possible_call:
             cause = self._reason_to_cut()  # a cut waits for a call, unless this token rules the call out
             if (cause or token in self._vocabulary.stop_tokens) and self._channels.continues_call(token):
                 return False
@@ -153,8 +155,8 @@ class ThinkingBudgetProcessor:
         self._steer()
         return pieces
 
-    def flush(self) -> list[Piece]:
-        was_thinking, pieces = self.is_thinking, self._channels.flush()
+    def flush(self, *, is_cut: bool = False) -> list[Piece]:
+        was_thinking, pieces = self.is_thinking, self._channels.flush(is_cut=is_cut)
         if was_thinking and not self.is_thinking:
             self.ended_by = "model"
         return pieces
@@ -197,8 +199,7 @@ class ThinkingBudgetProcessor:
             return
         self.ended_by = None
         # No closing text may land in a call's arguments, so the cut waits while the limit allows.
-        call = self._channels.possible_call
-        if call is not None and not self._is_out_of_room and not self._is_urgent:
+        if self._channels.has_possible_call and not self._is_out_of_room and not self._is_urgent:
             return
         self._cut_by = self._cut_by or self._reason_to_cut()
         if self._cut_by:
@@ -230,7 +231,7 @@ class ThinkingBudgetProcessor:
     def _tokens_that_delay_the_answer(self) -> set[int]:
         """The fewer tokens are left after the block, the sooner one must show."""
         start, end = self._channels.start.tokens, self._channels.end.tokens
-        banned = set(self._vocabulary.stop_tokens)
+        banned = set() if self._channels.may_stop else set(self._vocabulary.stop_tokens)
         if self._channels.header is not None:
             return banned
         if self._tokens_left <= len(start) + self._overhead.thinking + self._overhead.shortest_answer:

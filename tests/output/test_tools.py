@@ -14,12 +14,12 @@ from mlxserve.output.assembler import ReplyAssembler
 from mlxserve.output.grammar.compiler import GrammarCompiler
 from mlxserve.output.grammar.matcher import Matchers, allowed_tokens
 from mlxserve.output.tools.formats import JSON_TOOLS
-from mlxserve.output.tools.reader import CallReader
+from mlxserve.output.tools.reader import ToolSyntax
 from mlxserve.thinking.channels import Opening
 from mlxserve.thinking.plan import Allowance
 from mlxserve.thinking.processor import AnswerRules, ThinkingBudgetProcessor
 from mlxserve.thinking.protocols import HARMONY, THINK, BlockStyle
-from scripted import FORMATS_BY_NAME, play, vocabulary_of
+from scripted import FORMATS_BY_NAME, answer_to, play, vocabulary_of
 
 WEATHER = Tool("get_weather", "", CITY)
 PARIS = ("get_weather", {"city": "Paris"})
@@ -34,13 +34,15 @@ def say(toy):
     def run(script, budget=100, tool_format="json_tools", opening=Opening.OPEN, parallel=True):
         protocol = HARMONY if tool_format in ("harmony", None) else THINK
         vocabulary = vocabulary_of(toy(controls=HARMONY_TOKENS))
-        reader = tool_format and CallReader(FORMATS_BY_NAME[tool_format], [WEATHER])
+        reader = tool_format and ToolSyntax(FORMATS_BY_NAME[tool_format], [WEATHER])
         opening = Opening.UNOPENED if protocol is HARMONY and opening is Opening.OPEN else opening
         allowance = Allowance(budget, chosen=True)
         machine = ThinkingBudgetProcessor(
             vocabulary, BlockStyle(protocol), opening, allowance, "", AnswerRules(reader)
         )
-        reply = play(machine, vocabulary, script, assembler=ReplyAssembler((), reader, parallel=parallel))
+        reply = play(
+            machine, vocabulary, script, assembler=ReplyAssembler(may_call=bool(reader), parallel=parallel)
+        )
         reply.calls = [(call.name, json.loads(call.arguments)) for call in reply.tool_calls]
         reply.report = machine.report
         return reply
@@ -70,19 +72,20 @@ def test_calls_as_models_spell_them(say, name, text):
 @pytest.mark.parametrize(
     ("name", "text"),
     [
-        ("json_tools", 'See <tool_call>{"name": "get_weather", "argu</tool_call> there.\n'),
-        ("json_tools", '<tool_call>{"name": "get_weather", "arguments": {"ci'),
-        ("json_tools", '<tool_call>{"name": "get_weather", "arguments": [1]}</tool_call>'),
+        ("json_tools", 'See <tool_call>{"name": "other", "argu</tool_call> there.\n'),
+        ("json_tools", '<tool_call>{"name": "get_wea'),
+        ("json_tools", '{"name": "get_weather", "arguments": {}} is how it is called.'),
+        ("json_tools", '```json\n{"name": "get_weather", "arguments": {}}\n```\nCall it like so.'),
+        ("json_tools", '{"name": "other", "arguments": {}}'),
+        ("json_tools", '{"name": "get_weather"}'),
+        ("json_tools", "```python\nprint(1)\n```"),
         ("glm47", "Use the <tool_call> tag to call tools, like so."),
-        ("glm47", "<tool_call>get_weather<arg_key>city</arg_key><arg_value>Par"),
-        (
-            "qwen3_coder",
-            "<tool_call>\n<function=get_weather>\n<parameter=city>\nParis\n</function>\n</tool_call>",
-        ),
+        ("qwen3_coder", "It begins with <function=get_weather> and goes on."),
+        ("llama3", '{"name": "get_weather", "born": 1815}'),
         ("llama3", '{"name": "Ada", "born": 1815}'),
     ],
 )
-def test_what_does_not_parse_comes_back_as_text(say, name, text):
+def test_what_is_no_call_comes_back_as_text(say, name, text):
     reply = say(text, tool_format=name, opening=Opening.CLOSED)
     assert (reply.content, reply.calls) == (text, [])
 
@@ -113,6 +116,21 @@ def test_an_unfinished_call_before_the_close_is_reasoning(say):
 def test_a_late_closer_after_a_call_is_dropped_and_one_call_may_be_the_most(say):
     assert say(f" bala{CALL}\n</think>\n").content == ""
     assert say(f"</think>{CALL}{CALL}", parallel=False).calls == [PARIS]
+
+
+@pytest.mark.parametrize("name", ["json_tools", "qwen3_coder", "mistral"])
+@pytest.mark.parametrize("budget", [6, 500])
+@pytest.mark.parametrize("sequel", [" would be wrong</think>No.", "\n</think>\n\nNo."])
+def test_a_call_that_a_thought_only_considers_is_never_made(say, name, budget, sequel):
+    call = FORMATS_BY_NAME[name].write([PARIS])
+    reply = say(f" bala{call}{sequel}", budget + 12 * (name == "mistral"), name)
+    assert not reply.calls and reply.reasoning.startswith(f"bala{call}") and reply.content.endswith("No.")
+
+
+def test_a_call_in_a_thought_counts_if_another_follows_it_there(say):
+    assert say(f" bala{CALL}\n{CALL}{toys.EOS}", 5).calls == [PARIS, PARIS]
+    assert say(f" bala{CALL}</think>{CALL}{toys.EOS}").calls == [PARIS]
+    assert say(f" bala{CALL}\n</think>\n{toys.EOS}", 5).calls == [PARIS]
 
 
 def test_harmony_channels(say):
@@ -150,10 +168,7 @@ def test_any_path_through_a_required_calls_grammar_reads_back(toy, name):
     properties = {"unit": {"type": "string", "enum": ["C", "F"]}, "hot": {"type": "boolean"}}
     tool = Tool("set", "", {"type": "object", "properties": properties, "required": ["unit", "hot"]})
     vocabulary, chance = vocabulary_of(toy(controls=HARMONY_TOKENS)), random.Random(0)
-    compiler, reader = (
-        GrammarCompiler(vocabulary, FORMATS_BY_NAME[name]),
-        CallReader(FORMATS_BY_NAME[name], [tool, WEATHER]),
-    )
+    compiler = GrammarCompiler(vocabulary, FORMATS_BY_NAME[name])
     matchers = matchers_of(vocabulary)
 
     def allowed(mask):
@@ -165,8 +180,9 @@ def test_any_path_through_a_required_calls_grammar_reads_back(toy, name):
         while (token := chance.choice(allowed(mask))) not in vocabulary.stop_tokens:
             [mask] = matcher.advance([token])
             text += vocabulary.piece(token)
-        [call], rest = reader.read(text.decode())
-        assert not rest
+        reply = answer_to(text.decode(), FORMATS_BY_NAME[name], [tool, WEATHER])
+        [call] = reply.tool_calls
+        assert not reply.content
         assert call.arguments_object["unit"] in "CF" and call.arguments_object["hot"] in (True, False)
 
     matcher = matchers.start(compiler.compile(None, [tool, WEATHER], parallel=False, answer_header=""))
@@ -196,8 +212,9 @@ def test_a_tool_loop_is_an_exact_hit(serve, toy, arch):
 def test_streamed_calls_and_the_choice_of_none(serve, toy):
     server = serve(toy("plain", "caller"))
     chunks = list(server.stream(tools=TOOLS, thinking_budget=6))
-    [[call]] = deltas(chunks, "tool_calls")
-    assert (call["index"], json.loads(call["function"]["arguments"])) == (0, PARIS[1])
+    first, *pieces = (call for [call] in deltas(chunks, "tool_calls"))
+    assert (first["index"], first["function"]) == (0, {"name": "get_weather", "arguments": ""})
+    assert json.loads("".join(piece["function"]["arguments"] for piece in pieces)) == PARIS[1]
     assert not deltas(chunks, "content")
     reply = server.chat(tools=TOOLS, tool_choice="none", thinking_budget=6, max_tokens=20)
     assert not reply.calls and "<tool_call>" not in reply.content and reply.cached == reply.prompt_tokens - 1

@@ -1,7 +1,5 @@
 """Generated bad input. `make stress` runs it at full size, and SEED picks another sample."""
 
-import itertools
-import json
 import os
 import random
 from collections import Counter
@@ -16,12 +14,12 @@ from mlxserve.core.request import Tool
 from mlxserve.errors import MlxserveError
 from mlxserve.models.tensorfile import read_header
 from mlxserve.output.assembler import ReplyAssembler
-from mlxserve.output.tools.reader import CallReader
+from mlxserve.output.tools.reader import ToolSyntax
 from mlxserve.thinking.channels import Opening
 from mlxserve.thinking.plan import Allowance
 from mlxserve.thinking.processor import AnswerRules, ThinkingBudgetProcessor
 from mlxserve.thinking.protocols import HARMONY, BlockStyle, ReasoningProtocol
-from scripted import FORMATS_BY_NAME, play
+from scripted import FORMATS_BY_NAME, Pieces, answer_to, play
 
 SEED = int(os.environ.get("SEED", 0))
 ROME = ("f", {"city": "Rome", "days": [1, 2]})
@@ -86,36 +84,16 @@ def test_no_path_or_header_gets_a_5xx(shared_thinker):
     assert {200, 403, 404} <= statuses and max(statuses) < 500
 
 
-class Pieces:
-    """A vocabulary with no control tokens, in which any run of bytes can be a token."""
-
-    added, stop_tokens, blanks, fragments = {}, frozenset(), frozenset(), frozenset()
-
-    def __init__(self):
-        self.pieces = [bytes([byte]) for byte in range(256)]
-
-    def piece(self, token):
-        return self.pieces[token]
-
-    def encode_within(self, text, controls=True):
-        return list(text.encode())
-
-    def split(self, data, cuts):
-        first = len(self.pieces)
-        self.pieces += [data[start:end] for start, end in itertools.pairwise([0, *sorted(cuts), len(data)])]
-        return list(range(first, len(self.pieces)))
-
-
 @pytest.mark.parametrize("name", FORMATS_BY_NAME)
 def test_any_split_of_any_stream_gives_the_same_reply(name):
     chance, tool_format = random.Random(SEED), FORMATS_BY_NAME[name]
     protocol = HARMONY if name == "harmony" else ReasoningProtocol("spelled", "<muse>", "</muse>")
     reader, call = (
-        CallReader(tool_format, [Tool("f", "", CITY)]),
+        ToolSyntax(tool_format, [Tool("f", "", CITY)]),
         tool_format.write([("f", {"city": "Zürich"})]),
     )
     words = [protocol.start, protocol.end, tool_format.start, tool_format.end, call, call[:-9], "STOP", "STO"]
-    words += [" ", "\n", "a b", "🤔", "<", "{", '"']
+    words += [" ", "\n", "a b", "🤔", "<", "{", '"', "```", tool_format.head]
     if protocol.headers:  # what follows the end of a block is forced, not chosen
         words = [HARMONY.headers.answer, *words[2:]]
 
@@ -125,7 +103,10 @@ def test_any_split_of_any_stream_gives_the_same_reply(name):
             vocabulary, BlockStyle(protocol), Opening.UNOPENED, Allowance(), "", AnswerRules(reader)
         )
         reply = play(
-            machine, vocabulary, vocabulary.split(data, cuts), assembler=ReplyAssembler(["STOP"], reader)
+            machine,
+            vocabulary,
+            vocabulary.split(data, cuts),
+            assembler=ReplyAssembler(["STOP"], may_call=True),
         )
         return (
             reply.reasoning or "",
@@ -150,27 +131,16 @@ def damaged(call, tool_format, chance):
 @pytest.mark.parametrize("name", FORMATS_BY_NAME)
 def test_a_damaged_call_is_a_call_or_comes_back_whole(name):
     chance, tool_format = random.Random(SEED), FORMATS_BY_NAME[name]
-    reader = CallReader(tool_format, [Tool("f", "", CITY)])
-    for _ in range(trial_size(200, 3000)):
+    outcomes = Counter()
+    for _ in range(trial_size(150, 3000)):
         text = damaged(tool_format.write([ROME]), tool_format, chance)
-        calls, rest = reader.read(text)
-        assert all(isinstance(json.loads(call.arguments), dict) for call in calls) if calls else rest == text
-
-
-@pytest.mark.parametrize("name", FORMATS_BY_NAME)
-def test_a_damaged_call_is_given_up_but_never_too_early(name):
-    chance, tool_format = random.Random(SEED), FORMATS_BY_NAME[name]
-    reader, verdicts = CallReader(tool_format, [Tool("f", "", CITY)]), set()
-    call = tool_format.write([ROME])
-    if name == "pythonic":  # we write JSON for it, but only its own syntax can end a thought
-        call = f'{tool_format.start}[f(city="Rome", days=[1, 2])]{tool_format.end}'
-    for _ in range(trial_size(200, 3000)):
-        text = damaged(call, tool_format, chance)
-        verdicts.add(may_become_call := reader.may_become_call(text.encode()))
-        if may_become_call and text.startswith(tool_format.start):
-            so_far = text[: chance.randint(len(tool_format.start), len(text.removesuffix(tool_format.end)))]
-            assert reader.may_become_call(so_far.encode()), text
-    assert verdicts == {True, False}
+        whole, split = (answer_to(text, tool_format, [Tool("f", "", CITY)], each) for each in (None, chance))
+        assert [(c.name, c.arguments) for c in whole.tool_calls] == [
+            (c.name, c.arguments) for c in split.tool_calls
+        ]
+        assert whole.tool_calls or tool_format.has_header or whole.content == text.lstrip(), text
+        outcomes[bool(whole.tool_calls)] += 1
+    assert len(outcomes) == 2
 
 
 def test_damaged_files_are_read_or_refused_by_name(toy, tmp_path):

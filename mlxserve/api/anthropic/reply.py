@@ -3,7 +3,16 @@
 from mlxserve.api.anthropic.errors import error_body
 from mlxserve.api.anthropic.signature import signature_for
 from mlxserve.api.streaming import Translator, named_event, report
-from mlxserve.core.events import AnswerDelta, CallDelta, Event, Failed, Finished, ReasoningDelta, Started
+from mlxserve.core.events import (
+    AnswerDelta,
+    ArgumentsDelta,
+    CallStarted,
+    Event,
+    Failed,
+    Finished,
+    ReasoningDelta,
+    Started,
+)
 from mlxserve.core.request import Json, ToolCall
 from mlxserve.errors import RequestError
 
@@ -39,9 +48,10 @@ class MessagesTranslator(Translator):
                 )
             case AnswerDelta(text):
                 return self._enter({"type": "text", "text": ""}) + self._delta("text_delta", text=text)
-            case CallDelta(call):
-                opening = self._leave() + self._enter(_tool_use(call) | {"input": {}})
-                return opening + self._delta("input_json_delta", partial_json=call.arguments)
+            case CallStarted(call_id, name):
+                return self._leave() + self._enter(_tool_use(ToolCall(call_id, name, "{}")))
+            case ArgumentsDelta(text):
+                return self._delta("input_json_delta", partial_json=text)
             case Finished():
                 ending = named_event(
                     "message_delta", delta=_stop(event), usage=_usage(event), **report(event)

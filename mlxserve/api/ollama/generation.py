@@ -3,6 +3,7 @@
 import time
 from abc import abstractmethod
 from collections.abc import Sequence
+from dataclasses import replace
 from datetime import UTC, datetime
 from typing import Any, Literal
 
@@ -17,7 +18,7 @@ from mlxserve.api.schemas.fields import SamplingFields, Stops, ThinkingFields
 from mlxserve.api.schemas.tools import ANY_OBJECT, ToolEntries, function_tools, tool_use
 from mlxserve.api.streaming import ReplyResponse, Translator, logprob_entries, report, to_json
 from mlxserve.config.values import Integer
-from mlxserve.core.events import AnswerDelta, CallDelta, Event, Failed, Finished, ReasoningDelta, TokenLogprob
+from mlxserve.core.events import AnswerDelta, Event, Failed, Finished, ReasoningDelta, TokenLogprob
 from mlxserve.core.limits import MAX_TOP_LOGPROBS
 from mlxserve.core.request import EFFORTS, ChatRequest, Json, Message, ToolCall
 from mlxserve.errors import RequestError
@@ -151,10 +152,10 @@ class _OllamaTranslator(Translator):
                 line = self.line(Message("assistant", reasoning=text))
             case AnswerDelta(text, logprobs):
                 line = self.line(Message("assistant", text), logprobs)
-            case CallDelta(call):
-                line = self.line(Message("assistant", tool_calls=(call,)))
-            case Finished():
-                line = self.line(Message("assistant")) | self._ending(event)
+            case Finished():  # this protocol has no pieces of a call
+                lines = [self.line(Message("assistant", tool_calls=(call,))) for call in _whole_calls(event)]
+                lines.append(self.line(Message("assistant")) | self._ending(event))
+                return "".join(to_json(each) + "\n" for each in lines)
             case Failed(error):
                 line = error_body(error)
             case _:
@@ -162,7 +163,7 @@ class _OllamaTranslator(Translator):
         return to_json(line) + "\n"
 
     def whole(self, end: Finished) -> Json:
-        return self.line(end.message, end.logprobs) | self._ending(end)
+        return self.line(replace(end.message, tool_calls=_whole_calls(end)), end.logprobs) | self._ending(end)
 
     def _ending(self, end: Finished) -> Json:
         if self.only_loads:
@@ -194,6 +195,11 @@ class _GenerateTranslator(_OllamaTranslator):
 
     def says(self, message: Message) -> Json:
         return {"response": message.content} | ({"thinking": message.reasoning} if message.reasoning else {})
+
+
+def _whole_calls(end: Finished) -> tuple[ToolCall, ...]:
+    calls = end.message.tool_calls
+    return calls[:-1] if end.reason == "length" and calls and not calls[-1].is_whole else calls
 
 
 def _call(call: ToolCall) -> Json:

@@ -15,7 +15,16 @@ from mlxserve.api.schemas.fields import SamplingFields, Stops, ThinkingFields, T
 from mlxserve.api.schemas.tools import ToolEntries, answer_schema, function_tools, tool_use
 from mlxserve.api.streaming import ReplyResponse, Translator, logprob_entries, report, to_json
 from mlxserve.config.values import Integer
-from mlxserve.core.events import AnswerDelta, CallDelta, Event, Failed, Finished, ReasoningDelta, TokenLogprob
+from mlxserve.core.events import (
+    AnswerDelta,
+    ArgumentsDelta,
+    CallStarted,
+    Event,
+    Failed,
+    Finished,
+    ReasoningDelta,
+    TokenLogprob,
+)
 from mlxserve.core.limits import MAX_TOP_LOGPROBS
 from mlxserve.core.request import ChatRequest, Json, ToolCall
 from mlxserve.errors import RequestError
@@ -162,11 +171,11 @@ class _ChatTranslator(_CompletionTranslator):
                 return self._chunk({"delta": {"reasoning_content": text}})
             case AnswerDelta(text, logprobs):
                 return self._chunk({"delta": {"content": text}, "logprobs": self._logprobs(logprobs)})
-            case CallDelta(call):
+            case CallStarted(call_id, name):
                 self._calls_sent += 1
-                return self._chunk(
-                    {"delta": {"tool_calls": [{"index": self._calls_sent - 1, **_call(call)}]}}
-                )
+                return self._call_chunk(_call(ToolCall(call_id, name, "")))
+            case ArgumentsDelta(text):
+                return self._call_chunk({"function": {"arguments": text}})
         return self._ending(event, {"delta": {}})
 
     def whole(self, end: Finished) -> Json:
@@ -178,6 +187,9 @@ class _ChatTranslator(_CompletionTranslator):
         return self._whole(
             "chat.completion", {"message": message, "logprobs": self._logprobs(end.logprobs)}, end
         )
+
+    def _call_chunk(self, fields: Json) -> str:
+        return self._chunk({"delta": {"tool_calls": [{"index": self._calls_sent - 1, **fields}]}})
 
     def _logprobs(self, logprobs: Sequence[TokenLogprob]) -> Json | None:
         return {"content": logprob_entries(logprobs)} if self._with_logprobs else None

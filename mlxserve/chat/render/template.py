@@ -5,13 +5,13 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from mlxserve.chat.limits import render_deadline
-from mlxserve.chat.probe.sentinels import Render
+from mlxserve.chat.probe.sentinels import ASK, Render
 from mlxserve.chat.probe.template import opening_of, probe
 from mlxserve.chat.render.escaping import Escaper
 from mlxserve.chat.render.messages import fit_to_template
 from mlxserve.chat.render.tool_loops import fit_tool_loops, tool_instructions
 from mlxserve.config.settings import Settings
-from mlxserve.core.request import EFFORTS, ChatRequest, Json, Message
+from mlxserve.core.request import EFFORTS, ChatRequest, Json, Message, Tool
 from mlxserve.errors import MlxserveError, RequestError, first_line
 from mlxserve.models.vocabulary import Vocabulary, any_of
 from mlxserve.output.tools.formats import find_format
@@ -45,7 +45,8 @@ class ChatTemplate:
         self.facts = probe(
             self._render, source, {token.content for token in vocabulary.added.values()}, described
         )
-        self.tool_format = find_format(source, vocabulary.tokenizer.init_kwargs.get("tool_parser_type"))
+        inferred = vocabulary.tokenizer.init_kwargs.get("tool_parser_type")
+        self.tool_format = find_format(source + _with_a_tool(self._render), inferred)
         protocol = self.facts.style.protocol
         call_markers = [marker for marker in (self.tool_format.start, self.tool_format.end) if marker]
         self.escaper = Escaper(vocabulary, source, [protocol.start, protocol.end, *call_markers])
@@ -149,6 +150,15 @@ class ChatTemplate:
                 key=lambda known: abs(EFFORTS.index(known) - EFFORTS.index(effort)),
             )
         return variables
+
+
+def _with_a_tool(render: Render) -> str:
+    """A template that is written in Python has no source to show its format, but it tells the model."""
+    try:
+        messages = [{"role": "system", "content": ""}, ASK]
+        return render(messages, tools=[Tool("probe", "", {"type": "object"}).as_function()])
+    except Exception:
+        return ""
 
 
 def _renderer(wrapper: Any, tokenizer: Any, defaults: Json) -> tuple[Render, str]:

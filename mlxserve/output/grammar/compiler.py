@@ -49,26 +49,25 @@ class GrammarCompiler:
         layout = self._format
         if layout.pair and not _can_be_paired(schema):
             layout = JSON_TOOLS  # which every format's reader also takes
-        opening, foot = self._literal(layout.head + tool.name + layout.middle), self._literal(layout.foot)
+        opening, foot = self._literal(layout.opening(tool.name)), self._literal(layout.foot)
         if not layout.pair:
             return [
                 f"{rule}: {opening} {rule}_args {foot}",
                 f"{rule}_args: {_json_rule(schema, lenient=True)}",
             ]
-        before, between, after = layout.pair
         rules, pairs = [], []
         for number, (key, value) in enumerate(schema.get("properties", {}).items()):
             name = f"{rule}_value{number}"
             optional = "" if key in (schema.get("required") or ()) else "?"
-            pairs.append(f"({self._literal(before + key + between)} {name}){optional}")
-            rules += self._value_rules(name, value, schema, after)
+            before = layout.pair.opening(key, is_string=_is_string(value))
+            pairs.append(f"({self._literal(before)} {name}){optional}")
+            rules += self._value_rules(name, value, schema, layout.pair.after)
         return [f"{rule}: {opening} {' '.join(pairs)} {foot}", *rules]
 
     def _value_rules(self, name: str, schema: Json, root: Json, after: str) -> list[str]:
         """Between tags, a string is written bare, and anything else as JSON."""
-        options = schema.get("anyOf") or [schema]
-        kinds = [option for option in options if option.get("type") != "null"] or options
-        if any(option.get("type") != "string" for option in kinds):
+        kinds = _kinds(schema)
+        if not _is_string(schema):
             rule = _json_rule(_standing_alone(schema, root), lenient=True)
             return [f"{name}: {name}_json {self._literal(after)}", f"{name}_json: {rule}"]
         if "enum" in kinds[0]:
@@ -90,6 +89,15 @@ class GrammarCompiler:
     @cached_property
     def _controls(self) -> re.Pattern[str]:
         return any_of(token.content for token in self._vocabulary.added.values() if token.content[0] in "<[")
+
+
+def _kinds(schema: Json) -> list[Json]:
+    options: list[Json] = schema.get("anyOf") or [schema]
+    return [option for option in options if option.get("type") != "null"] or options
+
+
+def _is_string(schema: Json) -> bool:
+    return all(option.get("type") == "string" for option in _kinds(schema))
 
 
 def _json_rule(schema: Json, *, lenient: bool = False) -> str:

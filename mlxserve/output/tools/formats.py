@@ -14,8 +14,26 @@ Parser = Callable[[str, list[Json]], Any]
 
 
 @dataclass(frozen=True)
+class Pair:
+    """An argument is `before KEY between VALUE after`. A string is bare, and anything else is JSON."""
+
+    before: str
+    between: str
+    after: str
+    between_if_typed: str = ""
+    """In place of `between`, where the format marks what is not a string."""
+
+    def opening(self, key: str, *, is_string: bool) -> str:
+        return self.before + key + (self.between if is_string else self.between_if_typed or self.between)
+
+
+@dataclass(frozen=True)
 class ToolFormat:
-    """A call is `start head NAME middle ARGUMENTS foot end`."""
+    """A call is `start head name_prefix NAME middle ARGUMENTS foot end`.
+
+    In reading, white space may vary, `*` stands for a short run of anything, and the arguments may follow the
+    name directly if there is no foot. A JSON object with a name and arguments is read in every format.
+    """
 
     name: str
     start: str
@@ -23,37 +41,46 @@ class ToolFormat:
     head: str = '\n{"name": "'
     middle: str = '", "arguments": '
     foot: str = "}\n"
-    pair: tuple[str, str, str] | None = None
-    """What stands before a key, before its value and after it. None where the arguments are JSON."""
+    name_prefix: str = ""
+    """Models may leave it out."""
+    other_middles: tuple[str, ...] = ()
+    pair: Pair | None = None
+    """None where the arguments are JSON."""
+    string_quote: str = ""
+    """Set where arguments are like JSON, but with bare keys and this around strings."""
+    is_python: bool = False
+    """The model writes a list of Python calls. We write JSON for it."""
     shares_delimiters: bool = False
     """Several calls go between one start and one end."""
     one_call_a_turn: bool = False
+    has_header: bool = False
+    """A call is a message whose header names the tool, somewhere after `to=`."""
+    may_omit_start: bool = False
+    writes_bare_json: bool = False
+    """A call without `start` is the rule, and so need not wait for the end of the turn."""
     sign: str = ""
     """Text that only this format's templates hold, for the formats that mlx-lm does not find."""
     parser_name: str = ""
-    native_head: str | None = None
-    """How the model begins a call, where that is a syntax that only its parser knows."""
-    string_quote: str = ""
-    """Set where arguments are like JSON, but with bare keys and this around strings."""
-    bare_starts: tuple[str, ...] = ()
-    """An answer that begins like this is a call, even without `start`."""
-    header_pattern: str = ""
-    """Where a call is a header and then JSON: a pattern for the header, whose one group is the name."""
+    """Set for a format that has no row, and that only mlx-lm can read."""
 
     def write(self, calls: Sequence[tuple[str, Json]]) -> str:
-        bodies = [
-            self.head + name + self.middle + self._arguments(values) + self.foot for name, values in calls
-        ]
+        bodies = [self.opening(name) + self._arguments(values) + self.foot for name, values in calls]
         return self.start + self.joiner.join(bodies) + self.end
+
+    def opening(self, name: str) -> str:
+        return self.head + self.name_prefix + name + self.middle
 
     @property
     def parser(self) -> Parser | None:
         return _parser_module(self.parser_name).parse_tool_call if self.parser_name else None
 
     @property
-    def has_own_syntax(self) -> bool:
-        """Its arguments are neither JSON nor tagged pairs."""
-        return self.native_head is not None or bool(self.string_quote)
+    def head_as_read(self) -> str:
+        return "*to=" if self.has_header else self.head
+
+    @property
+    def middles_as_read(self) -> list[str]:
+        return [middle for middle in (self.middle, *self.other_middles) if middle]
 
     @property
     def joiner(self) -> str:
@@ -63,16 +90,18 @@ class ToolFormat:
         def spell(value: Any) -> str:
             return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
-        if not self.pair:
+        if not (pair := self.pair):
             return spell(values)
-        before, between, after = self.pair
-        return "".join(before + key + between + spell(value) + after for key, value in values.items())
+        return "".join(
+            pair.opening(key, is_string=isinstance(value, str)) + spell(value) + pair.after
+            for key, value in values.items()
+        )
 
 
-JSON_TOOLS = ToolFormat("json_tools", "<tool_call>", "</tool_call>", parser_name="json_tools")
+JSON_TOOLS = ToolFormat("json_tools", "<tool_call>", "</tool_call>")
 _FUNCTION_XML = ToolFormat(
     "qwen3_coder", "<tool_call>", "</tool_call>", "\n<function=", ">\n", "</function>\n",
-    pair=("<parameter=", ">\n", "\n</parameter>\n"), parser_name="qwen3_coder",
+    pair=Pair("<parameter=", ">\n", "\n</parameter>\n"), may_omit_start=True,
 )  # fmt: skip
 _DEEPSEEK = ToolFormat(
     "deepseek", "<｜tool▁calls▁begin｜>", "<｜tool▁calls▁end｜>",
@@ -82,9 +111,17 @@ _DEEPSEEK = ToolFormat(
 
 FORMATS = (
     ToolFormat(
-        "harmony", "<|channel|>commentary to=", "", "functions.", " <|constrain|>json<|message|>", "",
-        sign="<|channel|>commentary", one_call_a_turn=True,
-        header_pattern=r"to=(?:functions\.)?([^\s<]+).*?<\|message\|>",
+        "harmony", "<|channel|>commentary to=", "", "", " <|constrain|>json<|message|>", "",
+        name_prefix="functions.", other_middles=("*<|message|>",),
+        sign="<|channel|>commentary", one_call_a_turn=True, has_header=True,
+    ),
+    ToolFormat(
+        "deepseek_v32", "<｜DSML｜function_calls>", "</｜DSML｜function_calls>",
+        '\n<｜DSML｜invoke name="', '">\n', "</｜DSML｜invoke>\n",
+        pair=Pair(
+            '<｜DSML｜parameter name="', '" string="true">', "</｜DSML｜parameter>\n", '" string="false">'
+        ),
+        shares_delimiters=True, sign="｜DSML｜",
     ),
     replace(
         _DEEPSEEK, name="deepseek_r1", sign="'```json'",
@@ -94,37 +131,40 @@ FORMATS = (
     _DEEPSEEK,
     ToolFormat(
         "llama3", "<|python_tag|>", "", '{"name": "', '", "parameters": ', "}",
-        sign="<|start_header_id|>ipython", bare_starts=('{"name"', '{"type": "function"'),
-        one_call_a_turn=True,
+        sign="<|start_header_id|>ipython", writes_bare_json=True, one_call_a_turn=True,
     ),
     replace(
         _FUNCTION_XML, name="seed", start="<seed:tool_call>", end="</seed:tool_call>",
-        pair=("<parameter=", ">", "</parameter>\n"), sign="<seed:tool_call>",
+        pair=Pair("<parameter=", ">", "</parameter>\n"), sign="<seed:tool_call>",
     ),
     ToolFormat("nemotron", "<TOOLCALL>", "</TOOLCALL>", '[{"name": "', foot="}]", sign="<TOOLCALL>"),
     ToolFormat("granite3", "<|tool_call|>", "", '[{"name": "', foot="}]", sign="<|tool_call|>"),
     _FUNCTION_XML,
     ToolFormat(
         "glm47", "<tool_call>", "</tool_call>", "", "", "",
-        pair=("<arg_key>", "</arg_key><arg_value>", "</arg_value>"), parser_name="glm47",
+        pair=Pair("<arg_key>", "</arg_key><arg_value>", "</arg_value>"),
+    ),
+    ToolFormat(
+        "longcat", "<longcat_tool_call>", "</longcat_tool_call>", "", "", "",
+        pair=Pair("<longcat_arg_key>", "</longcat_arg_key><longcat_arg_value>", "</longcat_arg_value>"),
     ),
     ToolFormat(
         "minimax_m2", "<minimax:tool_call>", "</minimax:tool_call>",
         '\n<invoke name="', '">\n', "</invoke>\n",
-        pair=('<parameter name="', '">', "</parameter>\n"), shares_delimiters=True, parser_name="minimax_m2",
+        pair=Pair('<parameter name="', '">', "</parameter>\n"), shares_delimiters=True,
     ),
-    ToolFormat("mistral", "[TOOL_CALLS]", "", "", "[ARGS]", "", parser_name="mistral"),
+    ToolFormat("mistral", "[TOOL_CALLS]", "", "", "[ARGS]", "", other_middles=("[CALL_ID]*[ARGS]",)),
     ToolFormat(
         "kimi_k2", "<|tool_calls_section_begin|>", "<|tool_calls_section_end|>",
-        "<|tool_call_begin|>functions.", ":0<|tool_call_argument_begin|>", "<|tool_call_end|>",
-        shares_delimiters=True, parser_name="kimi_k2",
+        "<|tool_call_begin|>", ":0<|tool_call_argument_begin|>", "<|tool_call_end|>",
+        name_prefix="functions.", other_middles=(":*<|tool_call_argument_begin|>",), shares_delimiters=True,
     ),
+    ToolFormat("gemma4", "<|tool_call>", "<tool_call|>", "call:", "", "", string_quote='<|"|>'),
     ToolFormat(
-        "gemma4", "<|tool_call>", "<tool_call|>", "call:", "", "", parser_name="gemma4", string_quote='<|"|>'
+        "function_gemma", "<start_function_call>", "<end_function_call>", "call:", "", "",
+        string_quote="<escape>",
     ),
-    ToolFormat(
-        "pythonic", "<|tool_call_start|>", "<|tool_call_end|>", parser_name="pythonic", native_head="["
-    ),
+    ToolFormat("pythonic", "<|tool_call_start|>", "<|tool_call_end|>", is_python=True),
     JSON_TOOLS,
 )  # fmt: skip
 
@@ -137,9 +177,7 @@ def find_format(template_source: str, inferred: str | None) -> ToolFormat:
     if found := next((known for known in FORMATS if known.name == inferred), None):
         return found
     module = _parser_module(inferred)
-    return ToolFormat(
-        inferred, module.tool_call_start, module.tool_call_end, parser_name=inferred, native_head=""
-    )
+    return ToolFormat(inferred, module.tool_call_start, module.tool_call_end, parser_name=inferred)
 
 
 def _parser_module(name: str) -> ModuleType:

@@ -1,126 +1,130 @@
-"""Reads tool calls out of a model's text."""
+"""Reads tool calls out of a model's text as it is written, by the format's row and the tool's schema."""
 
 import contextlib
 import json
-import secrets
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
-import pydantic_core
-import regex  # for its partial matches
-
-from mlxserve.core.request import Tool, ToolCall
+from mlxserve.core.request import Tool
+from mlxserve.output.tools.call import Call, as_object
 from mlxserve.output.tools.formats import ToolFormat
+from mlxserve.output.tools.source import Mismatch, Reading, Source
+from mlxserve.thinking.pieces import Channel, Piece
 
-_LONGEST_GAP = 16
-_GAP = rf"\s{{0,{_LONGEST_GAP}}}+"
-_decoder = json.JSONDecoder(strict=False)  # models put raw newlines in strings
+_FENCE = "```"
+
+
+class ToolSyntax:
+    """How one request's calls may be written."""
+
+    def __init__(
+        self, tool_format: ToolFormat, tools: Sequence[Tool], *, reads_bare_json: bool = True
+    ) -> None:
+        self.format = tool_format
+        self.tools = {tool.name.encode(errors="replace"): tool for tool in tools}
+        self.start = tool_format.start
+        self.inline_starts = (tool_format.head.strip(),) if tool_format.may_omit_start else ()
+        self.answer_starts = ("{", _FENCE) if reads_bare_json else ()
+
+    def reader(self, *, in_thought: bool = False) -> "CallReader":
+        return CallReader(self, in_thought=in_thought)
 
 
 class CallReader:
-    def __init__(self, tool_format: ToolFormat, tools: Sequence[Tool]) -> None:
-        self.start, self.end, self.bare_starts = tool_format.start, tool_format.end, tool_format.bare_starts
-        self._format, self._parser = tool_format, tool_format.parser
-        self._tools = [tool.as_function() for tool in tools]
-        self._names = {tool.name for tool in tools}
-        head, middle, foot = map(_loosely, (tool_format.head, tool_format.middle, tool_format.foot))
-        opening = rf"{head}([^\s<>\"{{\[]+?){middle}"
-        arguments = r"\{.*"
-        if tool_format.pair:
-            before, between, after = tool_format.pair
-            closer = regex.escape(after.strip())
-            arguments = rf"(?:{_loosely(before)}[^<>\"\n]+{_loosely(between)}(?>.*?{closer}){_GAP})*+"
-        self._opening, self._closing = regex.compile(opening + r"(?=\{)"), regex.compile(foot)
-        self._paired = regex.compile(
-            rf"{opening}{arguments}{foot}" + ("" if tool_format.foot else "$"), regex.DOTALL
-        )
-        self._unfinished = regex.compile(
-            rf"(?:{opening}{arguments}{foot}){'+' if tool_format.foot else ''}", regex.DOTALL
-        )
+    """One call, or several that share their delimiters. Its text begins with whatever marker was seen.
 
-    def read(self, text: str) -> tuple[list[ToolCall], str]:
-        """The calls at the start of `text`, delimiters included, and whatever is left that is no call."""
-        if self._format.header_pattern:
-            header = regex.search(self._format.header_pattern, text, regex.DOTALL)
-            calls = _attempt(lambda: {"name": header[1], "arguments": text[header.end() :]}) if header else []
-            return calls, "" if calls else text
-        calls, rest = [], text.removeprefix(self.start).removesuffix(self.end)
-        while rest.strip() and (found := self._read_one(rest, is_closed=text.endswith(self.end))):
-            calls, rest = calls + found[0], rest[found[1] :]
-        is_bare = not text.startswith(self.start)
-        if not calls or (is_bare and any(call.name not in self._names for call in calls)):
-            return [], text
-        return calls, rest if rest.strip() else ""
+    In a thought, or as bare JSON, calls are only tentative: they must be whole, and end the turn.
+    """
 
-    def is_call(self, text: bytes) -> bool:
-        calls, rest = self.read(text.decode(errors="replace"))
-        return bool(calls) and not rest
+    def __init__(self, syntax: ToolSyntax, *, in_thought: bool) -> None:
+        self.is_done = False
+        self.length = 0
+        """Once it is done, how many bytes were calls."""
+        self._tools, self._format = syntax.tools, syntax.format
+        self._source = Source()
+        self._is_tentative = in_thought
+        self._has_start = False
+        self._pieces: list[Piece] = []
+        self._reading = self._read()
 
-    def may_become_call(self, text: bytes) -> bool:
-        body = text.decode(errors="ignore").removeprefix(self.start)
-        body = body.removesuffix(self.end) if self.end else body
-        if not body.strip():
-            return len(body) <= _LONGEST_GAP
-        if self._format.native_head is not None:  # a syntax that only its parser knows
-            return not regex.match(r"[ .,`]", body) and body.startswith(self._format.native_head[: len(body)])
-        is_json = self._format.head.lstrip().startswith(("{", "["))
-        if not self._format.pair and is_json and not _begins_json(body):
-            return False
-        return bool(self._unfinished.fullmatch(body, partial=True))
+    def feed(self, text: bytes) -> list[Piece]:
+        self._source.data += text
+        self.is_done = next(self._reading, True) is True
+        if self._is_tentative and not self.length:
+            return []
+        pieces = self._pieces.copy()
+        self._pieces.clear()
+        return pieces
 
-    def _read_one(self, text: str, *, is_closed: bool) -> tuple[list[ToolCall], int] | None:
-        """mlx-lm's parsers pass over what they do not understand, so each gets exactly one whole call."""
-        start = len(text) - len(text.lstrip(" \t\r\n;,"))
-        with contextlib.suppress(ValueError, RecursionError):
-            value, end = _decoder.raw_decode(text, start)
-            if calls := _attempt(lambda: value):
-                return calls, end
-        if not self._format.pair and (opening := self._opening.match(text)):
-            with contextlib.suppress(ValueError, RecursionError):
-                arguments, end = _decoder.raw_decode(text, opening.end())
-                closing = self._closing.match(text, end)
-                if closing and (calls := _attempt(lambda: {"name": opening[1], "arguments": arguments})):
-                    return calls, closing.end()
-        whole = self._paired.match(text) if self._format.pair else None
-        if whole and (self._format.foot or (is_closed and whole.end() == len(text))):
-            end = whole.end()
-        elif not self._format.pair and is_closed and self._format.has_own_syntax:
-            end = len(text)
-        else:
-            return None
-        parser = self._parser
-        calls = _attempt(lambda: parser(text[:end].strip(), self._tools)) if parser else []
-        return (calls, end) if calls else None
+    def finish(self, *, is_cut: bool = False) -> list[Piece]:
+        self._source.has_ended, self._source.is_cut = True, is_cut
+        return self.feed(b"")
 
+    def _read(self) -> Reading[None]:
+        source, tool_format = self._source, self._format
+        self._has_start = tool_format.has_header or (yield from source.take(tool_format.start.encode()))
+        is_fenced = not self._has_start and (yield from source.take_markup(f"{_FENCE}json", _FENCE))
+        is_bare = not self._has_start and (yield from source.peek()) == b"{"
+        self._is_tentative |= is_fenced or (is_bare and not tool_format.writes_bare_json)
+        with contextlib.suppress(Mismatch):
+            yield from self._calls_of_an_unknown_format() if tool_format.parser else self._calls()
+            if is_fenced:
+                yield from source.expect(_FENCE)
+            if self._is_tentative and not (yield from self._ends_the_turn()):
+                return
+            self._pieces.append((Channel.CALL_END, b""))
+            self.length = source.position
 
-def _loosely(literal: str) -> str:
-    """Models vary the white space, and number their calls."""
-    parts = regex.findall(r'<[^<>\s]*>?|[^\s<"]+|"', literal)
-    return _GAP + "".join(regex.escape(part).replace(":0", r":\d+") + _GAP for part in parts)
+    def _ends_the_turn(self) -> Reading[bool]:
+        """Or, in a thought, is followed by another call."""
+        if self._has_start and (yield from self._source.sees_markup(self._format.start)):
+            return True
+        return (yield from self._source.at_end()) and not self._source.is_cut
 
+    def _calls(self) -> Reading[None]:
+        source, tool_format = self._source, self._format
+        list_end = "]" if self._has_start and (yield from source.take_markup("[")) else ""
+        endings = [ending for ending in (list_end, tool_format.end, tool_format.start) if ending]
+        may_go_on = list_end or tool_format.end or tool_format.writes_bare_json
+        is_well_formed = yield from self._call()
+        while is_well_formed and may_go_on and not (yield from source.sees_markup(*endings)):
+            start = source.position
+            try:
+                yield from source.take_markup(",", ";")
+                is_well_formed = yield from self._call()
+            except Mismatch:  # what follows is the answer's
+                source.position = start
+                break
+        if is_well_formed:
+            yield from source.take_markup(list_end)
+            yield from source.take_markup(tool_format.end)
 
-def _attempt(parse: Callable[[], Any]) -> list[ToolCall]:
-    try:
-        found = parse()
-        return [_call(entry) for entry in (found if isinstance(found, list) else [found])]
-    except Exception:  # parsers raise all sorts at text that is not theirs
-        return []
+    def _call(self) -> Reading[bool]:
+        call = Call(self._source, self._format, self._tools, self._pieces, has_start=self._has_start)
+        return (yield from call.read(may_be_malformed=not self._is_tentative))
 
-
-def _begins_json(text: str) -> bool:
-    try:
-        pydantic_core.from_json(text.replace("\n", " ").replace("\t", " "), allow_partial=True)
-    except ValueError:
-        return False
-    return True
-
-
-def _call(entry: Any) -> ToolCall:
-    entry = entry["function"] if isinstance(entry.get("function"), dict) else entry
-    name, arguments = entry["name"].strip(), entry.get("arguments", entry.get("parameters", {}))
-    if isinstance(arguments, str):
-        arguments = _decoder.decode(arguments.strip() or "{}")
-    if not regex.fullmatch(r"\S+", name) or not isinstance(arguments, dict):
-        raise ValueError("not a call")
-    encoded = json.dumps(arguments, ensure_ascii=False, allow_nan=False)
-    return ToolCall(f"call_{secrets.token_hex(12)}", name, encoded.encode(errors="replace").decode())
+    def _calls_of_an_unknown_format(self) -> Reading[None]:
+        """mlx-lm's parser reads them, once they are whole."""
+        source, parser, end = self._source, self._format.parser, self._format.end.encode()
+        if not (parser and self._has_start) or (yield from source.sees_markup("{")):  # JSON is read in any
+            yield from self._calls()
+            return
+        text = bytearray()
+        is_prose = (yield from source.peek()) in b" .,`"
+        if is_prose or not (yield from source.pass_until(end[:1], lambda: source.take(end), text.extend)):
+            raise Mismatch
+        pieces = []
+        try:
+            found = parser(
+                text.decode(errors="replace").strip(), [t.as_function() for t in self._tools.values()]
+            )
+            for call in found if isinstance(found, list) else [found]:
+                arguments = json.dumps(call["arguments"], ensure_ascii=False, allow_nan=False)
+                pieces += [
+                    (Channel.CALL_NAME, call["name"].encode()),
+                    (Channel.CALL, as_object(arguments.encode())),
+                ]
+        except Exception:  # parsers raise all sorts at text that is not theirs
+            raise Mismatch from None
+        if not pieces:
+            raise Mismatch
+        self._pieces += pieces

@@ -8,7 +8,15 @@ from typing import Any
 from mlxserve.api.openai.errors import error_body
 from mlxserve.api.openai.responses.tools import ToolOrigin
 from mlxserve.api.streaming import Translator, named_event, report
-from mlxserve.core.events import AnswerDelta, CallDelta, Event, Failed, Finished, ReasoningDelta
+from mlxserve.core.events import (
+    AnswerDelta,
+    ArgumentsDelta,
+    CallStarted,
+    Event,
+    Failed,
+    Finished,
+    ReasoningDelta,
+)
 from mlxserve.core.request import Json, ToolCall
 from mlxserve.errors import PromptTooLong, RequestError
 
@@ -42,7 +50,7 @@ class ResponsesTranslator(Translator):
         self._created = int(time.time())
         self._numbers = itertools.count()
         self._items: list[Json] = []
-        self._open: _TextKind | None = None
+        self._open: _TextKind | CallStarted | None = None
         self._text: list[str] = []
 
     def reports_in_stream(self, error: RequestError) -> bool:
@@ -64,10 +72,12 @@ class ResponsesTranslator(Translator):
                 return self._add_text(self._reasoning, text)
             case AnswerDelta(text):
                 return self._add_text(_ANSWER, text)
-            case CallDelta(call):
-                return self._close_text() + self._add_call(call)
+            case CallStarted():
+                return self._close_item() + self._open_call(event)
+            case ArgumentsDelta(text):
+                return self._add_arguments(text)
             case Finished():
-                closing = self._close_text("incomplete" if event.reason == "length" else "completed")
+                closing = self._close_item(is_cut=event.reason == "length")
                 response = self._final(event)
                 return closing + self._event(response["status"], response=response)
             case Failed(error):
@@ -78,7 +88,10 @@ class ResponsesTranslator(Translator):
     def whole(self, end: Finished) -> Json:
         message = end.message
         texts = (ReasoningDelta(message.reasoning or ""), AnswerDelta(message.content))
-        for event in (*(delta for delta in texts if delta.text), *map(CallDelta, message.tool_calls), end):
+        events: list[Event] = [delta for delta in texts if delta.text]
+        for call in message.tool_calls:
+            events += [CallStarted(call.id, call.name), ArgumentsDelta(call.arguments)]
+        for event in (*events, end):
             self.stream(event)
         return self._final(end)
 
@@ -101,17 +114,20 @@ class ResponsesTranslator(Translator):
     def _add_text(self, kind: _TextKind, text: str) -> str:
         events = ""
         if kind is not self._open:
-            events = self._close_text()
+            events = self._close_item()
             self._open = kind
             events += self._item_event("added", self._text_item(kind, [], "in_progress"))
             events += self._part_event(kind, f"{kind.part_event}.added", part=_part(kind, ""))
         self._text.append(text)
         return events + self._part_event(kind, f"{kind.text_event}.delta", delta=text, **_logprobs(kind))
 
-    def _close_text(self, status: str = "completed") -> str:
+    def _close_item(self, *, is_cut: bool = False) -> str:
         kind, text, self._open, self._text = self._open, "".join(self._text), None, []
-        if not kind:
-            return ""
+        if isinstance(kind, CallStarted):
+            return self._close_call(ToolCall(kind.id, kind.name, text), is_cut=is_cut)
+        return self._close_text(kind, text, "incomplete" if is_cut else "completed") if kind else ""
+
+    def _close_text(self, kind: _TextKind, text: str, status: str) -> str:
         events = self._part_event(kind, f"{kind.text_event}.done", text=text, **_logprobs(kind))
         events += self._part_event(kind, f"{kind.part_event}.done", part=_part(kind, text))
         return events + self._finish_item(self._text_item(kind, [_part(kind, text)], status))
@@ -120,22 +136,43 @@ class ResponsesTranslator(Translator):
         own: Json = {"role": "assistant"} if kind is _ANSWER else {"summary": []}
         return {"id": self._item_id, "type": kind.item, "status": status} | own | {kind.field: parts}
 
-    def _add_call(self, call: ToolCall) -> str:
-        origin = self._origins.get(call.name, ToolOrigin(call.name))
-        if origin.is_custom:
-            kind, field = "custom_tool_call", "input"
-            value = str(call.arguments_object.get("input", call.arguments))
+    def _open_call(self, call: CallStarted) -> str:
+        self._open = call
+        return self._item_event("added", self._call_item(ToolCall(call.id, call.name, ""), "in_progress"))
+
+    def _add_arguments(self, text: str) -> str:
+        """A custom tool's input is one field of them, and so comes whole."""
+        assert isinstance(self._open, CallStarted)
+        self._text.append(text)
+        if self._origin(self._open.name).is_custom:
+            return ""
+        return self._call_event("function_call_arguments.delta", delta=text)
+
+    def _close_call(self, call: ToolCall, *, is_cut: bool) -> str:
+        item = self._call_item(call, "incomplete" if is_cut and not call.is_whole else "completed")
+        if "input" in item:
+            events = self._call_event("custom_tool_call_input.delta", delta=item["input"])
+            events += self._call_event("custom_tool_call_input.done", name=item["name"], input=item["input"])
         else:
-            kind, field, value = "function_call", "arguments", call.arguments
-        item = {"id": self._item_id, "type": kind, "call_id": call.id, "name": origin.name}
+            events = self._call_event(
+                "function_call_arguments.done", name=item["name"], arguments=call.arguments
+            )
+        return events + self._finish_item(item)
+
+    def _call_item(self, call: ToolCall, status: str) -> Json:
+        origin = self._origin(call.name)
+        item = {"id": self._item_id, "call_id": call.id, "name": origin.name, "status": status}
         item |= {"namespace": origin.namespace} if origin.namespace else {}
-        place = {"item_id": self._item_id, "output_index": len(self._items)}
-        return (
-            self._item_event("added", item | {field: "", "status": "in_progress"})
-            + self._event(f"{kind}_{field}.delta", delta=value, **place)
-            + self._event(f"{kind}_{field}.done", name=origin.name, **{field: value}, **place)
-            + self._finish_item(item | {field: value, "status": "completed"})
-        )
+        if origin.is_custom:
+            text = str(call.arguments_object.get("input", call.arguments))
+            return item | {"type": "custom_tool_call", "input": text}
+        return item | {"type": "function_call", "arguments": call.arguments}
+
+    def _origin(self, name: str) -> ToolOrigin:
+        return self._origins.get(name, ToolOrigin(name))
+
+    def _call_event(self, name: str, /, **fields: Any) -> str:
+        return self._event(name, item_id=self._item_id, output_index=len(self._items), **fields)
 
     @property
     def _item_id(self) -> str:

@@ -1,0 +1,239 @@
+"""Reads one call: its name, and its arguments as JSON."""
+
+import json
+import logging
+import re
+from collections.abc import Mapping
+
+from mlxserve.core.request import Tool
+from mlxserve.output.tools.formats import Pair, ToolFormat
+from mlxserve.output.tools.literals import LiteralReader, whole_value
+from mlxserve.output.tools.pairs import PairReader
+from mlxserve.output.tools.parameters import Parameters
+from mlxserve.output.tools.source import LONGEST_LABEL, Mismatch, Reading, Source
+from mlxserve.thinking.pieces import Channel, Piece
+
+log = logging.getLogger(__name__)
+
+_IN_A_NAME = re.compile(rb"[^\s<>\"{\[(:]")
+_ARGUMENT_KEYS = ("arguments", "parameters")
+_OTHER_KEYS = ("type", "id")
+
+
+class Call:
+    """Once it names an offered tool it is committed: its pieces go out as they are read, however it goes on.
+
+    A call to another tool goes out only if it is well formed and has its start delimiter.
+    """
+
+    def __init__(
+        self,
+        source: Source,
+        tool_format: ToolFormat,
+        tools: Mapping[bytes, Tool],
+        out: list[Piece],
+        *,
+        has_start: bool,
+    ) -> None:
+        self._source, self._format, self._tools, self._out = source, tool_format, tools, out
+        self._has_start = has_start
+        self._held: list[Piece] = []
+        self._name = b""
+        self._is_committed = self._has_arguments = self._has_whole_arguments = False
+
+    def read(self, *, may_be_malformed: bool) -> Reading[bool]:
+        """False if it was malformed, and so took all up to the end delimiter. Raises if it is no call."""
+        try:
+            is_json = yield from self._source.take_markup("{")
+            yield from self._json_members() if is_json else self._marked_call()
+        except Mismatch:
+            if not (self._is_committed and may_be_malformed):
+                raise
+            yield from self._take_the_rest()
+            return False
+        if not self._name or not (self._has_start or self._is_committed):
+            raise Mismatch
+        self._is_committed = True
+        self._emit(b"" if self._has_arguments else b"{}")
+        return True
+
+    # As one JSON object
+
+    def _json_members(self, *, is_nested: bool = False) -> Reading[None]:
+        source, before_the_name = self._source, None
+        while True:
+            key = yield from self._json_string()
+            yield from source.expect(":")
+            if key == "name" and not self._name:
+                self._begin((yield from self._json_string()).strip().encode(errors="replace"))
+            elif key == "function" and not (is_nested or self._name):
+                yield from source.expect("{")
+                yield from self._json_members(is_nested=True)
+            elif key in _ARGUMENT_KEYS and not self._name:
+                before_the_name = as_object((yield from self._json_text()))
+            elif key in _ARGUMENT_KEYS and not self._has_arguments:
+                self._commit_if_offered()
+                yield from self._json_arguments()
+            elif key in _OTHER_KEYS:
+                yield from self._json_text()
+            else:
+                raise Mismatch
+            if before_the_name and self._name:
+                self._commit_if_offered()
+                self._emit(before_the_name)
+                before_the_name, self._has_whole_arguments = None, True
+            if not (yield from source.take_markup(",")):
+                yield from source.expect("}")
+                return
+
+    def _json_arguments(self) -> Reading[None]:
+        source, start = self._source, self._source.position
+        if (yield from source.sees_markup("{")):
+            yield from LiteralReader(source, self._emit, string_quote=self._format.string_quote).value()
+        else:
+            try:
+                self._emit(as_object((yield from self._json_text())))
+            except Mismatch:
+                source.position = start
+                raise
+        self._has_whole_arguments = True
+
+    def _json_text(self) -> Reading[bytes]:
+        text = bytearray()
+        yield from LiteralReader(self._source, text.extend).value()
+        return bytes(text)
+
+    def _json_string(self) -> Reading[str]:
+        if not (yield from self._source.sees_markup('"')):
+            raise Mismatch
+        return str(json.loads((yield from self._json_text()).decode(errors="replace")))
+
+    # In the format's own markup
+
+    def _marked_call(self) -> Reading[None]:
+        source, tool_format = self._source, self._format
+        if not tool_format.is_python:
+            yield from source.expect(tool_format.head_as_read)
+        yield from source.take_markup(tool_format.name_prefix)
+        yield from source.skip_blanks()
+        self._begin((yield from self._take_name()))
+        if not self._has_start and (yield from self._sees_arguments()):
+            self._commit_if_offered()
+        if tool_format.is_python:
+            yield from LiteralReader(source, self._emit, is_python=True).keywords()
+            return
+        if tool_format.pair:
+            yield from self._pairs(tool_format.pair)
+        elif not (yield from source.looking_at(self._take_foot())):
+            yield from self._json_arguments()
+        yield from source.expect(tool_format.foot)
+
+    def _pairs(self, pair: Pair) -> Reading[None]:
+        tool = self._tools.get(self._name)
+        parameters = Parameters(tool.parameters if tool else {})
+        reader = PairReader(self._source, self._emit, pair, parameters, self._take_foot, self._take_last_foot)
+        yield from reader.arguments()
+        self._has_whole_arguments = True
+        if reader.lacked_a_tag:
+            self._log_mistake()
+
+    def _take_name(self) -> Reading[bytes]:
+        """With what follows it. An offered name may hold anything."""
+        source, start = self._source, self._source.position
+        for name in sorted(self._tools, key=len, reverse=True):
+            is_there = (yield from source.take(name)) and not _IN_A_NAME.match((yield from source.peek()))
+            if is_there and (yield from self._take_middle()):
+                return name
+            source.position = start
+        name = yield from source.take_while(_IN_A_NAME, LONGEST_LABEL)
+        if not (name and (yield from self._take_middle())):
+            raise Mismatch
+        return name
+
+    def _take_middle(self) -> Reading[bool]:
+        if self._format.is_python:
+            return (yield from self._source.peek()) == b"("
+        if (yield from self._source.take_markup(*self._format.middles_as_read)):
+            return True
+        return not self._format.foot and (yield from self._sees_arguments())
+
+    def _sees_arguments(self) -> Reading[bool]:
+        if (yield from self._source.sees_markup(self._format.pair.before if self._format.pair else "{")):
+            return True
+        return (yield from self._source.looking_at(self._take_foot()))
+
+    def _take_foot(self) -> Reading[bool]:
+        """Whether the call ends here: its foot, if any, and then a delimiter, another call or the end."""
+        source, tool_format = self._source, self._format
+        has_foot = bool(tool_format.foot) and (yield from source.take_markup(tool_format.foot))
+        if has_foot and (not self._has_start or (yield from source.take_markup(tool_format.head))):
+            return True
+        if (yield from source.take_markup(tool_format.end or tool_format.start, tool_format.start)):
+            return True
+        return (yield from source.at_end()) and (has_foot or not source.is_cut)
+
+    def _take_last_foot(self) -> Reading[bool]:
+        """All of a call's closing markup, with nothing after it but another call."""
+        source, tool_format = self._source, self._format
+        if not (yield from source.take_markup(tool_format.foot + tool_format.end)):
+            return False
+        return (yield from source.take_markup(tool_format.start)) or (yield from source.at_end())
+
+    # What comes of it
+
+    def _take_the_rest(self) -> Reading[None]:
+        """A malformed call's arguments go on as they were written, so that the agent sees the mistake."""
+        source, text = self._source, bytearray()
+        start, foot, end = (
+            part.strip().encode() for part in (self._format.start, self._format.foot, self._format.end)
+        )
+
+        def take_delimiter() -> Reading[bool]:
+            if end and (yield from source.take(end)):
+                return True
+            return (yield from source.looking_at(source.take(start)))
+
+        is_closed = yield from source.pass_until(end[:1] + start[:1], take_delimiter, text.extend)
+        if not is_closed and source.is_cut:
+            self._emit(b"" if self._has_whole_arguments else bytes(text))
+            return
+        self._log_mistake()
+        rest = bytes(text).rstrip().removesuffix(foot).rstrip()
+        is_only_markup = foot.startswith(rest.strip()) or not rest.strip(b"}], \n")
+        if not self._has_arguments:
+            self._emit(b"{}" if is_only_markup else rest.lstrip())
+        elif not (is_only_markup and self._has_whole_arguments):
+            self._emit(rest)
+
+    def _log_mistake(self) -> None:
+        log.warning("The model wrote a malformed call to %s.", self._name.decode(errors="replace"))
+
+    def _begin(self, name: bytes) -> None:
+        if name not in self._tools and not (self._has_start and re.fullmatch(rb"\S+", name)):
+            raise Mismatch
+        self._name = name
+        self._held.append((Channel.CALL_NAME, name))
+        if self._has_start:  # without it, this may yet be prose or plain JSON
+            self._commit_if_offered()
+
+    def _commit_if_offered(self) -> None:
+        self._is_committed = self._name in self._tools
+        self._emit(b"")
+
+    def _emit(self, arguments: bytes) -> None:
+        if arguments:
+            self._has_arguments = True
+            self._held.append((Channel.CALL, arguments))
+        if self._is_committed:
+            self._out += self._held
+            self._held.clear()
+
+
+def as_object(value: bytes) -> bytes:
+    """Some models write the arguments' JSON inside a string."""
+    if value.startswith(b'"'):
+        text = json.loads(value.decode(errors="replace")).encode(errors="replace")
+        value = whole_value(text.strip() or b"{}") or b""
+    if not value.startswith(b"{"):
+        raise Mismatch
+    return value
