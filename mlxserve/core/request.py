@@ -19,6 +19,8 @@ class Tool:
     name: str
     description: str
     parameters: Json
+    is_strict: bool = False
+    """A required call must then fit every keyword of its schema, or the request is refused."""
 
     def as_function(self) -> Json:
         function = {"name": self.name, "description": self.description, "parameters": self.parameters}
@@ -133,6 +135,7 @@ class ChatRequest:
     thinking: ThinkingOptions = ThinkingOptions()
     tool_use: ToolUse = ToolUse()
     schema: Json | None = None
+    is_schema_strict: bool = False
     """The answer must be JSON that fits it."""
     stop: tuple[str, ...] = ()
     top_logprobs: int | None = None

@@ -37,7 +37,7 @@ class Frontend:
         self.model = ModelSpec(
             checkpoint, settings, vocabulary, tool_format, Matchers(vocabulary), folder, draft
         )
-        self._grammars = GrammarCompiler(vocabulary, tool_format)
+        self._grammars = GrammarCompiler(vocabulary, tool_format, self.model.matchers)
         if (end := self.template.facts.style.protocol.end) in settings.reasoning_budget_message:
             raise MlxserveError(f"--reasoning-budget-message must not contain {end}: the server writes that.")
 
@@ -150,7 +150,11 @@ class Frontend:
         schema = None if tool_use.choice == "required" else request.schema
         header = headers.answer if headers and tool_use.callable else ""
         return self._grammars.compile(
-            schema, tool_use.callable, parallel=tool_use.parallel, answer_header=header
+            schema,
+            tool_use.callable,
+            parallel=tool_use.parallel,
+            answer_header=header,
+            is_strict=request.is_schema_strict,
         )
 
     def _context_left(self, tokens: list[int], request: ChatRequest) -> int:

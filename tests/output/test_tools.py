@@ -168,8 +168,8 @@ def test_any_path_through_a_required_calls_grammar_reads_back(toy, name):
     properties = {"unit": {"type": "string", "enum": ["C", "F"]}, "hot": {"type": "boolean"}}
     tool = Tool("set", "", {"type": "object", "properties": properties, "required": ["unit", "hot"]})
     vocabulary, chance = vocabulary_of(toy(controls=HARMONY_TOKENS)), random.Random(0)
-    compiler = GrammarCompiler(vocabulary, FORMATS_BY_NAME[name])
     matchers = matchers_of(vocabulary)
+    compiler = GrammarCompiler(vocabulary, FORMATS_BY_NAME[name], matchers)
 
     def allowed(mask):
         return np.flatnonzero(allowed_tokens(mask, len(vocabulary))).tolist()

@@ -12,7 +12,7 @@ from mlxserve.api.openai.errors import error_body
 from mlxserve.api.schemas.body import Body, Items, read_body, unsupported
 from mlxserve.api.schemas.chat_messages import ChatMessages, to_messages
 from mlxserve.api.schemas.fields import SamplingFields, Stops, ThinkingFields, TokenLimit
-from mlxserve.api.schemas.tools import ToolEntries, answer_schema, function_tools, tool_use
+from mlxserve.api.schemas.tools import ToolEntries, answer_schema, function_tools, is_strict, tool_use
 from mlxserve.api.streaming import ReplyResponse, Translator, logprob_entries, report, to_json
 from mlxserve.config.values import Integer
 from mlxserve.core.events import (
@@ -101,6 +101,7 @@ def _chat_reply(body: _Chat) -> Response:
         messages=to_messages(body.messages),
         tool_use=tool_use(function_tools(body.tools), body.tool_choice, body.parallel_tool_calls),
         schema=answer_schema(body.response_format, "response_format"),
+        is_schema_strict=is_strict(body.response_format),
         top_logprobs=body.top_logprobs if body.logprobs or body.top_logprobs else None,
     )
     translator = _ChatTranslator(body.stream_options.include_usage, request.top_logprobs is not None)

@@ -25,9 +25,11 @@ class Function(Body):
     parameters: Json = Field(
         default_factory=dict, validation_alias=AliasChoices("parameters", "input_schema")
     )
+    strict: Any = None
 
     def tool(self) -> Tool:
-        return Tool(self.name, self.description, self.parameters or {"type": "object", "properties": {}})
+        parameters = self.parameters or {"type": "object", "properties": {}}
+        return Tool(self.name, self.description, parameters, is_strict=self.strict is True)
 
 
 class ToolEntry(Body):
@@ -109,6 +111,11 @@ def _allowed_tools(tools: list[Tool], choice: Any, parallel: bool) -> ToolUse:
     names = {entry.function.name if entry.function else entry.name for entry in allowed.tools}
     only = tuple(tool.name for tool in tools if tool.name in names)
     return ToolUse(tuple(tools), allowed.mode if only else "none", only, parallel)
+
+
+def is_strict(response_format: Json) -> bool:
+    holder = response_format.get("json_schema", response_format)
+    return isinstance(holder, dict) and holder.get("strict") is True
 
 
 def answer_schema(response_format: Json, param: str) -> Json | None:

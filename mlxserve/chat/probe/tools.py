@@ -15,11 +15,18 @@ _TOOLS = [
     ).as_function()
     for name in ("zq_listed", "zq_also")
 ]
+_FIELD = "zq_field" * 8  # long, since one template leaves out what would not fit on a line
+_NESTED = {"type": "object", "properties": {_FIELD: {"type": "string"}}}
+_WRAPPED: list[Json] = [{"$ref": "#/$defs/Spot"}, {"anyOf": [_NESTED, {"type": "integer"}]}]
 
 
 @dataclass(frozen=True)
 class ToolFacts:
     lists_tools: bool
+    shows_whole_schemas: bool
+    """As JSON does. Otherwise it may still show the fields of an object, and of a list's items."""
+    shows_fields: bool
+    shows_fields_of_items: bool
     arguments: Literal["object", "string"] | None
     """The type that it reads a call's arguments in. None if it leaves calls out."""
     shows_results: bool
@@ -46,13 +53,23 @@ def probe_tools(attempt: Render, add_reasoning: Callable[[Json], Json]) -> ToolF
     def is_faithful(text: str) -> bool:
         return _KEY in text and f"{{'{_KEY}" not in text and f'\\"{_KEY}' not in text
 
+    def shows(parameter: Json) -> bool:
+        parameters = {"type": "object", "properties": {"x": parameter}, "$defs": {"Spot": _NESTED}}
+        if "$ref" not in json.dumps(parameter):
+            del parameters["$defs"]
+        return _FIELD in attempt([ASK], tools=[Tool("f", "A probe.", parameters).as_function()])
+
+    lists_tools = "zq_listed" in attempt([ASK], tools=_TOOLS)
     as_string = not is_faithful(loop(_NAME, as_string=False))
     single = loop(_NAME, as_string=as_string)
     parallel = loop(_NAME, _OTHER_NAME, as_string=as_string)
     spoken = loop(_NAME, as_string=as_string, turn=add_reasoning({"role": "assistant", "content": ANSWER}))
     shows_calls = is_faithful(single)
     return ToolFacts(
-        lists_tools="zq_listed" in attempt([ASK], tools=_TOOLS),
+        lists_tools=lists_tools,
+        shows_whole_schemas=not lists_tools or all(map(shows, _WRAPPED)),
+        shows_fields=shows(_NESTED),
+        shows_fields_of_items=shows({"type": "array", "items": _NESTED}),
         arguments=("string" if as_string else "object") if shows_calls else None,
         # Some templates show a result only after a call that they wrote themselves.
         shows_results=_RESULT in single and (shows_calls or _shows_lone_result(attempt)),

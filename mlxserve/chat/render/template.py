@@ -10,6 +10,7 @@ from mlxserve.chat.probe.template import opening_of, probe
 from mlxserve.chat.render.escaping import Escaper
 from mlxserve.chat.render.messages import fit_to_template
 from mlxserve.chat.render.tool_loops import fit_tool_loops, tool_instructions
+from mlxserve.chat.render.tool_schemas import fit_schema
 from mlxserve.config.settings import Settings
 from mlxserve.core.request import EFFORTS, ChatRequest, Json, Message, Tool
 from mlxserve.errors import MlxserveError, RequestError, first_line
@@ -75,7 +76,8 @@ class ChatTemplate:
             raise RequestError("This model has no chat template. Use /v1/completions.", param="messages")
         variables = self._variables(request, thinking)
         messages = fit_tool_loops(list(map(self._escaped, messages)), self.facts.tools, self.tool_format)
-        if tools := self.escaper.escape_json([tool.as_function() for tool in request.tool_use.tools]):
+        shown = [fit_schema(tool, self.facts.tools).as_function() for tool in request.tool_use.tools]
+        if tools := self.escaper.escape_json(shown):
             if self.facts.tools.lists_tools:
                 variables["tools"] = tools
             else:

@@ -1,14 +1,21 @@
 """Structured output: a schema, or a call that is required, as an llguidance grammar."""
 
 import json
+import logging
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
 from mlxserve.core.request import Grammar, Json, Tool
+from mlxserve.errors import RequestError
 from mlxserve.models.vocabulary import Vocabulary, any_of
+from mlxserve.output.grammar.keywords import Unenforced, enforceable
+from mlxserve.output.grammar.matcher import Matchers
 from mlxserve.output.tools.formats import JSON_TOOLS, ToolFormat
+
+log = logging.getLogger(__name__)
 
 # Fixed separators, or a model that would rather say something else fills its limit with white space.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": ", "coerce_one_of": True}
@@ -18,18 +25,32 @@ _NOT_STRINGS = ("object", "array", "integer", "number", "boolean")
 
 
 class GrammarCompiler:
-    def __init__(self, vocabulary: Vocabulary, tool_format: ToolFormat) -> None:
+    def __init__(self, vocabulary: Vocabulary, tool_format: ToolFormat, matchers: Matchers) -> None:
+        self._matchers = matchers
         self._vocabulary = vocabulary
         self._format = tool_format
 
     def compile(
-        self, schema: Json | None, tools: Sequence[Tool], *, parallel: bool, answer_header: str
+        self,
+        schema: Json | None,
+        tools: Sequence[Tool],
+        *,
+        parallel: bool,
+        answer_header: str,
+        is_strict: bool = False,
     ) -> Grammar:
-        """The answer is a value of `schema`, or calls to `tools`."""
+        """The answer is a value of `schema`, or calls to `tools`. `is_strict` is said of `schema`."""
+        wanted = [{} if schema is None else schema, *(tool.parameters for tool in tools)]
+        (answer, left_out), *parameters = enforceable(wanted, self._can_compile)
+        _pass_over(left_out, "response_format", "the answer's schema", is_strict=is_strict)
+        for tool, (_, left_out) in zip(tools, parameters, strict=True):
+            _pass_over(left_out, "tools", f"the parameters of {tool.name}", is_strict=tool.is_strict)
+        tools = [replace(tool, parameters=kept) for tool, (kept, _) in zip(tools, parameters, strict=True)]
+
         rules, choices = [], []
         if schema is not None:
             choices.append(f"{self._literal(answer_header)} answer")
-            rules.append(f"answer: {_json_rule(schema)}")
+            rules.append(f"answer: {_json_rule(answer)}")
         if tools:
             tool_format = self._format
             rules += [
@@ -42,6 +63,9 @@ class GrammarCompiler:
         source = "\n".join([f"start: {' | '.join(choices)}", *rules])
         return Grammar(source, "tools" if schema is None else "response_format")
 
+    def _can_compile(self, schemas: Sequence[Json]) -> list[bool]:
+        return self._matchers.can_compile([f"start: {_json_rule(schema)}" for schema in schemas])
+
     def _call_rules(self, rule: str, tool: Tool) -> list[str]:
         schema = {"type": "object", "additionalProperties": False, **tool.parameters}
         if "properties" not in schema and tool.parameters.keys() - {"type"}:
@@ -53,7 +77,7 @@ class GrammarCompiler:
         if not layout.pair:
             return [
                 f"{rule}: {opening} {rule}_args {foot}",
-                f"{rule}_args: {_json_rule(schema, lenient=True)}",
+                f"{rule}_args: {_json_rule(schema)}",
             ]
         rules, pairs = [], []
         for number, (key, value) in enumerate(schema.get("properties", {}).items()):
@@ -68,7 +92,7 @@ class GrammarCompiler:
         """Between tags, a string is written bare, and anything else as JSON."""
         kinds = _kinds(schema)
         if not _is_string(schema):
-            rule = _json_rule(_standing_alone(schema, root), lenient=True)
+            rule = _json_rule(_standing_alone(schema, root))
             return [f"{name}: {name}_json {self._literal(after)}", f"{name}_json: {rule}"]
         if "enum" in kinds[0]:
             return [
@@ -100,9 +124,19 @@ def _is_string(schema: Json) -> bool:
     return all(option.get("type") == "string" for option in _kinds(schema))
 
 
-def _json_rule(schema: Json, *, lenient: bool = False) -> str:
-    """`lenient` passes over keywords that llguidance lacks, since few clients write their own tools."""
-    return "%json " + json.dumps(schema | {"x-guidance": _LAYOUT | {"lenient": lenient}})
+def _json_rule(schema: Json) -> str:
+    return "%json " + json.dumps(schema | {"x-guidance": _LAYOUT})
+
+
+def _pass_over(left_out: list[Unenforced], param: str, whose: str, *, is_strict: bool) -> None:
+    if not left_out:
+        return
+    first = f"{left_out[0].keyword} at {left_out[0].place[:300]} in {whose}"
+    if is_strict:
+        message = f"A grammar cannot enforce {first}. Remove it, or set strict to false."
+        raise RequestError(message, param=param, code="invalid_schema")
+    others = f", nor {len(left_out) - 1} more" if left_out[1:] else ""
+    log.info("A grammar cannot enforce %r%s, so that is passed over.", first, others)
 
 
 def _standing_alone(schema: Json, root: Json) -> Json:

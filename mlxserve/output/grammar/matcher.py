@@ -63,11 +63,24 @@ class Matchers:
         self._host: _Host | None = None
 
     def start(self, grammar: Grammar) -> Matcher:
+        return Matcher(self._fork(), grammar)
+
+    def can_compile(self, sources: Sequence[str]) -> list[bool]:
+        """If together they are too much for llguidance, none can."""
+        distinct = list(dict.fromkeys(sources))
+        with self._fork() as link:
+            try:
+                link.send(distinct)
+                verdicts = dict(zip(distinct, link.recv(), strict=True))
+            except (EOFError, OSError):
+                verdicts = {}
+        return [verdicts.get(source, False) for source in sources]
+
+    def _fork(self) -> Connection:
         with self._lock:
             if not (self._host and self._host.is_alive):
                 self._host = _Host(self._vocabulary)
-            link = self._host.fork()
-        return Matcher(link, grammar)
+            return self._host.fork()
 
 
 class _Host:

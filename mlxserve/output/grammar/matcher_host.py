@@ -43,6 +43,9 @@ def _follow(tokenizer: llguidance.LLTokenizer, reply: Connection) -> None:
     """Takes a grammar, then pairs of tokens and a draft. It answers each with bit masks, or what is wrong."""
     source = reply.recv()
     _restart_timer()
+    if isinstance(source, list):  # grammars that are only to be tried
+        reply.send([not llguidance.LLMatcher.validate_grammar(each, tokenizer) for each in source])
+        return
     matcher = llguidance.LLMatcher(tokenizer, llguidance.LLMatcher.grammar_from_lark(source), log_level=0)
     draft: list[int] = []
     while True:

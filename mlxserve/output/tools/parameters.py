@@ -3,8 +3,8 @@
 import re
 from collections.abc import Iterator
 from typing import Any
-from urllib.parse import unquote
 
+from mlxserve.core.json_schema import list_at, object_at, referenced, stated_types
 from mlxserve.core.request import Json
 from mlxserve.output.tools.literals import WORDS, whole_value
 
@@ -30,11 +30,17 @@ class Parameters:
 
     @property
     def names(self) -> list[str]:
-        return [name for each in self._objects for name in _properties(each)]
+        return [name for each in self._objects for name in object_at(each, "properties")]
 
     def types_of(self, name: str) -> Types:
-        schemas = [_properties(each)[name] for each in self._objects if name in _properties(each)]
-        schemas = schemas or [each["additionalProperties"] for each in self._objects if _has_a_rest(each)]
+        schemas = [
+            object_at(each, "properties")[name]
+            for each in self._objects
+            if name in object_at(each, "properties")
+        ]
+        schemas = schemas or [
+            each["additionalProperties"] for each in self._objects if object_at(each, "additionalProperties")
+        ]
         return frozenset().union(*map(self._types, schemas)) or ANY
 
     def _alternatives(self, schema: Any) -> Iterator[Json]:
@@ -45,8 +51,8 @@ class Parameters:
                 seen.add(id(each))
                 yield each
                 pending += [
-                    self._target(each),
-                    *(s for key in ("allOf", "anyOf", "oneOf") for s in _list(each, key)),
+                    referenced(each, self._root),
+                    *(s for key in ("allOf", "anyOf", "oneOf") for s in list_at(each, key)),
                 ]
 
     def _types(self, schema: Any, depth: int = 0) -> Types:
@@ -58,28 +64,16 @@ class Parameters:
         return self._known[id(schema)]
 
     def _find_types(self, schema: Json, depth: int) -> Types:
-        stated = _list(schema, "type") or [schema.get("type")]
-        types = frozenset(kind for kind in stated if isinstance(kind, str) and kind in ANY) or ANY
+        types = ANY & set(stated_types(schema)) or ANY
         types |= {"integer"} if "number" in types else set()
-        if values := [schema["const"]] if "const" in schema else _list(schema, "enum"):
+        if values := [schema["const"]] if "const" in schema else list_at(schema, "enum"):
             types &= {_TYPES_OF_VALUES[type(value)] for value in values}
         for key in ("anyOf", "oneOf"):
-            if options := _list(schema, key):
+            if options := list_at(schema, key):
                 types &= frozenset().union(*(self._types(option, depth) for option in options))
-        for part in (self._target(schema), *_list(schema, "allOf")):
+        for part in (referenced(schema, self._root), *list_at(schema, "allOf")):
             types &= self._types(part, depth)
         return types | {"null"} if schema.get("nullable") is True else types
-
-    def _target(self, schema: Json) -> Any:
-        if not isinstance(reference := schema.get("$ref"), str) or not reference.startswith("#"):
-            return None
-        target: Any = self._root
-        for step in unquote(reference).split("/")[1:]:
-            step = step.replace("~1", "/").replace("~0", "~")
-            if isinstance(target, list):
-                target = dict(zip(map(str, range(len(target))), target, strict=True))
-            target = target.get(step) if isinstance(target, dict) else None
-        return target
 
 
 def typed(text: bytes, types: Types) -> bytes | None:
@@ -104,15 +98,3 @@ def may_become_typed(start: bytes, types: Types) -> bool:
     if _START_OF_A_NUMBER.fullmatch(start):
         return bool(types & {"number", "integer"})
     return start[:1] in b"{[(" and _TYPES_BY_FIRST_BYTE[start[:1]] in types
-
-
-def _properties(schema: Json) -> Json:
-    return properties if isinstance(properties := schema.get("properties"), dict) else {}
-
-
-def _has_a_rest(schema: Json) -> bool:
-    return isinstance(schema.get("additionalProperties"), dict)
-
-
-def _list(schema: Json, key: str) -> list[Any]:
-    return values if isinstance(values := schema.get(key), list) else []

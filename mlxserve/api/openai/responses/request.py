@@ -15,6 +15,7 @@ from mlxserve.api.schemas.fields import SamplingFields, ThinkingFields, TokenLim
 from mlxserve.api.schemas.tools import (
     ToolObjects,
     answer_schema,
+    is_strict,
     log_hosted,
     tool_call,
     tool_use,
@@ -97,6 +98,7 @@ def _reply(body: _Create) -> Response:
         thinking=body.thinking_options(),
         tool_use=tool_use(offer.tools, choice, body.parallel_tool_calls),
         schema=answer_schema(body.text.format, "text.format"),
+        is_schema_strict=is_strict(body.text.format),
         template_kwargs=body.template_kwargs(),
     )
     if not request.messages:

@@ -1,6 +1,6 @@
 """OpenAI's Responses API: its kinds of tool, as the plain functions that a model knows."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from pydantic import Field
 
@@ -69,7 +69,7 @@ class ToolOffer:
         name, description = flat_name(group.name, tool.name), tool.description
         if group is not _NO_NAMESPACE:
             description = f"{group.description[:_NAMESPACE_NOTE]}\n{description}".strip()
-        self.tools.append(Tool(name, description, tool.parameters))
+        self.tools.append(replace(tool, name=name, description=description))
         self.origins[name] = ToolOrigin(tool.name, group.name, is_custom)
 
 

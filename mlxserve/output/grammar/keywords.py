@@ -1,0 +1,115 @@
+"""The keywords of a schema that a grammar cannot enforce, and a copy of the schema without them."""
+
+import copy
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from mlxserve.core.json_schema import list_at, object_at, referenced, stated_types
+from mlxserve.core.request import Json
+
+CanCompile = Callable[[Sequence[Json]], Sequence[bool]]
+
+# Each with the type that it applies to.
+_NEVER_ENFORCED = {
+    "uniqueItems": "array", "contains": "array", "minContains": "array", "maxContains": "array",
+    "unevaluatedItems": "array", "propertyNames": "object", "unevaluatedProperties": "object",
+    "dependencies": "object", "dependentRequired": "object", "dependentSchemas": "object",
+    "not": None, "if": None, "then": None, "else": None,
+}  # fmt: skip
+_SOMETIMES_ENFORCED = {
+    "pattern": "string", "format": "string",
+    "patternProperties": "object", "minProperties": "object", "maxProperties": "object",
+}  # fmt: skip
+_APPLIES_TO = _NEVER_ENFORCED | _SOMETIMES_ENFORCED
+_NEEDS = {"if": ("then", "else"), "then": ("if",), "else": ("if",), "minContains": ("contains",)}
+_NEEDS["maxContains"] = _NEEDS["minContains"]
+_STANDARD_FORMATS = {
+    "date-time", "date", "time", "duration", "email", "idn-email", "hostname", "idn-hostname", "ipv4", "ipv6",
+    "uri", "uri-reference", "iri", "iri-reference", "uuid", "uri-template", "json-pointer",
+    "relative-json-pointer", "regex",
+}  # fmt: skip
+_NOTES = {"title", "description", "$comment", "examples", "default"}
+
+
+@dataclass(frozen=True)
+class Unenforced:
+    keyword: str
+    place: str
+    """As a JSON pointer."""
+
+
+def enforceable(schemas: Sequence[Json], can_compile: CanCompile) -> list[tuple[Json, list[Unenforced]]]:
+    """Each schema, and what was left out of it. Keywords that constrain nothing go without a word."""
+    results: list[tuple[Json, list[Unenforced]]] = [(copy.deepcopy(schema), []) for schema in schemas]
+    doubtful = []
+    for root, left_out in results:
+        for place, schema in _subschemas(root):
+            keywords = [keyword for keyword in schema if keyword in _APPLIES_TO]
+            for keyword in [keyword for keyword in keywords if _constrains_nothing(keyword, schema)]:
+                del schema[keyword]
+            doubtful += [(schema, Unenforced(each, place), left_out) for each in keywords if each in schema]
+    tried = [(schema, found.keyword) for schema, found, _ in doubtful if found.keyword in _SOMETIMES_ENFORCED]
+    verdicts = iter(can_compile([_alone(keyword, schema) for schema, keyword in tried]) if tried else ())
+    for schema, found, left_out in doubtful:
+        if found.keyword in _NEVER_ENFORCED or not next(verdicts):
+            left_out.append(found)
+            del schema[found.keyword]
+            if found.keyword == "patternProperties":  # or the keys that it allowed would be forbidden
+                schema["additionalProperties"] = True
+    return results
+
+
+def _subschemas(root: Json) -> Iterator[tuple[str, Json]]:
+    """Those that a grammar would follow. A definition that nothing refers to is not among them."""
+    pending: list[tuple[str, Any]] = [("#", root)]
+    seen: set[int] = set()
+    while pending:
+        place, schema = pending.pop()
+        if not isinstance(schema, dict) or id(schema) in seen:
+            continue
+        seen.add(id(schema))
+        yield place, schema
+        pending.append((str(schema.get("$ref")), referenced(schema, root)))
+        for keyword in ("items", "additionalItems", "additionalProperties"):
+            pending.append((f"{place}/{keyword}", schema.get(keyword)))
+        for keyword in ("anyOf", "oneOf", "allOf", "prefixItems", "items"):
+            pending += [(f"{place}/{keyword}/{n}", each) for n, each in enumerate(list_at(schema, keyword))]
+        for keyword in ("properties", "patternProperties"):
+            pending += [
+                (f"{place}/{keyword}/{key[:100]}", each) for key, each in object_at(schema, keyword).items()
+            ]
+
+
+def _constrains_nothing(keyword: str, schema: Json) -> bool:
+    value, types = schema[keyword], stated_types(schema)
+    if _APPLIES_TO[keyword] and types and _APPLIES_TO[keyword] not in types:
+        return True
+    if keyword in _NEEDS:
+        return not any(other in schema for other in _NEEDS[keyword])
+    if isinstance(value, dict) and keyword in ("propertyNames", "unevaluatedItems", "unevaluatedProperties"):
+        rules = {key: each for key, each in value.items() if key not in _NOTES}
+        return not rules or (keyword == "propertyNames" and rules == {"type": "string"})
+    if keyword == "format":
+        return not isinstance(value, str) or value not in _STANDARD_FORMATS
+    if keyword == "contains":
+        return schema.get("minContains") == 0 and "maxContains" not in schema
+    if keyword in ("propertyNames", "unevaluatedItems", "unevaluatedProperties"):
+        return value is True
+    if keyword == "not":
+        return value is False
+    return keyword != "maxProperties" and not value
+
+
+def _alone(keyword: str, schema: Json) -> Json:
+    """A small schema that compiles if this keyword can be enforced where it stands."""
+    if _APPLIES_TO[keyword] == "string":
+        return {"type": "string", keyword: schema[keyword]}
+    keys = {each: dict.fromkeys(object_at(schema, each), True) for each in ("properties", keyword)}
+    own = keys[keyword] if keyword == "patternProperties" else schema[keyword]
+    return {
+        "type": "object",
+        "properties": keys["properties"],
+        "required": schema.get("required", []),
+        keyword: own,
+    }
