@@ -66,7 +66,8 @@ def spelling(depth):
 
     def spell(schema, left):
         fields = schema.get("properties", {}).items() if left else ()
-        return f"{schema.get('type')} {schema.get('description')} {[key + spell(s, left - 1) for key, s in fields]}"
+        inner = [key + spell(field, left - 1) for key, field in fields]
+        return f"{schema.get('type')} {schema.get('description')} {inner}"
 
     def render(_messages, tools=()):
         return "".join(
