@@ -21,7 +21,7 @@ test-models: $(VENV)/.installed-dev
 stress: $(VENV)/.installed-dev
 	STRESS=1 $(BIN)/pytest -q -s tests/trials tests/api/test_limits.py \
 		tests/cache/test_disk.py tests/cache/test_eviction.py tests/engine/test_random_commands.py \
-		tests/runner/test_experts.py
+		tests/output/test_reader.py tests/runner/test_experts.py
 	cd tests && $(abspath $(BIN))/python -m benchmarks.scale
 	cd tests && $(abspath $(BIN))/python -m benchmarks.long_reply
 

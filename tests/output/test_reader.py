@@ -2,12 +2,17 @@
 
 import json
 import random
+import shutil
 
 import pytest
+from mlx_lm.utils import load_tokenizer
 
 from harness import trial_size
+from mlxserve.chat.render.template import ChatTemplate
+from mlxserve.config.settings import Settings
 from mlxserve.core.events import ArgumentsDelta, CallStarted
 from mlxserve.core.request import Tool
+from mlxserve.models.vocabulary import Vocabulary
 from mlxserve.output.tools.formats import find_format
 from round_trip import as_json, calls_of, random_calls
 from scripted import FORMATS_BY_NAME, answer_to
@@ -160,6 +165,15 @@ def test_arguments_stream_and_a_cut_call_is_not_closed(name, caplog):
     started, *pieces = reply.deltas
     assert isinstance(started, CallStarted) and all(isinstance(piece, ArgumentsDelta) for piece in pieces)
     assert len(pieces) > 200 and not reply.tool_calls[0].is_whole and not caplog.text
+
+
+def test_a_template_written_in_python_shows_its_format(toy, tmp_path):
+    folder = shutil.copytree(toy(), tmp_path / "model")
+    config = json.loads((folder / "tokenizer_config.json").read_text())
+    (folder / "tokenizer_config.json").write_text(json.dumps(config | {"chat_template_type": "deepseek_v32"}))
+    (folder / "chat_template.jinja").unlink()
+    tokenizer = load_tokenizer(folder)
+    assert ChatTemplate(tokenizer, Vocabulary.of(tokenizer), Settings()).tool_format.name == "deepseek_v32"
 
 
 def test_a_format_with_no_row_is_read_by_mlx_lm():

@@ -128,6 +128,7 @@ class LiteralReader:
                 break
         else:
             return False
+        is_closed = False
 
         def take_closer() -> Reading[bool]:
             is_there = yield from source.take(quote)
@@ -139,7 +140,7 @@ class LiteralReader:
             return is_closed or (quote != self._quote and (yield from source.peek()) == b"\\")
 
         self._emit(b'"')
-        is_closed, stops = False, quote[:1] + b"\\"
+        stops = quote[:1] + b"\\"
         while not is_closed:
             if not (yield from source.pass_until(stops, take_closer_or_see_escape, self._emit_escaped)):
                 raise Mismatch
