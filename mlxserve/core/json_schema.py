@@ -22,6 +22,13 @@ def referenced(schema: Json, root: Json) -> Any:
     return target
 
 
+def matches_nothing(schema: Any) -> bool:
+    """zod writes `undefined` so."""
+    return schema is False or (
+        isinstance(schema, dict) and (schema.get("not") is True or schema.get("not") == {})
+    )
+
+
 def list_at(schema: Json, keyword: str) -> list[Any]:
     return values if isinstance(values := schema.get(keyword), list) else []
 

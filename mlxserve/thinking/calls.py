@@ -12,6 +12,10 @@ class CallReading(Protocol):
     length: int
     """Once it is done, how many of the bytes that it was fed were calls."""
 
+    @property
+    def position(self) -> int:
+        """How far it has read."""
+
     def feed(self, text: bytes) -> list[Piece]: ...
     def finish(self, *, is_cut: bool = False) -> list[Piece]: ...
 

@@ -11,6 +11,7 @@ from mlxserve.thinking.protocols import ReasoningProtocol
 
 _LONGEST_HEADER = 256
 _LONGEST_CALL_TO_TRY = 256  # in tokens
+_MOST_READ_AGAIN = 256  # bytes of what was no call. With no bound, a loop of openers would take its square.
 
 
 class Opening(Enum):
@@ -42,7 +43,7 @@ class Channels:
         self._call_start = markers(marks_calls.start) if marks_calls else ()
         self._inline_starts = markers(*marks_calls.inline_starts) if marks_calls else ()
         self._answer_starts = markers(*marks_calls.answer_starts) if marks_calls else ()
-        self._call_start_in_thought = self._call_start if calls_end_thinking else ()
+        self._call_starts_in_thought = (*self._call_start, *self._inline_starts) if calls_end_thinking else ()
 
         self.current = {Opening.OPEN: Channel.REASONING, Opening.ANSWERING: Channel.ANSWER}.get(
             opening, Channel.MARKUP
@@ -63,6 +64,7 @@ class Channels:
         self._scanner = MarkerScanner()
         self._recent: deque[tuple[int, bool]] = deque(maxlen=64)  # each token's bytes, and if it counted
         self._pieces: list[Piece] = []
+        self._answer = bytearray()
 
     @property
     def held(self) -> bytes:
@@ -179,7 +181,7 @@ class Channels:
         return rest
 
     def _route_reasoning(self, token: int | None, piece: bytes) -> bytes:
-        markers = (self.end, self.start, *self._call_start_in_thought)
+        markers = (self.end, self.start, *self._call_starts_in_thought)
         text, marker, rest = self._scanner.scan(token, piece, markers)
         self._emit(Channel.REASONING, text)
         if marker is self.end:
@@ -230,6 +232,10 @@ class Channels:
             self._drops_closer = False
             if self._headers:
                 self.current, self.header = Channel.MARKUP, b""
+        elif (
+            marker and marker in self._inline_starts and self._answer.count(b"```") % 2
+        ):  # an example in a code block
+            self._emit(Channel.ANSWER, marker.text)
         elif marker:
             self._open_call(marker.text)
         return rest
@@ -273,7 +279,9 @@ class Channels:
         """Its first `length` bytes were calls. The others are routed as if it had never begun."""
         assert self._call
         call, self._call = self._call, None
-        self._emit(self.current, call.opener[length:])
+        if not length:
+            length = max(len(call.opener), call.reader.position - _MOST_READ_AGAIN)
+            self._emit(self.current, call.text[:length])
         unread = [*call.tokens_after(length), (None, self._scanner.release())]
         self._unrouted.extendleft(each for each in reversed(unread) if each[1])
 
@@ -299,6 +307,8 @@ class Channels:
     def _emit(self, channel: Channel, text: bytes) -> None:
         if text:
             self._pieces.append((channel, text))
+        if channel is Channel.ANSWER and self._inline_starts:
+            self._answer += text
 
     def _take_pieces(self) -> list[Piece]:
         pieces, self._pieces = self._pieces, []

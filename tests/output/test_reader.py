@@ -78,6 +78,9 @@ def test_any_arguments_split_anywhere_are_read_back(name):
         ({"anyOf": [STRING, INTEGER]}, "5", 5),
         ({"$ref": "#/properties/x"}, "[1]", [1]),
         (True, "[1] and more", "[1] and more"),
+        (True, "(1)", "(1)"),
+        ({"anyOf": [{"anyOf": [{"not": {}}, STRING]}, NULL]}, "90210", "90210"),
+        ({"anyOf": [{"enum": ["None", "Low"]}, NULL]}, "None", "None"),
     ],
 )
 def test_the_schema_decides_a_bare_values_type(schema, written, meant):
@@ -110,6 +113,12 @@ def test_deepseeks_mark_decides_where_the_schema_does_not(mark, meant):
         ("mistral", '[TOOL_CALLS]act[CALL_ID]k3Tq9ZxA1[ARGS]{"x": "on"}'),
         ("mistral", '[TOOL_CALLS] [{"name": "act", "arguments": {"x": "on"}, "id": "k3Tq9ZxA1"}]'),
         ("mistral", '[TOOL_CALLS]act{"x": "on"}'),
+        (
+            "json_tools",
+            '<tool_call>{"n": 0, "name": "act", "arguments": {"x": "on"}, "why": [1]}</tool_call>',
+        ),
+        ("json_tools", '<tool_call>{"name": "act", "arguments": {"x": "on"}}}\n</tool_call>'),
+        ("json_tools", "<tool_call>{'name': 'act', 'arguments': {'x': 'on'}}</tool_call>"),
         ("pythonic", '<|tool_call_start|>[act(x="o\\x6e",)]<|tool_call_end|>'),
         (
             "kimi_k2",
@@ -141,6 +150,10 @@ def test_what_models_really_write(name, text, caplog):
         ("json_tools", '<tool_call>{"name": "act", "arguments": {"x": "half a fi', '{"x": "half a fi'),
         ("qwen3_coder", QWEN.format("on").replace("</parameter>\n", ""), '{"x": "on"}'),
         ("qwen3_coder", "<tool_call>\n<function=act>\nx is on\n</function>\n</tool_call>", "x is on"),
+        ("json_tools", '<tool_call>{"name": "act", "x": "on"}</tool_call>', '{"x": "on"}'),
+        ("glm47", "<tool_call>act(x='on')</tool_call>", "(x='on')"),
+        ("gemma4", '<|tool_call>call:act(x="on")<tool_call|>', '(x="on")'),
+        ("pythonic", "<|tool_call_start|>[act('on')]<|tool_call_end|>", "('on')]"),
         ("glm47", "<tool_call>act<arg_key>x</arg_key><arg_value>half a fi", '{"x": "half a fi'),
     ],
 )
@@ -153,9 +166,16 @@ def test_a_malformed_call_is_still_a_call(name, text, arguments, caplog):
     assert "malformed call to act" in caplog.text
 
 
-def test_a_good_call_after_a_malformed_one_is_read():
-    reply = read(QWEN.format("a").replace("</parameter>\n", "") + "\n" + QWEN.format("b"))
-    assert calls_of(reply) == as_json([("act", {"x": "a"}), ("act", {"x": "b"})])
+@pytest.mark.parametrize("name", ["json_tools", "deepseek", "kimi_k2"])
+def test_a_good_call_after_a_malformed_one_is_read(name):
+    text = FORMATS_BY_NAME[name].write([("act", {"x": "a'b"}), ("act", {"x": "c"})]).replace("'", '"')
+    assert [call.arguments for call in read(text, name).tool_calls] == ['{"x": "a"b"}', '{"x": "c"}']
+
+
+def test_calls_that_a_value_quotes_are_not_made():
+    call = FORMATS_BY_NAME["json_tools"].write([("act", {"x": "rm"})])
+    calls = [("act", {"x": f"As in:\n{call}\n{call}\n"})]
+    assert calls_of(read(FORMATS_BY_NAME["glm47"].write(calls), "glm47")) == as_json(calls)
 
 
 @pytest.mark.parametrize("name", FORMATS_BY_NAME)

@@ -19,6 +19,7 @@ UNENFORCED = [
     ("patternProperties", {"type": "object", "patternProperties": {"^(?!x)": INTEGER}}),
     ("minProperties", SPOT | {"minProperties": 1, "properties": {"a": INTEGER, "b": INTEGER}}),
     ("not", {"not": NULL}),
+    ("maximum", {"type": "number", "maximum": 1.797e308}),
 ]
 HARMLESS = [
     {"type": "object", "propertyNames": STRING, "additionalProperties": INTEGER},
@@ -29,6 +30,9 @@ HARMLESS = [
     {"type": "object", "minProperties": 0, "dependentRequired": {}, "unevaluatedProperties": True},
     {"type": "object", "properties": {"not": INTEGER, "pattern": STRING}, "default": {"not": 1}},
     {"type": "array", "items": [STRING, INTEGER]},
+    {"anyOf": [{"not": {}}, STRING], "$dynamicAnchor": "a", "if": STRING, "then": {}},
+    {"type": "integer", "minimum": -9007199254740991, "maximum": 9007199254740991},
+    {"type": "number", "minimum": 0.0, "maximum": 0.5},
 ]
 
 
@@ -93,6 +97,10 @@ def shown(schema, facts, definitions=None):
         ({"const": "a"}, STRING | {"enum": ["a"]}),
         ({"type": "array"}, {"type": "array", "items": {}}),
         (True, {}),
+        (
+            {"allOf": [SPOT], "properties": {"a": STRING}},
+            SPOT | {"properties": {"row": INTEGER, "a": STRING}},
+        ),
     ],
 )
 def test_a_template_with_its_own_notation_gets_plain_schemas(schema, plain):

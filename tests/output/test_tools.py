@@ -14,7 +14,7 @@ from mlxserve.output.assembler import ReplyAssembler
 from mlxserve.output.grammar.compiler import GrammarCompiler
 from mlxserve.output.grammar.matcher import Matchers, allowed_tokens
 from mlxserve.output.tools.formats import JSON_TOOLS
-from mlxserve.output.tools.reader import ToolSyntax
+from mlxserve.output.tools.reader import CallReader, ToolSyntax
 from mlxserve.thinking.channels import Opening
 from mlxserve.thinking.plan import Allowance
 from mlxserve.thinking.processor import AnswerRules, ThinkingBudgetProcessor
@@ -81,6 +81,8 @@ def test_calls_as_models_spell_them(say, name, text):
         ("json_tools", "```python\nprint(1)\n```"),
         ("glm47", "Use the <tool_call> tag to call tools, like so."),
         ("qwen3_coder", "It begins with <function=get_weather> and goes on."),
+        ("qwen3_coder", "To call it, I write <function=get_weather>"),
+        ("qwen3_coder", "As in\n```\n<function=get_weather>\n</function>\n```\nand so on."),
         ("llama3", '{"name": "get_weather", "born": 1815}'),
         ("llama3", '{"name": "Ada", "born": 1815}'),
     ],
@@ -131,6 +133,26 @@ def test_a_call_in_a_thought_counts_if_another_follows_it_there(say):
     assert say(f" bala{CALL}\n{CALL}{toys.EOS}", 5).calls == [PARIS, PARIS]
     assert say(f" bala{CALL}</think>{CALL}{toys.EOS}").calls == [PARIS]
     assert say(f" bala{CALL}\n</think>\n{toys.EOS}", 5).calls == [PARIS]
+
+
+@pytest.mark.parametrize("sequel", [f"\n{CALL} bala", "\n<tool_call> bala"])
+def test_several_calls_in_a_thought_that_goes_on_are_not_made(say, sequel):
+    reply = say(f" bala{CALL}{sequel}" + " bale" * 300, 250)
+    assert (reply.calls, reply.report.tokens, reply.report.ended_by) == ([], 250, "budget")
+
+
+def test_a_sloppy_call_that_ends_the_turn_inside_a_thought_is_made(say):
+    assert say(f" bala{CALL.replace('}}', '}')}{toys.EOS}").calls == [PARIS]
+    call = FORMATS_BY_NAME["qwen3_coder"].write([PARIS]).removeprefix("<tool_call>")
+    assert say(f" bala{call}{toys.EOS}", tool_format="qwen3_coder").calls == [PARIS]
+
+
+def test_a_loop_of_openers_is_not_read_again_for_each(say, monkeypatch):
+    fed, feed = [], CallReader.feed
+    monkeypatch.setattr(CallReader, "feed", lambda reader, text: fed.append(len(text)) or feed(reader, text))
+    loop = "<tool_call>\n<function=get_weather>\n<parameter=city>\nhm " * 100
+    assert say(f"{loop}</think>No.", 10**5, "qwen3_coder").reasoning == loop.strip()
+    assert sum(fed) < 2 * len(loop)
 
 
 def test_harmony_channels(say):

@@ -16,7 +16,8 @@ _TOOLS = [
     for name in ("zq_listed", "zq_also")
 ]
 _FIELD = "zq_field" * 8  # long, since one template leaves out what would not fit on a line
-_NESTED = {"type": "object", "properties": {_FIELD: {"type": "string"}}}
+_INNER = {"type": "object", "properties": {_FIELD: {"type": "string"}}}
+_NESTED = {"type": "object", "properties": {"description": _INNER}}  # a name that is also a keyword
 _WRAPPED: list[Json] = [{"$ref": "#/$defs/Spot"}, {"anyOf": [_NESTED, {"type": "integer"}]}]
 
 

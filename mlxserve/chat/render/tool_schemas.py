@@ -10,12 +10,14 @@ from dataclasses import replace
 from typing import Any
 
 from mlxserve.chat.probe.tools import ToolFacts
-from mlxserve.core.json_schema import list_at, object_at, referenced, stated_types
+from mlxserve.core.json_schema import list_at, matches_nothing, object_at, referenced, stated_types
 from mlxserve.core.request import Json, Tool
 
 _MAX_DEPTH = 16
 _MOST_REFERENCES = 200  # followed for one tool: each is a copy, and copies can hold references
 _DEFINITIONS = ("$defs", "definitions")
+_KEYWORDS = {"description", "type", "properties", "required", "nullable"}
+"""A template may take a field of such a name for the keyword."""
 _NEVER_SHOWN = ("anyOf", "oneOf", "allOf", "$ref", "prefixItems", "patternProperties", "additionalItems")
 
 
@@ -34,6 +36,8 @@ def fit_schema(tool: Tool, facts: ToolFacts) -> Tool:
             notes.append(_note(rules))
             parameter["description"] = f"{parameter.get('description', '')} {notes[-1]}".lstrip()
     unshown = {key: top[key] for key in _NEVER_SHOWN if key in top}
+    if not facts.shows_fields and (taken := _KEYWORDS & plain["properties"].keys()):
+        unshown["properties"] = {name: plain["properties"][name] for name in sorted(taken)}
     if any('"$ref"' in note for note in (*notes, json.dumps(unshown))):
         unshown |= {key: root[key] for key in _DEFINITIONS if key in root}
     description = f"{tool.description} {_note(unshown)}".lstrip() if unshown else tool.description
@@ -59,7 +63,7 @@ class _Simplifier:
                 keyword, inner = only
             else:
                 break
-            schema = inner | {key: value for key, value in schema.items() if key != keyword}
+            schema = _merged(inner, {key: value for key, value in schema.items() if key != keyword})
         return dict(schema)
 
     def simplified(self, original: Any, within: tuple[int, ...] = ()) -> Json:
@@ -106,12 +110,25 @@ class _Simplifier:
             self.has_lost = True
 
 
+def _merged(base: Json, own: Json) -> Json:
+    merged = base | own
+    if "properties" in base and "properties" in own:
+        merged["properties"] = object_at(base, "properties") | object_at(own, "properties")
+    if "required" in base and "required" in own:
+        inherited = list_at(base, "required")
+        merged["required"] = inherited + [name for name in list_at(own, "required") if name not in inherited]
+    if shared := [key for key in _NEVER_SHOWN if key in base and key in own]:
+        merged["allOf"] = [{key: side[key] for key in shared} for side in (base, own)]
+    return merged
+
+
 def _only_option(schema: Json) -> tuple[str, Json] | None:
     for keyword in ("allOf", "anyOf", "oneOf"):
         options = list_at(schema, keyword)
         kept = [
             option for option in options if not (isinstance(option, dict) and option.get("type") == "null")
         ]
+        kept = [option for option in kept if not matches_nothing(option)]
         if len(kept) == 1 and isinstance(kept[0], dict):
             return keyword, kept[0] | ({"nullable": True} if len(options) > 1 else {})
     return None

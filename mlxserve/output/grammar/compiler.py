@@ -50,7 +50,7 @@ class GrammarCompiler:
         rules, choices = [], []
         if schema is not None:
             choices.append(f"{self._literal(answer_header)} answer")
-            rules.append(f"answer: {_json_rule(answer)}")
+            rules.append(f"answer: {_json_rule(answer, is_strict=is_strict)}")
         if tools:
             tool_format = self._format
             rules += [
@@ -64,7 +64,9 @@ class GrammarCompiler:
         return Grammar(source, "tools" if schema is None else "response_format")
 
     def _can_compile(self, schemas: Sequence[Json]) -> list[bool]:
-        return self._matchers.can_compile([f"start: {_json_rule(schema)}" for schema in schemas])
+        return self._matchers.can_compile(
+            [f"start: {_json_rule(schema, is_strict=True)}" for schema in schemas]
+        )
 
     def _call_rules(self, rule: str, tool: Tool) -> list[str]:
         schema = {"type": "object", "additionalProperties": False, **tool.parameters}
@@ -77,7 +79,7 @@ class GrammarCompiler:
         if not layout.pair:
             return [
                 f"{rule}: {opening} {rule}_args {foot}",
-                f"{rule}_args: {_json_rule(schema)}",
+                f"{rule}_args: {_json_rule(schema, is_strict=tool.is_strict)}",
             ]
         rules, pairs = [], []
         for number, (key, value) in enumerate(schema.get("properties", {}).items()):
@@ -85,14 +87,14 @@ class GrammarCompiler:
             optional = "" if key in (schema.get("required") or ()) else "?"
             before = layout.pair.opening(key, is_string=_is_string(value))
             pairs.append(f"({self._literal(before)} {name}){optional}")
-            rules += self._value_rules(name, value, schema, layout.pair.after)
+            rules += self._value_rules(name, value, schema, layout.pair.after, is_strict=tool.is_strict)
         return [f"{rule}: {opening} {' '.join(pairs)} {foot}", *rules]
 
-    def _value_rules(self, name: str, schema: Json, root: Json, after: str) -> list[str]:
+    def _value_rules(self, name: str, schema: Json, root: Json, after: str, *, is_strict: bool) -> list[str]:
         """Between tags, a string is written bare, and anything else as JSON."""
         kinds = _kinds(schema)
         if not _is_string(schema):
-            rule = _json_rule(_standing_alone(schema, root))
+            rule = _json_rule(_standing_alone(schema, root), is_strict=is_strict)
             return [f"{name}: {name}_json {self._literal(after)}", f"{name}_json: {rule}"]
         if "enum" in kinds[0]:
             return [
@@ -124,8 +126,9 @@ def _is_string(schema: Json) -> bool:
     return all(option.get("type") == "string" for option in _kinds(schema))
 
 
-def _json_rule(schema: Json) -> str:
-    return "%json " + json.dumps(schema | {"x-guidance": _LAYOUT})
+def _json_rule(schema: Json, *, is_strict: bool) -> str:
+    """Unless it is strict, llguidance may pass over more: some keywords fail only together."""
+    return "%json " + json.dumps(schema | {"x-guidance": _LAYOUT | {"lenient": not is_strict}})
 
 
 def _pass_over(left_out: list[Unenforced], param: str, whose: str, *, is_strict: bool) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from mlxserve.core.json_schema import list_at, object_at, referenced, stated_types
+from mlxserve.core.json_schema import list_at, matches_nothing, object_at, referenced, stated_types
 from mlxserve.core.request import Json
 
 CanCompile = Callable[[Sequence[Json]], Sequence[bool]]
@@ -15,11 +15,12 @@ _NEVER_ENFORCED = {
     "uniqueItems": "array", "contains": "array", "minContains": "array", "maxContains": "array",
     "unevaluatedItems": "array", "propertyNames": "object", "unevaluatedProperties": "object",
     "dependencies": "object", "dependentRequired": "object", "dependentSchemas": "object",
-    "not": None, "if": None, "then": None, "else": None,
+    "not": None, "if": None, "then": None, "else": None, "$dynamicRef": None,
 }  # fmt: skip
 _SOMETIMES_ENFORCED = {
     "pattern": "string", "format": "string",
     "patternProperties": "object", "minProperties": "object", "maxProperties": "object",
+    "minimum": None, "maximum": None, "exclusiveMinimum": None, "exclusiveMaximum": None, "multipleOf": None,
 }  # fmt: skip
 _APPLIES_TO = _NEVER_ENFORCED | _SOMETIMES_ENFORCED
 _NEEDS = {"if": ("then", "else"), "then": ("if",), "else": ("if",), "minContains": ("contains",)}
@@ -45,7 +46,11 @@ def enforceable(schemas: Sequence[Json], can_compile: CanCompile) -> list[tuple[
     doubtful = []
     for root, left_out in results:
         for place, schema in _subschemas(root):
-            keywords = [keyword for keyword in schema if keyword in _APPLIES_TO]
+            if matches_nothing(schema):
+                schema.clear()
+                schema["allOf"] = [False]
+            schema.pop("$dynamicAnchor", None)
+            keywords = [keyword for keyword in schema if _is_doubtful(keyword, schema[keyword])]
             for keyword in [keyword for keyword in keywords if _constrains_nothing(keyword, schema)]:
                 del schema[keyword]
             doubtful += [(schema, Unenforced(each, place), left_out) for each in keywords if each in schema]
@@ -81,12 +86,22 @@ def _subschemas(root: Json) -> Iterator[tuple[str, Json]]:
             ]
 
 
+def _is_doubtful(keyword: str, value: Any) -> bool:
+    """Whole numbers of a usual size need no trial."""
+    is_of_numbers = keyword in _SOMETIMES_ENFORCED and not _APPLIES_TO[keyword]
+    return keyword in _APPLIES_TO and not (is_of_numbers and isinstance(value, int) and abs(value) < 2**31)
+
+
 def _constrains_nothing(keyword: str, schema: Json) -> bool:
     value, types = schema[keyword], stated_types(schema)
     if _APPLIES_TO[keyword] and types and _APPLIES_TO[keyword] not in types:
         return True
     if keyword in _NEEDS:
-        return not any(other in schema for other in _NEEDS[keyword])
+        others = [schema[other] for other in _NEEDS[keyword] if other in schema]
+        effects = others if keyword == "if" else [value]
+        return not others or (
+            keyword in ("if", "then", "else") and all(each in ({}, True) for each in effects)
+        )
     if isinstance(value, dict) and keyword in ("propertyNames", "unevaluatedItems", "unevaluatedProperties"):
         rules = {key: each for key, each in value.items() if key not in _NOTES}
         return not rules or (keyword == "propertyNames" and rules == {"type": "string"})
@@ -98,13 +113,13 @@ def _constrains_nothing(keyword: str, schema: Json) -> bool:
         return value is True
     if keyword == "not":
         return value is False
-    return keyword != "maxProperties" and not value
+    return not value and keyword != "maxProperties" and _APPLIES_TO[keyword] is not None
 
 
 def _alone(keyword: str, schema: Json) -> Json:
     """A small schema that compiles if this keyword can be enforced where it stands."""
-    if _APPLIES_TO[keyword] == "string":
-        return {"type": "string", keyword: schema[keyword]}
+    if _APPLIES_TO[keyword] != "object":
+        return {"type": _APPLIES_TO[keyword] or schema.get("type", "number"), keyword: schema[keyword]}
     keys = {each: dict.fromkeys(object_at(schema, each), True) for each in ("properties", keyword)}
     own = keys[keyword] if keyword == "patternProperties" else schema[keyword]
     return {

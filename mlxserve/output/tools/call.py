@@ -7,10 +7,10 @@ from collections.abc import Mapping
 
 from mlxserve.core.request import Tool
 from mlxserve.output.tools.formats import Pair, ToolFormat
-from mlxserve.output.tools.literals import LiteralReader, whole_value
+from mlxserve.output.tools.literals import LiteralReader, quoted, whole_value
 from mlxserve.output.tools.pairs import PairReader
 from mlxserve.output.tools.parameters import Parameters
-from mlxserve.output.tools.source import LONGEST_LABEL, Mismatch, Reading, Source
+from mlxserve.output.tools.source import LONGEST_LABEL, Emit, Mismatch, Reading, Source
 from mlxserve.thinking.pieces import Channel, Piece
 
 log = logging.getLogger(__name__)
@@ -40,17 +40,20 @@ class Call:
         self._held: list[Piece] = []
         self._name = b""
         self._is_committed = self._has_arguments = self._has_whole_arguments = False
+        self._is_python = tool_format.is_python
 
     def read(self, *, may_be_malformed: bool) -> Reading[bool]:
-        """False if it was malformed, and so took all up to the end delimiter. Raises if it is no call."""
+        """False if it was malformed and took the end delimiter along. Raises if it is no call."""
         try:
             is_json = yield from self._source.take_markup("{")
             yield from self._json_members() if is_json else self._marked_call()
         except Mismatch:
-            if not (self._is_committed and may_be_malformed):
+            end = self._format.end
+            if self._is_committed and may_be_malformed:
+                return (yield from self._take_the_rest())
+            if not (self._has_whole_arguments and end and (yield from self._source.sees_markup(end))):
                 raise
-            yield from self._take_the_rest()
-            return False
+            self._log_mistake()  # it lacks only its foot
         if not self._name or not (self._has_start or self._is_committed):
             raise Mismatch
         self._is_committed = True
@@ -60,10 +63,16 @@ class Call:
     # As one JSON object
 
     def _json_members(self, *, is_nested: bool = False) -> Reading[None]:
-        source, before_the_name = self._source, None
+        """Unknown members are passed over, unless they are all that the call has for arguments."""
+        source, before_the_name, unknown = self._source, None, []
         while True:
-            key = yield from self._json_string()
-            yield from source.expect(":")
+            start = source.position
+            try:
+                key = yield from self._json_string()
+                yield from source.expect(":")
+            except Mismatch:
+                source.position = start
+                raise
             if key == "name" and not self._name:
                 self._begin((yield from self._json_string()).strip().encode(errors="replace"))
             elif key == "function" and not (is_nested or self._name):
@@ -76,6 +85,8 @@ class Call:
                 yield from self._json_arguments()
             elif key in _OTHER_KEYS:
                 yield from self._json_text()
+            elif self._has_start or self._is_committed:
+                unknown.append(quoted(key.encode(errors="replace")) + b": " + (yield from self._json_text()))
             else:
                 raise Mismatch
             if before_the_name and self._name:
@@ -83,13 +94,17 @@ class Call:
                 self._emit(before_the_name)
                 before_the_name, self._has_whole_arguments = None, True
             if not (yield from source.take_markup(",")):
-                yield from source.expect("}")
-                return
+                break
+        if unknown and self._name and not self._has_arguments:
+            self._log_mistake()
+            self._emit(b"{" + b", ".join(unknown) + b"}")
+            self._has_whole_arguments = True
+        yield from source.expect("}")
 
     def _json_arguments(self) -> Reading[None]:
         source, start = self._source, self._source.position
         if (yield from source.sees_markup("{")):
-            yield from LiteralReader(source, self._emit, string_quote=self._format.string_quote).value()
+            yield from self._literals(self._emit).value()
         else:
             try:
                 self._emit(as_object((yield from self._json_text())))
@@ -100,13 +115,20 @@ class Call:
 
     def _json_text(self) -> Reading[bytes]:
         text = bytearray()
-        yield from LiteralReader(self._source, text.extend).value()
+        yield from self._literals(text.extend).value()
         return bytes(text)
 
     def _json_string(self) -> Reading[str]:
-        if not (yield from self._source.sees_markup('"')):
+        if self._has_start and (yield from self._source.sees_markup("'")):
+            self._is_python = True
+        elif not (yield from self._source.sees_markup('"')):
             raise Mismatch
         return str(json.loads((yield from self._json_text()).decode(errors="replace")))
+
+    def _literals(self, emit: Emit) -> LiteralReader:
+        return LiteralReader(
+            self._source, emit, is_python=self._is_python, string_quote=self._format.string_quote
+        )
 
     # In the format's own markup
 
@@ -117,10 +139,10 @@ class Call:
         yield from source.take_markup(tool_format.name_prefix)
         yield from source.skip_blanks()
         self._begin((yield from self._take_name()))
-        if not self._has_start and (yield from self._sees_arguments()):
+        if tool_format.pair and (yield from source.sees_markup(tool_format.pair.before, tool_format.foot)):
             self._commit_if_offered()
         if tool_format.is_python:
-            yield from LiteralReader(source, self._emit, is_python=True).keywords()
+            yield from self._literals(self._emit).keywords()
             return
         if tool_format.pair:
             yield from self._pairs(tool_format.pair)
@@ -146,9 +168,11 @@ class Call:
                 return name
             source.position = start
         name = yield from source.take_while(_IN_A_NAME, LONGEST_LABEL)
-        if not (name and (yield from self._take_middle())):
-            raise Mismatch
-        return name
+        if name and (yield from self._take_middle()):
+            return name
+        if name in self._tools and ((yield from source.peek()) or not source.is_cut):
+            self._begin(name)  # which makes it a malformed call, if it has its start delimiter
+        raise Mismatch
 
     def _take_middle(self) -> Reading[bool]:
         if self._format.is_python:
@@ -173,30 +197,34 @@ class Call:
         return (yield from source.at_end()) and (has_foot or not source.is_cut)
 
     def _take_last_foot(self) -> Reading[bool]:
-        """All of a call's closing markup, with nothing after it but another call."""
-        source, tool_format = self._source, self._format
-        if not (yield from source.take_markup(tool_format.foot + tool_format.end)):
-            return False
-        return (yield from source.take_markup(tool_format.start)) or (yield from source.at_end())
+        """All of a call's closing markup, at the end of the turn."""
+        is_there = yield from self._source.take_markup(self._format.foot + self._format.end)
+        return is_there and (yield from self._source.at_end())
 
     # What comes of it
 
-    def _take_the_rest(self) -> Reading[None]:
-        """A malformed call's arguments go on as they were written, so that the agent sees the mistake."""
+    def _take_the_rest(self) -> Reading[bool]:
+        """A malformed call's arguments go on as they were written, so that the agent sees the mistake.
+
+        True if another call follows within the same delimiters.
+        """
         source, text = self._source, bytearray()
         start, foot, end = (
             part.strip().encode() for part in (self._format.start, self._format.foot, self._format.end)
         )
 
+        def sees_another_call() -> Reading[bool]:
+            return self._format.shares_delimiters and (yield from source.sees_markup(self._format.head))
+
         def take_delimiter() -> Reading[bool]:
-            if end and (yield from source.take(end)):
+            if (yield from sees_another_call()) or (end and (yield from source.take(end))):
                 return True
             return (yield from source.looking_at(source.take(start)))
 
         is_closed = yield from source.pass_until(end[:1] + start[:1], take_delimiter, text.extend)
         if not is_closed and source.is_cut:
             self._emit(b"" if self._has_whole_arguments else bytes(text))
-            return
+            return False
         self._log_mistake()
         rest = bytes(text).rstrip().removesuffix(foot).rstrip()
         is_only_markup = foot.startswith(rest.strip()) or not rest.strip(b"}], \n")
@@ -204,6 +232,7 @@ class Call:
             self._emit(b"{}" if is_only_markup else rest.lstrip())
         elif not (is_only_markup and self._has_whole_arguments):
             self._emit(rest)
+        return (yield from sees_another_call())
 
     def _log_mistake(self) -> None:
         log.warning("The model wrote a malformed call to %s.", self._name.decode(errors="replace"))

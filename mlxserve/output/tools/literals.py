@@ -72,6 +72,8 @@ class LiteralReader:
 
     def keywords(self) -> Reading[None]:
         """A Python call's arguments, from their opening bracket."""
+        if not (yield from self._source.looking_at(self._opens_keywords())):
+            raise Mismatch
         yield from self._source.expect("(")
         yield from self._items(b"{}", b")", self._keyword)
 
@@ -177,6 +179,10 @@ class LiteralReader:
         if not (yield from self._take(b")")):
             return False
         return (yield from self._source.take_markup("]", ",")) or (yield from self._source.at_end())
+
+    def _opens_keywords(self) -> Reading[bool]:
+        is_open = yield from self._take(b"(")
+        return is_open and ((yield from self._take(b")")) or (yield from self._sees_keyword()))
 
     def _sees_keyword(self) -> Reading[bool]:
         return bool((yield from self._take_keyword()))

@@ -18,8 +18,8 @@ _LONGEST_SCALAR = 64
 class _Value:
     """A string is passed on as it comes. Anything else waits until it is known to fit its type."""
 
-    def __init__(self, types: Types, emit: Emit) -> None:
-        self._types, self._emit = types, emit
+    def __init__(self, types: Types, strings: set[str], emit: Emit) -> None:
+        self._types, self._strings, self._emit = types, strings, emit
         self._held: bytearray | None = bytearray()
 
     def add(self, text: bytes) -> None:
@@ -39,7 +39,9 @@ class _Value:
         if self._held is None:
             self._emit(b'"')
         else:
-            self._emit(typed(bytes(self._held), self._types) or quoted(bytes(self._held)))
+            text = bytes(self._held)
+            is_listed = text.decode(errors="replace") in self._strings
+            self._emit((None if is_listed else typed(text, self._types)) or quoted(text))
 
 
 class PairReader:
@@ -65,7 +67,8 @@ class PairReader:
         while opening := (yield from self._take_opening()):
             key, types = opening
             self._emit(separator + quoted(key) + b": ")
-            separator, value = b", ", _Value(types, self._emit)
+            strings = self._parameters.strings_of(key.decode(errors="replace"))
+            separator, value = b", ", _Value(types, strings, self._emit)
             if not (yield from self._source.pass_until(b"\n<", self._take_closer, value.add)):
                 value.begin_string()
                 raise Mismatch

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from mlxserve.core.json_schema import list_at, object_at, referenced, stated_types
+from mlxserve.core.json_schema import list_at, matches_nothing, object_at, referenced, stated_types
 from mlxserve.core.request import Json
 from mlxserve.output.tools.literals import WORDS, whole_value
 
@@ -33,15 +33,23 @@ class Parameters:
         return [name for each in self._objects for name in object_at(each, "properties")]
 
     def types_of(self, name: str) -> Types:
+        return frozenset().union(*map(self._types, self._schemas_of(name))) or ANY
+
+    def strings_of(self, name: str) -> set[str]:
+        """Those that an `enum` or a `const` names. They stay strings, whatever else they could be."""
+        parts = (part for schema in self._schemas_of(name) for part in self._alternatives(schema))
+        values = (value for part in parts for value in (*list_at(part, "enum"), part.get("const")))
+        return {value for value in values if isinstance(value, str)}
+
+    def _schemas_of(self, name: str) -> list[Any]:
         schemas = [
             object_at(each, "properties")[name]
             for each in self._objects
             if name in object_at(each, "properties")
         ]
-        schemas = schemas or [
+        return schemas or [
             each["additionalProperties"] for each in self._objects if object_at(each, "additionalProperties")
         ]
-        return frozenset().union(*map(self._types, schemas)) or ANY
 
     def _alternatives(self, schema: Any) -> Iterator[Json]:
         """It, and all the schemas that it is made of."""
@@ -56,6 +64,8 @@ class Parameters:
                 ]
 
     def _types(self, schema: Any, depth: int = 0) -> Types:
+        if matches_nothing(schema):
+            return frozenset()
         if not isinstance(schema, dict) or depth > 100:
             return ANY
         if id(schema) not in self._known:
@@ -80,8 +90,8 @@ def typed(text: bytes, types: Types) -> bytes | None:
     """As JSON of one of `types`, unless that is a string. Where both would fit, it is not a string."""
     if types == {"string"} or not (value := whole_value(text)):
         return None
-    if "string" in types and text != text.strip() and value[:1] not in b"{[":
-        return None  # only a string has white space of its own
+    if "string" in types and (text.startswith(b"(") or (text != text.strip() and value[:1] not in b"{[")):
+        return None  # such brackets or white space are likelier a string's own
     if kind := _TYPES_BY_FIRST_BYTE.get(value[:1]):
         return value if kind in types - {"string"} else None
     if "number" in types:

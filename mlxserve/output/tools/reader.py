@@ -32,7 +32,7 @@ class ToolSyntax:
 class CallReader:
     """One call, or several that share their delimiters. Its text begins with whatever marker was seen.
 
-    In a thought, or as bare JSON, calls are only tentative: they must be whole, and end the turn.
+    In a thought, or as bare JSON, calls are only tentative: they must be whole, and together end the turn.
     """
 
     def __init__(self, syntax: ToolSyntax, *, in_thought: bool) -> None:
@@ -45,6 +45,10 @@ class CallReader:
         self._has_start = False
         self._pieces: list[Piece] = []
         self._reading = self._read()
+
+    @property
+    def position(self) -> int:
+        return self._source.position
 
     def feed(self, text: bytes) -> list[Piece]:
         self._source.data += text
@@ -66,37 +70,39 @@ class CallReader:
         is_bare = not self._has_start and (yield from source.peek()) == b"{"
         self._is_tentative |= is_fenced or (is_bare and not tool_format.writes_bare_json)
         with contextlib.suppress(Mismatch):
-            yield from self._calls_of_an_unknown_format() if tool_format.parser else self._calls()
+            yield from self._group()
             if is_fenced:
                 yield from source.expect(_FENCE)
-            if self._is_tentative and not (yield from self._ends_the_turn()):
+            while (
+                self._is_tentative and self._has_start and (yield from source.take_markup(tool_format.start))
+            ):
+                yield from self._group()
+            if self._is_tentative and not ((yield from source.at_end()) and not source.is_cut):
                 return
             self._pieces.append((Channel.CALL_END, b""))
             self.length = source.position
 
-    def _ends_the_turn(self) -> Reading[bool]:
-        """Or, in a thought, is followed by another call."""
-        if self._has_start and (yield from self._source.sees_markup(self._format.start)):
-            return True
-        return (yield from self._source.at_end()) and not self._source.is_cut
+    def _group(self) -> Reading[None]:
+        return self._calls_of_an_unknown_format() if self._format.parser else self._calls()
 
     def _calls(self) -> Reading[None]:
         source, tool_format = self._source, self._format
         list_end = "]" if self._has_start and (yield from source.take_markup("[")) else ""
         endings = [ending for ending in (list_end, tool_format.end, tool_format.start) if ending]
         may_go_on = list_end or tool_format.end or tool_format.writes_bare_json
-        is_well_formed = yield from self._call()
-        while is_well_formed and may_go_on and not (yield from source.sees_markup(*endings)):
+        is_open = yield from self._call()
+        while is_open and may_go_on and not (yield from source.sees_markup(*endings)):
             start = source.position
             try:
                 yield from source.take_markup(",", ";")
-                is_well_formed = yield from self._call()
+                is_open = yield from self._call()
             except Mismatch:  # what follows is the answer's
                 source.position = start
                 break
-        if is_well_formed:
+        if is_open:
             yield from source.take_markup(list_end)
-            yield from source.take_markup(tool_format.end)
+            if not (yield from source.take_markup(tool_format.end)):
+                yield from source.take_markup("}" + tool_format.end)  # one too many, which changes no value
 
     def _call(self) -> Reading[bool]:
         call = Call(self._source, self._format, self._tools, self._pieces, has_start=self._has_start)
