@@ -13,6 +13,7 @@ from starlette.datastructures import Headers
 from starlette.responses import JSONResponse, Response
 from starlette.types import Receive, Scope, Send
 
+from mlxserve.api.budget_header import with_header_budget
 from mlxserve.api.inline_reasoning import InlineReasoning
 from mlxserve.api.limits import is_large
 from mlxserve.core.events import Event, Failed, Finished, TokenLogprob
@@ -109,7 +110,8 @@ class ReplyResponse(Response):
         translator.model = self._request.model or "default"
         try:
             arrival = Arrival(scope["arrived_at"], _client_name(scope), is_large(scope))
-            reply = await engine.submit(self._request, translator.id_prefix, arrival)
+            request = with_header_budget(self._request, Headers(scope=scope))
+            reply = await engine.submit(request, translator.id_prefix, arrival)
         except Exception as error:
             if not isinstance(error, MlxserveError):
                 log.exception("Could not prepare a request")

@@ -115,6 +115,8 @@ class ThinkingOptions:
     """A number that someone chose. It is refused if it cannot fit."""
     ceiling: int | None = None
     """A number that an app filled in by itself. It is lowered if it cannot fit."""
+    default_budget: int | None = None
+    """Chosen for all of an app's requests, in place of the server's and the effort's. It too is lowered."""
     effort: str | None = None
     seconds: float | None = None
     message: str | None = None

@@ -89,14 +89,17 @@ class ThinkingPlan:
 
 def allowance_for(request: ChatRequest, settings: Settings, context_left: int) -> Allowance:
     options = request.thinking
-    automatic = options.budget is None and (options.effort is not None or options.ceiling is not None)
-    if automatic:
-        budget = _lowest(EFFORT_BUDGETS.get(options.effort or ""), options.ceiling, settings.thinking_budget)
+    budget: int | None
+    if options.budget is not None:
+        budget, chosen = options.budget, True
+    elif options.default_budget is not None:
+        budget, chosen = _lowest(options.default_budget, options.ceiling), False
     else:
-        budget = settings.thinking_budget if options.budget is None else options.budget
+        budget = _lowest(EFFORT_BUDGETS.get(options.effort or ""), options.ceiling, settings.thinking_budget)
+        chosen = budget is not None and options.effort is None and options.ceiling is None
     return Allowance(
         budget=_lowest(budget, settings.max_thinking_budget),
-        chosen=not automatic and budget is not None,
+        chosen=chosen,
         lower_to_fit=settings.fit_thinking_budget,
         reserve=settings.reply_reserve,
         max_tokens=request.max_tokens,
