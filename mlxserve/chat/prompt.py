@@ -5,7 +5,7 @@ from dataclasses import replace
 from mlxserve.cache.policy import SHORTEST_ON_DISK
 from mlxserve.chat.limits import check_length
 from mlxserve.chat.probe.sentinels import ANSWER, FOLLOW_UP, QUESTION, THOUGHT
-from mlxserve.chat.render.messages import split_inline_reasoning
+from mlxserve.chat.render.messages import split_inline_reasoning, with_a_user
 from mlxserve.chat.render.template import ChatTemplate
 from mlxserve.chat.turns.book import TurnBook
 from mlxserve.chat.turns.history import History
@@ -30,7 +30,8 @@ class ChatPrompt:
     ) -> None:
         self._thinking, self._template, self._vocabulary, self._book = thinking, template, vocabulary, book
         protocol = template.facts.style.protocol
-        self._history = self._history_of([split_inline_reasoning(m, protocol) for m in request.messages])
+        self._given = [split_inline_reasoning(message, protocol) for message in request.messages]
+        self._history = self._history_of(self._given)
         self._request = replace(request, messages=tuple(self._history.messages))
         self._rendered = template.render(self._request, thinking)
         check_length(self._rendered.text, vocabulary, context, "messages")
@@ -89,7 +90,7 @@ class ChatPrompt:
             return []
         # Until the client has shown that it echoes, prepare for the case that is not a hit anyway.
         echoes = any(message.reasoning for message in self._history.messages)
-        messages = [*self._history.messages, end.message if echoes else replace(end.message, reasoning=None)]
+        messages = [*self._given, end.message if echoes else replace(end.message, reasoning=None)]
         following = Message("tool" if end.message.tool_calls else "user")
         history = self._history_of([*messages, following])
         first, second = (
@@ -106,6 +107,7 @@ class ChatPrompt:
         return bool(end.tokens) and end.reason != "cancelled" and not continued
 
     def _history_of(self, messages: list[Message]) -> History:
+        messages = with_a_user(messages, self._template.facts)
         return History(messages, self._template, self._vocabulary, self._book)
 
     def _render(self, messages: list[Message]) -> str:

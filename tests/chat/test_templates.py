@@ -85,6 +85,29 @@ def test_no_part_of_a_conversation_is_lost(prompt_for, turn):
     assert '{"city": "ARG1"}' in text and '{"city": "ARG2"}' in text
 
 
+@pytest.mark.parametrize(
+    "refusal",
+    [
+        "'user' not in messages | map(attribute='role') | list",
+        "(messages | rejectattr('role', 'eq', 'system') | list or [{}])[0].role != 'user'",
+    ],
+    ids=["needs a user", "needs a user first"],
+)
+def test_a_history_with_no_user_message_is_served(prompt_for, refusal):
+    source = template("{{ m.content }}" + CALLS, before=refusing(refusal))
+    rule, summary, loop = TOOL_LOOP[0], Message("assistant", "SAY0"), TOOL_LOOP[3:6]
+    for messages in ([rule], [summary], [rule, summary, *loop], loop, loop[1:], [rule, summary, *HI]):
+        text = prompt_for(source, messages)
+        assert all(message.content in text for message in messages)
+    later = prompt_for(source, [rule, *loop, summary, *HI])
+    assert later.startswith(prompt_for(source, [rule, *loop]))
+
+
+def test_no_user_message_is_made_up_where_none_is_needed(prompt_for):
+    assert "[user]" not in prompt_for(template(), TOOL_LOOP[:1])
+    assert prompt_for(template(), [Message("assistant", "Hello"), *HI]).startswith("[assistant]Hello")
+
+
 def test_a_template_that_shows_a_calls_id_for_its_name(prompt_for):
     turn = "{{ m.content }}" + CALLS.replace("c.function.name", "c.id")
     assert 'functions.weather:1{"city": "ARG2"}' in prompt_for(template(turn), TOOL_LOOP)

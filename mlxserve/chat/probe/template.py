@@ -21,7 +21,7 @@ from mlxserve.chat.probe.sentinels import (
     Render,
 )
 from mlxserve.chat.probe.tools import ToolFacts, probe_tools
-from mlxserve.core.request import EFFORTS, Json
+from mlxserve.core.request import EFFORTS, Json, Tool
 from mlxserve.thinking.channels import Opening
 from mlxserve.thinking.protocols import PROTOCOLS, THINK, BlockStyle, ReasoningProtocol
 
@@ -54,6 +54,8 @@ class TemplateFacts:
     takes_system: bool
     takes_late_system: bool
     takes_repeated_role: bool
+    takes_system_alone: bool
+    takes_assistant_first: bool
     efforts: tuple[str, ...]
     """The values of `reasoning_effort` that it accepts."""
     tools: ToolFacts
@@ -92,6 +94,7 @@ def probe(
     echo, style = _find_echo(lambda messages, **options: attempt(messages, **on, **options), style)
     thought = with_reasoning(SAY, THOUGHT, echo or "inline", style)
     late = attempt([ASK, SAY, INSTRUCT, MORE])
+    tool = Tool("f", "A probe.", {"type": "object", "properties": {}}).as_function()
     return TemplateFacts(
         style=style,
         switch=switch,
@@ -104,6 +107,8 @@ def probe(
         takes_system=RULE in attempt([INSTRUCT, ASK]),
         takes_late_system=0 <= late.find(ANSWER) < late.find(RULE),
         takes_repeated_role=all(word in attempt([ASK, MORE]) for word in (QUESTION, FOLLOW_UP)),
+        takes_system_alone=all(RULE in attempt([INSTRUCT], **more) for more in ({}, {"tools": [tool]})),
+        takes_assistant_first=ANSWER in attempt([SAY, MORE]),
         efforts=_find_efforts(lambda effort: attempt([ASK], reasoning_effort=effort, **on), source),
         tools=probe_tools(attempt, lambda turn: with_reasoning(turn, THOUGHT, echo, style) if echo else turn),
     )

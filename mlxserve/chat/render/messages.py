@@ -7,6 +7,20 @@ from mlxserve.chat.probe.template import TemplateFacts, with_reasoning
 from mlxserve.core.request import Json, Message, ToolCall
 from mlxserve.thinking.protocols import THINK, ReasoningProtocol
 
+_STAND_IN = Message("user", "Continue.")
+
+
+def with_a_user(messages: Sequence[Message], facts: TemplateFacts) -> list[Message]:
+    """Compaction can leave no user message. Templates refuse that, or drop the thoughts of the tool loop."""
+    start = next((i for i, message in enumerate(messages) if message.role != "system"), len(messages))
+    if start == len(messages):
+        is_needed = facts.takes_system and not facts.takes_system_alone
+    elif (first := messages[start]).role == "assistant" and not first.tool_calls:  # perhaps just a greeting
+        is_needed = not facts.takes_assistant_first or all(message.role != "user" for message in messages)
+    else:  # a loop keeps its stand-in once the user speaks, so that the cache still hits
+        is_needed = first.role != "user"
+    return [*messages[:start], _STAND_IN, *messages[start:]] if is_needed else list(messages)
+
 
 def split_inline_reasoning(message: Message, protocol: ReasoningProtocol) -> Message:
     """Some apps send reasoning back inside the content, between tags."""
