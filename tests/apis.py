@@ -1,7 +1,9 @@
 """The four APIs behind one face. Each goes through its own package, and is checked against its types."""
 
+import base64
 import json
-from dataclasses import dataclass, field
+import re
+from dataclasses import dataclass
 
 import anthropic
 import ollama
@@ -25,8 +27,24 @@ class Turn:
     report: dict
     echo: list
     """The turn as this API's clients send it back."""
-    results: list = field(default_factory=list)
+    results: list
     """Tool results, in this API's form, for each of the calls."""
+    ending: str
+    """In this API's word."""
+    pieces: list
+    """Of the calls' arguments, as they were streamed."""
+
+
+def parsed(arguments):
+    """Or the text, if it is broken."""
+    try:
+        return json.loads(arguments)
+    except ValueError:
+        return arguments
+
+
+def data_url(data, media_type="text/plain"):
+    return f"data:{media_type};base64,{base64.b64encode(data).decode()}"
 
 
 class Chat:
@@ -44,10 +62,12 @@ class Chat:
                 "type": "json_schema",
                 "json_schema": {"name": "s", "schema": schema},
             }
+        pieces = []
         if stream:
             state = ChatCompletionStreamState()
             for chunk in self.client.chat.completions.create(stream=True, **fields):
                 state.handle_chunk(ChatCompletionChunk.model_validate(chunk.to_dict()))
+                pieces += [call.function.arguments for call in chunk.choices[0].delta.tool_calls or []]
             reply, report = state.current_completion_snapshot, chunk.thinking
         else:
             reply = ChatCompletion.model_validate(self.client.chat.completions.create(**fields).to_dict())
@@ -57,14 +77,19 @@ class Chat:
         return Turn(
             getattr(message, "reasoning_content", ""),
             message.content or "",
-            [(call.function.name, json.loads(call.function.arguments)) for call in calls],
+            [(call.function.name, parsed(call.function.arguments)) for call in calls],
             report,
             [message.to_dict()],
             [{"role": "tool", "tool_call_id": call.id, "content": "sunny"} for call in calls],
+            reply.choices[0].finish_reason,
+            list(filter(None, pieces)),
         )
 
     def picture(self):
         return user([{"type": "image_url", "image_url": {"url": "data:,"}}])
+
+    def file(self, data):
+        return user([{"type": "file", "file": {"filename": "a.txt", "file_data": data_url(data)}}])
 
 
 class Responses(Chat):
@@ -77,6 +102,7 @@ class Responses(Chat):
         fields |= (
             {"text": {"format": {"type": "json_schema", "name": "s", "schema": schema}}} if schema else {}
         )
+        events = []
         if stream:
             events = list(self.client.responses.create(stream=True, **fields))
             assert [event.sequence_number for event in events] == list(range(len(events)))
@@ -96,14 +122,19 @@ class Responses(Chat):
         return Turn(
             "".join(item.content[0].text for item in reply.output if item.type == "reasoning"),
             reply.output_text,
-            [(call.name, json.loads(call.arguments)) for call in calls],
+            [(call.name, parsed(call.arguments)) for call in calls],
             reply.thinking,
             [item.to_dict() for item in reply.output],
             [{"type": "function_call_output", "call_id": call.call_id, "output": "sunny"} for call in calls],
+            reply.status,
+            [event.delta for event in events if event.type == "response.function_call_arguments.delta"],
         )
 
     def picture(self):
         return user([{"type": "input_image", "image_url": "data:,"}])
+
+    def file(self, data):
+        return user([{"type": "input_file", "filename": "a.txt", "file_data": data_url(data)}])
 
 
 class Messages:
@@ -118,6 +149,7 @@ class Messages:
         fields |= {"tools": [{"name": "get_weather", "input_schema": CITY}]} if tools else {}
         fields |= {"output_config": {"format": {"type": "json_schema", "schema": schema}}} if schema else {}
         fields["thinking"] = {"type": "adaptive"}
+        raw = []
         if stream:
             with self.client.messages.stream(**fields) as events:
                 raw = [e for e in events if e.type.startswith(("message_", "content_block_"))]
@@ -134,10 +166,16 @@ class Messages:
             report,
             [{"role": "assistant", "content": [block.to_dict() for block in reply.content]}],
             [user([{"type": "tool_result", "tool_use_id": call.id, "content": "sunny"}]) for call in calls],
+            reply.stop_reason,
+            [e.delta.partial_json for e in raw if hasattr(getattr(e, "delta", None), "partial_json")],
         )
 
     def picture(self):
         return user([{"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": ""}}])
+
+    def file(self, data):
+        source = {"type": "base64", "media_type": "text/plain", "data": base64.b64encode(data).decode()}
+        return user([{"type": "document", "title": "a.txt", "source": source}])
 
 
 class Ollama:
@@ -162,13 +200,16 @@ class Ollama:
             "".join(part[key] or "" for part in parts if key in part) for key in ("thinking", "content")
         )
         calls = [call for part in parts for call in part.tool_calls or []]
+        last = json.loads(self.bodies[-1].splitlines()[-1])
         return Turn(
             reasoning,
             content,
             [(call.function.name, call.function.arguments) for call in calls],
-            json.loads(self.bodies[-1].splitlines()[-1])["thinking"],
+            last["thinking"],
             [{"role": "assistant", "content": content, "thinking": reasoning, "tool_calls": calls}],
             [{"role": "tool", "tool_name": call.function.name, "content": "sunny"} for call in calls],
+            last["done_reason"],
+            [call.function.arguments for call in calls] if stream else [],
         )
 
     def picture(self):
@@ -176,3 +217,9 @@ class Ollama:
 
 
 APIS = [Chat, Responses, Messages, Ollama]
+
+
+def assert_exact_hit(caplog):
+    """All of the turn before the last prompt was cached, but for its stop token."""
+    lines = re.findall(r"prompt (\d+) \((\d+) cached.*?reply (\d+)", caplog.text)
+    assert int(lines[-1][1]) == int(lines[-2][0]) + int(lines[-2][2]) - 1, lines[-2:]

@@ -14,9 +14,10 @@ THINKING = {
     "model": "default",
 }
 CALL = {"id": "c", "type": "function", "function": {"name": "get_weather", "arguments": '{"city": "Rome"}'}}
+FILE = {"filename": "a.txt", "file_data": "data:text/plain;base64,SGk="}
 HISTORY = [
     {"role": "system", "content": "Be brief."},
-    user([{"type": "text", "text": "Hi"}]),
+    user([{"type": "text", "text": "Hi"}, {"type": "file", "file": FILE}]),
     {"role": "assistant", "content": None, "reasoning_content": "Hm", "tool_calls": [CALL]},
     {"role": "tool", "tool_call_id": "c", "content": "sunny"},
 ]
@@ -34,6 +35,7 @@ MESSAGES = {
         },
         user([{"type": "tool_result", "tool_use_id": "c", "content": [{"type": "text", "text": "sunny"}]}]),
         user([{"type": "document", "title": "T", "source": {"type": "text", "data": "Rain"}}]),
+        user([{"type": "document", "source": {"type": "base64", "data": "SGk="}}]),
     ],
     "tools": [{"name": "get_weather", "input_schema": CITY}],
     "tool_choice": {"type": "tool", "name": "get_weather"},
@@ -45,7 +47,8 @@ MESSAGES = {
 RESPONSES = {
     "instructions": "Be brief.",
     "input": [
-        user([{"type": "input_text", "text": "Hi"}]),
+        user([{"type": "input_text", "text": "Hi"}, {"type": "input_file", **FILE}]),
+        {"type": "reasoning", "encrypted_content": "mlxserve:SG0="},
         {"type": "reasoning", "summary": [{"type": "summary_text", "text": "Hm"}]},
         {"type": "function_call", "call_id": "c", "namespace": "n", "name": "get_weather", "arguments": "{}"},
         {"type": "custom_tool_call_output", "call_id": "c", "output": "sunny"},
@@ -58,6 +61,8 @@ RESPONSES = {
     "reasoning": {"effort": "low", "summary": "auto"},
     "text": {"format": {"type": "json_schema", "schema": SCHEMA}},
     "max_output_tokens": 16,
+    "store": True,
+    "previous_response_id": None,
     **CHAT,
 }
 OLLAMA = {

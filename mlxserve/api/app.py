@@ -24,6 +24,7 @@ def create_app(engine: EngineClient, settings: Settings) -> Starlette:
         ),
     )
     app.state.engine = engine
+    app.state.responses = openai.ResponseStore()
     return app
 
 

@@ -54,5 +54,8 @@ MAX_TOP_LOGPROBS = 20
 MAX_COUNT = 2**31 - 1
 """For a budget, and any other count."""
 
+MAX_STORED_RESPONSE_BYTES = 64 * 2**20
+"""Of all the conversations that `previous_response_id` can name."""
+
 CLIENT_TIMEOUT_SECONDS = 300.0
 """A connection is dropped once it has kept the server waiting for one to two times this long."""

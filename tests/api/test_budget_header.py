@@ -9,7 +9,6 @@ CHAT = "/v1/chat/completions"
 BODY = {
     "messages": QUESTION,
     "input": "Hi",
-    "prompt": "<think>\n",
     "thinking": {"type": "adaptive"},
     "temperature": 0,
     "stream": False,
@@ -28,9 +27,10 @@ def post(shared, small_toy):
     "path", [CHAT, "/v1/completions", "/v1/messages", "/v1/responses", "/api/chat", "/api/generate"]
 )
 def test_every_route_reads_it_and_names_it_when_it_is_bad(post, path):
-    reply = post("4", path).json()
+    prompt = None if path == "/v1/responses" else "<think>\n"
+    reply = post("4", path, prompt=prompt).json()
     assert reply.get("thinking_report", reply["thinking"]) == {"budget": 4, "tokens": 4, "ended_by": "budget"}
-    refused = post("many", path, stream=True)
+    refused = post("many", path, prompt=prompt, stream=True)
     assert refused.status_code == 400
     assert HEADER in refused.text and "invalid_thinking_budget" in refused.text
 

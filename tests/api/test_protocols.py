@@ -5,13 +5,16 @@ import json
 import re
 
 import anthropic
-import openai
 import pytest
 
 import toys
-from apis import APIS, Messages, Ollama, Responses
+from apis import APIS, Chat, Messages, Ollama, Responses, assert_exact_hit
 from harness import ANSWER, QUESTION, filler, first_thoughts, user
 from mlxserve.runner.model import Model
+
+CLOSE, END = [b"</think>", b"\n\n"], toys.EOS.encode()
+MALFORMED = [[*CLOSE, b"<tool_call>", *toys.CALL[:3], b" two", toys.CALL[3], b"</tool_call>", END]]
+TEXT_AROUND_A_CALL = [[*CLOSE, b"The", b"<tool_call>", *toys.CALL, b"</tool_call>", b" answer", END]]
 
 
 @pytest.fixture(params=APIS, ids=lambda api: api.__name__)
@@ -30,12 +33,6 @@ def question(request):
     return user(f"{request.node.callspec.id}: what is six times seven?")
 
 
-def last_hit(caplog):
-    """The last prompt's cached tokens, and the length of the whole turn before it."""
-    lines = re.findall(r"prompt (\d+) \((\d+) cached.*?reply (\d+)", caplog.text)
-    return int(lines[-1][1]), int(lines[-2][0]) + int(lines[-2][2])
-
-
 def test_a_capped_turn_comes_back_as_an_exact_hit(shared, small_toy, api, stream, question, caplog):
     caplog.set_level("INFO", "mlxserve")
     client = api(shared(small_toy("hybrid")))
@@ -45,8 +42,7 @@ def test_a_capped_turn_comes_back_as_an_exact_hit(shared, small_toy, api, stream
     assert (
         client.ask([question, *turn.echo, user("Why?")], stream=stream, thinking_budget=0).content == ANSWER
     )
-    cached, earlier = last_hit(caplog)
-    assert cached == earlier - 1
+    assert_exact_hit(caplog)
 
 
 def test_a_tool_loop(shared, small_toy, api, stream, question, caplog):
@@ -55,8 +51,85 @@ def test_a_tool_loop(shared, small_toy, api, stream, question, caplog):
     turn = client.ask([question], stream=stream, tools=True, thinking_budget=6)
     assert (turn.calls, turn.content) == ([("get_weather", {"city": "Paris"})], "")
     client.ask([question, *turn.echo, *turn.results], stream=stream, tools=True, thinking_budget=0)
-    cached, earlier = last_hit(caplog)
-    assert cached == earlier - 1
+    assert_exact_hit(caplog)
+
+
+def test_arguments_arrive_in_pieces_where_the_api_has_them(shared, small_toy, api):
+    client = api(shared(small_toy("hybrid", "caller", "drops")))
+    pieces = client.ask(QUESTION, stream=True, tools=True, thinking_budget=0).pieces
+    if api is Ollama:
+        assert pieces == [{"city": "Paris"}]
+    else:
+        assert len(pieces) >= 3 and "".join(pieces) == '{"city": "Paris"}'
+
+
+def test_a_call_that_the_limit_cuts_is_not_finished(shared, small_toy, api, stream):
+    turn = api(shared(small_toy("hybrid", "caller", "drops"))).ask(
+        QUESTION, stream=stream, tools=True, limit=4
+    )
+    assert turn.ending == {Messages: "max_tokens", Responses: "incomplete"}.get(api, "length")
+    assert (len(turn.calls), turn.content) == (0 if api is Ollama else 1, "")
+    assert api is not Responses or turn.echo[-1]["status"] == "incomplete"
+
+
+def test_a_malformed_call_is_a_call_and_comes_back_as_a_hit(shared, small_toy, api, stream, question, caplog):
+    caplog.set_level("INFO", "mlxserve")
+    client = api(shared(small_toy("plain", MALFORMED)))
+    turn = client.ask([question], stream=stream, tools=True, thinking_budget=0)
+    [(name, arguments)] = turn.calls
+    if api in (Messages, Ollama):
+        assert not arguments.get("city")
+        arguments = arguments["INVALID_JSON"]
+    assert name == "get_weather" and arguments.startswith('{"city": "Paris" two}')
+    client.ask([question, *turn.echo, *turn.results], stream=stream, tools=True, thinking_budget=0)
+    assert_exact_hit(caplog)
+
+
+def test_text_on_both_sides_of_a_call_comes_back_as_one_turn(shared, small_toy, api, question, caplog):
+    caplog.set_level("INFO", "mlxserve")
+    client = api(shared(small_toy("plain", TEXT_AROUND_A_CALL)))
+    turn = client.ask([question], stream=True, tools=True, thinking_budget=0)
+    assert (turn.content, len(turn.calls)) == ("The answer", 1)
+    client.ask([question, *turn.echo, *turn.results], stream=True, tools=True, thinking_budget=0)
+    assert_exact_hit(caplog)
+
+
+def test_a_thought_comes_back_in_encrypted_content_alone(shared, small_toy, caplog):
+    """That is all that LangChain keeps of a streamed one."""
+    caplog.set_level("INFO", "mlxserve")
+    client, question = Responses(shared(small_toy("hybrid", "caller", "drops"))), user("Is it warm?")
+    turn = client.ask([question], stream=True, tools=True, thinking_budget=6)
+    thought, call = turn.echo
+    echo = [thought | {"content": [], "status": "in_progress"}, call]
+    client.ask([question, *echo, *turn.results], stream=True, tools=True, thinking_budget=0)
+    assert_exact_hit(caplog)
+
+
+@pytest.mark.parametrize("api", [Chat, Responses, Messages])
+def test_a_text_file_is_read_and_another_is_refused(shared_thinker, api, caplog):
+    caplog.set_level("INFO", "mlxserve")
+    client, text = api(shared_thinker), f"Café {api.path}"
+    turn = client.ask([client.file(text.encode())], stream=False, thinking_budget=1)
+    client.ask([user(f"a.txt\n{text}"), *turn.echo, *QUESTION], stream=False, thinking_budget=0)
+    assert_exact_hit(caplog)
+    with pytest.raises(client.error, match="holds a file that is a PDF"):
+        client.ask([client.file(b"%PDF-1.7")], stream=False)
+    earlier = [client.file(b"%PDF-1.7"), *turn.echo, *QUESTION]
+    assert client.ask(earlier, stream=False, thinking_budget=0).content == ANSWER
+
+
+def test_a_refused_image_begins_with_the_words_that_agents_look_for(shared_thinker):
+    as_file = user([{"type": "file", "file": {"file_data": "data:image/png;base64,iVBORw0K"}}])
+    bodies = [(api.path, api(shared_thinker).picture()) for api in (Chat, Responses, Messages)]
+    bodies += [
+        (Chat.path, as_file),
+        (Ollama.path, user("") | {"images": ["AAAA"]}),
+        ("/api/generate", user("")),
+    ]
+    for path, message in bodies:
+        body = {"messages": [message], "input": [message], "images": ["AAAA"]}
+        error = shared_thinker.http.post(path, json=body).json()["error"]
+        assert (error if isinstance(error, str) else error["message"]).startswith("Could not process image")
 
 
 def test_a_schema(shared_thinker, api, stream):
@@ -76,7 +149,7 @@ def test_refusals(shared, small_toy, api, stream):
         (QUESTION, {"thinking_budget": 64, "limit": 20}, "invalid_thinking_budget"),
         (QUESTION, {"thinking_budget": -1}, "invalid_thinking_budget"),
         ([user("7" * 500)], {}, "prompt is too long"),
-        ([client.picture()], {}, "image"),
+        ([client.picture()], {}, "Could not process image"),
     ]:
         with pytest.raises(client.error) as raised:
             client.ask(messages, stream=stream, **fields)
@@ -169,8 +242,6 @@ def test_responses_custom_namespace_and_hosted_tools(serve, small_toy, caplog):
     call = create(model="default", input="Hi", tools=tools, tool_choice=choice).output[-1]
     assert (call.namespace, call.name, call.arguments) == ("notes", "read", "{}")
     assert "'web_search'" in caplog.text
-    with pytest.raises(openai.BadRequestError, match="previous_response_id"):
-        create(model="default", input="Hi", previous_response_id="resp_1")
     assert (
         create(model="default", input="Hi", max_output_tokens=2, reasoning={"effort": "none"}).status
         == "incomplete"

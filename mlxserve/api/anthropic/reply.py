@@ -1,7 +1,9 @@
 """Anthropic's Messages API: a reply as content blocks, and the events that build them."""
 
 from mlxserve.api.anthropic.errors import error_body
-from mlxserve.api.anthropic.signature import signature_for
+from mlxserve.api.anthropic.tool_input import ToolInputStream
+from mlxserve.api.opaque_thought import encode_thought
+from mlxserve.api.schemas.tools import arguments_as_object
 from mlxserve.api.streaming import Translator, named_event, report
 from mlxserve.core.events import (
     AnswerDelta,
@@ -28,6 +30,7 @@ class MessagesTranslator(Translator):
         self._open_block: str | None = None
         self._index = -1
         self._thought: list[str] = []
+        self._input = ToolInputStream()
 
     def error(self, error: RequestError) -> Json:
         return error_body(error)
@@ -51,12 +54,12 @@ class MessagesTranslator(Translator):
             case CallStarted(call_id, name):
                 return self._leave() + self._enter(_tool_use(ToolCall(call_id, name, "{}")))
             case ArgumentsDelta(text):
-                return self._delta("input_json_delta", partial_json=text)
+                return self._input_delta(self._input.feed(text))
             case Finished():
                 ending = named_event(
                     "message_delta", delta=_stop(event), usage=_usage(event), **report(event)
                 )
-                return self._leave() + ending + named_event("message_stop")
+                return self._leave(is_cut=event.reason == "length") + ending + named_event("message_stop")
             case Failed(error):
                 return named_event("error", error=error_body(error)["error"])
 
@@ -75,7 +78,7 @@ class MessagesTranslator(Translator):
         return head | {"content": content, "stop_reason": None, "stop_sequence": None, "usage": usage}
 
     def _signature(self, thought: str) -> str:
-        return signature_for(thought if self._hides_thinking else "")
+        return encode_thought(thought if self._hides_thinking else "")
 
     def _enter(self, block: Json) -> str:
         if block["type"] == self._open_block:
@@ -84,20 +87,25 @@ class MessagesTranslator(Translator):
         self._open_block, self._index = block["type"], self._index + 1
         return closing + named_event("content_block_start", index=self._index, content_block=block)
 
-    def _leave(self) -> str:
-        kind, self._open_block = self._open_block, None
-        thought, self._thought = "".join(self._thought), []
-        signature = (
-            self._delta("signature_delta", signature=self._signature(thought)) if kind == "thinking" else ""
-        )
-        return signature + named_event("content_block_stop", index=self._index) if kind else ""
+    def _leave(self, *, is_cut: bool = False) -> str:
+        kind, self._open_block, last = self._open_block, None, ""
+        if kind == "thinking":
+            last = self._delta("signature_delta", signature=self._signature("".join(self._thought)))
+            self._thought = []
+        elif kind == "tool_use":
+            last = self._input_delta(self._input.finish(is_cut=is_cut))
+            self._input = ToolInputStream()
+        return last + named_event("content_block_stop", index=self._index) if kind else ""
+
+    def _input_delta(self, text: str) -> str:
+        return self._delta("input_json_delta", partial_json=text) if text else ""
 
     def _delta(self, kind: str, **fields: str) -> str:
         return named_event("content_block_delta", index=self._index, delta={"type": kind, **fields})
 
 
 def _tool_use(call: ToolCall) -> Json:
-    return {"type": "tool_use", "id": call.id, "name": call.name, "input": call.arguments_object}
+    return {"type": "tool_use", "id": call.id, "name": call.name, "input": arguments_as_object(call)}
 
 
 def _stop(end: Finished) -> Json:

@@ -1,5 +1,6 @@
 """Anthropic's Messages API: the request side."""
 
+import itertools
 import re
 from dataclasses import replace
 from typing import Annotated, Any, Literal
@@ -9,8 +10,8 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 
 from mlxserve.api.anthropic.reply import MessagesTranslator
-from mlxserve.api.anthropic.signature import thought_in
 from mlxserve.api.limits import is_large
+from mlxserve.api.opaque_thought import decode_thought
 from mlxserve.api.schemas.body import Body, Items, at_most, read_body, validate
 from mlxserve.api.schemas.content import Part, as_parts, flatten, newest_user
 from mlxserve.api.schemas.fields import SamplingFields, Stops, ThinkingFields
@@ -44,13 +45,16 @@ class _Block(Part):
         inner = self.content if self.type == "search_result" else inner
         if self.type == "tool_reference":
             return Part(text=f"The tool {self.tool_name} is available.")
+        if self.type == "document" and inner is None:
+            data = source.get("data") if source.get("type") == "base64" else None
+            return validate({"type": "file", "filename": self.title, "file_data": data}, Part, self.type)
         if self.type not in ("document", "search_result") or inner is None:
             return self
         parts = validate({"content": inner}, _Result, self.type).content
         return Part(text=flatten([Part(text=self.title), *parts], self.type))
 
     def thought(self) -> str:
-        return self.thinking or thought_in(self.signature)
+        return self.thinking or decode_thought(self.signature)
 
 
 _Blocks = Annotated[Items[_Block], BeforeValidator(as_parts)]
@@ -70,8 +74,12 @@ class _Message(Body):
         ]
         calls = tuple(tool_call(b.id, b.name, b.input) for b in self.content if b.type == "tool_use")
         thoughts = [block.thought() for block in self.content if block.type == "thinking"]
-        rest = [block.readable() for block in self.content if block.type not in ("tool_result", "tool_use")]
-        text = flatten(rest, param, newest=newest and not results)
+        rest = [block for block in self.content if block.type != "tool_result"]
+        text = "".join(  # a reply's text is one string, which its calls only interrupt
+            flatten([block.readable() for block in run], param, newest=newest and not results)
+            for is_call, run in itertools.groupby(rest, lambda block: block.type == "tool_use")
+            if not is_call
+        )
         if self.role == "assistant":
             return [Message("assistant", text, "\n\n".join(thoughts) if thoughts else None, calls), *results]
         return [*results, *([Message(self.role, text)] if text or not results else [])]

@@ -14,8 +14,9 @@ from starlette.responses import Response
 from mlxserve.api.ollama.errors import error_body
 from mlxserve.api.schemas.body import read_body, unsupported
 from mlxserve.api.schemas.chat_messages import ChatMessages, to_messages
+from mlxserve.api.schemas.content import image_refusal
 from mlxserve.api.schemas.fields import SamplingFields, Stops, ThinkingFields
-from mlxserve.api.schemas.tools import ANY_OBJECT, ToolEntries, function_tools, tool_use
+from mlxserve.api.schemas.tools import ANY_OBJECT, ToolEntries, arguments_as_object, function_tools, tool_use
 from mlxserve.api.streaming import ReplyResponse, Translator, logprob_entries, report, to_json
 from mlxserve.config.values import Integer
 from mlxserve.core.events import AnswerDelta, Event, Failed, Finished, ReasoningDelta, TokenLogprob
@@ -99,9 +100,11 @@ def _chat_reply(body: _Chat) -> Response:
 
 
 def _generated_reply(body: _Generate) -> Response:
-    for name in ("suffix", "template", "images", "context"):
+    for name in ("suffix", "template", "context"):
         if getattr(body, name):
             raise unsupported(name, "Leave it out.")
+    if body.images:
+        raise image_refusal("images", code="unsupported_parameter")
     if not body.prompt:
         return _only_load(body, _GenerateTranslator())
     if body.raw:
@@ -203,4 +206,4 @@ def _whole_calls(end: Finished) -> tuple[ToolCall, ...]:
 
 
 def _call(call: ToolCall) -> Json:
-    return {"id": call.id, "function": {"name": call.name, "arguments": call.arguments_object}}
+    return {"id": call.id, "function": {"name": call.name, "arguments": arguments_as_object(call)}}

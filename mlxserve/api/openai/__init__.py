@@ -5,8 +5,9 @@ from starlette.routing import Route
 from mlxserve.api.openai import completions, models
 from mlxserve.api.openai.errors import error_body
 from mlxserve.api.openai.responses.request import create_response
+from mlxserve.api.openai.responses.store import ResponseStore
 
-__all__ = ["ROUTES", "error_body"]
+__all__ = ["ROUTES", "ResponseStore", "error_body"]
 
 ROUTES = [
     Route("/v1/chat/completions", completions.create_chat, methods=["POST"]),

@@ -6,6 +6,7 @@ from typing import Annotated
 from pydantic import BeforeValidator
 
 from mlxserve.api.schemas.body import Body, Items
+from mlxserve.api.schemas.files import UnreadableFile, file_text
 from mlxserve.core.request import Role
 from mlxserve.errors import RequestError
 
@@ -19,13 +20,21 @@ ROLES: dict[str, Role] = {
 }
 _TEXT_TYPES = ("text", "input_text", "output_text", "summary_text", "reasoning_text", "refusal")
 _REASONING_TYPES = ("thinking", "reasoning", "redacted_thinking")
+_FILE_TYPES = ("file", "input_file")
 
 
-class Part(Body):
+class _File(Body):
+    filename: str = ""
+    file_data: str | None = None
+
+
+class Part(_File):
     type: str = "text"
     text: str = ""
     refusal: str = ""
     thinking: str = ""
+    file: _File | None = None
+    """Chat nests the fields that Responses puts in the part."""
 
 
 def as_parts(content: object) -> object:
@@ -51,20 +60,38 @@ def flatten(parts: Sequence[Part], param: str, *, newest: bool = False) -> str:
     for part in parts:
         if part.type in _TEXT_TYPES:
             texts.append(part.text or part.refusal)
+        elif part.type in _FILE_TYPES:
+            texts += _file_texts(part.file or part, param, newest=newest)
         elif part.type not in _REASONING_TYPES:
-            texts.append(omitted(part.type, param, newest=newest))
+            texts.append(_omitted(part.type, param, newest=newest))
     return "\n".join(filter(None, texts))
 
 
-def omitted(kind: str, param: str, *, newest: bool) -> str:
+def image_refusal(param: str, code: str = "unsupported_content") -> RequestError:
+    # Claude Code drops the image when it finds these first words. After any others it resends it for ever.
+    message = f"Could not process image in {param}: this server reads only text. Remove it."
+    return RequestError(message, param=param, code=code)
+
+
+def _file_texts(file: _File, param: str, *, newest: bool) -> list[str]:
+    try:
+        return [file.filename, file_text(file.file_data)]
+    except UnreadableFile as reason:
+        is_image = (file.file_data or "").startswith("data:image/")
+        if newest and not is_image:
+            message = f"{param} holds a file that {reason}. Send its text instead."
+            raise RequestError(message, param=param, code="unsupported_content") from None
+        return [_omitted("image" if is_image else "file", param, newest=newest)]
+
+
+def _omitted(kind: str, param: str, *, newest: bool) -> str:
     kind = "image" if "image" in kind else kind.removeprefix("input_")[:40]
-    if newest:
-        raise RequestError(
-            f"{param} holds {kind} content, and this server reads only text. Remove it.",
-            param=param,
-            code="unsupported_content",
-        )
-    return f"[{kind} omitted: this model reads only text]"
+    if not newest:
+        return f"[{kind} omitted: this model reads only text]"
+    if kind == "image":
+        raise image_refusal(param)
+    message = f"{param} holds {kind} content, and this server reads only text. Remove it."
+    raise RequestError(message, param=param, code="unsupported_content")
 
 
 def reasoning_in(parts: Sequence[Part]) -> str | None:

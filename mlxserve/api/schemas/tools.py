@@ -1,5 +1,6 @@
 """Tools, calls and schemas as the APIs spell them."""
 
+import contextlib
 import json
 import logging
 from collections.abc import Iterable, Sequence
@@ -17,6 +18,7 @@ log = logging.getLogger(__name__)
 ANY_OBJECT: Json = {"type": "object"}
 _CHOICE_TYPES = ("auto", "none", "any", "required", "function", "tool", "custom", None)
 _MOST_KINDS_LOGGED = 8
+_INVALID_JSON = "INVALID_JSON"
 
 
 class Function(Body):
@@ -66,8 +68,20 @@ class CallEntry(Body):
 def tool_call(call_id: str, name: str, arguments: str | Json) -> ToolCall:
     if len(name) > MAX_CALL_NAME_LENGTH:  # templates repeat it for each result
         raise RequestError(f"A call's name has {len(name)} characters; the limit is {MAX_CALL_NAME_LENGTH}.")
-    text = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
-    return ToolCall(call_id, name, text)
+    if isinstance(arguments, str):
+        return ToolCall(call_id, name, arguments)
+    if isinstance(written := arguments.get(_INVALID_JSON), str):
+        return ToolCall(call_id, name, written)
+    return ToolCall(call_id, name, json.dumps(arguments, ensure_ascii=False))
+
+
+def arguments_as_object(call: ToolCall) -> Json:
+    """For an API with no place for broken JSON. No tool takes this key, and `tool_call` reads it back."""
+    with contextlib.suppress(ValueError):
+        if call.is_whole:
+            json.dumps(arguments := call.arguments_object, allow_nan=False)  # 1e999 parses to infinity
+            return arguments
+    return {_INVALID_JSON: call.arguments}
 
 
 def function_tools(entries: Sequence[ToolEntry]) -> list[Tool]:

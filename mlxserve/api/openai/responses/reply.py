@@ -2,9 +2,11 @@
 
 import itertools
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from mlxserve.api.opaque_thought import encode_thought
 from mlxserve.api.openai.errors import error_body
 from mlxserve.api.openai.responses.tools import ToolOrigin
 from mlxserve.api.streaming import Translator, named_event, report
@@ -17,7 +19,7 @@ from mlxserve.core.events import (
     Finished,
     ReasoningDelta,
 )
-from mlxserve.core.request import Json, ToolCall
+from mlxserve.core.request import Json, Message, ToolCall
 from mlxserve.errors import PromptTooLong, RequestError
 
 
@@ -42,10 +44,18 @@ _SUMMARY = _TextKind(
 class ResponsesTranslator(Translator):
     id_prefix = "resp_"
 
-    def __init__(self, echoed: Json, origins: dict[str, ToolOrigin], as_summary: bool) -> None:
+    def __init__(
+        self,
+        echoed: Json,
+        origins: dict[str, ToolOrigin],
+        as_summary: bool,
+        save: Callable[[str, Message], bool] | None,
+    ) -> None:
         """A client that asks for a summary shows nothing else, so it gets the reasoning there."""
         self._echoed = echoed
         self._origins = origins
+        self._save = save
+        self._is_stored = save is not None
         self._reasoning = _SUMMARY if as_summary else _THOUGHT
         self._created = int(time.time())
         self._numbers = itertools.count()
@@ -78,9 +88,12 @@ class ResponsesTranslator(Translator):
                 return self._add_arguments(text)
             case Finished():
                 closing = self._close_item(is_cut=event.reason == "length")
+                # Before the client hears of the end, or its next turn could come first.
+                self._is_stored = self._save is not None and self._save(self.reply_id, event.message)
                 response = self._final(event)
                 return closing + self._event(response["status"], response=response)
             case Failed(error):
+                self._is_stored = False
                 failed = self._response("failed") | {"error": {"code": error.code, "message": str(error)}}
                 return self._event("failed", response=failed)
         return ""
@@ -97,7 +110,8 @@ class ResponsesTranslator(Translator):
 
     def _response(self, status: str) -> Json:
         head = {"id": self.reply_id, "object": "response", "created_at": self._created, "model": self.model}
-        return head | self._echoed | {"status": status, "output": self._items, "error": None, "store": False}
+        state = {"status": status, "output": self._items, "error": None, "store": self._is_stored}
+        return head | self._echoed | state
 
     def _final(self, end: Finished) -> Json:
         is_cut = end.reason == "length"
@@ -130,7 +144,10 @@ class ResponsesTranslator(Translator):
     def _close_text(self, kind: _TextKind, text: str, status: str) -> str:
         events = self._part_event(kind, f"{kind.text_event}.done", text=text, **_logprobs(kind))
         events += self._part_event(kind, f"{kind.part_event}.done", part=_part(kind, text))
-        return events + self._finish_item(self._text_item(kind, [_part(kind, text)], status))
+        item = self._text_item(kind, [_part(kind, text)], status)
+        if kind is not _ANSWER:  # some clients send back nothing else of a thought
+            item["encrypted_content"] = encode_thought(text)
+        return events + self._finish_item(item)
 
     def _text_item(self, kind: _TextKind, parts: list[Json], status: str) -> Json:
         own: Json = {"role": "assistant"} if kind is _ANSWER else {"summary": []}

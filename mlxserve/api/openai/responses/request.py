@@ -1,4 +1,4 @@
-"""OpenAI's Responses API, with no stored state: the request side."""
+"""OpenAI's Responses API: the request side."""
 
 from dataclasses import replace
 from typing import Annotated, Any
@@ -7,41 +7,17 @@ from pydantic import BeforeValidator, Field
 from starlette.requests import Request
 from starlette.responses import Response
 
+from mlxserve.api.openai.responses.items import hosted_kinds, to_messages
 from mlxserve.api.openai.responses.reply import ResponsesTranslator
+from mlxserve.api.openai.responses.store import ResponseStore
 from mlxserve.api.openai.responses.tools import ToolOffer, flat_name
-from mlxserve.api.schemas.body import Body, Items, at_most, read_body, unsupported, validate
-from mlxserve.api.schemas.content import ROLES, Content, flatten, newest_user
+from mlxserve.api.schemas.body import Body, Items, at_most, read_body, unsupported
 from mlxserve.api.schemas.fields import SamplingFields, ThinkingFields, TokenLimit
-from mlxserve.api.schemas.tools import (
-    ToolObjects,
-    answer_schema,
-    is_strict,
-    log_hosted,
-    tool_call,
-    tool_use,
-)
+from mlxserve.api.schemas.tools import ToolObjects, answer_schema, is_strict, log_hosted, tool_use
 from mlxserve.api.streaming import ReplyResponse
 from mlxserve.core.limits import MAX_MESSAGES
 from mlxserve.core.request import ChatRequest, Json, Message
 from mlxserve.errors import RequestError
-
-_LONGEST_JOINED_THOUGHT = 100_000  # joining copies it
-_CALLS = ("function_call", "custom_tool_call")
-_RESULTS = ("function_call_output", "custom_tool_call_output")
-_TURN_KINDS = ("message", "reasoning", *_CALLS, *_RESULTS)
-_KINDS = (*_TURN_KINDS, "additional_tools", "item_reference")
-
-
-class _Item(Body):
-    role: str = "user"
-    content: Content = Field(default_factory=list)
-    summary: Content = Field(default_factory=list)
-    call_id: str = ""
-    name: str = ""
-    namespace: str = ""
-    arguments: str | Json = "{}"
-    input: str = ""
-    output: Content = Field(default_factory=list)
 
 
 class _Text(Body):
@@ -54,7 +30,9 @@ def _as_items(given: Any) -> Any:
 
 class _Create(SamplingFields, ThinkingFields):
     model: str | None = None
-    input: Annotated[Items[Json], at_most(MAX_MESSAGES), BeforeValidator(_as_items)] = Field(min_length=1)
+    input: Annotated[Items[Json], at_most(MAX_MESSAGES), BeforeValidator(_as_items)] = Field(
+        default_factory=list
+    )
     instructions: str = ""
     max_output_tokens: TokenLimit = None
     tools: ToolObjects = Field(default_factory=list)
@@ -62,7 +40,8 @@ class _Create(SamplingFields, ThinkingFields):
     parallel_tool_calls: bool = True
     text: _Text = _Text()
     stream: bool = False
-    previous_response_id: Any = None
+    store: bool = True
+    previous_response_id: str = ""
     conversation: Any = None
     prompt: Any = None
     background: bool = False
@@ -70,13 +49,13 @@ class _Create(SamplingFields, ThinkingFields):
 
 
 async def create_response(http: Request) -> Response:
-    return await read_body(http, _Create, _reply)
+    return await read_body(http, _Create, lambda body: _reply(body, http.app.state.responses))
 
 
-def _reply(body: _Create) -> Response:
-    for name in ("previous_response_id", "conversation", "prompt", "background"):
+def _reply(body: _Create, store: ResponseStore) -> Response:
+    for name in ("conversation", "prompt", "background"):
         if getattr(body, name):
-            raise unsupported(name, "This server stores nothing, so send the whole conversation in input.")
+            raise unsupported(name, "Send the conversation in input, or use previous_response_id.")
     if body.top_logprobs:
         raise unsupported("top_logprobs", "Use /v1/chat/completions for log-probabilities.")
     offer = ToolOffer()
@@ -84,13 +63,15 @@ def _reply(body: _Create) -> Response:
     for index, entry in enumerate(body.input):
         if entry.get("type") == "additional_tools":
             offer.add_from(entry, f"input[{index}]")
-    log_hosted([*offer.hosted, *(kind for entry in body.input if (kind := _kind(entry)) not in _KINDS)])
+    log_hosted([*offer.hosted, *hosted_kinds(body.input)])
+    earlier = store.conversation(body.previous_response_id) if body.previous_response_id else []
+    messages = [*earlier, *to_messages(body.input)]
     system = [Message("system", body.instructions)] if body.instructions else []
     choice = body.tool_choice
     if isinstance(choice, dict) and choice.get("namespace"):
         choice = {"name": flat_name(str(choice["namespace"]), str(choice.get("name")))}
     request = ChatRequest(
-        messages=(*system, *_messages(body.input)),
+        messages=(*system, *messages),
         model=body.model,
         max_tokens=body.max_output_tokens,
         max_tokens_name="max_output_tokens",
@@ -103,6 +84,10 @@ def _reply(body: _Create) -> Response:
     )
     if not request.messages:
         raise RequestError("input holds no message.", param="input")
+
+    def save(response_id: str, reply: Message) -> bool:
+        return store.add(response_id, _with_reply(messages, reply))
+
     translator = ResponsesTranslator(
         echoed={
             "tools": [
@@ -112,56 +97,18 @@ def _reply(body: _Create) -> Response:
             "tool_choice": request.tool_use.choice,
             "parallel_tool_calls": body.parallel_tool_calls,
             "max_output_tokens": body.max_output_tokens,
+            "previous_response_id": body.previous_response_id or None,
         },
         origins=offer.origins,
         as_summary=bool(body.reasoning.summary),
+        save=save if body.store else None,
     )
     return ReplyResponse(request, translator, stream=body.stream)
 
 
-def _kind(entry: Json) -> Any:
-    return entry.get("type") or "message"
-
-
-def _messages(entries: list[Json]) -> list[Message]:
-    newest = newest_user([e.get("role", "user") if _kind(e) == "message" else "tool" for e in entries])
-    messages: list[Message] = []
-    for index, entry in enumerate(entries):
-        kind, param = _kind(entry), f"input[{index}]"
-        if kind == "item_reference" or entry.keys() == {"id"}:
-            raise unsupported(param, "Send the item itself.", what="item_reference")
-        if kind not in _TURN_KINDS:
-            continue
-        item = validate(entry, _Item, param)
-        if kind in _RESULTS:
-            messages.append(Message("tool", flatten(item.output, param), tool_call_id=item.call_id))
-        elif kind != "message" or item.role == "assistant":
-            _add_to_turn(messages, kind, item, param)
-        elif item.role in ROLES:
-            messages.append(Message(ROLES[item.role], flatten(item.content, param, newest=index == newest)))
-        else:
-            raise RequestError(
-                f"{param}.role must be user, assistant, system or developer.", param=f"{param}.role"
-            )
-    return messages
-
-
-def _add_to_turn(messages: list[Message], kind: str, item: _Item, param: str) -> None:
-    """One assistant turn arrives as several items: its reasoning, its text and its calls."""
-    last = messages[-1] if messages and messages[-1].role == "assistant" else None
-    continues = last is not None and (
-        kind in _CALLS or not (last.content or (kind == "reasoning" and last.tool_calls))
-    )
-    if last and kind == "reasoning" and len(last.reasoning or "") > _LONGEST_JOINED_THOUGHT:
-        continues = False
-    turn = messages.pop() if continues else Message("assistant")
-    if kind == "reasoning":
-        thoughts = [turn.reasoning, flatten(item.content or item.summary, param)]
-        turn = replace(turn, reasoning="\n\n".join(filter(None, thoughts)))
-    elif kind == "message":
-        turn = replace(turn, content=flatten(item.content, param))
-    else:
-        arguments = {"input": item.input} if kind == "custom_tool_call" else item.arguments
-        call = tool_call(item.call_id, flat_name(item.namespace, item.name), arguments)
-        turn = replace(turn, tool_calls=(*turn.tool_calls, call))
-    messages.append(turn)
+def _with_reply(messages: list[Message], reply: Message) -> list[Message]:
+    """A reply goes on from a final assistant message, and so is one turn with it."""
+    if not messages or (start := messages[-1]).role != "assistant" or start.tool_calls:
+        return [*messages, reply]
+    reasoning = (start.reasoning or "") + (reply.reasoning or "") or None
+    return [*messages[:-1], replace(reply, content=start.content + reply.content, reasoning=reasoning)]

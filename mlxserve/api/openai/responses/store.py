@@ -1,0 +1,86 @@
+"""The conversations that `previous_response_id` names, in memory.
+
+They form a tree with a message at each node, so what two share is held once, however it was sent. A node is
+always more recent than its children, so the oldest is a leaf, and dropping it frees its bytes.
+"""
+
+import threading
+from collections import OrderedDict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from mlxserve.core.limits import MAX_STORED_RESPONSE_BYTES
+from mlxserve.core.request import Message
+from mlxserve.errors import RequestError
+
+_BYTES_PER_RECORD = 512  # a message, a call or an id, apart from its text
+
+
+@dataclass(eq=False, slots=True)
+class _Node:
+    parent: "_Node | None"
+    message: Message
+    response_ids: list[str] = field(default_factory=list)
+
+
+class ResponseStore:
+    """Any thread may use it."""
+
+    def __init__(self, capacity: int = MAX_STORED_RESPONSE_BYTES) -> None:
+        self.size = 0
+        self._capacity = capacity
+        self._lock = threading.Lock()
+        self._nodes: OrderedDict[tuple[_Node | None, Message], _Node] = OrderedDict()
+        self._by_id: dict[str, _Node] = {}
+
+    def conversation(self, response_id: str) -> list[Message]:
+        if not (node := self._by_id.get(response_id)):
+            raise RequestError(
+                f"Previous response with id '{response_id[:100]}' not found.",
+                param="previous_response_id",
+                code="previous_response_not_found",
+            )
+        messages = [node.message]
+        while node := node.parent:
+            messages.append(node.message)
+        return messages[::-1]
+
+    def add(self, response_id: str, conversation: Sequence[Message]) -> bool:
+        """False if it could never fit."""
+        if sum(map(_size_of, conversation)) + _BYTES_PER_RECORD > self._capacity:
+            return False
+        with self._lock:
+            path: list[_Node] = []
+            for message in conversation:
+                path.append(self._child(path[-1] if path else None, message))
+            path[-1].response_ids.append(response_id)
+            self._by_id[response_id] = path[-1]
+            self.size += _BYTES_PER_RECORD
+            for node in reversed(path):
+                self._nodes.move_to_end((node.parent, node.message))
+            while self.size > self._capacity:
+                self._drop_oldest()
+            return response_id in self._by_id
+
+    def _child(self, parent: _Node | None, message: Message) -> _Node:
+        if not (node := self._nodes.get((parent, message))):
+            node = self._nodes[parent, message] = _Node(parent, message)
+            self.size += _size_of(message)
+        return node
+
+    def _drop_oldest(self) -> None:
+        _, node = self._nodes.popitem(last=False)
+        self.size -= _size_of(node.message) + _BYTES_PER_RECORD * len(node.response_ids)
+        for response_id in node.response_ids:
+            del self._by_id[response_id]
+
+
+def _size_of(message: Message) -> int:
+    texts = [message.content, message.reasoning, message.tool_call_id]
+    texts += [text for call in message.tool_calls for text in (call.id, call.name, call.arguments)]
+    return _BYTES_PER_RECORD * (1 + len(message.tool_calls)) + sum(map(_text_size, filter(None, texts)))
+
+
+def _text_size(text: str) -> int:
+    """At most. `sys.getsizeof` would not do: it grows once something has asked for the text's UTF-8."""
+    return len(text) if text.isascii() else 8 * len(text)

@@ -1,0 +1,30 @@
+"""Which files are text."""
+
+import pytest
+
+from apis import data_url
+from mlxserve.api.schemas.files import UnreadableFile, file_text
+
+TEXT = "  Café\r\n"
+
+
+def test_the_bytes_decide_and_every_character_is_kept():
+    for encoding in ("utf-8", "utf-8-sig", "utf-16"):
+        url = data_url(TEXT.encode(encoding), "application/pdf")
+        assert file_text(url) == file_text(url.partition(",")[2] + "\n") == TEXT
+    assert file_text("data:text/plain,%20%20Caf%C3%A9%0D%0A") == TEXT
+
+
+@pytest.mark.parametrize(
+    ("data", "reason"),
+    [
+        (None, "only named"),
+        ("Not base64, é!", "not valid base64"),
+        (data_url(b"%PDF-1.4\n"), "a PDF"),
+        (data_url(b"PK\x03\x04\0\0"), "not text"),
+        (data_url(TEXT.encode("latin-1")), "not text"),
+    ],
+)
+def test_what_is_not_text_is_refused_with_its_reason(data, reason):
+    with pytest.raises(UnreadableFile, match=reason):
+        file_text(data)
