@@ -103,6 +103,11 @@ def test_a_history_with_no_user_message_is_served(prompt_for, refusal):
     assert later.startswith(prompt_for(source, [rule, *loop]))
 
 
+def test_tools_that_are_listed_beside_a_user_message_are_shown_without_one(prompt_for):
+    source = template("{% if m.role == 'user' and tools %}{{ tools | tojson }}{% endif %}{{ m.content }}")
+    assert "DESCRIPTION" in prompt_for(source, TOOL_LOOP[:1], (Tool("weather", "DESCRIPTION", CITY),))
+
+
 def test_no_user_message_is_made_up_where_none_is_needed(prompt_for):
     assert "[user]" not in prompt_for(template(), TOOL_LOOP[:1])
     assert prompt_for(template(), [Message("assistant", "Hello"), *HI]).startswith("[assistant]Hello")

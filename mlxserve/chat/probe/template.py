@@ -94,7 +94,6 @@ def probe(
     echo, style = _find_echo(lambda messages, **options: attempt(messages, **on, **options), style)
     thought = with_reasoning(SAY, THOUGHT, echo or "inline", style)
     late = attempt([ASK, SAY, INSTRUCT, MORE])
-    tool = Tool("f", "A probe.", {"type": "object", "properties": {}}).as_function()
     return TemplateFacts(
         style=style,
         switch=switch,
@@ -107,7 +106,7 @@ def probe(
         takes_system=RULE in attempt([INSTRUCT, ASK]),
         takes_late_system=0 <= late.find(ANSWER) < late.find(RULE),
         takes_repeated_role=all(word in attempt([ASK, MORE]) for word in (QUESTION, FOLLOW_UP)),
-        takes_system_alone=all(RULE in attempt([INSTRUCT], **more) for more in ({}, {"tools": [tool]})),
+        takes_system_alone=_takes_system_alone(attempt),
         takes_assistant_first=ANSWER in attempt([SAY, MORE]),
         efforts=_find_efforts(lambda effort: attempt([ASK], reasoning_effort=effort, **on), source),
         tools=probe_tools(attempt, lambda turn: with_reasoning(turn, THOUGHT, echo, style) if echo else turn),
@@ -124,6 +123,13 @@ def _forgiving(render: Render) -> Render:
             return ""
 
     return attempt
+
+
+def _takes_system_alone(attempt: Render) -> bool:
+    """Some templates list the tools only beside a user's message."""
+    tools = [Tool("f", ANSWER, {"type": "object", "properties": {}}).as_function()]
+    alone, asked = attempt([INSTRUCT], tools=tools), attempt([INSTRUCT, ASK], tools=tools)
+    return RULE in attempt([INSTRUCT]) and RULE in alone and (ANSWER in alone or ANSWER not in asked)
 
 
 def _find_switch(attempt: Render) -> Switch | None:
