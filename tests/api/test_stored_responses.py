@@ -61,8 +61,9 @@ def test_an_unknown_or_unstored_id_gets_openais_error(create):
     for response_id in (unstored.id, "resp_1"):
         with pytest.raises(openai.BadRequestError) as raised:
             create(input="Hi", previous_response_id=response_id, stream=True)
-        assert raised.value.body == {
-            "message": f"Previous response with id '{response_id}' not found.",
+        error = raised.value.body
+        assert error.pop("message").startswith(f"Previous response with id '{response_id}' not found.")
+        assert error == {
             "type": "invalid_request_error",
             "param": "previous_response_id",
             "code": "previous_response_not_found",

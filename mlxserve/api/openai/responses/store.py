@@ -36,7 +36,8 @@ class ResponseStore:
     def conversation(self, response_id: str) -> list[Message]:
         if not (node := self._by_id.get(response_id)):
             raise RequestError(
-                f"Previous response with id '{response_id[:100]}' not found.",
+                f"Previous response with id '{response_id[:100]}' not found. It was never stored or has "
+                "been dropped, so send the whole conversation in input, with no previous_response_id.",
                 param="previous_response_id",
                 code="previous_response_not_found",
             )
