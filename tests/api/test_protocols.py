@@ -54,6 +54,16 @@ def test_a_tool_loop(shared, small_toy, api, stream, question, caplog):
     assert_exact_hit(caplog)
 
 
+def test_a_tool_loop_with_no_user_message_keeps_its_thoughts(shared, small_toy, caplog):
+    caplog.set_level("INFO", "mlxserve")
+    client = Chat(shared(small_toy("hybrid", "caller", "drops")))
+    history = [{"role": "system", "content": "Report the weather."}]
+    for _ in range(3):
+        turn = client.ask(history, stream=False, tools=True, thinking_budget=2)
+        history += [*turn.echo, *turn.results]
+    assert_exact_hit(caplog)
+
+
 def test_arguments_arrive_in_pieces_where_the_api_has_them(shared, small_toy, api):
     client = api(shared(small_toy("hybrid", "caller", "drops")))
     pieces = client.ask(QUESTION, stream=True, tools=True, thinking_budget=0).pieces
