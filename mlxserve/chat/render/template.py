@@ -58,8 +58,6 @@ class ChatTemplate:
         messages = request.messages
         last = messages[-1]
         unfinished = last if last.role == "assistant" and not last.tool_calls else None
-        if unfinished and len(messages) == 1:
-            raise RequestError("messages must have a user message before the assistant's.", param="messages")
         text = self.render_messages(messages[:-1] if unfinished else messages, request, thinking)
         prompt = RenderedPrompt(text, opening_of(text, self.facts.style.protocol))
         if not (self.facts.thinks_by_default if thinking is None else thinking):
