@@ -7,6 +7,7 @@ import shlex
 import shutil
 import subprocess
 from pathlib import Path
+from unittest import mock
 
 import anthropic
 import click
@@ -18,6 +19,7 @@ import pytest
 from harness import ANSWER, QUESTION, Server, ServerProcess, run_cli, until
 from mlxserve.cli.app import mlxserve
 from mlxserve.cli.client import Client
+from mlxserve.cli.launch.agents import AGENTS
 from mlxserve.cli.options import current_settings, given_flags
 from mlxserve.config.sources import config_file, load_configuration
 
@@ -26,6 +28,7 @@ PAGES = {page: page.read_text() for page in [ROOT / "README.md", *sorted(ROOT.gl
 MANUAL = "\n".join(PAGES.values())
 FENCED = re.compile(r"```(\w*)\n(.*?)```", re.DOTALL)
 MODEL = re.compile(r"mlx-community/[\w.-]+|HuggingFaceTB/[\w.-]+|\bID$")
+RUN_AGENT = "mlxserve.cli.launch.command.run_in_foreground"
 
 
 def blocks(language):
@@ -46,7 +49,7 @@ def flags_of(command):
 
 @contextlib.contextmanager
 def server_in_this_process(api_key, **settings):
-    """For `temporary_server`, whose own process takes seconds to start. test_sweep.py runs the real one."""
+    """For `temporary_server`, whose own process takes seconds to start. test_bench.py runs the real one."""
     with Server(**{"model": current_settings().model} | given_flags() | settings) as server:
         yield Client(server.url, api_key)
 
@@ -62,7 +65,8 @@ def test_links_lead_somewhere():
 
 
 def test_flags_and_make_targets_exist():
-    assert set(re.findall(r"(?<![\w-])--[a-z][a-z-]+(?![\w/-])", MANUAL)) <= {"--help", *flags_of(mlxserve)}
+    ours = re.sub(r" -- .*", "", MANUAL)  # what follows is for an agent
+    assert set(re.findall(r"(?<![\w-])--[a-z][a-z-]+(?![\w/-])", ours)) <= {"--help", *flags_of(mlxserve)}
     targets = re.findall(r"^([a-z-]+):", (ROOT / "Makefile").read_text(), re.MULTILINE)
     assert {command.split()[1] for command in commands("make")} <= set(targets)
 
@@ -83,6 +87,10 @@ def test_a_command_runs(command, shared_thinker, small_toy, cli, monkeypatch):
     elif words[0].startswith("--"):
         with ServerProcess(small_toy(), *words) as server:
             assert server.chat().content == ANSWER
+    elif words[0] == "launch" and "--print" not in words:
+        with mock.patch("shutil.which"), mock.patch(RUN_AGENT, return_value=0) as run_agent:
+            cli(*words)
+        assert run_agent.call_args.args[0][0] in AGENTS
     else:
         briefly = ["--rounds", 1, "--tokens", 32, "--work", "decode"] if words[0] == "bench" else []
         assert cli(*words, *briefly, typed="Hi\n").stdout

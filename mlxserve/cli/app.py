@@ -7,9 +7,11 @@ import click
 
 from mlxserve.cli import cache, chat, diagnose, inspect, models
 from mlxserve.cli.bench.command import bench
+from mlxserve.cli.launch.command import launch
 from mlxserve.cli.options import with_settings
 from mlxserve.cli.serve import serve
 from mlxserve.cli.service.command import service
+from mlxserve.cli.temporary_server import serve_for_parent
 from mlxserve.errors import MlxserveError
 from mlxserve.system.logs import log_to_console
 
@@ -21,6 +23,7 @@ from mlxserve.system.logs import log_to_console
     commands=[
         chat.chat,
         chat.answer_now,
+        launch,
         models.pull,
         models.list_models,
         inspect.inspect,
@@ -30,6 +33,7 @@ from mlxserve.system.logs import log_to_console
         bench,
         cache.cache,
         service,
+        serve_for_parent,
     ],
 )
 @click.version_option(package_name="mlxserve")

@@ -21,6 +21,7 @@ from mlxserve.models import catalog
 from mlxserve.system import host
 
 _US = "mlxserve"
+_UNDISTURBED: Json = {"disk_cache_size": 0, "idle_unload": 0}
 
 
 @with_settings()
@@ -65,7 +66,7 @@ def bench(
         click.echo("The bare loop is left out: a second copy of the model would not fit.", err=True)
     results = []
     # No reserve, so that no thought is cut short and every contender makes as many tokens.
-    with temporary_server(settings.key, reply_reserve=0, fit_thinking_budget=True) as client:
+    with temporary_server(settings.key, reply_reserve=0, fit_thinking_budget=True, **_UNDISTURBED) as client:
         for name in works or WORKS:
             contenders = {_US: client.stream} | (peers if WORKS[name].has_peers else {})
             contenders |= {"bare loop": bare} if bare and WORKS[name].has_bare_loop else {}
@@ -89,7 +90,7 @@ def _sweep(model: str, budgets: str, answer_tokens: int, key: str | None) -> Non
         raise MlxserveError("--sweep takes budgets with commas between them, as in 0,64,256.")
     results = []
     with temporary_server(
-        key, fit_thinking_budget=False, max_concurrency=len(QUESTIONS), prewarm=False
+        key, fit_thinking_budget=False, max_concurrency=len(QUESTIONS), prewarm=False, **_UNDISTURBED
     ) as client:
         chat = partial(client.call, "/v1/chat/completions")
         for row in sweep(chat, list(map(int, budgets.split(","))), answer_tokens):

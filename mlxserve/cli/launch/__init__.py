@@ -1,0 +1,1 @@
+"""`mlxserve launch`: a coding agent, pointed at a server."""

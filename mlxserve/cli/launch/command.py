@@ -1,0 +1,99 @@
+"""`mlxserve launch`."""
+
+import contextlib
+import os
+import shlex
+import shutil
+import sys
+from collections.abc import Iterator
+from dataclasses import replace
+from urllib.parse import urlsplit
+
+import click
+
+from mlxserve.api.transport.sockets import is_loopback
+from mlxserve.cli.client import CONNECTION_FLAGS, Client
+from mlxserve.cli.launch.agents import AGENTS, Agent
+from mlxserve.cli.launch.foreground import run_in_foreground
+from mlxserve.cli.launch.invocation import USERS_KEY_VARIABLE, invocation_of
+from mlxserve.cli.launch.target import Target, planned_target, served_target
+from mlxserve.cli.options import current_settings, given_flags, with_settings
+from mlxserve.cli.temporary_server import temporary_server
+from mlxserve.config.settings import Settings
+from mlxserve.errors import MlxserveError
+from mlxserve.models import catalog
+from mlxserve.system.logs import log_file
+
+
+@with_settings(*CONNECTION_FLAGS, "model", "thinking_budget")
+@click.command(short_help="Run a coding agent on a local model.")
+@click.argument("program", type=click.Choice(list(AGENTS)))
+@click.argument("arguments", metavar="[-- ARGS]", nargs=-1, type=click.UNPROCESSED)
+@click.option("--print", "only_print", is_flag=True, help="Print the agent's command, and start nothing.")
+def launch(program: str, arguments: tuple[str, ...], only_print: bool, **_flags: object) -> None:
+    """Run a coding agent on the running server, or on one that lasts as long as the agent.
+
+    ARGS go to the agent.
+    """
+    agent, settings = AGENTS[program], current_settings()
+    if only_print:
+        _print_command(agent, settings, arguments)
+        return
+    if not shutil.which(program):
+        install = f"npm install -g {agent.npm_package}"
+        raise MlxserveError(f"There is no {program} on the PATH. Install {agent.title} with: {install}")
+    running = _running_target(settings)
+    with contextlib.nullcontext(running) if running else _own_server(settings) as target:
+        invocation = invocation_of(agent, target, arguments, os.environ)
+        _note(
+            f"{agent.title} uses {target.model} at {target.url}, with {target.context:,} tokens of context."
+        )
+        status = run_in_foreground(invocation.words, invocation.environment(os.environ, settings.key))
+    sys.exit(status)
+
+
+def _print_command(agent: Agent, settings: Settings, arguments: tuple[str, ...]) -> None:
+    if not (target := _running_target(settings)):
+        if not (checkpoint := catalog.locate(settings.model, settings)):
+            raise MlxserveError(
+                f"{settings.model} is not downloaded, so its context is unknown. "
+                f"Run: mlxserve pull {settings.model}"
+            )
+        target = planned_target(Client.of(settings).url, settings, checkpoint, _given_budget(settings))
+        start = shlex.join(["mlxserve", "--model", settings.model, "--port", str(settings.port)])
+        _note(f"No server answers at {target.url} yet. Start one with: {start}")
+    if settings.key and os.environ.get(USERS_KEY_VARIABLE, "").strip() != settings.key:
+        _note(f"The key is not printed. Set {USERS_KEY_VARIABLE} to it before you run this.")
+    click.echo(invocation_of(agent, target, arguments, os.environ).as_shell(needs_key=bool(settings.key)))
+
+
+def _running_target(settings: Settings) -> Target | None:
+    """None if no server answers, and one could be started on this machine."""
+    client = Client.of(settings)
+    if client.health():
+        model = settings.model if "model" in given_flags() else None
+        return served_target(client, settings, model, _given_budget(settings))
+    if not is_loopback(urlsplit(client.url).hostname or ""):
+        raise MlxserveError(f"No server answers at {client.url}. One can be started only on loopback.")
+    return None
+
+
+@contextlib.contextmanager
+def _own_server(settings: Settings) -> Iterator[Target]:
+    # Fetched here, where a download can show its progress, and checked before anything is loaded.
+    checkpoint = catalog.fetch(settings.model, settings)
+    target = planned_target(Client.of(settings).url, settings, checkpoint, _given_budget(settings))
+    _note(f"Starting a server for {checkpoint.name}. Its log is {log_file()}")
+    with temporary_server(settings.key, port=settings.port) as client:
+        yield replace(target, url=client.url)
+        if not client.health():
+            _note(f"The server ended before the agent did. See {log_file()}")
+
+
+def _given_budget(settings: Settings) -> int | None:
+    """One from the config file or a variable is the server's own, and a model's section may replace it."""
+    return settings.thinking_budget if "thinking_budget" in given_flags() else None
+
+
+def _note(text: str) -> None:
+    click.secho(text, dim=True, err=True)
