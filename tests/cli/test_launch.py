@@ -19,7 +19,7 @@ from mlxserve.cli.launch.foreground import run_in_foreground
 from mlxserve.errors import MlxserveError
 
 KEY = "se\"cr'et"
-ODD_NAME = 'team/it\'s "$model" `a` \\ 100% #é?'
+ODD_NAME = 'team/it\'s "$model" `a` \\ 100% {env:HOME} #é?'
 CONTEXTS = {ODD_NAME: 40_960, "team/tiny": 16_383, "team/least": 16_384, "team/large": 1_048_576}
 RECORD = 'printf "%s\\0" "$@" > "$0.words"; env -0 > "$0.variables"'
 
@@ -126,10 +126,11 @@ def test_opencode(given, server, monkeypatch):
     _, variables = given("opencode", "--model", ODD_NAME, "--thinking-budget", 7)
     config = opencode_config(variables)
     provider = config["provider"]["mlxserve"]
-    assert (config["model"], config["permission"]) == (f"mlxserve/{ODD_NAME}", {"bash": "ask"})
+    assert (config["model"], config["permission"]) == ("mlxserve/local", {"bash": "ask"})
     assert provider["options"] == {"baseURL": f"{server.url}/v1", "headers": {"X-Thinking-Budget": "7"}}
-    assert provider["models"][ODD_NAME]["limit"] == {"context": 40_960, "output": 5120}
-    assert variables[provider["env"][0]] == KEY
+    model = provider["models"]["local"]
+    assert (model["id"], model["limit"]) == (ODD_NAME, {"context": 40_960, "output": 5120})
+    assert variables[provider["env"][0]] == KEY and "{env:" not in variables["OPENCODE_CONFIG_CONTENT"]
 
 
 def test_with_no_flags_the_server_chooses_and_its_budget_is_made_to_fit(given, server, small_toy):
@@ -137,7 +138,7 @@ def test_with_no_flags_the_server_chooses_and_its_budget_is_made_to_fit(given, s
     assert variables["ANTHROPIC_MODEL"] == small_toy().name and "ANTHROPIC_CUSTOM_HEADERS" not in variables
     assert "X-Thinking-Budget" not in "".join(given("codex")[0])
     provider = opencode_config(given("opencode")[1])["provider"]["mlxserve"]
-    limit = provider["models"][small_toy().name]["limit"]["output"]
+    limit = provider["models"]["local"]["limit"]["output"]
     server.http.headers["Authorization"] = f"Bearer {KEY}"
     assert server.post(max_tokens=limit).status_code == 400
     server.http.headers.update(provider["options"]["headers"])
@@ -145,12 +146,12 @@ def test_with_no_flags_the_server_chooses_and_its_budget_is_made_to_fit(given, s
 
 
 @pytest.mark.parametrize(
-    ("model", "output", "has_every_tool"), [("team/least", "4096", False), ("team/large", "32000", True)]
+    ("model", "output", "is_small"), [("team/least", "4096", True), ("team/large", "32000", False)]
 )
-def test_limits_follow_the_context(given, model, output, has_every_tool):
+def test_limits_follow_the_context(given, model, output, is_small):
     words, variables = given("claude", "--model", model)
     assert variables["CLAUDE_CODE_MAX_OUTPUT_TOKENS"] == output
-    assert has_every_tool != any(word.startswith("--tools") for word in words)
+    assert ("--tools" in "".join(words)) == ("DISABLE_AUTO_COMPACT" in variables) == is_small
 
 
 def test_the_default_model_by_its_folder(given, small_toy):

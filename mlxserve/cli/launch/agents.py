@@ -61,7 +61,11 @@ _CLAUDE = Agent(
         # This mode asks the user. The one that it would start in asks Anthropic's service.
         arguments=("--permission-mode=default",),
     ),
-    below_context={65_536: Setup(arguments=("--tools=Bash,Read,Edit,Write",))},
+    below_context={
+        65_536: Setup(arguments=("--tools=Bash,Read,Edit,Write",)),
+        # It compacts 13,000 tokens before its output limit stops fitting, which here is after every call.
+        32_768: Setup(variables={"DISABLE_AUTO_COMPACT": "1"}),
+    },
 )
 
 _CODEX = Agent(
@@ -93,7 +97,9 @@ _OPENCODE_PROVIDER = {
     # It sends no effort, so without the header a server's budget that did not fit would be refused.
     "options": {"baseURL": "$url/v1", "headers": {"X-Thinking-Budget": "$budget_in_force"}},
     "models": {
-        "$model": {
+        "local": {  # not the model's name, in which a # would mean a variant
+            "id": "$model",
+            "name": "$model",
             "reasoning": True,
             "tool_call": True,
             "limit": {"context": Number("context"), "output": Number("max_output")},
@@ -108,8 +114,8 @@ _OPENCODE = Agent(
     setup=Setup(
         variables={
             "OPENCODE_CONFIG_CONTENT": {
-                "model": "mlxserve/$model",
-                "small_model": "mlxserve/$model",
+                "model": "mlxserve/local",
+                "small_model": "mlxserve/local",
                 "enabled_providers": ["mlxserve"],
                 "provider": {"mlxserve": _OPENCODE_PROVIDER},
                 "share": "disabled",

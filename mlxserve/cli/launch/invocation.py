@@ -1,6 +1,7 @@
 """An agent's row, filled in: the words and variables that start it."""
 
 import json
+import re
 import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
@@ -43,7 +44,7 @@ def invocation_of(
     variables = _filled({name: value for setup in setups for name, value in setup.variables.items()}, fields)
     for name, value in variables.items():
         if isinstance(value, dict):
-            variables[name] = _as_json(_merged(_inherited_table(name, inherited), value))
+            variables[name] = _as_json(_merged(_inherited_table(name, inherited), value), target.model)
     variables |= _proxy_exemption(target.url, inherited)
     return Invocation([agent.program, *words, *arguments], variables, agent.key_variable)
 
@@ -57,10 +58,9 @@ def _filled(value: Any, fields: Json) -> Any:
             text = Template(value)
             return None if None in map(fields.get, text.get_identifiers()) else text.substitute(fields)
         case list():
-            return [filled for item in value if (filled := _filled(item, fields)) is not None]
+            return [new for item in value if (new := _filled(item, fields)) is not None]
         case dict():
-            pairs = ((_filled(key, fields), _filled(item, fields)) for key, item in value.items())
-            return {key: item for key, item in pairs if item is not None}
+            return {key: new for key, item in value.items() if (new := _filled(item, fields)) is not None}
     return value
 
 
@@ -81,12 +81,15 @@ def _merged(base: Any, over: Any) -> Any:
     return over
 
 
-def _as_json(table: Json) -> str:
-    return json.dumps(table, separators=(",", ":"))
+def _as_json(table: Json, model: str) -> str:
+    """OpenCode expands {env:NAME} and {file:PATH} before it parses, so the model's name hides those."""
+    name = json.dumps(model)[1:-1]
+    hidden = re.sub(r"\{(?=env:|file:)", r"\\u007b", name)
+    return json.dumps(table, separators=(",", ":")).replace(name, hidden)
 
 
 def _proxy_exemption(url: str, inherited: Mapping[str, str]) -> dict[str, str]:
-    """Agents send even a request for localhost to the user's proxy."""
+    """An agent may send even a request for localhost to the user's proxy."""
     if not any(value and name.lower() in _PROXY_VARIABLES for name, value in inherited.items()):
         return {}
     exempt = inherited.get("no_proxy") or inherited.get("NO_PROXY")
