@@ -65,8 +65,7 @@ def test_links_lead_somewhere():
 
 
 def test_flags_and_make_targets_exist():
-    ours = re.sub(r" -- .*", "", MANUAL)  # what follows is for an agent
-    assert set(re.findall(r"(?<![\w-])--[a-z][a-z-]+(?![\w/-])", ours)) <= {"--help", *flags_of(mlxserve)}
+    assert set(re.findall(r"(?<![\w-])--[a-z][a-z-]+(?![\w/-])", MANUAL)) <= {"--help", *flags_of(mlxserve)}
     targets = re.findall(r"^([a-z-]+):", (ROOT / "Makefile").read_text(), re.MULTILINE)
     assert {command.split()[1] for command in commands("make")} <= set(targets)
 
@@ -109,6 +108,9 @@ def test_the_python_examples(shared_thinker, small_toy, capsys, caplog, monkeypa
     caplog.set_level("INFO", "mlxserve")
     monkeypatch.setenv("no_proxy", "*")
     for example in blocks("python"):
+        if "get_weather" in example:  # a recipe for a framework that the tests do not install
+            compile(example, "recipe", "exec")
+            continue
         example = MODEL.sub(str(small_toy()), example).replace("http://127.0.0.1:8080", shared_thinker.url)
         exec(example, {"openai": openai, "anthropic": anthropic, "ollama": ollama, "messages": QUESTION})
     assert "ThinkingReport(budget=64, tokens=64, ended_by='budget')" in capsys.readouterr().out
