@@ -21,7 +21,7 @@ from mlxserve.chat.probe.sentinels import (
     Render,
 )
 from mlxserve.chat.probe.tools import ToolFacts, probe_tools
-from mlxserve.core.request import EFFORTS, Json
+from mlxserve.core.request import EFFORTS, Json, Tool
 from mlxserve.thinking.channels import Opening
 from mlxserve.thinking.protocols import PROTOCOLS, THINK, BlockStyle, ReasoningProtocol
 
@@ -54,6 +54,8 @@ class TemplateFacts:
     takes_system: bool
     takes_late_system: bool
     takes_repeated_role: bool
+    takes_system_alone: bool
+    takes_assistant_first: bool
     efforts: tuple[str, ...]
     """The values of `reasoning_effort` that it accepts."""
     tools: ToolFacts
@@ -104,6 +106,8 @@ def probe(
         takes_system=RULE in attempt([INSTRUCT, ASK]),
         takes_late_system=0 <= late.find(ANSWER) < late.find(RULE),
         takes_repeated_role=all(word in attempt([ASK, MORE]) for word in (QUESTION, FOLLOW_UP)),
+        takes_system_alone=_takes_system_alone(attempt),
+        takes_assistant_first=ANSWER in attempt([SAY, MORE]),
         efforts=_find_efforts(lambda effort: attempt([ASK], reasoning_effort=effort, **on), source),
         tools=probe_tools(attempt, lambda turn: with_reasoning(turn, THOUGHT, echo, style) if echo else turn),
     )
@@ -119,6 +123,13 @@ def _forgiving(render: Render) -> Render:
             return ""
 
     return attempt
+
+
+def _takes_system_alone(attempt: Render) -> bool:
+    """Some templates list the tools only beside a user's message."""
+    tools = [Tool("f", ANSWER, {"type": "object", "properties": {}}).as_function()]
+    alone, asked = attempt([INSTRUCT], tools=tools), attempt([INSTRUCT, ASK], tools=tools)
+    return RULE in attempt([INSTRUCT]) and RULE in alone and (ANSWER in alone or ANSWER not in asked)
 
 
 def _find_switch(attempt: Render) -> Switch | None:
