@@ -3,7 +3,9 @@
 import pytest
 
 from apis import data_url
+from mlxserve.api.schemas.content import Part, flatten
 from mlxserve.api.schemas.files import UnreadableFile, file_text
+from mlxserve.errors import RequestError
 
 TEXT = "  Café\r\n"
 
@@ -13,12 +15,23 @@ def test_the_bytes_decide_and_every_character_is_kept():
         url = data_url(TEXT.encode(encoding), "application/pdf")
         assert file_text(url) == file_text(url.partition(",")[2] + "\n") == TEXT
     assert file_text("data:text/plain,%20%20Caf%C3%A9%0D%0A") == TEXT
+    assert file_text("data:text/plain;BASE64,aGk") == "hi"
+
+
+def test_only_a_file_part_needs_a_file_and_a_pdf_is_refused_in_claude_codes_words():
+    assert flatten([Part(text="x", file="a.py"), Part(type="file", file="id")], "content").startswith(
+        "x\n[file"
+    )
+    with pytest.raises(RequestError, match=r"^The PDF specified was not valid"):
+        flatten([Part(type="file", file_data=data_url(b"%PDF-1.4"))], "content", newest=True)
 
 
 @pytest.mark.parametrize(
     ("data", "reason"),
     [
         (None, "only named"),
+        ("data:text/plain", "no data"),
+        pytest.param("data:," + "%41" * 100_000, "not in base64", id="long"),
         ("Not base64, é!", "not valid base64"),
         (data_url(b"%PDF-1.4\n"), "a PDF"),
         (data_url(b"PK\x03\x04\0\0"), "not text"),

@@ -121,6 +121,17 @@ def test_codex(given, server):
     assert variables[config[f"{provider}.env_key"]] == KEY and KEY not in "".join(words)
 
 
+def test_the_users_config_flags_go_beside_ours_since_codex_would_drop_one_of_the_two(launch, agents):
+    printed = launch("codex", "--print", "--", "exec", "-c", "a=1", "--config=b=2", "Go", "--", "-c").stdout
+    assert printed.endswith(" -c a=1 --config=b=2 exec Go -- -c\n")
+
+
+def test_printing_leaves_out_the_users_own_table(launch, monkeypatch):
+    monkeypatch.setenv("OPENCODE_CONFIG_CONTENT", '{"provider": {"other": {"apiKey": "sesame"}}}')
+    printed = launch("opencode", "--print")
+    assert "sesame" not in printed.output and "left out" in printed.stderr
+
+
 def test_opencode(given, server, monkeypatch):
     monkeypatch.setenv("OPENCODE_CONFIG_CONTENT", '{"permission": {"bash": "ask"}, "model": "other/one"}')
     _, variables = given("opencode", "--model", ODD_NAME, "--thinking-budget", 7)

@@ -1,5 +1,6 @@
 """Anthropic's Messages API: the request side."""
 
+import functools
 import itertools
 import re
 from dataclasses import replace
@@ -13,7 +14,7 @@ from mlxserve.api.anthropic.reply import MessagesTranslator
 from mlxserve.api.limits import is_large
 from mlxserve.api.opaque_thought import decode_thought
 from mlxserve.api.schemas.body import Body, Items, at_most, read_body, validate
-from mlxserve.api.schemas.content import Part, as_parts, flatten, newest_user
+from mlxserve.api.schemas.content import Part, as_parts, flatten, joined_around_calls, newest_user
 from mlxserve.api.schemas.fields import SamplingFields, Stops, ThinkingFields
 from mlxserve.api.schemas.tools import Function, ToolObjects, answer_schema, log_hosted, tool_call, tool_use
 from mlxserve.api.streaming import ReplyResponse
@@ -75,11 +76,12 @@ class _Message(Body):
         calls = tuple(tool_call(b.id, b.name, b.input) for b in self.content if b.type == "tool_use")
         thoughts = [block.thought() for block in self.content if block.type == "thinking"]
         rest = [block for block in self.content if block.type != "tool_result"]
-        text = "".join(  # a reply's text is one string, which its calls only interrupt
+        texts = (
             flatten([block.readable() for block in run], param, newest=newest and not results)
             for is_call, run in itertools.groupby(rest, lambda block: block.type == "tool_use")
             if not is_call
         )
+        text = functools.reduce(joined_around_calls, texts, "")
         if self.role == "assistant":
             return [Message("assistant", text, "\n\n".join(thoughts) if thoughts else None, calls), *results]
         return [*results, *([Message(self.role, text)] if text or not results else [])]

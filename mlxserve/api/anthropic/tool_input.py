@@ -15,7 +15,7 @@ _ESCAPE = (
 )
 _CHARACTERS = rf'(?:[^"\\\x00-\x1f]|{_ESCAPE})*+'
 _BLANKS = r"[ \t\r\n]*+"
-_SCALAR = r"(?:-?(?:0|[1-9][0-9]*)(?:\.[0-9]+)?(?:[eE][+-]?[0-9]+)?|true|false|null)(?=[ \t\r\n,\]}])"
+_SCALAR = r"(?:-?(?:0|[1-9][0-9]*+)(?:\.[0-9]++)?(?:[eE][+-]?[0-9]++)?|true|false|null)(?=[ \t\r\n,\]}])"
 
 _OPENING = re.compile(rf"{_BLANKS}\{{")
 _TEXT = re.compile(rf'{_CHARACTERS}(?P<end>")?')
@@ -24,6 +24,7 @@ _ITEM = re.compile(
     rf'{_BLANKS}(?P<comma>,{_BLANKS})?(?:(?P<key>"{_CHARACTERS}"){_BLANKS}:{_BLANKS})?'
     rf'(?:(?P<start>["\[{{])|{_SCALAR})'
 )
+_LONGEST_RETRIED = 256
 _CLOSERS = {'"': '"', "[": "]", "{": "}"}
 
 
@@ -33,16 +34,22 @@ class ToolInputStream:
     def __init__(self) -> None:
         self._sent: list[str] = []
         self._unsent = ""
+        self._next_try = 0
         self._closers: list[str] = []
         self._needs_comma = False
         self._keys: list[str] = []
 
     def feed(self, text: str) -> str:
         text, position = self._unsent + text, 0
+        if len(text) < self._next_try:
+            self._unsent = text
+            return ""
         while (step := self._step(text, position)) and step.end() > position:
             position = step.end()
         self._sent.append(text[:position])
         self._unsent = text[position:]
+        # What never becomes sendable, such as an endless key, must not be read again for each token.
+        self._next_try = 2 * len(self._unsent) if len(self._unsent) > _LONGEST_RETRIED else 0
         return text[:position]
 
     def finish(self, *, is_cut: bool) -> str:

@@ -1,12 +1,12 @@
 """A message's content, flattened to text."""
 
 from collections.abc import Sequence
-from typing import Annotated
+from typing import Annotated, Any
 
 from pydantic import BeforeValidator
 
 from mlxserve.api.schemas.body import Body, Items
-from mlxserve.api.schemas.files import UnreadableFile, file_text
+from mlxserve.api.schemas.files import PdfFile, UnreadableFile, file_text
 from mlxserve.core.request import Role
 from mlxserve.errors import RequestError
 
@@ -23,18 +23,15 @@ _REASONING_TYPES = ("thinking", "reasoning", "redacted_thinking")
 _FILE_TYPES = ("file", "input_file")
 
 
-class _File(Body):
-    filename: str = ""
-    file_data: str | None = None
-
-
-class Part(_File):
+class Part(Body):
     type: str = "text"
     text: str = ""
     refusal: str = ""
     thinking: str = ""
-    file: _File | None = None
-    """Chat nests the fields that Responses puts in the part."""
+    filename: Any = None
+    file_data: Any = None
+    file: Any = None
+    """Chat nests the fields that Responses puts in the part. Other parts may use these names freely."""
 
 
 def as_parts(content: object) -> object:
@@ -61,7 +58,7 @@ def flatten(parts: Sequence[Part], param: str, *, newest: bool = False) -> str:
         if part.type in _TEXT_TYPES:
             texts.append(part.text or part.refusal)
         elif part.type in _FILE_TYPES:
-            texts += _file_texts(part.file or part, param, newest=newest)
+            texts += _file_texts(part, param, newest=newest)
         elif part.type not in _REASONING_TYPES:
             texts.append(_omitted(part.type, param, newest=newest))
     return "\n".join(filter(None, texts))
@@ -73,13 +70,25 @@ def image_refusal(param: str, code: str = "unsupported_content") -> RequestError
     return RequestError(message, param=param, code=code)
 
 
-def _file_texts(file: _File, param: str, *, newest: bool) -> list[str]:
+def joined_around_calls(first: str, second: str) -> str:
+    """Our own reply's text has white space of its own where a call interrupts it."""
+    is_spaced = not first or not second or first[-1].isspace() or second[0].isspace()
+    return first + second if is_spaced else f"{first}\n{second}"
+
+
+def _file_texts(part: Part, param: str, *, newest: bool) -> list[str]:
+    fields = part.file if isinstance(part.file, dict) else vars(part)
+    name, data = (
+        value if isinstance(value := fields.get(key), str) else None for key in ("filename", "file_data")
+    )
     try:
-        return [file.filename, file_text(file.file_data)]
+        return [name or "", file_text(data)]
     except UnreadableFile as reason:
-        is_image = (file.file_data or "").startswith("data:image/")
+        is_image = (data or "").startswith("data:image/")
         if newest and not is_image:
-            message = f"{param} holds a file that {reason}. Send its text instead."
+            # As with an image, Claude Code drops a PDF only after these words.
+            lead = "The PDF specified was not valid: " if isinstance(reason, PdfFile) else ""
+            message = f"{lead}{param} holds a file that {reason}. Send its text instead."
             raise RequestError(message, param=param, code="unsupported_content") from None
         return [_omitted("image" if is_image else "file", param, newest=newest)]
 

@@ -70,7 +70,8 @@ def tool_call(call_id: str, name: str, arguments: str | Json) -> ToolCall:
         raise RequestError(f"A call's name has {len(name)} characters; the limit is {MAX_CALL_NAME_LENGTH}.")
     if isinstance(arguments, str):
         return ToolCall(call_id, name, arguments)
-    if isinstance(written := arguments.get(_INVALID_JSON), str):
+    is_only_value = sum(value is not None for value in arguments.values()) == 1
+    if is_only_value and isinstance(written := arguments.get(_INVALID_JSON), str):
         return ToolCall(call_id, name, written)
     return ToolCall(call_id, name, json.dumps(arguments, ensure_ascii=False))
 

@@ -32,6 +32,8 @@ class Agent:
     setup: Setup
     below_context: dict[int, Setup] = field(default_factory=dict)
     """What to add for a context that is smaller than each number."""
+    leading_flags: tuple[str, ...] = ()
+    """Flags with a value that would cancel ours if the user gave them after a subcommand."""
 
 
 _CLAUDE = Agent(
@@ -89,6 +91,7 @@ _CODEX = Agent(
             "--config=feedback.enabled=false",
         )
     ),
+    leading_flags=("-c", "--config"),
 )
 
 _OPENCODE_PROVIDER = {

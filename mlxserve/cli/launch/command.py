@@ -15,7 +15,7 @@ from mlxserve.api.transport.sockets import is_loopback
 from mlxserve.cli.client import CONNECTION_FLAGS, Client
 from mlxserve.cli.launch.agents import AGENTS, Agent
 from mlxserve.cli.launch.foreground import run_in_foreground
-from mlxserve.cli.launch.invocation import USERS_KEY_VARIABLE, invocation_of
+from mlxserve.cli.launch.invocation import USERS_KEY_VARIABLE, invocation_of, table_variables
 from mlxserve.cli.launch.target import Target, planned_target, served_target
 from mlxserve.cli.options import current_settings, given_flags, with_settings
 from mlxserve.cli.temporary_server import temporary_server
@@ -64,7 +64,11 @@ def _print_command(agent: Agent, settings: Settings, arguments: tuple[str, ...])
         _note(f"No server answers at {target.url} yet. Start one with: {start}")
     if settings.key and os.environ.get(USERS_KEY_VARIABLE, "").strip() != settings.key:
         _note(f"The key is not printed. Set {USERS_KEY_VARIABLE} to it before you run this.")
-    click.echo(invocation_of(agent, target, arguments, os.environ).as_shell(needs_key=bool(settings.key)))
+    inherited = dict(os.environ)
+    for name in table_variables(agent):
+        if inherited.pop(name, None):
+            _note(f"Your own {name} may hold keys, so it is left out. Merge the two before you run this.")
+    click.echo(invocation_of(agent, target, arguments, inherited).as_shell(needs_key=bool(settings.key)))
 
 
 def _running_target(settings: Settings) -> Target | None:

@@ -1,5 +1,6 @@
 """An agent's row, filled in: the words and variables that start it."""
 
+import itertools
 import json
 import re
 import shlex
@@ -46,7 +47,28 @@ def invocation_of(
         if isinstance(value, dict):
             variables[name] = _as_json(_merged(_inherited_table(name, inherited), value), target.model)
     variables |= _proxy_exemption(target.url, inherited)
-    return Invocation([agent.program, *words, *arguments], variables, agent.key_variable)
+    words += _with_flags_first(arguments, agent.leading_flags)
+    return Invocation([agent.program, *words], variables, agent.key_variable)
+
+
+def table_variables(agent: Agent) -> list[str]:
+    """Those to which we add, if the user has set them."""
+    return [name for name, value in agent.setup.variables.items() if isinstance(value, dict)]
+
+
+def _with_flags_first(arguments: Sequence[str], flags: Sequence[str]) -> list[str]:
+    first: list[str] = []
+    rest: list[str] = []
+    with_value = tuple(f"{flag}=" if flag.startswith("--") else flag for flag in flags)
+    words = iter(arguments)
+    for word in words:
+        if word == "--":
+            rest += [word, *words]
+        elif word in flags:
+            first += [word, *itertools.islice(words, 1)]
+        else:
+            (first if word.startswith(with_value) else rest).append(word)
+    return first + rest
 
 
 def _filled(value: Any, fields: Json) -> Any:

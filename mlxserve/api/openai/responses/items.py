@@ -8,7 +8,7 @@ from pydantic import Field
 from mlxserve.api.opaque_thought import decode_thought
 from mlxserve.api.openai.responses.tools import flat_name
 from mlxserve.api.schemas.body import Body, unsupported, validate
-from mlxserve.api.schemas.content import ROLES, Content, flatten, newest_user
+from mlxserve.api.schemas.content import ROLES, Content, flatten, joined_around_calls, newest_user
 from mlxserve.api.schemas.tools import tool_call
 from mlxserve.core.request import Json, Message
 from mlxserve.errors import RequestError
@@ -81,7 +81,7 @@ def _with_item(turn: Message, kind: str, item: _Item, param: str) -> Message:
         thought = flatten(item.content or item.summary, param) or decode_thought(item.encrypted_content)
         return replace(turn, reasoning="\n\n".join(filter(None, [turn.reasoning, thought])))
     if kind == "message":
-        return replace(turn, content=turn.content + flatten(item.content, param))
+        return replace(turn, content=joined_around_calls(turn.content, flatten(item.content, param)))
     arguments = {"input": item.input} if kind == "custom_tool_call" else item.arguments
     call = tool_call(item.call_id, flat_name(item.namespace, item.name), arguments)
     return replace(turn, tool_calls=(*turn.tool_calls, call))
