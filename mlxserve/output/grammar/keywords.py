@@ -30,6 +30,7 @@ _STANDARD_FORMATS = {
     "uri", "uri-reference", "iri", "iri-reference", "uuid", "uri-template", "json-pointer",
     "relative-json-pointer", "regex",
 }  # fmt: skip
+_LONGEST_PATTERN_TRIED = 10_000
 _NOTES = {"title", "description", "$comment", "examples", "default"}
 
 
@@ -87,7 +88,9 @@ def _subschemas(root: Json) -> Iterator[tuple[str, Json]]:
 
 
 def _is_doubtful(keyword: str, value: Any) -> bool:
-    """Whole numbers of a usual size need no trial."""
+    """Whole numbers of a usual size need no trial. A huge pattern gets none: it works, or is refused."""
+    if keyword == "pattern" and len(str(value)) > _LONGEST_PATTERN_TRIED:
+        return False
     is_of_numbers = keyword in _SOMETIMES_ENFORCED and not _APPLIES_TO[keyword]
     return keyword in _APPLIES_TO and not (is_of_numbers and isinstance(value, int) and abs(value) < 2**31)
 

@@ -66,7 +66,7 @@ class Matchers:
         return Matcher(self._fork(), grammar)
 
     def can_compile(self, sources: Sequence[str]) -> list[bool]:
-        """If together they are too much for llguidance, none can."""
+        """If together they are too much for llguidance, all pass, and the whole grammar is refused."""
         distinct = list(dict.fromkeys(sources))
         with self._fork() as link:
             try:
@@ -74,7 +74,7 @@ class Matchers:
                 verdicts = dict(zip(distinct, link.recv(), strict=True))
             except (EOFError, OSError):
                 verdicts = {}
-        return [verdicts.get(source, False) for source in sources]
+        return [verdicts.get(source, True) for source in sources]
 
     def _fork(self) -> Connection:
         with self._lock:
