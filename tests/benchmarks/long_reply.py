@@ -25,6 +25,7 @@ import mlx.core as mx  # noqa: E402
 import toys  # noqa: E402
 from harness import Server, until, user  # noqa: E402
 from mlxserve.engine.core import EngineCore  # noqa: E402
+from mlxserve.engine.sizes import Workspace  # noqa: E402
 from mlxserve.runner.model import Model  # noqa: E402
 
 LENGTH, COMPARED = 20_000, 1000
@@ -44,7 +45,7 @@ def main():
         return timed
 
     def timed_step(core, model):
-        upcoming = model.scheduler.schedule()
+        upcoming = model.scheduler.schedule(Workspace())
         if len(model.scheduler.running) == 1 or not (upcoming and upcoming.draws and upcoming.chunks):
             return step(core, model)
         is_late = len(model.scheduler.running[upcoming.chunks[0].id].tokens) > LENGTH

@@ -182,7 +182,8 @@ def test_a_long_hybrid_reply_keeps_a_flat_graph_and_a_constant_cost(serve, toy, 
     monkeypatch.setattr(EngineCore, "_step", measured_step)
     server = serve(toy("hybrid", "runaway"), speculate="off", timeout=1800)
     reply = server.chat(thinking_budget=length)
-    tenths = works[: len(works) // 10], works[-len(works) // 10 :]
+    steady = works[3:-3]  # the steps that begin and end a reply are of other kinds
+    tenths = steady[: len(steady) // 10], steady[-len(steady) // 10 :]
     # The least, since a step that happens to hand its tokens to the event loop does more.
     lines = [min(work.lines for work in tenth) for tenth in tenths]
     allocated = [min(work.bytes for work in tenth) for tenth in tenths]
