@@ -4,6 +4,7 @@ import io
 import itertools
 import json
 import random
+import statistics
 import subprocess
 import sys
 import tracemalloc
@@ -180,12 +181,13 @@ def test_a_long_hybrid_reply_keeps_a_flat_graph_and_a_constant_cost(serve, toy, 
         return True
 
     monkeypatch.setattr(EngineCore, "_step", measured_step)
+    monkeypatch.setattr("mlxserve.engine.outbox._SECONDS_BETWEEN_DELIVERIES", 0)  # or the clock would decide
     server = serve(toy("hybrid", "runaway"), speculate="off", timeout=1800)
     reply = server.chat(thinking_budget=length)
     steady = works[3:-3]  # the steps that begin and end a reply are of other kinds
     tenths = steady[: len(steady) // 10], steady[-len(steady) // 10 :]
-    # The least, since a step that happens to hand its tokens to the event loop does more.
-    lines = [min(work.lines for work in tenth) for tenth in tenths]
+    lines = [statistics.median(work.lines for work in tenth) for tenth in tenths]
+    # The least, since the event loop's thread may allocate meanwhile.
     allocated = [min(work.bytes for work in tenth) for tenth in tenths]
     print(f"\n{length} tokens: {max(edges)} pending edges at most")
     print(f"a step in the first and last tenth: {lines} lines of ours, {allocated} bytes allocated")
