@@ -3,6 +3,7 @@
 import io
 import itertools
 import json
+import math
 import random
 import statistics
 import subprocess
@@ -181,13 +182,14 @@ def test_a_long_hybrid_reply_keeps_a_flat_graph_and_a_constant_cost(serve, toy, 
         return True
 
     monkeypatch.setattr(EngineCore, "_step", measured_step)
-    monkeypatch.setattr("mlxserve.engine.outbox._SECONDS_BETWEEN_DELIVERIES", 0)  # or the clock would decide
+    # Tokens are held until the end, since `Work` would also count what the event loop allocates for them.
+    monkeypatch.setattr("mlxserve.engine.outbox._SECONDS_BETWEEN_DELIVERIES", math.inf)
     server = serve(toy("hybrid", "runaway"), speculate="off", timeout=1800)
     reply = server.chat(thinking_budget=length)
     steady = works[3:-3]  # the steps that begin and end a reply are of other kinds
     tenths = steady[: len(steady) // 10], steady[-len(steady) // 10 :]
     lines = [statistics.median(work.lines for work in tenth) for tenth in tenths]
-    # The least, since the event loop's thread may allocate meanwhile.
+    # The least, since the event loop's timers still run, and a list sometimes has to grow.
     allocated = [min(work.bytes for work in tenth) for tenth in tenths]
     print(f"\n{length} tokens: {max(edges)} pending edges at most")
     print(f"a step in the first and last tenth: {lines} lines of ours, {allocated} bytes allocated")
