@@ -173,9 +173,9 @@ class PaperRunner:
 class Driver:
     """Plays the engine's loop. Without `runner` there is no model, and `choose` picks each token."""
 
-    def __init__(self, abilities=None, *, runner=None, choose=None, has_draft_model=False, **settings):
+    def __init__(self, abilities=None, *, runner=None, choose=None, **settings):
         settings = Settings(**{"speculate": "off", "disk_cache_size": 0, **settings})
-        self.scheduler = Scheduler(settings, has_draft_model=has_draft_model)
+        self.scheduler = Scheduler(settings)
         self.scheduler.abilities = abilities or Abilities()
         self.paper = PaperRunner(self.scheduler.abilities, choose or (lambda *_: ord("x")))
         self.runner = runner or self.paper

@@ -89,6 +89,9 @@ class Settings(BaseModel):
     draft_model: str | None = Field(
         None, min_length=1, description="A small model to draft with. It selects model."
     )
+    draft_tokens: PositiveCount | None = Field(
+        None, le=32, description="Draft this many tokens in each pass. By default the depth is measured."
+    )
     kv_bits: Bits | None = Field(None, description="Quantise the attention cache to 4 or 8 bits.")
     stream_experts: bool = Field(False, description="Read routed experts from disk as they are needed.")
     expert_cache_size: Size = Field(cast(ByteSize, "0"), description="Memory for much-used experts.")
@@ -135,8 +138,6 @@ class Settings(BaseModel):
     def _related_settings_agree(self) -> "Settings":
         if (self.think_start is None) != (self.think_end is None):
             raise ValueError("--think-start and --think-end must be given together")
-        if self.speculate == "model" and not self.draft_model and not self.per_model:
-            raise ValueError("--speculate model needs --draft-model")
         return self
 
     @field_validator("api_key")
@@ -165,9 +166,7 @@ class Settings(BaseModel):
     def for_model(self, name: str, *, is_default: bool = True) -> "Settings":
         shared = {key: value for key, value in self if is_default or key not in _DEFAULT_MODEL_ONLY}
         section = self.per_model.get(name) or (self.per_model.get(self.model) if is_default else None)
-        values = shared | (section or {})
-        has_no_drafter = values["speculate"] == "model" and not values.get("draft_model")
-        return Settings(**values | ({"speculate": None} if has_no_drafter else {}))
+        return Settings(**shared | (section or {}))
 
 
 NAMES = frozenset(name for name, field in Settings.model_fields.items() if field.description)

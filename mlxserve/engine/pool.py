@@ -152,7 +152,7 @@ class ModelPool:
 
     def _open(self, spec: ModelSpec) -> PooledModel:
         runner = self.runners[spec.name] = self._device.open(spec)
-        scheduler = Scheduler(spec.settings, has_draft_model=spec.draft is not None)
+        scheduler = Scheduler(spec.settings)
         model = self.models[spec.name] = PooledModel(spec.name, runner.sizes, scheduler)
         self._specs[spec.name] = spec
         return model

@@ -6,6 +6,7 @@ from mlxserve.cache.folder import CacheFolder
 from mlxserve.config.settings import Settings
 from mlxserve.core.request import Grammar, Sampling, ToolUse
 from mlxserve.models.checkpoint import Checkpoint
+from mlxserve.models.drafters import DrafterSpec
 from mlxserve.models.vocabulary import Vocabulary
 from mlxserve.output.assembler import ReplyAssembler
 from mlxserve.output.grammar.matcher import Matchers
@@ -56,7 +57,7 @@ class ModelSpec:
     tool_format: ToolFormat
     matchers: Matchers
     cache_folder: CacheFolder | None
-    draft: Checkpoint | None
+    drafter: DrafterSpec | None
 
     @property
     def name(self) -> str:

@@ -39,7 +39,7 @@ SchedulerOutput = Event | Progress | GrammarQuery
 
 
 class Scheduler:
-    def __init__(self, settings: Settings, *, has_draft_model: bool = False) -> None:
+    def __init__(self, settings: Settings) -> None:
         self.settings = settings
         self.abilities = Abilities()
         """The model's, once it has loaded."""
@@ -48,7 +48,7 @@ class Scheduler:
         self.running: dict[str, Sequence] = {}
         """All that are admitted and not yet freed, in order of admission."""
         self._prefills = PrefillPolicy(settings.prefill_size)
-        self._drafts = DraftPolicy(settings.speculation, has_draft_model=has_draft_model)
+        self._drafts = DraftPolicy(settings.speculation)
         self._abandoned: list[str] = []  # states that are to be freed without being stored
         self._outputs: list[tuple[str, SchedulerOutput]] = []
         self._num_passes = 0
@@ -250,7 +250,9 @@ class Scheduler:
             self._report(sequence)
 
     def _prepare_next_draw(self, sequence: Sequence, consumed: list[int]) -> None:
-        sequence.draft = self._drafts.propose(sequence) if self.abilities.rollback != "none" else None
+        sequence.draft = (
+            self._drafts.propose(sequence, self.abilities) if self.abilities.rollback != "none" else None
+        )
         will_check_draft = sequence.draft and sequence.num_pending and sequence.output.follows_grammar
         draft = sequence.draft.tokens if sequence.draft and will_check_draft else ()
         if consumed or draft:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from mlxserve.engine.lookup import KEY_LENGTH, PromptLookup
 from mlxserve.engine.sequence import MAX_SUFFIX, Draft, Sequence
-from mlxserve.engine.step import Step
+from mlxserve.engine.step import Abilities, Step
 
 _MIN_MODEL_DRAFT, _MAX_MODEL_DRAFT = 2, 8
 _MAX_LOSSES = 8
@@ -23,15 +23,14 @@ class _History:
 
 
 class DraftPolicy:
-    def __init__(self, mode: str, *, has_draft_model: bool) -> None:
+    def __init__(self, mode: str) -> None:
         self._mode = mode
-        self._uses_model = has_draft_model and mode != "lookup"
         self._histories: defaultdict[str, _History] = defaultdict(_History)
         self._batch_size = 0
         self._plain_seconds: deque[float] = deque(maxlen=5)  # of this batch's rounds without drafts
         self._pass_seconds: float | None = None  # of a pass whose draws are still to come
 
-    def propose(self, sequence: Sequence) -> Draft | None:
+    def propose(self, sequence: Sequence, abilities: Abilities) -> Draft | None:
         room, history = sequence.output.tokens_left - 1, self._histories[sequence.id]
         is_unmeasured = self._mode == "auto" and len(self._plain_seconds) < 2
         is_paused = len(sequence.tokens) < history.paused_until
@@ -44,7 +43,7 @@ class DraftPolicy:
         ):
             return None
         # A grammar must see a draft to give its masks, and a draft model's is not read before the pass.
-        if self._uses_model and not sequence.output.follows_grammar:
+        if abilities.max_draft_depth and self._mode != "lookup" and not sequence.output.follows_grammar:
             return Draft(depth=min(room, _MAX_MODEL_DRAFT, history.last_accepted + _MIN_MODEL_DRAFT))
         tokens = history.lookup.propose(sequence.tokens, min_match=KEY_LENGTH + 2 * history.losses)
         return Draft(tuple(tokens[:room])) if tokens else None

@@ -24,6 +24,10 @@ class Abilities:
     """A pass waits for the disk in every layer, and a wide one reads all the experts however wide it is."""
     needs_snapshots: bool = False
     """The prompt cache can resume only where a snapshot was taken."""
+    max_draft_depth: int = 0
+    """The deepest draft that is worth asking its drafter for. 0 if it has none."""
+    drafts_from_hidden: bool = False
+    """Its drafter reads the hidden state before the last token, so only that token may be pending."""
 
 
 @dataclass(slots=True)

@@ -44,8 +44,10 @@ class ModelRunner:
         self.model = Model(spec.checkpoint, settings)
         self._models = [self.model]
         self._drafter = None
-        if spec.draft:
-            self._models.append(Model(spec.draft, settings.model_copy(update={"stream_experts": False})))
+        if spec.drafter:
+            self._models.append(
+                Model(spec.drafter.checkpoint, settings.model_copy(update={"stream_experts": False}))
+            )
             self._drafter = SmallModelDrafter(self._models[-1], len(spec.vocabulary), settings.prefill_size)
         check_fit(self._models, settings)
         self.sizes = sizes_of(self._models)
@@ -173,6 +175,7 @@ class ModelRunner:
             (yield from probe(self.model)),
             streams_experts=self.model.experts is not None,
             needs_snapshots=share.needs_snapshots and share.limit != 0,
+            max_draft_depth=8 if self._drafter else 0,
         )
         self._cache.add_model(share)
         if self.model.experts:

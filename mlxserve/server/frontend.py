@@ -16,6 +16,7 @@ from mlxserve.core.request import ChatRequest, Grammar, Sampling
 from mlxserve.engine.request import GenerationRequest, ModelSpec
 from mlxserve.errors import MlxserveError, PromptTooLong, RequestError
 from mlxserve.models.checkpoint import Checkpoint
+from mlxserve.models.drafters import DrafterSpec
 from mlxserve.models.vocabulary import Vocabulary
 from mlxserve.output.grammar.compiler import GrammarCompiler
 from mlxserve.output.grammar.matcher import Matchers
@@ -25,7 +26,7 @@ from mlxserve.thinking.plan import Allowance, ThinkingPlan, allowance_for, plan_
 
 class Frontend:
     def __init__(
-        self, checkpoint: Checkpoint, settings: Settings, tokenizer: Any, draft: Checkpoint | None = None
+        self, checkpoint: Checkpoint, settings: Settings, tokenizer: Any, drafter: DrafterSpec | None = None
     ) -> None:
         vocabulary = Vocabulary.of(tokenizer)
         on_disk = settings.disk_cache_size and settings.cache_size != 0
@@ -35,7 +36,7 @@ class Frontend:
         self.template = ChatTemplate(tokenizer, vocabulary, settings)
         tool_format = self.template.tool_format
         self.model = ModelSpec(
-            checkpoint, settings, vocabulary, tool_format, Matchers(vocabulary), folder, draft
+            checkpoint, settings, vocabulary, tool_format, Matchers(vocabulary), folder, drafter
         )
         self._grammars = GrammarCompiler(vocabulary, tool_format, self.model.matchers)
         if (end := self.template.facts.style.protocol.end) in settings.reasoning_budget_message:

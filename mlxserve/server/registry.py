@@ -8,6 +8,7 @@ from mlxserve.config.settings import Settings
 from mlxserve.errors import MlxserveError, RequestError, first_line
 from mlxserve.models import catalog
 from mlxserve.models.checkpoint import Checkpoint
+from mlxserve.models.drafters import DrafterSpec, named_drafter, own_head
 from mlxserve.server.frontend import Frontend
 
 _MOST_UNUSED_TOKENIZERS = 2
@@ -91,15 +92,21 @@ class Registry:
         except Exception as error:
             raise MlxserveError(f"Cannot load {checkpoint.name}: {first_line(error)}") from error
 
-    def _draft(self, checkpoint: Checkpoint, settings: Settings, tokenizer: Any) -> Checkpoint | None:
-        if not settings.draft_model or settings.speculation in ("lookup", "off"):
+    def _draft(self, checkpoint: Checkpoint, settings: Settings, tokenizer: Any) -> DrafterSpec | None:
+        if settings.speculation in ("lookup", "off"):
             return None
+        if not settings.draft_model:
+            return own_head(checkpoint, is_required=settings.speculate == "model")
         is_starting = not self._frontends  # a request never downloads
         draft = (catalog.fetch if is_starting else catalog.locate)(settings.draft_model, settings)
         if not draft:
             raise MlxserveError(
                 f"The draft model is not downloaded. Run: mlxserve pull {settings.draft_model}"
             )
-        if self._read_tokenizer(draft, settings).get_vocab() != tokenizer.get_vocab():
+        drafter = named_drafter(draft, checkpoint)
+        if (
+            drafter.kind == "model"
+            and self._read_tokenizer(draft, settings).get_vocab() != tokenizer.get_vocab()
+        ):
             raise MlxserveError(f"--draft-model {draft.name} has another vocabulary than {checkpoint.name}.")
-        return draft
+        return drafter

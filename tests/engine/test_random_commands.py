@@ -39,11 +39,11 @@ def play(seed):
         rollback=chance.choice(["token", "token", "pass", "none"]),
         streams_experts=chance.random() < 0.2,
         needs_snapshots=chance.random() < 0.5,
+        max_draft_depth=chance.choice([0, 0, 8]),
     )
     driver = Driver(
         abilities,
         choose=paper_choice,
-        has_draft_model=chance.random() < 0.3,
         speculate=chance.choice(["off", "lookup", "lookup", "auto"]),
         max_concurrency=chance.randint(1, 6),
         prefill_size=chance.choice([7, 64, 2048]),
