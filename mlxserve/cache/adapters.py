@@ -69,6 +69,12 @@ class KeyValueAdapter(Adapter):
     def restore(self, arrays: Arrays, length: int) -> None:
         self.write(tree_unflatten(list(arrays.items())), length)
 
+    def blank(self, example: Adapter, length: int, capacity: int) -> None:
+        """Hold zeros, as a layer that has seen `length` tokens. `example` knows the shapes."""
+        size = min(length, self.window) if self.window else capacity
+        if isinstance(example, KeyValueAdapter) and (entries := example.read()):
+            self.write(tree_map(lambda like: empty_entries(like, size), entries), length)
+
     def clear(self) -> None:
         self.layer.keys = self.layer.values = None
         self.layer.offset = 0
@@ -88,11 +94,6 @@ class AttentionAdapter(KeyValueAdapter):
 
     def rollback(self, count: int) -> None:
         self.layer.trim(count)
-
-    def reserve(self, example: "AttentionAdapter", tokens: int) -> None:
-        """Left to itself the layer grows a little at a time, and copies all that it holds each time."""
-        if entries := example.read():
-            self.write(tree_map(lambda like: empty_entries(like, tokens), entries), 0)
 
     @property
     def capacity(self) -> int | None:

@@ -16,7 +16,7 @@ import numpy as np
 from mlxserve.cache.adapters import Arrays
 from mlxserve.cache.arrays import from_raw, to_raw
 from mlxserve.cache.entry import CacheEntry, Snapshot, Span
-from mlxserve.cache.folder import CacheFolder, Tensors
+from mlxserve.cache.folder import DRAFTER, CacheFolder, Tensors
 from mlxserve.cache.footprint import BLOCK
 from mlxserve.cache.index import DiskIndex, header_size
 from mlxserve.cache.policy import ON_DISK, SHORTEST_ON_DISK, SPARE_ODDS, Conversation, thinned_out
@@ -36,13 +36,19 @@ class _Content(NamedTuple):
 
 class DiskTier:
     def __init__(
-        self, index: DiskIndex, folder: CacheFolder, number_format: str, needs_snapshots: bool
+        self,
+        index: DiskIndex,
+        folder: CacheFolder,
+        number_format: str,
+        needs_snapshots: bool,
+        drafter_prefix: str | None = None,
     ) -> None:
         self.folder = folder
         self._index = index
         self._listing = index.listing(folder)
         self._number_format = number_format
         self._needs_snapshots = needs_snapshots
+        self._drafter_prefix = drafter_prefix
 
     def can_hold(self, entry: CacheEntry) -> bool:
         return len(entry) >= SHORTEST_ON_DISK and self._size_for(entry, [len(entry)]) <= self._index.limit
@@ -67,7 +73,7 @@ class DiskTier:
 
     def read_snapshot(self, tokens: np.ndarray) -> Snapshot:
         [(_, key)] = self._keys(tokens, [len(tokens)])
-        return Snapshot(_arrays(f"state-{key}", self.folder.read(f"state-{key}")))
+        return Snapshot(self._arrays(f"state-{key}", self.folder.read(f"state-{key}")))
 
     def read_spans(self, tokens: np.ndarray, known: int) -> Iterator[Span]:
         """The attention entries after the first `known`, a file at a time. The next is read meanwhile."""
@@ -79,7 +85,7 @@ class DiskTier:
             for end, name in files:
                 current, upcoming = upcoming, next(reads, None)
                 assert current
-                yield Span(_block_start(end), end, _arrays(name, current.result()))
+                yield Span(_block_start(end), end, self._arrays(name, current.result()))
 
     def save(self, entry: CacheEntry, conversation: Conversation) -> Generator[None, None, bool]:
         """Write what the disk lacks, pausing after each file. False if it has room for a part at most."""
@@ -116,6 +122,14 @@ class DiskTier:
             if is_written:
                 yield
         self._index.make_room(0, self.folder, keep, below=math.inf)  # the limit may be lower than it was
+
+    def _arrays(self, name: str, tensors: Tensors | None) -> Arrays:
+        """Without those of another drafter."""
+        if tensors is None:
+            raise UnreadableFile(name)
+        own = self._drafter_prefix or ()
+        wanted = (key for key in tensors if not key.startswith(DRAFTER) or key.startswith(own))
+        return {key: from_raw(tensors[key]) for key in wanted}
 
     def _sort_ends(self, entry: CacheEntry, conversation: Conversation) -> tuple[set[int], set[int]]:
         """Its resume points, and its spare ends. The files of those that are thinned out are removed."""
@@ -200,12 +214,6 @@ def _tensors(entry: CacheEntry, content: _Content) -> Tensors | None:
     kind, end = content
     part = entry.snapshots.get(end) if kind == "state" else entry.span(_block_start(end), end)
     return {key: to_raw(array) for key, array in part.arrays.items()} if part else None
-
-
-def _arrays(name: str, tensors: Tensors | None) -> Arrays:
-    if tensors is None:
-        raise UnreadableFile(name)
-    return {key: from_raw(tensor) for key, tensor in tensors.items()}
 
 
 def _block_start(end: int) -> int:

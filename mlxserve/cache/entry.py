@@ -53,18 +53,18 @@ class Snapshot:
     """The layers that cannot be cut at any token, as they stood at one position."""
 
     arrays: Arrays
-    opaque: dict[int, Any] = field(default_factory=dict)
+    opaque: dict[str, Any] = field(default_factory=dict)
 
     @classmethod
     def of(cls, state: ModelState) -> "Snapshot":
         parts: dict[str, Any] = {}
         opaque = {}
-        for index, adapter in enumerate(state.adapters):
+        for name, adapter in state.layers.items():
             if isinstance(adapter, RecurrentAdapter | WindowAdapter):
-                parts[str(index)] = adapter.read()
+                parts[name] = adapter.read()
             elif isinstance(adapter, OpaqueAdapter):
                 mx.eval(adapter.arrays())
-                opaque[index] = adapter.copy_attributes()
+                opaque[name] = adapter.copy_attributes()
         return cls(compact(flatten(parts)), opaque)
 
     @property
@@ -82,8 +82,8 @@ class CacheEntry:
     def of(cls, state: ModelState, tokens: list[int], snapshots: dict[int, Snapshot]) -> "CacheEntry":
         """It shares the live buffers, which the state's next pass would therefore have to copy."""
         attention = {
-            str(index): adapter.read()
-            for index, adapter in enumerate(state.adapters)
+            name: adapter.read()
+            for name, adapter in state.layers.items()
             if isinstance(adapter, AttentionAdapter)
         }
         arrays = {key: array[:, :, : len(tokens)] for key, array in flatten(attention).items()}
@@ -121,13 +121,14 @@ class CacheEntry:
 
 
 def fill_state(state: ModelState, length: int, buffers: Arrays, snapshot: Snapshot | None) -> None:
+    """A drafter's layers may be missing, and then stay empty."""
     snapshot = snapshot or Snapshot({})
-    by_layer: dict[int, Arrays] = {}
+    by_layer: dict[str, Arrays] = {}
     for key, array in (buffers | snapshot.arrays).items():
-        number, _, place = key.partition(".")
-        by_layer.setdefault(int(number), {})[place] = copy.copy(array)
-    for index, adapter in enumerate(state.adapters):
-        if isinstance(adapter, OpaqueAdapter):
-            adapter.set_attributes(snapshot.opaque[index])
-        elif isinstance(adapter, KeyValueAdapter | RecurrentAdapter) and index in by_layer:
-            adapter.restore(by_layer[index], length)
+        name, _, place = key.partition(".")
+        by_layer.setdefault(name, {})[place] = copy.copy(array)
+    for name, adapter in state.layers.items():
+        if isinstance(adapter, OpaqueAdapter) and name in snapshot.opaque:
+            adapter.set_attributes(snapshot.opaque[name])
+        elif isinstance(adapter, KeyValueAdapter | RecurrentAdapter) and name in by_layer:
+            adapter.restore(by_layer[name], length)

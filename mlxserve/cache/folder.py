@@ -9,15 +9,18 @@ import re
 import shutil
 import tempfile
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
+from mlxserve.core.request import Json
 from mlxserve.models.checkpoint import Checkpoint
 from mlxserve.models.tensorfile import RawTensor, read_header, write_tensors
 
 log = logging.getLogger(__name__)
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""It adds a drafter's tensors. A file without any is still written as version 1."""
+DRAFTER = "drafter-"
 SUFFIX = ".safetensors"
 
 _MODEL_FOLDER = re.compile(r".+-[0-9a-f]{16}")
@@ -32,7 +35,8 @@ class CacheFolder:
 
     def __init__(self, root: Path, checkpoint: Checkpoint) -> None:
         self.root = root
-        self.path = root / f"{checkpoint.name.replace('/', '--')[:100]}-{_fingerprint(checkpoint)}"
+        fingerprint = _fingerprint(checkpoint.config, checkpoint.weight_files)
+        self.path = root / f"{checkpoint.name.replace('/', '--')[:100]}-{fingerprint}"
         self.deferred: dict[str, Tensors] = {}
         """Small files that other threads want written along with the next conversation."""
 
@@ -90,10 +94,15 @@ class CacheFolder:
                 tensor.data, zlib.crc32(ascii((key, tensor.dtype, tensor.shape)).encode(), checksum)
             )
         return {
-            "mlxserve_format": str(FORMAT_VERSION),
+            "mlxserve_format": "2" if any(key.startswith(DRAFTER) for key in tensors) else "1",
             "key": f"{self.path.name[-16:]}/{name}",
             "crc32": str(checksum),
         }
+
+
+def drafter_prefix(config: Json, files: Iterable[Path], dtype: str) -> str:
+    """It begins the names of one drafter's tensors, so that no other takes them for its own."""
+    return f"{DRAFTER}{_fingerprint(config, files)}-{dtype}-"
 
 
 def model_folders(root: Path) -> list[str]:
@@ -120,10 +129,10 @@ def _listing(folder: Path) -> list[os.DirEntry[str]]:
         return []
 
 
-def _fingerprint(checkpoint: Checkpoint) -> str:
+def _fingerprint(config: Json, files: Iterable[Path]) -> str:
     """Hashing all the weights takes minutes, so take each file's size, time and a sample of each tensor."""
-    digest = hashlib.sha256(json.dumps(checkpoint.config, sort_keys=True).encode())
-    for path in checkpoint.weight_files:
+    digest = hashlib.sha256(json.dumps(config, sort_keys=True).encode())
+    for path in files:
         status = path.stat()
         digest.update(f"{path.name} {status.st_size} {status.st_mtime_ns}".encode())
         with path.open("rb", buffering=0) as file, contextlib.suppress(ValueError):  # loading will say why

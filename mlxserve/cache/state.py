@@ -16,10 +16,12 @@ _BYTES_GROWN_AT_ONCE = 8 * 2**20
 
 
 class ModelState:
-    def __init__(self, caches: list[Any]) -> None:
+    def __init__(self, caches: list[Any], prefix: str = "") -> None:
         self.caches = caches
         """As the model takes them. One may be a list of several layers."""
         self.adapters = [adapter_for(layer) for layer in _layers_in(caches)]
+        self.layers = {f"{prefix}{number}": adapter for number, adapter in enumerate(self.adapters)}
+        """All that the prompt cache keeps, by the names that it stores them under."""
         self._attention = [adapter for adapter in self.adapters if isinstance(adapter, AttentionAdapter)]
 
     @property
@@ -30,8 +32,12 @@ class ModelState:
     def is_opaque(self) -> bool:
         return any(isinstance(adapter, OpaqueAdapter) for adapter in self.adapters)
 
+    def carry(self, drafter: "ModelState") -> None:
+        """Count, store and restore a drafter's layers along with its own."""
+        self.layers |= drafter.layers
+
     def arrays(self) -> list[mx.array]:
-        return [array for adapter in self.adapters for array in adapter.arrays()]
+        return [array for adapter in self.layers.values() for array in adapter.arrays()]
 
     @property
     def size(self) -> int:
@@ -48,10 +54,13 @@ class ModelState:
         return _replaced(self.caches, iter(layers))
 
     def reserve(self, example: "ModelState", tokens: int) -> None:
-        """Make room for `tokens` in a new state. `example` has seen a pass, and so knows the shapes."""
+        """Make room for `tokens` in a new state. `example` has seen a pass, and so knows the shapes.
+
+        Left to itself a layer grows a little at a time, and copies all that it holds each time.
+        """
         for adapter, like in zip(self.adapters, example.adapters, strict=True):
-            if isinstance(adapter, AttentionAdapter) and isinstance(like, AttentionAdapter):
-                adapter.reserve(like, tokens)
+            if isinstance(adapter, AttentionAdapter):
+                adapter.blank(like, 0, tokens)
 
     def grow(self, needed: int, tokens: int) -> None:
         """Move to buffers for `tokens`, unless `needed` fit. Only a layer or a few exist twice at a time."""
@@ -68,15 +77,6 @@ class ModelState:
         for adapter in self.adapters:
             if isinstance(adapter, WindowAdapter):
                 adapter.shrink()
-
-    def trim(self, count: int) -> bool:
-        """Forget `count` tokens from any number of passes, if every layer can."""
-        if count and self.needs_snapshots:
-            return False
-        for adapter in self.adapters:
-            if isinstance(adapter, AttentionAdapter):
-                adapter.rollback(count)
-        return True
 
     @contextmanager
     def tentatively(self) -> Iterator[None]:

@@ -31,7 +31,7 @@ def shorten_drafts(chunks: list[Chunk], abilities: Abilities, max_width: int) ->
         if not _wastes_too_much([chunk.width for chunk in chunks], abilities):
             break
         chunks = [_narrowed(chunk, width) for chunk in chunks]
-    if not abilities.ragged and len(chunks) > 1:  # a draft model might give one row fewer tokens than another
+    if not abilities.ragged and len(chunks) > 1:  # a drafter might fail on one row alone
         chunks = [replace(chunk, draft_depth=0) for chunk in chunks]
     return chunks
 

@@ -19,7 +19,7 @@ class CacheManager:
     @property
     def cached_bytes(self) -> int:
         """All that no running request holds, and that is not weights."""
-        return self._cache.size + self._cache.held_bytes + self._retained_bytes
+        return self._cache.size + self._cache.held_bytes
 
     def free_bytes(self) -> int:
         return self._unreserved_bytes() - self.cached_bytes
@@ -27,17 +27,12 @@ class CacheManager:
     def room(self, wanting: Sequence | None = None) -> int:
         """For the prompt cache, now or once `wanting` has its memory."""
         for_prefill = 0 if wanting else budget.prefill_bytes(list(self._models.values()))
-        return self._unreserved_bytes(wanting) - for_prefill - self._retained_bytes
+        return self._unreserved_bytes(wanting) - for_prefill
 
     def shrink(self, wanting: Sequence | None = None) -> None:
         """Begin to evict whatever is past `room`, unless a transfer is under way."""
-        if self._cache.is_busy:
-            return
-        if self._cache.size > (room := self.room(wanting)):
-            for runner in self._runners.values():
-                runner.drop_retained()
-            room = self.room(wanting)
-        self._cache.shrink(max(0, room))
+        if not self._cache.is_busy:
+            self._cache.shrink(max(0, self.room(wanting)))
 
     def advance(self) -> bool:
         """A slice of the transfers. False if there are none."""
@@ -63,7 +58,3 @@ class CacheManager:
 
     def _unreserved_bytes(self, wanting: Sequence | None = None) -> int:
         return budget.unreserved_bytes(list(self._models.values()), self._device.capacity, wanting)
-
-    @property
-    def _retained_bytes(self) -> int:
-        return sum(runner.retained_bytes for runner in self._runners.values())

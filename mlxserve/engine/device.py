@@ -20,12 +20,6 @@ class Runner(Protocol):
 
     sizes: ModelSizes
 
-    @property
-    def retained_bytes(self) -> int:
-        """What the draft model keeps of the last request, for its next turn."""
-
-    def drop_retained(self) -> None: ...
-
     def load_slice(self) -> Abilities | None:
         """None until the model is ready."""
 

@@ -6,8 +6,6 @@ from mlxserve.engine.sequence import MAX_TAIL, Sequence, Status
 from mlxserve.engine.sizes import Workspace
 from mlxserve.engine.step import Abilities, Chunk, Draw, Restore, Step, Store
 
-_MAX_DRAFT_CHUNK = 512
-
 
 def verify_drafts(sequences: list[Sequence]) -> Step | None:
     """Nothing may come between a draft's pass and its check, since only the last pass can be taken back."""
@@ -108,8 +106,6 @@ def _decode(sequences: list[Sequence], abilities: Abilities, workspace: Workspac
     if too_wide := next((sequence for sequence in batch if sequence.num_pending > max_width), None):
         return _prefill({too_wide: workspace.fit(too_wide.num_pending - 1, too_wide.num_computed)})
     step.chunks = shorten_drafts(chunks, abilities, max_width)
-    if any(chunk.draft_depth for chunk in chunks):
-        step.draft_chunk = workspace.fit(_MAX_DRAFT_CHUNK, longest)
     return step
 
 

@@ -45,7 +45,7 @@ class Status(Enum):
 
 @dataclass(frozen=True)
 class Draft:
-    """Either tokens, or a number of them to ask the draft model for."""
+    """Either tokens, or a number of them to ask the drafter for."""
 
     tokens: tuple[int, ...] = ()
     depth: int = 0

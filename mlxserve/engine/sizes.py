@@ -11,7 +11,7 @@ MIN_WIDTH = 8
 
 @dataclass(frozen=True)
 class ModelSizes:
-    """They include the draft model's."""
+    """They include the drafter's."""
 
     weight_bytes: int = 0
     context: Footprint = field(default_factory=Footprint)

@@ -68,7 +68,7 @@ class Chunk:
     """If empty, the row is the token that this very step draws, which nobody has read yet."""
     draft: tuple[int, ...] = ()
     draft_depth: int = 0
-    """How many tokens the draft model may add."""
+    """How many tokens the drafter is to add."""
     snapshot: bool = False
     reserved: int = 0
     """The tokens that its buffers may grow to, if they are full."""
@@ -91,8 +91,6 @@ class Step:
     chunks: list[Chunk] = field(default_factory=list)
     is_prefill: bool = False
     """The pass makes no logits, and is waited for."""
-    draft_chunk: int = 0
-    """How many tokens the draft model may catch up on for each row."""
 
     @property
     def may_be_slow(self) -> bool:
@@ -117,6 +115,6 @@ class Drawn:
 class StepResult:
     drawn: dict[str, Drawn] = field(default_factory=dict)
     num_drafted: dict[str, int] = field(default_factory=dict)
-    """In this step's pass. A draft model may give fewer tokens than it was asked for."""
+    """In this step's pass. A drafter that has failed gives none."""
     expert_counts: Counter[str] | None = None
     """Of this step's pass, with streamed experts: `tokens`, `hits`, `misses` and `bytes_read`."""

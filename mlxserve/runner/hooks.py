@@ -1,14 +1,15 @@
-"""Our only changes to mlx-lm's dense layers. Each acts as before until one of our batches asks for more.
+"""Our only changes to mlx-lm's dense layers. Each acts as before until one of our passes asks for more.
 
-`runner.probe` checks them on each model as it loads.
+`runner.probe` checks those for batches on each model as it loads. A tap only looks on.
 """
 
 import inspect
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from functools import cache
 from typing import Any
 
 import mlx.core as mx
@@ -30,6 +31,7 @@ class _Recording:
 
 
 _recording: ContextVar[_Recording | None] = ContextVar("recording", default=None)
+_tapped_outputs: ContextVar[dict[int, mx.array] | None] = ContextVar("tapped_outputs", default=None)
 
 
 def install(model: Any) -> None:
@@ -58,6 +60,36 @@ def recording(recurrences: list[Recurrence]) -> Iterator[None]:
         yield
     finally:
         _recording.reset(token)
+
+
+def install_taps(layers: Sequence[Any]) -> None:
+    for layer in layers:
+        if not getattr(layer, "is_tapped", False):
+            layer.__class__ = _with_a_tap(layer.__class__)
+
+
+@contextmanager
+def tapping(layers: Sequence[Any]) -> Iterator[list[mx.array]]:
+    """Afterwards the list holds what each of `layers` gave in the pass that was made inside."""
+    outputs: list[mx.array] = []
+    by_layer: dict[int, mx.array] = {}
+    token = _tapped_outputs.set(by_layer)
+    try:
+        yield outputs
+    finally:
+        _tapped_outputs.reset(token)
+    outputs += [by_layer[id(layer)] for layer in layers]
+
+
+@cache
+def _with_a_tap(base: Any) -> type:
+    def call(layer: Any, *arguments: Any, **options: Any) -> Any:
+        output = base.__call__(layer, *arguments, **options)
+        if (by_layer := _tapped_outputs.get()) is not None:
+            by_layer[id(layer)] = output[0] if isinstance(output, tuple) else output
+        return output
+
+    return type(base.__name__, (base,), {"__call__": call, "__module__": base.__module__, "is_tapped": True})
 
 
 def _namespace_of(layer: Any) -> dict[str, Any]:

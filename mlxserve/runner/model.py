@@ -2,7 +2,7 @@
 
 import contextlib
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import mlx.core as mx
@@ -93,14 +93,7 @@ class Model:
         """Read the weights, yielding after every few."""
         log.info("Loading %s (%s, %s)", self.checkpoint.name, format_bytes(self.weight_bytes), self.dtype)
         try:
-            in_this_slice = 0
-            for weight in self._weights():  # one by one, so that a cast never holds two whole copies
-                eval_sync(weight)
-                mx.clear_cache()
-                in_this_slice += weight.nbytes
-                if in_this_slice >= _BYTES_IN_A_SLICE:
-                    in_this_slice = 0
-                    yield
+            yield from read_in_slices(self._weights())
             if self.experts:
                 self.experts.allocate()
         except Exception as error:
@@ -114,6 +107,10 @@ class Model:
     def state_only(self) -> contextlib.AbstractContextManager[None]:
         """For a pass whose logits will not be evaluated."""
         return self.experts.state_only() if self.experts else contextlib.nullcontext()
+
+    def shapes_only(self) -> contextlib.AbstractContextManager[None]:
+        """For a pass of which nothing will be evaluated."""
+        return self.experts.shapes_only() if self.experts else contextlib.nullcontext()
 
     def prefill(self, inputs: mx.array, state: ModelState) -> None:
         with self.state_only():
@@ -174,3 +171,14 @@ class Model:
             return weight.astype(dtype, stream=mx.cpu) if wanted else weight
 
         self.module.update(tree_map_with_path(cast, self.module.parameters()))
+
+
+def read_in_slices(weights: Iterable[mx.array]) -> Iterator[None]:
+    in_this_slice = 0
+    for weight in weights:  # one by one, so that a cast never holds two whole copies
+        eval_sync(weight)
+        mx.clear_cache()
+        in_this_slice += weight.nbytes
+        if in_this_slice >= _BYTES_IN_A_SLICE:
+            in_this_slice = 0
+            yield

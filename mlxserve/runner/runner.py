@@ -1,5 +1,6 @@
 """Runs one model's steps. Every model, route and decoding mode goes through `ModelRunner.execute`."""
 
+import contextlib
 import logging
 from collections.abc import Generator, Iterator
 from dataclasses import dataclass, replace
@@ -15,7 +16,7 @@ from mlxserve.engine.step import Abilities, CacheHit, Chunk, Step, StepResult, S
 from mlxserve.errors import MlxserveError, first_line
 from mlxserve.runner.batch.batch import Batch
 from mlxserve.runner.batch.batches import Batches
-from mlxserve.runner.drafters.small_model import SmallModelDrafter
+from mlxserve.runner.drafters.opening import open_drafting
 from mlxserve.runner.draws import LazyDraw
 from mlxserve.runner.model import Model
 from mlxserve.runner.probe import probe
@@ -40,32 +41,18 @@ class PendingStep:
 
 class ModelRunner:
     def __init__(self, spec: ModelSpec, cache: PromptCache, disk_index: DiskIndex) -> None:
-        settings = spec.settings
-        self.model = Model(spec.checkpoint, settings)
-        self._models = [self.model]
-        self._drafter = None
-        if spec.drafter:
-            self._models.append(
-                Model(spec.drafter.checkpoint, settings.model_copy(update={"stream_experts": False}))
-            )
-            self._drafter = SmallModelDrafter(self._models[-1], len(spec.vocabulary), settings.prefill_size)
-        check_fit(self._models, settings)
-        self.sizes = sizes_of(self._models)
+        self.model = Model(spec.checkpoint, spec.settings)
+        check_fit(self.model, None, spec)
+        self._spec = spec
+        self._drafting = open_drafting(spec, self.model)
+        self.sizes = sizes_of(self.model, self._drafting)
         self.abilities = Abilities()
         self._cache = cache
         self._states: dict[str, SequenceState] = {}
-        self.transfers = Transfers(self.model, spec, cache, disk_index, self._states)
+        self.transfers = Transfers(self.model, self._drafting, spec, cache, disk_index, self._states)
         self._loading: Iterator[None] | None = None
         self._batches = Batches()
         self._num_passes = 0
-
-    @property
-    def retained_bytes(self) -> int:
-        return self._drafter.retained_bytes if self._drafter else 0
-
-    def drop_retained(self) -> None:
-        if self._drafter:
-            self._drafter.drop_retained()
 
     def load_slice(self) -> Abilities | None:
         self._loading = self._loading or self._load()
@@ -102,46 +89,62 @@ class ModelRunner:
 
     def _forward(self, step: Step, draws: dict[str, LazyDraw], result: StepResult) -> None:
         chunks = {self._states[chunk.id]: chunk for chunk in step.chunks}
+        asked_widths = {state: chunk.width for state, chunk in chunks.items()}
+        batch, rows = self._batches.gather(asked_widths, grouped=self.abilities.grouped)
+        chunks = {state: chunks[state] for state in rows}
         for state, chunk in chunks.items():
-            state.draft = self._draft(state, chunk, step.draft_chunk)
+            state.context.grow(len(state.tokens) + chunk.width, chunk.reserved)
+        drafts = self._drafting.draft(batch, chunks) if self._drafting else {}
+        for state, chunk in chunks.items():
+            state.draft = mx.array(chunk.draft, mx.uint32) if chunk.draft else drafts.get(state)
             result.num_drafted[chunk.id] = state.num_drafted
         widths = {state: max(1, len(chunk.tokens)) + state.num_drafted for state, chunk in chunks.items()}
-        batch, rows = self._batches.gather(widths, grouped=self.abilities.grouped)
-        for state, chunk in chunks.items():
-            state.context.grow(len(state.tokens) + widths[state], chunk.reserved)
-        inputs = _inputs([(chunks[state], state.draft) for state in rows], draws, max(widths.values()))
-        row_widths = [widths[state] for state in rows]
+        inputs = _inputs(
+            [(chunk, state.draft) for state, chunk in chunks.items()], draws, max(widths.values())
+        )
         if step.is_prefill:
-            self._prefill(batch, inputs, row_widths, rows)
+            self._prefill(batch, inputs, widths, chunks)
         else:
-            self._decode(batch, inputs, row_widths, rows)
-        for state, chunk in chunks.items():
-            state.tokens += chunk.tokens
-            if chunk.snapshot:
-                self._snapshot(state)
+            self._decode(batch, inputs, widths, chunks)
         result.expert_counts = self.model.experts.take_counts() if self.model.experts else None
 
-    def _prefill(self, batch: Batch, inputs: mx.array, widths: list[int], rows: list[SequenceState]) -> None:
+    def _prefill(
+        self,
+        batch: Batch,
+        inputs: mx.array,
+        widths: dict[SequenceState, int],
+        chunks: dict[SequenceState, Chunk],
+    ) -> None:
         """Only the state is evaluated, so the logits are never computed."""
-        with self.model.state_only():
-            batch.forward(self.model.forward, inputs, widths)
-        for state in rows:
+        drafting = self._drafting
+        with drafting.watching(widths) if drafting and drafting.watches_prefills else self.model.state_only():
+            batch.forward(self.model.forward, inputs, list(widths.values()))
+        for state in widths:
             state.context.shrink_windows()
         eval_sync(batch.arrays())
+        for state, chunk in chunks.items():
+            state.tokens += chunk.tokens
+            if drafting:
+                drafting.complete(state)
+            if chunk.snapshot:
+                self._snapshot(state)
         mx.clear_cache()
 
-    def _decode(self, batch: Batch, inputs: mx.array, widths: list[int], rows: list[SequenceState]) -> None:
-        may_keep_a_part = self.abilities.rollback == "token" and any(state.num_drafted for state in rows)
-        logits = batch.forward(self.model.forward, inputs, widths, record=may_keep_a_part)
+    def _decode(
+        self,
+        batch: Batch,
+        inputs: mx.array,
+        widths: dict[SequenceState, int],
+        chunks: dict[SequenceState, Chunk],
+    ) -> None:
+        may_keep_a_part = self.abilities.rollback == "token" and any(state.num_drafted for state in widths)
+        with self._drafting.watching(widths) if self._drafting else contextlib.nullcontext():
+            logits = batch.forward(self.model.forward, inputs, list(widths.values()), record=may_keep_a_part)
         self._num_passes += 1
         mx.async_eval(logits, [] if self._num_passes % _PASSES_BETWEEN_EVALUATIONS else batch.arrays())
-        for row, (state, width) in enumerate(zip(rows, widths, strict=True)):
+        for row, (state, width) in enumerate(widths.items()):
             state.logits = logits[row, width - 1 - state.num_drafted : width]
-
-    def _draft(self, state: SequenceState, chunk: Chunk, catch_up: int) -> mx.array | None:
-        if self._drafter and chunk.draft_depth:
-            return self._drafter.draft(chunk.id, [*state.tokens, *chunk.tokens], chunk.draft_depth, catch_up)
-        return mx.array(chunk.draft, mx.uint32) if chunk.draft else None
+            state.tokens += chunks[state].tokens
 
     def _snapshot(self, state: SequenceState) -> None:
         if self.abilities.needs_snapshots and len(state.tokens) not in state.snapshots:
@@ -153,6 +156,8 @@ class ModelRunner:
         state = self._states[store.id]
         try:
             self._batches.release(state)
+            if self._drafting:
+                self._drafting.complete(state)
             if store.snapshot:
                 self._snapshot(state)
             self.transfers.store(state, store.length, is_freed=is_freed)
@@ -164,18 +169,20 @@ class ModelRunner:
         self.transfers.abandon(sequence_id)
         if state := self._states.pop(sequence_id, None):
             self._batches.release(state)
-        if self._drafter:
-            self._drafter.free(sequence_id)
 
     def _load(self) -> Generator[None, None, None]:
-        for model in self._models:
-            yield from model.load()
+        yield from self.model.load()
+        drafter = self._drafting.drafter if self._drafting else None
+        if drafter and self._spec.drafter:
+            yield from drafter.weights.load()
+            log.info("Drafting with %s", self._spec.drafter.description)
         share = self.transfers.share
         self.abilities = replace(
             (yield from probe(self.model)),
             streams_experts=self.model.experts is not None,
             needs_snapshots=share.needs_snapshots and share.limit != 0,
-            max_draft_depth=8 if self._drafter else 0,
+            max_draft_depth=drafter.max_depth if drafter else 0,
+            drafts_from_hidden=bool(drafter and drafter.taps),
         )
         self._cache.add_model(share)
         if self.model.experts:

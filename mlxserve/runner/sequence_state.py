@@ -7,6 +7,7 @@ import mlx.core as mx
 from mlxserve.cache.entry import Snapshot
 from mlxserve.cache.state import ModelState
 from mlxserve.engine.request import GenerationRequest
+from mlxserve.runner.drafters.state import DrafterState
 from mlxserve.runner.sampling import Sampler
 
 
@@ -17,6 +18,8 @@ class SequenceState:
     context: ModelState
     tokens: list[int]
     """Those in `context`. A lazy one is added once it has been read."""
+    drafter: DrafterState | None = None
+    """`context` carries its layers."""
     resumed_at: int = 0
     snapshots: dict[int, Snapshot] = field(default_factory=dict)
     logits: mx.array | None = None

@@ -6,12 +6,13 @@ from typing import Any
 import mlx.core as mx
 
 from mlxserve.cache.adapters import KeyValueAdapter, RecurrentAdapter, flatten
-from mlxserve.cache.footprint import Footprint
-from mlxserve.config.settings import Settings
+from mlxserve.cache.footprint import Footprint, LayerFootprint
 from mlxserve.engine.budget import least_capacity
+from mlxserve.engine.request import ModelSpec
 from mlxserve.engine.sizes import ModelSizes
 from mlxserve.errors import RequestError
 from mlxserve.runner import hooks, memory
+from mlxserve.runner.drafters.drafting import MAX_BACKLOG, Drafting
 from mlxserve.runner.model import Model
 from mlxserve.system import host, macos
 from mlxserve.system.host import format_bytes
@@ -20,25 +21,36 @@ _FUSED_HEAD_SIZES = (64, 80, 128)  # on every Mac; the newest fuse more
 _SCORE_COPIES = 2  # before and after the mask
 _LOGIT_COPIES = 3  # in float32, as a sampler shapes them
 _ACTIVATION_COPIES = 8  # of the widest, that one layer has at a time
+_HIDDEN_COPIES = 2  # that a drafter reads: as the layers gave them, and joined
 _ROOM_TO_WORK = 2 * 2**30
 
 
-def sizes_of(models: list[Model]) -> ModelSizes:
-    """Of a model and its draft model. Their passes do not overlap."""
+def sizes_of(model: Model, drafting: Drafting | None) -> ModelSizes:
+    """Of a model and its drafter. Their passes do not overlap."""
+    models, states = [model], [model.example_state]
+    weight_bytes, backlog_bytes, hidden_bytes = model.weight_bytes, 0, 0
+    if drafting:
+        states.append(drafting.example)
+        weight_bytes += drafting.drafter.weights.weight_bytes
+        hidden_bytes = _HIDDEN_COPIES * drafting.hidden_bytes
+        backlog_bytes = MAX_BACKLOG * hidden_bytes
+        if isinstance(drafting.drafter.weights, Model):
+            models.append(drafting.drafter.weights)
+    layers = [layer for state in states for layer in state.footprint().layers]
     return ModelSizes(
-        weight_bytes=sum(model.weight_bytes for model in models),
-        context=Footprint(tuple(layer for model in models for layer in model.footprint.layers)),
-        snapshot=models[0].example_state.snapshot_footprint(),
-        activation_bytes=max(map(_activation_bytes, models)),
-        logit_bytes=_LOGIT_COPIES * mx.float32.size * models[0].vocabulary_size,
+        weight_bytes=weight_bytes,
+        context=Footprint((*layers, LayerFootprint(fixed_bytes=backlog_bytes))),
+        snapshot=Footprint(tuple(layer for state in states for layer in state.snapshot_footprint().layers)),
+        activation_bytes=max(map(_activation_bytes, models)) + hidden_bytes,
+        logit_bytes=_LOGIT_COPIES * mx.float32.size * model.vocabulary_size,
         score_bytes=max(map(_score_bytes, models)),
         fuses_attention=all(map(_fuses_attention, models)),
     )
 
 
-def check_fit(models: list[Model], settings: Settings) -> None:
-    model, *drafters = models
-    needed, capacity = least_capacity(sizes_of(models), settings), memory.capacity(settings)
+def check_fit(model: Model, drafting: Drafting | None, spec: ModelSpec) -> None:
+    settings = spec.settings
+    needed, capacity = least_capacity(sizes_of(model, drafting), settings), memory.capacity(settings)
     if needed <= capacity:
         return
     remedies = []
@@ -51,14 +63,14 @@ def check_fit(models: list[Model], settings: Settings) -> None:
             f"close other apps, run `sudo sysctl iogpu.wired_limit_mb={math.ceil(roomy / 2**20)}`, "
             "and start mlxserve again."
         )
-    if drafters and least_capacity(sizes_of([model]), settings) <= capacity:
-        remedies.append("It fits without --draft-model.")
+    if drafting and least_capacity(sizes_of(model, None), settings) <= capacity:
+        remedies.append(f"It fits without {'--draft-model' if settings.draft_model else 'the drafter'}.")
     if model.experts and settings.expert_cache_size:
         remedies.append("Lower --expert-cache-size, or choose a smaller model.")
     streamed = None if model.experts else model.bytes_if_streamed()
     if streamed and (if_streamed := needed - model.weight_bytes + streamed) <= capacity:
         remedies.append(f"With --stream-experts it needs about {format_bytes(if_streamed)}.")
-    names = " with the draft model ".join(each.checkpoint.name for each in models)
+    names = f"{spec.name} with {spec.drafter.description}" if drafting and spec.drafter else spec.name
     raise RequestError(
         f"{names} needs {format_bytes(needed)} of memory, and {format_bytes(capacity)} can be used. "
         + (" ".join(remedies) or "Choose a smaller or more quantised model."),

@@ -8,15 +8,17 @@ import numpy as np
 from mlxserve.cache.disk import DiskTier
 from mlxserve.cache.entry import CacheEntry, fill_state
 from mlxserve.cache.index import DiskIndex
-from mlxserve.cache.model_cache import ModelCache
+from mlxserve.cache.model_cache import Hit, ModelCache
 from mlxserve.cache.prompt_cache import PromptCache
 from mlxserve.engine.request import GenerationRequest, ModelSpec
 from mlxserve.engine.step import CacheHit, Restore
 from mlxserve.errors import first_line
 from mlxserve.runner import memory
+from mlxserve.runner.drafters.drafting import Drafting
 from mlxserve.runner.model import Model
 from mlxserve.runner.sampling import Sampler
 from mlxserve.runner.sequence_state import SequenceState
+from mlxserve.runner.sizing import sizes_of
 
 log = logging.getLogger(__name__)
 
@@ -25,16 +27,19 @@ class Transfers:
     def __init__(
         self,
         model: Model,
+        drafting: Drafting | None,
         spec: ModelSpec,
         cache: PromptCache,
         disk_index: DiskIndex,
         states: dict[str, SequenceState],
     ) -> None:
         """A restored state is added to `states`."""
-        self._model, self._cache, self._states = model, cache, states
+        self._model, self._drafting, self._cache, self._states = model, drafting, cache, states
+        self._sizes = sizes_of(model, drafting)
         example, folder, disk = model.example_state, spec.cache_folder, None
         if folder and not example.is_opaque:
-            disk = DiskTier(disk_index, folder, model.number_format, example.needs_snapshots)
+            prefix = drafting.prefix if drafting else None
+            disk = DiskTier(disk_index, folder, model.number_format, example.needs_snapshots, prefix)
         self.share = ModelCache(spec.name, spec.settings.cache_size, example.needs_snapshots, disk)
         self._restoring: dict[str, Generator[None, None, None]] = {}
         self._restored: dict[str, CacheHit | Exception] = {}
@@ -64,7 +69,7 @@ class Transfers:
         tokens = np.array(request.prompt[:-1], np.int32)  # as in any prompt, the last token is left
         if (shared := self.share.tree.path(tokens)[1]) == len(tokens):
             return False
-        context, snapshot = self._model.footprint, self._model.example_state.snapshot_footprint()
+        context, snapshot = self._sizes.context, self._sizes.snapshot
         size = context.of(len(tokens)) - context.of(shared) + snapshot.of(shared)
         return self._cache.would_keep(self.share, tokens, size, room)
 
@@ -89,10 +94,7 @@ class Transfers:
             hit = yield from self.share.read(np.array(restore.tokens[:-1], np.int32), restore.reserved)
             tokens = list(restore.tokens[: hit.length])
             state = SequenceState(request, sampler, self._model.new_state(), tokens, resumed_at=hit.length)
-            if hit.length:
-                fill_state(state.context, hit.length, hit.buffers, hit.snapshot)
-            else:
-                state.context.reserve(self._model.example_state, restore.reserved)
+            self._fill(state, hit, restore.reserved)
             if hit.snapshot and hit.length in request.snapshot_points:
                 state.snapshots[hit.length] = hit.snapshot
             self._states[request.id] = state
@@ -102,3 +104,12 @@ class Transfers:
             self.recover(error)
         finally:
             self._restoring.pop(request.id, None)
+
+    def _fill(self, state: SequenceState, hit: Hit, capacity: int) -> None:
+        state.drafter = self._drafting.attach(state.context) if self._drafting else None
+        if hit.length:
+            fill_state(state.context, hit.length, hit.buffers, hit.snapshot)
+        else:
+            state.context.reserve(self._model.example_state, capacity)
+        if state.drafter and self._drafting:
+            state.drafter.resume(self._drafting.example, hit.length, capacity)

@@ -122,15 +122,6 @@ def test_a_server_that_cannot_hold_its_draft_model_says_so_at_the_start(serve, t
         serve(toy(), memory_limit="3MB", draft_model=str(toy("hybrid")))
 
 
-def test_a_draft_models_last_context_gives_way_to_a_request(serve, toy):
-    server = serve(toy(), draft_model=str(toy("plain", "runaway")), cache_size=0, memory_limit="12MB")
-    server.chat([user(filler(900))], thinking_budget=20, max_tokens=40)
-    until(lambda: server.is_idle)
-    assert server.runner.retained_bytes > 1.8e6
-    server.chat([user(filler(1750, "other"))], enable_thinking=False, max_tokens=1)
-    assert server.runner.retained_bytes == 0
-
-
 @pytest.mark.parametrize(
     ("ram", "remedy"), [(8 * 2**30, r"sudo sysctl iogpu.wired_limit_mb=205\d`"), (10**6, "Choose a smaller")]
 )

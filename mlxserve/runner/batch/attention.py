@@ -54,6 +54,9 @@ class Group:
             for adapter in self._own:
                 adapter.rollback(count)
 
+    def read(self, row: int, layer: int) -> Any:
+        return self._own[layer].read() if self._own else self._padded[layer].read(row - self.rows.start)
+
     def release(self) -> None:
         for cache in self._padded:
             cache.release()

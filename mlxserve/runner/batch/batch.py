@@ -71,6 +71,10 @@ class Batch:
             for state in self._stacked:
                 state.undo_pass([count > 0 for count in counts])
 
+    def read(self, row: int, layer: int) -> Any:
+        """A row's keys and values. `layer` counts only attention layers."""
+        return next(group for group in self._groups if row < group.rows.stop).read(row, layer)
+
     def arrays(self) -> list[mx.array]:
         return list(flatten([layer.state for layer in self._layers]).values())
 

@@ -78,15 +78,16 @@ class PaddedCache:
         self.offset = self._layout.next_offset
         return tree_map(lambda buffer: buffer[:, :, :end], self.state)
 
-    def release(self) -> None:
-        layout = self._layout
-        for row, (length, filled) in enumerate(zip(layout.lengths, layout.filled, strict=True)):
-            if self.state and length:
-                kept = slice(max(0, filled - (layout.window or filled)), filled)
-                self._adapters[row].write(self._entries(row, kept), length)
+    def read(self, row: int) -> Any:
+        """A row's keys and values, as its own cache would give them."""
+        filled = self._layout.filled[row]
+        kept = slice(max(0, filled - (self._layout.window or filled)), filled)
+        return tree_map(lambda buffer: buffer[row : row + 1, :, kept], self.state)
 
-    def _entries(self, row: int, slots: slice) -> Any:
-        return tree_map(lambda buffer: buffer[row : row + 1, :, slots], self.state)
+    def release(self) -> None:
+        for row, length in enumerate(self._layout.lengths):
+            if self.state and length:
+                self._adapters[row].write(self.read(row), length)
 
     def _allocate(self, like: Any) -> Any:
         return tree_map(lambda part: empty_entries(part, self._layout.capacity, len(self._adapters)), like)

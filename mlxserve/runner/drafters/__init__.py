@@ -1,1 +1,1 @@
-"""Models that propose tokens for the served model to check."""
+"""Models that propose tokens for the served model, the target, to check. `base.py` has their interface."""

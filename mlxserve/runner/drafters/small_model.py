@@ -1,90 +1,56 @@
 """Drafts from a small model with the same vocabulary: its greedy continuation of each sequence."""
 
-import logging
-from dataclasses import dataclass
+from typing import Any
 
 import mlx.core as mx
-import numpy as np
 
-from mlxserve.cache.prefix import common_length
-from mlxserve.cache.state import ModelState
-from mlxserve.errors import first_line
+from mlxserve.cache.adapters import AttentionAdapter
+from mlxserve.runner.drafters.attention import CacheTail
+from mlxserve.runner.drafters.base import Drafter, DraftRow
+from mlxserve.runner.drafters.state import DrafterState
 from mlxserve.runner.model import Model
-
-log = logging.getLogger(__name__)
 
 _MAX_TOKENS_WITH_LOGITS = 16
 
 
-@dataclass
-class _Context:
-    state: ModelState
-    tokens: list[int]
-    """Those in `state`, which are never drafted ones."""
+class SmallModelDrafter(Drafter):
+    max_depth = 8
 
-
-class SmallModelDrafter:
-    def __init__(self, model: Model, vocabulary_size: int, max_chunk: int) -> None:
-        self.model = model
+    def __init__(self, model: Model, vocabulary_size: int) -> None:
+        self.weights = self.model = model
         self._vocabulary_size = vocabulary_size
-        self._max_chunk = max_chunk
-        self._contexts: dict[str, _Context] = {}
-        self._failed: set[str] = set()
-        self._last_freed: _Context | None = None  # its conversation's next turn can go on from it
 
-    @property
-    def retained_bytes(self) -> int:
-        return self.model.footprint.of(len(self._last_freed.tokens)) if self._last_freed else 0
+    def new_caches(self) -> list[Any]:
+        return self.model.new_state().caches
 
-    def drop_retained(self) -> None:
-        self._last_freed = None
+    def remember(self, state: DrafterState, tokens: mx.array, _hidden: mx.array) -> None:
+        self._forward(state, tokens)
 
-    def draft(self, sequence_id: str, tokens: list[int], depth: int, catch_up: int) -> mx.array | None:
-        """The draft is lazy. There is none while the model is catching up, `catch_up` tokens at a time."""
-        if sequence_id in self._failed:
-            return None
-        try:
-            if sequence_id not in self._contexts:
-                self._contexts[sequence_id] = self._context_for(tokens)
-            return self._draft(self._contexts[sequence_id], tokens, depth, min(catch_up, self._max_chunk))
-        except Exception as error:
-            log.warning("Drafting failed, and the reply goes on without it: %s", first_line(error))
-            self._failed.add(sequence_id)
-            self._contexts.pop(sequence_id, None)
-            return None
+    def draft(self, rows: list[DraftRow], depth: int) -> mx.array:
+        """Row by row, since not every architecture can attend to several caches in a pass."""
+        return mx.concatenate([self._continuation(row.state, row.tokens, depth) for row in rows])
 
-    def free(self, sequence_id: str) -> None:
-        self._failed.discard(sequence_id)
-        self._last_freed = self._contexts.pop(sequence_id, self._last_freed)
-
-    def _draft(self, context: _Context, tokens: list[int], depth: int, catch_up: int) -> mx.array | None:
-        unseen = tokens[len(context.tokens) :]
+    def _continuation(self, state: DrafterState, unseen: list[int], depth: int) -> mx.array:
+        state.length += len(unseen)
         if len(unseen) > _MAX_TOKENS_WITH_LOGITS:
-            # One chunk a step, so that nobody waits for long.
-            chunk = unseen[: min(catch_up, len(unseen) - 1)]
-            self.model.prefill(mx.array([chunk]), context.state)
-            context.tokens += chunk
-            unseen = unseen[len(chunk) :]
-        if not 0 < len(unseen) <= _MAX_TOKENS_WITH_LOGITS:
-            return None
-        drafted = [self._next_token(context.state, mx.array([unseen]))]
-        context.tokens += unseen
-        with context.state.tentatively():
+            self._forward(state, mx.array([unseen[:-1]]))
+            unseen = unseen[-1:]
+        drafted = [self._next_token(state, mx.array([unseen]))]
+        with state.tentatively():
             for _ in range(depth - 1):
-                drafted.append(self._next_token(context.state, drafted[-1]))
-        mx.async_eval(context.state.arrays())
-        return mx.concatenate(drafted).flatten()
+                drafted.append(self._next_token(state, drafted[-1]))
+        return mx.concatenate(drafted, axis=1)
 
-    def _next_token(self, state: ModelState, inputs: mx.array) -> mx.array:
-        logits = self.model.forward(inputs, state.caches)
-        token = mx.argmax(logits[:, -1:, : self._vocabulary_size], axis=-1)
+    def _next_token(self, state: DrafterState, tokens: mx.array) -> mx.array:
+        token = mx.argmax(self._forward(state, tokens)[:, -1:, : self._vocabulary_size], axis=-1)
         mx.async_eval(token)
         return token
 
-    def _context_for(self, tokens: list[int]) -> _Context:
-        context, self._last_freed = self._last_freed, None
-        if context:
-            shared = common_length(np.array(context.tokens), np.array(tokens[:-1]))
-            if context.state.trim(len(context.tokens) - shared):
-                return _Context(context.state, tokens[:shared])
-        return _Context(self.model.new_state(), [])
+    def _forward(self, state: DrafterState, tokens: mx.array) -> mx.array:
+        if not state.start:
+            return self.model.forward(tokens, state.caches)
+        layers = [
+            CacheTail(each.layer, state.start) if isinstance(each, AttentionAdapter) else each.layer
+            for each in state.adapters
+        ]
+        return self.model.forward(tokens, state.caches_with(layers))

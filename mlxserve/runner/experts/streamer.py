@@ -87,6 +87,9 @@ class ExpertStreamer:
         """For a pass whose logits are unused. A resident model skips the same work by being lazy."""
         return self._skipping(lambda layer: layer is self._unneeded_by_state)
 
+    def shapes_only(self) -> AbstractContextManager[None]:
+        return self._skipping(lambda _layer: True)
+
     @contextmanager
     def _skipping(self, skipped: Callable[[ExpertLayer], bool]) -> Iterator[None]:
         before, self._skipped = self._skipped, skipped

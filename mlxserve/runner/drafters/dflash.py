@@ -1,0 +1,119 @@
+"""DFlash 1 and 2: a few Qwen3 layers that fill in a whole block of masked tokens in one pass.
+
+Their keys and values for the text so far are projected straight from the target's hidden states.
+"""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+import mlx.core as mx
+import mlx.nn as nn
+from mlx_lm.models import qwen3
+from mlx_lm.models.cache import KVCache
+
+from mlxserve.core.request import Json
+from mlxserve.models.drafters import DrafterSpec
+from mlxserve.runner.drafters.attention import CacheTail, side_by_side
+from mlxserve.runner.drafters.base import Drafter, DraftRow
+from mlxserve.runner.drafters.dflash2 import CandidateSelector, Convolution
+from mlxserve.runner.drafters.state import DrafterState
+from mlxserve.runner.drafters.target import Target
+from mlxserve.runner.drafters.weights import DrafterWeights, read_tensors
+
+_DEFAULTS = {"block_size": 16, "input_embedding_scale": 1.0, "output_multiplier": 1.0}
+
+
+class _Layer(qwen3.TransformerBlock):  # type: ignore[misc]
+    def __init__(self, args: Any, config: Json, kind: str) -> None:
+        super().__init__(args)
+        self.window: int | None = config["sliding_window"] if kind == "sliding_attention" else None
+        self.is_causal = bool(self.window) if config.get("is_causal") is None else config["is_causal"]
+        if config.get("conv_kernel_size"):
+            self.attention_conv, self.mlp_conv = Convolution(config), Convolution(config)
+
+    def __call__(self, block: mx.array, caches: list[CacheTail]) -> mx.array:
+        width = block.shape[1]
+        masks = [self._mask(cache.size, width) for cache in caches]
+
+        def attend(inputs: mx.array) -> Any:
+            return self.self_attn(inputs, masks, side_by_side(caches, width))
+
+        block = block + self._run(attend, self.input_layernorm(block), self.get("attention_conv"))
+        return block + self._run(self.mlp, self.post_attention_layernorm(block), self.get("mlp_conv"))
+
+    def visible_part(self, cache: Any, start: int) -> CacheTail:
+        return CacheTail(cache, max(start, cache.offset - self.window + 1) if self.window else start)
+
+    @staticmethod
+    def _run(
+        sublayer: Callable[[mx.array], mx.array], inputs: mx.array, conv: Convolution | None
+    ) -> mx.array:
+        return sublayer(inputs) if conv is None else conv.around(sublayer, inputs)
+
+    def _mask(self, context: int, width: int) -> Any:
+        if not self.window:
+            return "causal" if self.is_causal else None
+        keys = mx.arange(context + width)
+        distance = keys[context:, None] - keys
+        visible = (distance < self.window) | (keys >= context)
+        return visible & (distance >= 0) if self.is_causal else visible
+
+
+class _Network(nn.Module):  # type: ignore[misc]
+    def __init__(self, config: Json) -> None:
+        super().__init__()
+        args = qwen3.ModelArgs.from_dict({"tie_word_embeddings": False} | config)
+        kinds = config.get("layer_types") or ["full_attention"] * args.num_hidden_layers
+        self.fc = nn.Linear(len(config["target_layer_ids"]) * args.hidden_size, args.hidden_size, bias=False)
+        self.hidden_norm = nn.RMSNorm(args.hidden_size, args.rms_norm_eps)
+        self.layers = [_Layer(args, config, kind) for kind in kinds]
+        self.norm = nn.RMSNorm(args.hidden_size, args.rms_norm_eps)
+        if config.get("selector_rank"):
+            self.candidate_selector = CandidateSelector(config)
+
+
+class DFlashDrafter(Drafter):
+    def __init__(self, spec: DrafterSpec, target: Target) -> None:
+        stated = spec.checkpoint.config
+        self._config = config = (
+            _DEFAULTS | stated | stated["dflash_config"]
+        )  # older files have some at the top
+        self._target = target
+        self._network = _Network(config)
+        self.max_depth = config["block_size"] - 1
+        self.taps = [target.trunk.layers[number] for number in config["target_layer_ids"]]
+        tensors = {
+            f"{name}.weight" if name.endswith("_codebook") else name: tensor
+            for name, tensor in read_tensors(spec).items()
+        }
+        self.weights = DrafterWeights(self._network, tensors, target)
+
+    def new_caches(self) -> list[Any]:
+        """A sliding layer keeps every token too, so that the prompt cache can resume it at any of them."""
+        return [KVCache() for _ in self._network.layers]
+
+    def remember(self, state: DrafterState, _tokens: mx.array, hidden: mx.array) -> None:
+        context = self._network.hidden_norm(self._network.fc(hidden))
+        for layer, cache in zip(self._network.layers, state.caches, strict=True):
+            layer.self_attn(
+                context, None, cache
+            )  # the output is dropped, so only keys and values are computed
+
+    def draft(self, rows: list[DraftRow], depth: int) -> mx.array:
+        network, config = self._network, self._config
+        tokens = mx.array([row.tokens + [config["mask_token_id"]] * depth for row in rows], mx.uint32)
+        block = self._target.embed(tokens) * config["input_embedding_scale"]
+        with ExitStack() as undo:
+            for row in rows:
+                undo.enter_context(row.state.tentatively())
+            for number, layer in enumerate(network.layers):
+                block = layer(
+                    block, [layer.visible_part(row.state.caches[number], row.state.start) for row in rows]
+                )
+        hidden = network.norm(block[:, 1:])
+        logits = self._target.logits(hidden)
+        if "candidate_selector" not in network:
+            return mx.argmax(logits, axis=-1)
+        selector: CandidateSelector = network.candidate_selector
+        return selector.choose(tokens[:, 0], hidden, logits)

@@ -1,0 +1,130 @@
+"""Keeps a drafter in step with the target's sequences. If it fails on one, that reply goes on without it."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+
+import mlx.core as mx
+
+from mlxserve.cache.arrays import eval_sync
+from mlxserve.cache.state import ModelState
+from mlxserve.engine.step import Chunk
+from mlxserve.errors import first_line
+from mlxserve.runner import hooks
+from mlxserve.runner.batch.batch import Batch
+from mlxserve.runner.drafters.base import Drafter, DraftRow
+from mlxserve.runner.drafters.state import DrafterState
+from mlxserve.runner.model import Model
+from mlxserve.runner.sequence_state import SequenceState
+
+log = logging.getLogger(__name__)
+
+MAX_BACKLOG = 64
+"""While a sequence does not draft, its drafter reads this many tokens at once, which is far cheaper."""
+
+
+class Drafting:
+    def __init__(self, drafter: Drafter, target: Model, prefix: str) -> None:
+        """`prefix` begins the names of the drafter's layers in the prompt cache."""
+        self.drafter, self.prefix = drafter, prefix
+        hooks.install_taps(drafter.taps)
+        self.example = self._new_state()
+        """Like the target's, it has seen a pass that is never evaluated."""
+        self.hidden_bytes = self._trace(target)
+        """For each position of a pass."""
+
+    @property
+    def watches_prefills(self) -> bool:
+        """Otherwise a prefill may skip those of the target's last layers that no cache depends on."""
+        return bool(self.drafter.taps and self.example.caches)
+
+    def attach(self, context: ModelState) -> DrafterState:
+        context.carry(state := self._new_state())
+        return state
+
+    def draft(self, batch: Batch, chunks: dict[SequenceState, Chunk]) -> dict[SequenceState, mx.array]:
+        """Before a pass. `chunks` is in the order of the batch's rows."""
+        rows = {}
+        for row, (sequence, chunk) in enumerate(chunks.items()):
+            state = _state_of(sequence)
+            state.grow(len(sequence.tokens) + chunk.width, chunk.reserved)
+            # A drafter with taps needs the hidden state before the last token, which no pass has made yet.
+            drafts = chunk.draft_depth and not (self.drafter.taps and len(chunk.tokens) > 1)
+            if (drafts and self.drafter.taps) or len(sequence.tokens) - state.length >= MAX_BACKLOG:
+                self._catch_up(sequence)
+            if drafts and not state.has_failed:
+                rows[sequence] = DraftRow(state, _unseen(sequence, chunk), partial(batch.read, row))
+        if not rows:
+            return {}
+        with self._failing([row.state for row in rows.values()]):
+            drafted = self.drafter.draft(list(rows.values()), max(chunks[each].draft_depth for each in rows))
+            mx.async_eval(drafted, [row.state.arrays() for row in rows.values()])
+            return {each: drafted[row, : chunks[each].draft_depth] for row, each in enumerate(rows)}
+        return {}
+
+    @contextmanager
+    def watching(self, widths: dict[SequenceState, int]) -> Iterator[None]:
+        """Around the target's pass, before its tokens are added to the sequences."""
+        with hooks.tapping(self.drafter.taps) as outputs:
+            yield
+        if outputs:
+            hidden = mx.concatenate(outputs, axis=-1)
+            for row, (sequence, width) in enumerate(widths.items()):
+                _state_of(sequence).note_pass(len(sequence.tokens), hidden[row : row + 1, :width])
+
+    def complete(self, sequence: SequenceState) -> None:
+        """Give every layer an entry for every token, as the prompt cache needs, and wait for that."""
+        self._catch_up(sequence)
+        if (state := _state_of(sequence)).has_failed:
+            state.blank(self.example, len(sequence.tokens))
+        eval_sync(state.arrays())
+
+    def _catch_up(self, sequence: SequenceState) -> None:
+        """Add all that the target has computed. None of that may be rolled back afterwards."""
+        state, end = _state_of(sequence), len(sequence.tokens)
+        hidden = state.take_hidden(end)
+        if state.length >= end:
+            return
+        if not state.has_failed:
+            with self._failing([state]):
+                self.drafter.remember(state, mx.array([sequence.tokens[state.length :]], mx.uint32), hidden)
+                state.shrink_windows()
+                mx.async_eval(state.arrays())
+        state.length = end
+
+    def _new_state(self) -> DrafterState:
+        return DrafterState(self.drafter.new_caches(), self.prefix)
+
+    def _trace(self, target: Model) -> int:
+        """Raises if the drafter's shapes do not fit the target's."""
+        context, tokens = target.new_state(), mx.zeros((1, 2), mx.uint32)
+        batch = Batch([context], [0], [1], tokens.size)
+        with hooks.tapping(self.drafter.taps) as outputs, target.shapes_only():
+            batch.forward(target.forward, tokens, [tokens.size])
+        hidden = mx.concatenate(outputs, axis=-1) if outputs else mx.zeros((1, 0, 0))
+        self.drafter.remember(self.example, tokens, hidden)
+        self.example.length = tokens.size
+        if self.drafter.taps:
+            self.drafter.draft([DraftRow(self.example, [0], partial(batch.read, 0))], depth=1)
+        return hidden.nbytes // tokens.size
+
+    @contextmanager
+    def _failing(self, states: list[DrafterState]) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            log.warning("Drafting failed, and the reply goes on without it: %s", first_line(error))
+            for state in states:
+                state.has_failed = True
+
+
+def _state_of(sequence: SequenceState) -> DrafterState:
+    assert sequence.drafter
+    return sequence.drafter
+
+
+def _unseen(sequence: SequenceState, chunk: Chunk) -> list[int]:
+    """A small model may be ahead of the target, if that had to take back a whole pass."""
+    length = _state_of(sequence).length
+    return [*sequence.tokens[length:], *chunk.tokens[max(0, length - len(sequence.tokens)) :]]

@@ -1,0 +1,59 @@
+"""From a drafter's description to the drafter. No weights are read."""
+
+import logging
+
+from mlxserve.cache.folder import drafter_prefix
+from mlxserve.engine.request import ModelSpec
+from mlxserve.errors import MlxserveError, first_line
+from mlxserve.models.drafters import DrafterSpec
+from mlxserve.runner.drafters.assistant import AssistantDrafter
+from mlxserve.runner.drafters.base import Drafter
+from mlxserve.runner.drafters.dflash import DFlashDrafter
+from mlxserve.runner.drafters.drafting import Drafting
+from mlxserve.runner.drafters.mtp import MtpDrafter
+from mlxserve.runner.drafters.small_model import SmallModelDrafter
+from mlxserve.runner.drafters.target import Target
+from mlxserve.runner.model import Model
+from mlxserve.runner.sizing import check_fit
+
+log = logging.getLogger(__name__)
+
+
+def open_drafting(spec: ModelSpec, target: Model) -> Drafting | None:
+    """A head that was merely found never keeps its model from serving."""
+    if not spec.drafter:
+        return None
+    try:
+        drafting = _open(spec.drafter, spec, target)
+        check_fit(target, drafting, spec)
+    except MlxserveError as error:
+        if spec.drafter.is_required:
+            raise
+        log.warning("Going without a drafter. %s", error)
+        return None
+    return drafting
+
+
+def _open(drafter: DrafterSpec, spec: ModelSpec, target: Model) -> Drafting:
+    try:
+        opened = _drafter(drafter, spec, target)
+        prefix = drafter_prefix(drafter.checkpoint.config, drafter.files, opened.weights.dtype)
+        return Drafting(opened, target, prefix)
+    except Exception as error:
+        if isinstance(error, MlxserveError) and drafter.kind == "model":
+            raise
+        cause = f"its config lacks {error}" if isinstance(error, KeyError) else first_line(error)
+        raise MlxserveError(f"Cannot use {drafter.description}: {cause}") from error
+
+
+def _drafter(drafter: DrafterSpec, spec: ModelSpec, target: Model) -> Drafter:
+    match drafter.kind:
+        case "mtp":
+            return MtpDrafter(drafter, Target(target))
+        case "dflash":
+            return DFlashDrafter(drafter, Target(target))
+        case "assistant":
+            return AssistantDrafter(drafter, Target(target))
+        case "model":
+            settings = spec.settings.model_copy(update={"stream_experts": False, "kv_bits": None})
+            return SmallModelDrafter(Model(drafter.checkpoint, settings), len(spec.vocabulary))
