@@ -94,7 +94,7 @@ def test_another_config_dtype_or_weights_never_hit(serve, toy, tmp_path):
         lambda content: content[:-9] + bytes([content[-9] ^ 1]) + content[-8:],
         lambda content: b"",
         lambda content: content.replace(b'"key": "', b'"kex": "'),
-        lambda content: content.replace(b'"mlxserve_format": "1"', b'"mlxserve_format": "2"'),
+        lambda content: content.replace(b'"mlxserve_format": "1"', b'"mlxserve_format": "3"'),
     ],
     ids=["truncated", "flipped", "empty", "foreign", "newer"],
 )

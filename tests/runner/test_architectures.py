@@ -3,7 +3,6 @@
 import importlib
 import json
 import logging
-import math
 from dataclasses import replace
 
 import mlx.core as mx
@@ -12,16 +11,13 @@ import pytest
 from mlx.utils import tree_flatten
 
 from architectures import ARCHITECTURES
-from mlxserve.cache.prompt_cache import PromptCache
-from mlxserve.config.settings import Settings
 from mlxserve.core.events import Finished
 from mlxserve.core.request import Sampling
-from mlxserve.engine.request import ModelSpec
 from mlxserve.engine.step import Abilities
 from mlxserve.models.checkpoint import Checkpoint
 from mlxserve.runner.batch.recurrent import Recurrence, StackedState
-from mlxserve.runner.runner import ModelRunner
-from scheduling import GRAMMAR, LETTERS, SIZE, Driver, request, serial_reply
+from scheduling import GRAMMAR, SIZE, Driver, request, serial_reply
+from stepping import Stepper, loaded_runner
 
 # Few letters, so that lookup often drafts and is often wrong.
 FEW_LETTERS = Sampling(temperature=0, logit_bias=dict.fromkeys(b"abc", 50))
@@ -37,26 +33,7 @@ def loaded(folder, name, **settings):
             layer.A_log = mx.full(layer.A_log.shape, -3.0)
     mx.save_safetensors(str(folder / "model.safetensors"), dict(tree_flatten(model.parameters())))
     (folder / "config.json").write_text(json.dumps(config))
-    spec = ModelSpec(Checkpoint.read(name, folder), Settings(**settings), LETTERS, None, None, None, None)
-    cache = PromptCache()
-    cache.default_limit = 2**30
-    runner = ModelRunner(spec, cache, None)
-    while not runner.load_slice():
-        pass
-    return runner
-
-
-class Stepper:
-    """The real runner, with each transfer finished at once."""
-
-    def __init__(self, runner):
-        self._runner, self.take_restored = runner, runner.take_restored
-
-    def run(self, step):
-        result = self._runner.execute(step).result()
-        while self._runner._cache.advance(math.inf, list):
-            pass
-        return result
+    return loaded_runner(Checkpoint.read(name, folder), **settings)
 
 
 def driver_for(runner, **settings):

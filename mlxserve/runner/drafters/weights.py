@@ -59,7 +59,12 @@ class DrafterWeights:
         return read_in_slices(self._in_reading_order())
 
     def _take_if_large(self, path: str, layer: Any) -> bool:
-        if path.rpartition(".")[2] in _NEVER_QUANTISED or layer.weight.shape[-1] % _GROUP_SIZE:
+        is_matrix = hasattr(layer, "to_quantized")
+        if (
+            not is_matrix
+            or path.rpartition(".")[2] in _NEVER_QUANTISED
+            or layer.weight.shape[-1] % _GROUP_SIZE
+        ):
             return False
         self._unquantised[path] = layer.weight
         return True
