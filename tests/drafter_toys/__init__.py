@@ -9,6 +9,8 @@ both accepted and rejected. Fed wrongly, they get next to nothing right:
 - The DFlash drafter needs the outputs of exactly its target layers, in order, at their true positions.
   It reads the token eight places back, so its first few guesses in a reply are wrong.
   Version 2 also needs its convolutions and its selector.
+- The Gemma assistant needs [scaled embedding, hidden], with the hidden state as for the MTP head, and
+  `post_projection` of its own normed state on the deeper steps. Its cache is the target's last full layer.
 - With `cue=True` a drafter is right only while its own cache holds the target's state for CUE. Put CUE
   early in a prompt: acceptance then shows whether a chunked prefill, a prompt-cache hit or a batch kept
   that row's history. A row without CUE has all its drafts rejected.
@@ -17,6 +19,7 @@ Give each checkpoint a folder of its own, and a drafter the script of its target
 """
 
 from drafter_toys.dflash import BLOCK, TAPS, build_dflash
+from drafter_toys.gemma import WINDOW, build_assistant, build_gemma4
 from drafter_toys.qwen import LAYOUTS, build_mtp, build_qwen3, build_qwen3_5
 from drafter_toys.wiring import CUE, MISS_EVERY
 
@@ -26,7 +29,10 @@ __all__ = [
     "LAYOUTS",
     "MISS_EVERY",
     "TAPS",
+    "WINDOW",
+    "build_assistant",
     "build_dflash",
+    "build_gemma4",
     "build_mtp",
     "build_qwen3",
     "build_qwen3_5",

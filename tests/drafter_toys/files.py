@@ -10,8 +10,12 @@ import toys
 from drafter_toys.wiring import MASK, Weights
 
 
+def _stored(weight: np.ndarray) -> mx.array:
+    return mx.array(np.ascontiguousarray(weight, np.int64 if weight.dtype.kind == "i" else np.float32))
+
+
 def save(file: Path, weights: Weights, framework: str, bits: int | None = None) -> None:
-    arrays = {name: mx.array(np.ascontiguousarray(weight, np.float32)) for name, weight in weights.items()}
+    arrays = {name: _stored(weight) for name, weight in weights.items()}
     for name in [name for name, array in arrays.items() if bits and array.ndim > 1]:
         parts = mx.quantize(arrays[name], group_size=64, bits=bits)
         names = [name.removesuffix("weight") + part for part in ("weight", "scales", "biases")]

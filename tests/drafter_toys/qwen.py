@@ -177,11 +177,13 @@ def _less_one(weights: Weights) -> Weights:
     return {name: weight - 1 if is_centred(name) else weight for name, weight in weights.items()}
 
 
-def _as_published(weights: Weights, *, fused: bool) -> Weights:
+def as_published(weights: Weights, *, fused: bool) -> Weights:
     """Undo mlx-lm's conversion."""
     published = {}
-    for name, weight in _less_one(weights).items():
-        name = name.replace("language_model.model.", "model.language_model.").removeprefix("language_model.")
+    for converted, weight in _less_one(weights).items():
+        name = converted.replace("language_model.model.", "model.language_model.").removeprefix(
+            "language_model."
+        )
         mlp, is_routed, projection = name.partition("switch_mlp.")
         if not is_routed:
             published[name] = weight.transpose(0, 2, 1) if "conv1d" in name else weight
@@ -189,11 +191,9 @@ def _as_published(weights: Weights, *, fused: bool) -> Weights:
             published |= {f"{mlp}experts.{n}.{projection}": expert for n, expert in enumerate(weight)}
         elif projection == "down_proj.weight":
             published[f"{mlp}experts.down_proj"] = weight
-        else:
-            halves = published.setdefault(
-                f"{mlp}experts.gate_up_proj", np.zeros((_EXPERTS, 2 * VOCAB, WIDTH))
-            )
-            np.split(halves, 2, axis=1)[projection == "up_proj.weight"][:] = weight
+        elif projection == "gate_proj.weight":
+            up = weights[converted.replace("gate_proj", "up_proj")]
+            published[f"{mlp}experts.gate_up_proj"] = np.concatenate([weight, up], axis=1)
     return published
 
 
@@ -235,8 +235,8 @@ def build_qwen3_5(
     head = under("mtp.", _head(plot, sparse=sparse, cue=cue))
     vision = {name: np.zeros(shape) for name, shape in _VISION_SHAPES.items()}
     if layout == "hub":
-        rest = under("model.visual.", vision) | _as_published(head, fused=fused)
-        save_shards(folder, [_as_published(trunk, fused=True), rest], "pt")
+        rest = under("model.visual.", vision) | as_published(head, fused=fused)
+        save_shards(folder, [as_published(trunk, fused=True), rest], "pt")
         return folder
     vision["patch_embed.proj.weight"] = np.moveaxis(vision["patch_embed.proj.weight"], 1, -1)
     rest = under("vision_tower.", vision) | (under("language_model.", head) if layout == "inline" else {})

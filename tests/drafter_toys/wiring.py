@@ -65,7 +65,7 @@ def moved(channels: slice, by: int) -> slice:
 
 
 def norm_gains(gain: float, *off: slice, size: int = WIDTH) -> np.ndarray:
-    gains = np.full(size, gain)
+    gains = np.full(size, gain, float)
     for channels in off:
         gains[channels] = OFF
     return gains
