@@ -31,7 +31,7 @@ class Walk:
         return self.stepper.run(Step(rollbacks, **parts))
 
     def start(self, name, length):
-        """As in any reply, the prompt's last token is left for a pass that samples. Returns the tokens cached."""
+        """As in any reply, the last token is left for a pass that samples. Returns the tokens cached."""
         self.run(restores=[Restore(request(name, self.text[:length]), self.text[:length], 64)])
         cached = self.stepper.take_restored()[name].num_cached
         if cached < length - 1:
