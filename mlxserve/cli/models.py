@@ -7,6 +7,8 @@ import click
 from mlxserve.cli.options import current_settings, with_settings
 from mlxserve.errors import MlxserveError
 from mlxserve.models import catalog
+from mlxserve.models.drafters.download import fetch_head
+from mlxserve.models.drafters.formats import drafter_format
 from mlxserve.system.host import format_bytes
 
 
@@ -14,10 +16,11 @@ from mlxserve.system.host import format_bytes
 @click.command()
 @click.argument("name", metavar="[MODEL]", required=False)
 def pull(name: str | None, **_flags: object) -> None:
-    """Download a model from Hugging Face; with no name, the default model."""
+    """Download a model and its MTP head from Hugging Face; with no name, the default model."""
     settings = current_settings()
     found = catalog.fetch(name or settings.model, settings)
     click.echo(f"{found.name} ({format_bytes(found.size)}) is in {found.folder}")
+    fetch_head(found, settings)
 
 
 @with_settings("model", "models_dir")
@@ -29,7 +32,9 @@ def list_models(**_flags: object) -> None:
     settings, default = current_settings(), None
     with contextlib.suppress(MlxserveError):
         default = catalog.locate(settings.model, settings)
-    if default:
+    if default and drafter_format(default.config):
+        rows = {default.name: "a drafter and no chat model, default"}
+    elif default:
         rows = {default.name: f"{format_bytes(default.size)}, default"}
     else:
         rows = {settings.model: "not downloaded, default"}

@@ -84,10 +84,15 @@ class Settings(BaseModel):
     prefill_size: PositiveCount = Field(2048, description="Prompt tokens in one forward pass.")
     max_concurrency: PositiveCount = Field(4, description="Requests that one model generates for at once.")
     speculate: Literal["auto", "lookup", "model", "off"] | None = Field(
-        None, description="auto (the default), lookup, model or off. auto drafts only while that pays."
+        None,
+        description="auto (the default) drafts only while that pays. model always uses the model's drafter, "
+        "lookup only the conversation's text, and off neither.",
     )
     draft_model: str | None = Field(
-        None, min_length=1, description="A small model to draft with. It selects model."
+        None,
+        min_length=1,
+        description="An MTP head, a DFlash drafter, a Gemma 4 assistant or a small model to draft with, "
+        "in place of the model's own head. A small model selects --speculate model.",
     )
     draft_tokens: PositiveCount | None = Field(
         None, le=32, description="Draft this many tokens in each pass. By default the depth is measured."
@@ -153,7 +158,12 @@ class Settings(BaseModel):
 
     @property
     def speculation(self) -> str:
-        return self.speculate or ("model" if self.draft_model else "auto")
+        """What a drafter implies is known only from its files: see `models.drafters.choice.with_mode`."""
+        return self.speculate or "auto"
+
+    @property
+    def wants_drafter(self) -> bool:
+        return self.speculation in ("auto", "model")
 
     @property
     def key(self) -> str | None:

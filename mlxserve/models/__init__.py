@@ -1,1 +1,1 @@
-"""Models on disk: their files, their list and their vocabularies."""
+"""Models on disk: their files, their list, their drafters and their vocabularies."""

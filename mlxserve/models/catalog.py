@@ -8,7 +8,9 @@ import huggingface_hub.constants
 
 from mlxserve.config.settings import Settings
 from mlxserve.errors import MlxserveError
-from mlxserve.models.checkpoint import Checkpoint, find_local, obtain
+from mlxserve.models.checkpoint import Checkpoint
+from mlxserve.models.drafters.formats import drafter_format
+from mlxserve.models.hub import find_local, obtain
 
 
 def scan(settings: Settings, can_load: Callable[[Checkpoint], bool]) -> dict[str, Checkpoint]:
@@ -16,7 +18,7 @@ def scan(settings: Settings, can_load: Callable[[Checkpoint], bool]) -> dict[str
     for name, folder in _candidates(settings):
         with contextlib.suppress(MlxserveError, OSError, ValueError):
             checkpoint = Checkpoint.read(name, folder) if folder else find_local(name, as_hub_id=True)
-            if checkpoint and name not in found and checkpoint.has_chat_template and can_load(checkpoint):
+            if checkpoint and name not in found and _is_chat_model(checkpoint) and can_load(checkpoint):
                 found[name] = checkpoint
     return dict(sorted(found.items()))
 
@@ -30,6 +32,11 @@ def fetch(model: str, settings: Settings) -> Checkpoint:
     return _in_models_dir(model, settings) or obtain(
         model, with_code=settings.for_model(model).trust_remote_code
     )
+
+
+def _is_chat_model(checkpoint: Checkpoint) -> bool:
+    """Some drafters ship their target's template."""
+    return checkpoint.has_chat_template and not drafter_format(checkpoint.config)
 
 
 def _in_models_dir(model: str, settings: Settings) -> Checkpoint | None:

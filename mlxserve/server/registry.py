@@ -1,6 +1,7 @@
 """From the name in a request to a model's tokenizer and template. The weights are the engine's affair."""
 
 import asyncio
+import logging
 from collections.abc import Callable, Container
 from typing import Any
 
@@ -8,8 +9,14 @@ from mlxserve.config.settings import Settings
 from mlxserve.errors import MlxserveError, RequestError, first_line
 from mlxserve.models import catalog
 from mlxserve.models.checkpoint import Checkpoint
-from mlxserve.models.drafters import DrafterSpec, named_drafter, own_head
+from mlxserve.models.drafters import DrafterSpec
+from mlxserve.models.drafters.choice import choose_drafter, how_to_get_one, with_mode
+from mlxserve.models.drafters.fit import check_vocabulary
+from mlxserve.models.drafters.mtp import declares_head
+from mlxserve.models.fetch import fetch_default_model
 from mlxserve.server.frontend import Frontend
+
+log = logging.getLogger(__name__)
 
 _MOST_UNUSED_TOKENIZERS = 2
 
@@ -30,7 +37,7 @@ class Registry:
 
     def open_default(self) -> Frontend:
         """May download, so it runs once, on a thread of its own."""
-        self.default = catalog.fetch(self._settings.model, self._settings)
+        self.default = fetch_default_model(self._settings)
         frontend = self._frontends[self.default.name] = self._open(self.default)
         return frontend
 
@@ -86,27 +93,19 @@ class Registry:
         settings = self._settings.for_model(checkpoint.name, is_default=is_default)
         try:
             tokenizer = self._read_tokenizer(checkpoint, settings)
-            return Frontend(checkpoint, settings, tokenizer, self._draft(checkpoint, settings, tokenizer))
+            if drafter := self._drafter(checkpoint, settings, is_default):
+                check_vocabulary(
+                    drafter, checkpoint, tokenizer, lambda small: self._read_tokenizer(small, settings)
+                )
+            return Frontend(checkpoint, with_mode(settings, drafter), tokenizer, drafter)
         except MlxserveError:
             raise
         except Exception as error:
             raise MlxserveError(f"Cannot load {checkpoint.name}: {first_line(error)}") from error
 
-    def _draft(self, checkpoint: Checkpoint, settings: Settings, tokenizer: Any) -> DrafterSpec | None:
-        if settings.speculation in ("lookup", "off"):
-            return None
-        if not settings.draft_model:
-            return own_head(checkpoint, is_required=settings.speculate == "model")
+    def _drafter(self, checkpoint: Checkpoint, settings: Settings, is_default: bool) -> DrafterSpec | None:
         is_starting = not self._frontends  # a request never downloads
-        draft = (catalog.fetch if is_starting else catalog.locate)(settings.draft_model, settings)
-        if not draft:
-            raise MlxserveError(
-                f"The draft model is not downloaded. Run: mlxserve pull {settings.draft_model}"
-            )
-        drafter = named_drafter(draft, checkpoint)
-        if (
-            drafter.kind == "model"
-            and self._read_tokenizer(draft, settings).get_vocab() != tokenizer.get_vocab()
-        ):
-            raise MlxserveError(f"--draft-model {draft.name} has another vocabulary than {checkpoint.name}.")
+        drafter = choose_drafter(checkpoint, settings, is_default=is_default, may_download=is_starting)
+        if not drafter and settings.wants_drafter and declares_head(checkpoint):
+            log.info("%s has no drafter. %s", checkpoint.name, how_to_get_one(checkpoint))
         return drafter

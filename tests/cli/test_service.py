@@ -127,3 +127,9 @@ def test_sleep_is_held_off_only_while_working(serve, small_toy, tmp_path, monkey
     )
     stream.close()
     until(lambda: not awake._caffeinate)
+
+
+def test_install_refuses_speculate_model_without_a_drafter(launchd, small_toy):
+    status, output = service("install", "--model", small_toy(), "--speculate", "model", "--port", free_port())
+    assert status and "--speculate model needs a drafter" in output and "--draft-model" in output
+    assert not config_file().exists() and not agent_path().exists()

@@ -22,6 +22,7 @@ from mlxserve.cli.temporary_server import temporary_server
 from mlxserve.config.settings import Settings
 from mlxserve.errors import MlxserveError
 from mlxserve.models import catalog
+from mlxserve.models.fetch import fetch_default_model
 from mlxserve.system.logs import log_file
 
 
@@ -85,7 +86,7 @@ def _running_target(settings: Settings) -> Target | None:
 @contextlib.contextmanager
 def _own_server(settings: Settings) -> Iterator[Target]:
     # Fetched here, where a download can show its progress, and checked before anything is loaded.
-    checkpoint = catalog.fetch(settings.model, settings)
+    checkpoint = fetch_default_model(settings)
     target = planned_target(Client.of(settings).url, settings, checkpoint, _given_budget(settings))
     _note(f"Starting a server for {checkpoint.name}. Its log is {log_file()}")
     with temporary_server(settings.key, port=settings.port) as client:

@@ -18,7 +18,8 @@ from mlxserve.cli.service.plist import agent_path, render_plist
 from mlxserve.config.settings import Settings
 from mlxserve.config.sources import config_file, environment, load_configuration, save_settings
 from mlxserve.errors import MlxserveError
-from mlxserve.models import catalog
+from mlxserve.models.drafters.choice import choose_drafter
+from mlxserve.models.fetch import fetch_default_model
 from mlxserve.system import host
 from mlxserve.system.logs import crash_log, log_file
 
@@ -42,9 +43,8 @@ def install(**_flags: object) -> None:
     check_exposure(settings)
     if not settings.port:
         raise MlxserveError("A service needs a fixed --port.")
-    found = catalog.fetch(settings.model, settings)
-    if draft := settings.for_model(found.name).draft_model:
-        catalog.fetch(draft, settings)
+    found = fetch_default_model(settings)
+    choose_drafter(found, settings.for_model(found.name), may_download=True)  # refuse now what a start would
     _warn_of_guarded_folders(settings, found.folder)
     state = launchctl.state()
     if not (state and state.pid == (Client.of(settings).health() or {}).get("pid", 0)):

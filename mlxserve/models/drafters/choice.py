@@ -1,0 +1,70 @@
+"""From a model and its settings to its drafter, or to advice on getting one."""
+
+import re
+
+from mlxserve.config.settings import Settings
+from mlxserve.errors import MlxserveError
+from mlxserve.models import catalog
+from mlxserve.models.checkpoint import Checkpoint
+from mlxserve.models.drafters import mtp
+from mlxserve.models.drafters.fit import check_fit
+from mlxserve.models.drafters.formats import drafter_format
+from mlxserve.models.drafters.spec import DrafterSpec
+
+_USABLE = "a Qwen3.5-family MTP head, a DFlash drafter, a Gemma 4 assistant or a small model"
+
+
+def choose_drafter(
+    target: Checkpoint, settings: Settings, *, is_default: bool = True, may_download: bool = False
+) -> DrafterSpec | None:
+    """`settings` are the target's own. Only the default model is held to --speculate model."""
+    if not settings.wants_drafter:
+        return None
+    if name := settings.draft_model:
+        drafter = catalog.fetch(name, settings) if may_download else catalog.locate(name, settings)
+        if not drafter:
+            raise MlxserveError(f"The draft model is not downloaded. Run: mlxserve pull {name}")
+        return _named(drafter, target)
+    is_required = is_default and settings.speculate == "model"
+    head = mtp.find_head(target, settings, is_required=is_required)
+    if is_required and not head:
+        raise MlxserveError(
+            f"--speculate model needs a drafter, and {target.name} has none. {how_to_get_one(target)}"
+        )
+    return head
+
+
+def with_mode(settings: Settings, drafter: DrafterSpec | None) -> Settings:
+    """The settings with the --speculate that this drafter, or the lack of one, implies."""
+    if not settings.speculate and drafter and drafter.kind == "model":
+        return settings.model_copy(update={"speculate": "model"})
+    if settings.speculate == "model" and not drafter:
+        return settings.model_copy(update={"speculate": "auto"})
+    return settings
+
+
+def how_to_get_one(target: Checkpoint) -> str:
+    if mtp.declares_head(target):
+        lack = "Its config declares an MTP head that its files lack."
+        if companions := mtp.companion_names(target.name):
+            return (
+                f"{lack} If its publisher has one, such as {companions[0]}, "
+                f"this fetches it: mlxserve pull {target.name}"
+            )
+        return f"{lack} Give the head's repository as --draft-model; mlx-community's end in -MTP-4bit."
+    if target.family == "gemma4":
+        size = re.search(r"gemma-4-(E?\d+B(?:-A\d+B)?)", target.name, re.I)
+        assistant = f"mlx-community/gemma-4-{size[1].upper() if size else 'SIZE'}-it-assistant-bf16"
+        return f"To draft with its assistant, add: --draft-model {assistant}"
+    return "--draft-model takes a DFlash drafter made for it, or a small model with the same vocabulary."
+
+
+def _named(drafter: Checkpoint, target: Checkpoint) -> DrafterSpec:
+    files = tuple(drafter.weight_files)
+    if not (found := drafter_format(drafter.config)):
+        return DrafterSpec("model", drafter, files, is_required=True)
+    if not found.kind:
+        raise MlxserveError(f"{drafter.name} is {found.purpose}. --draft-model takes {_USABLE}.")
+    check_fit(drafter.name, found.kind, drafter.config, target)
+    drafter.check_weights()
+    return DrafterSpec(found.kind, drafter, files, is_required=True)

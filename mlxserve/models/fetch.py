@@ -1,0 +1,18 @@
+"""Getting a model ready to serve. Only a first download, and `pull`, use the network."""
+
+from mlxserve.config.settings import Settings
+from mlxserve.errors import MlxserveError
+from mlxserve.models import catalog
+from mlxserve.models.checkpoint import Checkpoint
+from mlxserve.models.drafters.download import fetch_head
+from mlxserve.models.drafters.formats import drafter_format
+
+
+def fetch_default_model(settings: Settings) -> Checkpoint:
+    is_new = catalog.locate(settings.model, settings) is None
+    checkpoint = catalog.fetch(settings.model, settings)
+    if drafter := drafter_format(checkpoint.config):
+        raise MlxserveError(f"{checkpoint.name} is not a chat model. It is {drafter.purpose}.")
+    if is_new:
+        fetch_head(checkpoint, settings)
+    return checkpoint
