@@ -1,22 +1,36 @@
 """`mlxserve inspect`."""
 
+import contextlib
 from collections import Counter
+from typing import Any
 
 import click
 
-from mlxserve.cli.options import current_settings, with_settings
+from mlxserve.cli.options import current_settings, given_flags, with_settings
+from mlxserve.config.settings import Settings
 from mlxserve.errors import MlxserveError
 from mlxserve.models import catalog
+from mlxserve.models.checkpoint import Checkpoint
+from mlxserve.models.drafters.choice import choose_drafter, how_to_get_one
+from mlxserve.models.drafters.fit import check_vocabulary
+from mlxserve.models.drafters.formats import drafter_format
 from mlxserve.system.host import format_bytes
 
 
 @with_settings(
-    "chat_template", "chat_template_kwargs", "think_start", "think_end", "trust_remote_code", "dtype"
+    "chat_template",
+    "chat_template_kwargs",
+    "think_start",
+    "think_end",
+    "trust_remote_code",
+    "dtype",
+    "speculate",
+    "draft_model",
 )
 @click.command()
 @click.argument("name", metavar="MODEL")
 def inspect(name: str, **_flags: object) -> None:
-    """Say how a model reasons and calls tools, and what memory it needs. No weights are loaded."""
+    """Say how a model reasons, calls tools and drafts, and what memory it needs. No weights are loaded."""
     from mlxserve.chat.render.template import ChatTemplate
     from mlxserve.models.vocabulary import Vocabulary
     from mlxserve.runner.loading import read_tokenizer
@@ -25,6 +39,10 @@ def inspect(name: str, **_flags: object) -> None:
     settings = current_settings()
     if not (found := catalog.locate(name, settings)):
         raise MlxserveError(f"{name} is not downloaded. Fetch it with: mlxserve pull {name}")
+    lines = {"Model": f"{found.name} ({found.config.get('model_type')})"}
+    if drafter := drafter_format(found.config):
+        _print(lines | {"Drafter": f"This is {drafter.purpose}.", "Weights": format_bytes(found.size)})
+        return
     settings = settings.for_model(found.name)
     tokenizer = read_tokenizer(found, settings)
     template = ChatTemplate(tokenizer, Vocabulary.of(tokenizer), settings)
@@ -36,7 +54,6 @@ def inspect(name: str, **_flags: object) -> None:
 
     default = "on" if facts.thinks_by_default else "off"
     fate = "kept" if facts.keeps_reasoning else "dropped at the next user message"
-    lines = {"Model": f"{found.name} ({found.config.get('model_type')})"}
     if style.declared:
         lines |= {
             "Reasoning": f"{protocol.name}: {protocol.start} ... {protocol.end}",
@@ -52,6 +69,7 @@ def inspect(name: str, **_flags: object) -> None:
     lines |= {
         "Tool format": template.tool_format.name
         + ("" if facts.tools.lists_tools else ", described in the system message"),
+        "Drafter": _drafter(found, tokenizer),
         "Cache": ", ".join(f"{count} {kind}" for kind, count in kinds.items()),
         "Context": f"{found.context_length:,} tokens",
         "Weights": f"{format_bytes(model.weight_bytes)} in {model.dtype}"
@@ -59,5 +77,34 @@ def inspect(name: str, **_flags: object) -> None:
         "Memory for context": f"{format_bytes(model.footprint.of(1000))} for 1,000 tokens, "
         f"{format_bytes(model.footprint.of(found.context_length))} when full",
     }
+    _print(lines)
+
+
+def _drafter(target: Checkpoint, tokenizer: Any) -> str:
+    from mlxserve.runner.loading import read_tokenizer
+
+    shared = current_settings()
+    # The config file's draft_model is the default model's alone, but a flag here is meant for this one.
+    is_default = "draft_model" in given_flags() or _is_default(target, shared)
+    settings = shared.for_model(target.name, is_default=is_default)
+    if not settings.wants_drafter:
+        return f"none with --speculate {settings.speculation}"
+    try:
+        # Not held to --speculate model, since the advice is shown anyway.
+        if drafter := choose_drafter(target, settings, is_default=False):
+            check_vocabulary(drafter, target, tokenizer, lambda small: read_tokenizer(small, settings))
+    except MlxserveError as error:
+        return f"refused. {error}"
+    return drafter.description if drafter else f"none. {how_to_get_one(target)}"
+
+
+def _is_default(target: Checkpoint, settings: Settings) -> bool:
+    with contextlib.suppress(MlxserveError):
+        if default := catalog.locate(settings.model, settings):
+            return default.folder.resolve() == target.folder.resolve()
+    return False
+
+
+def _print(lines: dict[str, str]) -> None:
     for label, text in lines.items():
         click.echo(f"{label:<20}{text}")
