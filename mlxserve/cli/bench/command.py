@@ -4,12 +4,12 @@ import json
 import logging
 import platform
 import re
-import statistics
 from functools import partial
 from importlib.metadata import version
 
 import click
 
+from mlxserve.cli.bench.race import NO_DRAFTER, failure, race, rerun_without_drafter
 from mlxserve.cli.bench.sweep import QUESTIONS, sweep
 from mlxserve.cli.bench.works import WORKS, Stream
 from mlxserve.cli.client import Client
@@ -17,11 +17,13 @@ from mlxserve.cli.options import current_settings, with_settings
 from mlxserve.cli.temporary_server import temporary_server
 from mlxserve.core.request import Json
 from mlxserve.errors import MlxserveError
-from mlxserve.models import catalog
+from mlxserve.models.drafters.choice import choose_drafter
+from mlxserve.models.fetch import fetch_default_model
 from mlxserve.system import host
 
-_US = "mlxserve"
 _UNDISTURBED: Json = {"disk_cache_size": 0, "idle_unload": 0}
+# No reserve, so that no thought is cut short and every contender makes as many tokens.
+_TIMED: Json = {"reply_reserve": 0, "fit_thinking_budget": True, **_UNDISTURBED}
 
 
 @with_settings()
@@ -55,7 +57,8 @@ def bench(
     from mlxserve.system import macos
 
     settings = current_settings()
-    found = catalog.fetch(settings.model, settings)
+    found = fetch_default_model(settings)
+    drafter = choose_drafter(found, settings.for_model(found.name), may_download=True)
     logging.getLogger("mlxserve").setLevel(logging.WARNING)
     if budgets is not None:
         _sweep(found.name, budgets, tokens, settings.key)
@@ -64,25 +67,37 @@ def bench(
     bare = bare_loop(found, settings.for_model(found.name))
     if not bare:
         click.echo("The bare loop is left out: a second copy of the model would not fit.", err=True)
+    if drafter:
+        click.echo(f"The drafter is {drafter.description}.", err=True)
     results = []
-    # No reserve, so that no thought is cut short and every contender makes as many tokens.
-    with temporary_server(settings.key, reply_reserve=0, fit_thinking_budget=True, **_UNDISTURBED) as client:
+    with temporary_server(settings.key, **_TIMED) as client:
         for name in works or WORKS:
-            contenders = {_US: client.stream} | (peers if WORKS[name].has_peers else {})
-            contenders |= {"bare loop": bare} if bare and WORKS[name].has_bare_loop else {}
-            try:
-                results += _race(name, contenders, rounds, tokens)
-            except MlxserveError as error:
-                click.echo(f"{name:<10} failed: {error}", err=True)
-                results.append({"work": name, "error": str(error)})
+            rivals = peers if WORKS[name].has_peers else {}
+            rivals = rivals | ({"bare loop": bare} if bare and WORKS[name].has_bare_loop else {})
+            results += race(name, client.stream, rivals, rounds, tokens)
+    if drafter:
+        results += _without_drafter(results, rounds, tokens, settings.key)
     about = {
         "model": found.name,
+        "drafter": drafter.description if drafter else None,
         "chip": macos.device_name(),
         "system": platform.platform(),
         "rounds": rounds,
     }
     versions = {name: version(name) for name in ("mlxserve", "mlx", "mlx-lm")}
     click.echo(json.dumps(about | versions | {"results": results}, indent=1))
+
+
+def _without_drafter(results: list[Json], rounds: int, tokens: int, key: str | None) -> list[Json]:
+    """A second server starts when the first has ended, so that the two never share the memory."""
+    drafted = [row for row in results if "tokens_per_pass" in row]
+    if not drafted:
+        return []
+    try:
+        with temporary_server(key, speculate="off", **_TIMED) as client:
+            return [rerun_without_drafter(row, client.stream, rounds, tokens) for row in drafted]
+    except MlxserveError as error:
+        return [failure(row["work"], error, NO_DRAFTER) for row in drafted]
 
 
 def _sweep(model: str, budgets: str, answer_tokens: int, key: str | None) -> None:
@@ -106,28 +121,3 @@ def _peer(address: str, model: str) -> Stream:
     client = Client(url)
     client.call("/v1/models")
     return lambda body: client.stream(body | {"model": named or model})
-
-
-def _race(name: str, contenders: dict[str, Stream], rounds: int, tokens: int) -> list[Json]:
-    """They take turns, so that a busy moment hurts all alike."""
-    work = WORKS[name]
-    turns = [
-        {who: work.measure(stream, tokens) for who, stream in contenders.items()} for _ in range(rounds + 1)
-    ][1:]
-    rows = []
-    for who in contenders:
-        values = [turn[who] for turn in turns]
-        speedup = statistics.median(
-            (turn[_US] / turn[who]) ** (-1 if work.unit == "ms" else 1) for turn in turns
-        )
-        median, low, high = (
-            round(value, 2) for value in (statistics.median(values), min(values), max(values))
-        )
-        row = {"work": name, "contender": who, "unit": work.unit, "median": median, "min": low, "max": high}
-        rows.append(row | {"mlxserve_times_faster": round(speedup, 2)})
-        comparison = "" if who == _US else f"mlxserve is {speedup:.2f} times as fast"
-        click.echo(
-            f"{name:<10} {who:<24} {median:>9} {work.unit:<7} {f'({low} to {high})':<22} {comparison}",
-            err=True,
-        )
-    return rows

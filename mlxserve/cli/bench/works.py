@@ -106,13 +106,14 @@ class Work:
     unit: str = "tok/s"
     has_bare_loop: bool = False
     has_peers: bool = True
+    gains_by_drafts: bool = False
 
 
 WORKS = {
-    "decode": Work(_decode, has_bare_loop=True),
-    "copy": Work(_copy, has_bare_loop=True),
+    "decode": Work(_decode, has_bare_loop=True, gains_by_drafts=True),
+    "copy": Work(_copy, has_bare_loop=True, gains_by_drafts=True),
     "prefill": Work(_prefill, has_bare_loop=True),
-    "parallel": Work(_parallel),
+    "parallel": Work(_parallel, gains_by_drafts=True),
     "next-turn": Work(_next_turn, "ms"),
     "budget": Work(_budget_cost, "x none", has_peers=False),
 }
