@@ -5,9 +5,10 @@ from pathlib import Path
 
 import pytest
 
+from mlxserve.config.settings import Settings
 from mlxserve.engine.step import Chunk, Draw, Restore, Step, Store
 from mlxserve.models.checkpoint import Checkpoint
-from mlxserve.models.drafters import named_drafter, own_head
+from mlxserve.models.drafters.choice import choose_drafter
 from runner import random_drafters
 from scheduling import request
 from stepping import Stepper, loaded_runner
@@ -19,10 +20,9 @@ class Walk:
     """Rows that go along one text, each from its own place, and draft after every token."""
 
     def __init__(self, case, folder):
-        target, drafter = (
-            each and Checkpoint.read(case, each) for each in random_drafters.build(case, folder)
-        )
-        spec = named_drafter(drafter, target) if drafter else own_head(target, is_required=True)
+        model, drafter = random_drafters.build(case, folder)
+        target = Checkpoint.read(case, model)
+        spec = choose_drafter(target, Settings(draft_model=drafter and str(drafter)))
         self.stepper, self.text = Stepper(loaded_runner(target, spec)), tuple(RECORDS[case]["text"])
         self.lengths, self.rejected = {}, {}
 
