@@ -101,6 +101,8 @@ class PaperRunner:
     def __init__(self, abilities, choose):
         self.abilities, self.choose = abilities, choose
         self.states, self.snapshots, self.drafts, self.last_pass, self.stored = {}, {}, {}, {}, []
+        self.guess = lambda _name, tokens: ord("a") + tokens[-1] % 5
+        """The drafter's next token, or None if it fails."""
         self._restored = {}
 
     def take_restored(self):
@@ -158,10 +160,14 @@ class PaperRunner:
         for chunk in step.chunks:
             tokens = self.states[chunk.id]
             fed = list(chunk.tokens or result.drawn[chunk.id].tokens)
+            assert not (chunk.draft_depth and self.abilities.drafts_from_hidden) or len(chunk.tokens) == 1
+            tokens += fed
             draft = list(chunk.draft)
+            tokens += draft
             for _ in range(chunk.draft_depth):
-                draft.append(ord("a") + [*fed, *draft][-1] % 5)
-            tokens += fed + draft
+                if (token := self.guess(chunk.id, tokens)) is not None:
+                    draft.append(token)
+                    tokens.append(token)
             assert len(tokens) <= chunk.reserved
             self.last_pass[chunk.id], result.num_drafted[chunk.id] = len(fed + draft), len(draft)
             self.snapshots[chunk.id] |= {len(tokens)} if chunk.snapshot else set()

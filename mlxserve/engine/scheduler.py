@@ -42,16 +42,24 @@ class Scheduler:
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
         self.abilities = Abilities()
-        """The model's, once it has loaded."""
         self.waiting: dict[str, Sequence] = {}
         """In order of arrival."""
         self.running: dict[str, Sequence] = {}
         """All that are admitted and not yet freed, in order of admission."""
         self._prefills = PrefillPolicy(settings.prefill_size)
-        self._drafts = DraftPolicy(settings.speculation)
         self._abandoned: list[str] = []  # states that are to be freed without being stored
         self._outputs: list[tuple[str, SchedulerOutput]] = []
         self._num_passes = 0
+
+    @property
+    def abilities(self) -> Abilities:
+        """The model's, once it has loaded."""
+        return self._abilities
+
+    @abilities.setter
+    def abilities(self, abilities: Abilities) -> None:
+        self._abilities = abilities
+        self._drafts = DraftPolicy(self.settings, abilities)
 
     # Questions
 
@@ -166,8 +174,8 @@ class Scheduler:
         for chunk in step.chunks:
             self._record_chunk(self.running[chunk.id], chunk, result)
         accepted = self._record_draws(step, result)
-        checked = {one: each.num_kept for one, each in accepted.items() if result.drawn[one.id].draft}
-        self._drafts.record(step, seconds, checked)
+        kept = {one: each.num_kept if result.drawn[one.id].draft else 0 for one, each in accepted.items()}
+        self._drafts.record(step, seconds, kept)
         self._record_turn(step, seconds)
         for sequence, each in accepted.items():
             if sequence.is_generating:
@@ -250,9 +258,7 @@ class Scheduler:
             self._report(sequence)
 
     def _prepare_next_draw(self, sequence: Sequence, consumed: list[int]) -> None:
-        sequence.draft = (
-            self._drafts.propose(sequence, self.abilities) if self.abilities.rollback != "none" else None
-        )
+        sequence.draft = self._drafts.propose(sequence)
         will_check_draft = sequence.draft and sequence.num_pending and sequence.output.follows_grammar
         draft = sequence.draft.tokens if sequence.draft and will_check_draft else ()
         if consumed or draft:

@@ -39,12 +39,14 @@ def play(seed):
         rollback=chance.choice(["token", "token", "pass", "none"]),
         streams_experts=chance.random() < 0.2,
         needs_snapshots=chance.random() < 0.5,
-        max_draft_depth=chance.choice([0, 0, 8]),
+        max_draft_depth=chance.choice([0, 6, 15]),
+        drafts_from_hidden=chance.random() < 0.5,
     )
     driver = Driver(
         abilities,
         choose=paper_choice,
-        speculate=chance.choice(["off", "lookup", "lookup", "auto"]),
+        speculate=chance.choice(["off", "lookup", "lookup", "auto", "auto", "model"]),
+        draft_tokens=chance.choice([None, None, None, 3, 32]),
         max_concurrency=chance.randint(1, 6),
         prefill_size=chance.choice([7, 64, 2048]),
         cache_size=chance.choice([None, None, 0]),
