@@ -16,7 +16,7 @@ from mlxserve.models.tensorfile import read_header
 from mlxserve.runner.drafters.mtp import MtpDrafter
 from mlxserve.runner.runner import ModelRunner
 
-CUED = [user(f"{drafter_toys.CUE} {filler(560)}")]
+CUED = [user(f"{drafter_toys.CUE} {filler(640)}")]
 BRIEFLY = {"thinking_budget": 40}
 
 
