@@ -9,7 +9,7 @@ import numpy as np
 
 from mlxserve.cache.disk import DiskTier
 from mlxserve.cache.entry import CacheEntry, Snapshot, Span
-from mlxserve.cache.folder import CacheFolder
+from mlxserve.cache.folder import CacheFolder, drafter_prefix
 from mlxserve.cache.index import DiskIndex
 from mlxserve.cache.policy import Conversation
 from mlxserve.chat.turns.book import Turn, TurnBook, turn_keys
@@ -23,6 +23,7 @@ CACHE_VERSION_1 = {
     "team--model-821413e6d70234e5/state-300-19f3bd4925a8c6ec38e1f866685edcb7": "b2c3e20996a89977",
     "team--model-821413e6d70234e5/turn-30ca8072b504068f279adc7b084fcea3": "57c2264650bf0861",
 }
+CACHE_VERSION_2 = {"team--model-821413e6d70234e5/span-9-a396712b83c646a293f0221323eb8407": "37606f7c2007895b"}
 CONFIG_VERSION_1 = """
 version = 1
 model = "team/model"
@@ -78,13 +79,24 @@ top_k = 3
 """
 
 
+def tiny_checkpoint(folder):
+    header = b'{"w":{"dtype":"U8","shape":[4],"data_offsets":[0,4]}}'
+    (folder / "config.json").write_text('{"model_type": "any"}')
+    (folder / "model.safetensors").write_bytes(len(header).to_bytes(8, "little") + header + b"abcd")
+    os.utime(folder / "model.safetensors", (1, 1))
+    return Checkpoint.read("team/model", folder)
+
+
+def digests_in(folder):
+    return {
+        f"{file.parent.name}/{file.stem}": hashlib.sha256(file.read_bytes()).hexdigest()[:16]
+        for file in folder.path.iterdir()
+    }
+
+
 def test_the_disk_cache_is_named_and_laid_out_as_in_version_1(tmp_path, monkeypatch):
     monkeypatch.setattr("mlxserve.cache.disk.SHORTEST_ON_DISK", 0)
-    header = b'{"w":{"dtype":"U8","shape":[4],"data_offsets":[0,4]}}'
-    (tmp_path / "config.json").write_text('{"model_type": "any"}')
-    (tmp_path / "model.safetensors").write_bytes(len(header).to_bytes(8, "little") + header + b"abcd")
-    os.utime(tmp_path / "model.safetensors", (1, 1))
-    folder = CacheFolder(tmp_path / "cache", Checkpoint.read("team/model", tmp_path))
+    folder = CacheFolder(tmp_path / "cache", tiny_checkpoint(tmp_path))
     entries = mx.arange(300, dtype=mx.float32).reshape(1, 1, 300, 1)
     context = CacheEntry(
         np.arange(300, dtype=np.int32),
@@ -97,14 +109,30 @@ def test_the_disk_cache_is_named_and_laid_out_as_in_version_1(tmp_path, monkeypa
     TurnBook(folder).persist([Turn(key, 7, bytes(32), True, np.arange(5))])
     list(disk.save(context, Conversation(frozenset(), used_at=10**18)))
 
-    stored = {
-        f"{file.parent.name}/{file.stem}": hashlib.sha256(file.read_bytes()).hexdigest()[:16]
-        for file in folder.path.iterdir()
-    }
-    assert stored == CACHE_VERSION_1
+    assert digests_in(folder) == CACHE_VERSION_1
     read = [span.arrays["1.0"] for span in disk.read_spans(context.tokens, known=0)]
     assert mx.array_equal(mx.concatenate(read, axis=2), entries)
     assert TurnBook(folder).find(key).tokens.tolist() == [0, 1, 2, 3, 4]
+
+
+def test_a_drafters_tensors_are_named_and_laid_out_as_in_version_2(tmp_path, monkeypatch):
+    """What they mean is pinned in tests/runner/test_recorded_drafts.py."""
+    monkeypatch.setattr("mlxserve.cache.disk.SHORTEST_ON_DISK", 0)
+    checkpoint = tiny_checkpoint(tmp_path)
+    folder = CacheFolder(tmp_path / "cache", checkpoint)
+    prefix = drafter_prefix(checkpoint.config, checkpoint.weight_files, "float32")
+    entries = mx.arange(9, dtype=mx.float32).reshape(1, 1, 9, 1)
+    arrays = {"0.0": entries, f"{prefix}0.0": entries + 1}
+    context = CacheEntry(np.arange(9, dtype=np.int32), [Span(0, 9, arrays)], {})
+
+    def disk(own):
+        return DiskTier(DiskIndex(folder.root, 2**20), folder, "float32", False, own)
+
+    list(disk(prefix).save(context, Conversation(frozenset(), used_at=10**18)))
+    assert (prefix, digests_in(folder)) == ("drafter-821413e6d70234e5-float32-", CACHE_VERSION_2)
+    for own, names in [(prefix, arrays.keys()), ("drafter-other-", {"0.0"}), (None, {"0.0"})]:
+        [span] = disk(own).read_spans(context.tokens, known=0)
+        assert span.arrays.keys() == names
 
 
 def test_every_key_of_a_version_1_config_file_is_read():

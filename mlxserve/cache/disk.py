@@ -127,8 +127,8 @@ class DiskTier:
         """Without those of another drafter."""
         if tensors is None:
             raise UnreadableFile(name)
-        own = self._drafter_prefix or ()
-        wanted = (key for key in tensors if not key.startswith(DRAFTER) or key.startswith(own))
+        own = self._drafter_prefix
+        wanted = (key for key in tensors if not key.startswith(DRAFTER) or (own and key.startswith(own)))
         return {key: from_raw(tensors[key]) for key in wanted}
 
     def _sort_ends(self, entry: CacheEntry, conversation: Conversation) -> tuple[set[int], set[int]]:

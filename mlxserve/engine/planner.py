@@ -9,10 +9,10 @@ from mlxserve.engine.step import Abilities, Chunk, Draw, Restore, Step, Store
 
 def verify_drafts(sequences: list[Sequence]) -> Step | None:
     """Nothing may come between a draft's pass and its check, since only the last pass can be taken back."""
-    drafter = next((sequence for sequence in sequences if sequence.num_drafted), None)
-    if not drafter:
+    drafted = next((sequence for sequence in sequences if sequence.num_drafted), None)
+    if not drafted:
         return None
-    in_that_pass = [sequence for sequence in sequences if sequence.last_pass == drafter.last_pass]
+    in_that_pass = [sequence for sequence in sequences if sequence.last_pass == drafted.last_pass]
     drawing = [s for s in in_that_pass if s.num_drafted or (s.can_decode and not s.num_pending)]
     return Step(draws=list(map(_draw, drawing)))
 

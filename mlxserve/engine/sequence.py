@@ -45,7 +45,10 @@ class Status(Enum):
 
 @dataclass(frozen=True)
 class Draft:
-    """Either tokens, or a number of them to ask the drafter for."""
+    """Either tokens, or a number of them to ask the drafter for.
+
+    With neither, it only keeps the next pass from running ahead, so that the one after it can draft.
+    """
 
     tokens: tuple[int, ...] = ()
     depth: int = 0

@@ -44,7 +44,12 @@ class DraftPolicy:
         self._depths: DepthController | None = None
         if self._mode == "model" and not abilities.max_draft_depth:
             self._mode = "auto"
-        if self._mode in ("auto", "model") and abilities.max_draft_depth:
+        # Each rejection would cost such a drafter a whole pass in which it cannot draft.
+        is_hopeless = abilities.drafts_from_hidden and abilities.rollback == "pass"
+        may_draft = self._mode == "model" or (
+            self._mode == "auto" and (settings.draft_tokens or not is_hopeless)
+        )
+        if may_draft and abilities.max_draft_depth:
             depths = [
                 depth for depth in depths_up_to(abilities.max_draft_depth) if depth or self._mode == "auto"
             ]

@@ -13,6 +13,7 @@ def fetch_default_model(settings: Settings) -> Checkpoint:
     checkpoint = catalog.fetch(settings.model, settings)
     if drafter := drafter_format(checkpoint.config):
         raise MlxserveError(f"{checkpoint.name} is not a chat model. It is {drafter.purpose}.")
-    if is_new:
+    own = settings.for_model(checkpoint.name)
+    if is_new and own.wants_drafter and not own.draft_model:
         fetch_head(checkpoint, settings)
     return checkpoint

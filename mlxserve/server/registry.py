@@ -10,9 +10,8 @@ from mlxserve.errors import MlxserveError, RequestError, first_line
 from mlxserve.models import catalog
 from mlxserve.models.checkpoint import Checkpoint
 from mlxserve.models.drafters import DrafterSpec
-from mlxserve.models.drafters.choice import choose_drafter, how_to_get_one, with_mode
+from mlxserve.models.drafters.choice import choose_drafter, has_a_published_drafter, how_to_get_one, with_mode
 from mlxserve.models.drafters.fit import check_vocabulary
-from mlxserve.models.drafters.mtp import declares_head
 from mlxserve.models.fetch import fetch_default_model
 from mlxserve.server.frontend import Frontend
 
@@ -106,6 +105,6 @@ class Registry:
     def _drafter(self, checkpoint: Checkpoint, settings: Settings, is_default: bool) -> DrafterSpec | None:
         is_starting = not self._frontends  # a request never downloads
         drafter = choose_drafter(checkpoint, settings, is_default=is_default, may_download=is_starting)
-        if not drafter and settings.wants_drafter and declares_head(checkpoint):
+        if not drafter and settings.wants_drafter and has_a_published_drafter(checkpoint):
             log.info("%s has no drafter. %s", checkpoint.name, how_to_get_one(checkpoint))
         return drafter

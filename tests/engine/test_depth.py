@@ -65,6 +65,13 @@ def test_what_was_learned_serves_later_requests_though_their_contexts_cost_more(
     assert later[2] + later[3] + later[4] >= 0.8 * later.total()
 
 
+@pytest.mark.parametrize(("speculate", "drafts"), [("auto", False), ("model", True)])
+def test_auto_leaves_a_drafter_alone_whose_every_miss_would_cost_a_pass(speculate, drafts):
+    abilities = replace(Machine().abilities, rollback="pass")
+    simulation = Simulation(Machine(), abilities=abilities, speculate=speculate)
+    assert any(simulation.depths(simulation.add(0.6, 200), 150)) == drafts
+
+
 def test_each_batch_size_has_its_own_depth():
     simulation = Simulation(Machine())
     first = simulation.add(0.6, 900)

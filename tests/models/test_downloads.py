@@ -11,6 +11,7 @@ import pytest
 from drafter_configs import DFLASH, HEAD, QWEN, save_tensors, with_text, write
 
 from mlxserve.config.settings import Settings
+from mlxserve.errors import MlxserveError
 from mlxserve.models import catalog
 from mlxserve.models.drafters.choice import choose_drafter
 from mlxserve.models.fetch import fetch_default_model
@@ -116,6 +117,15 @@ def test_the_first_download_fetches_the_companion(hub, caplog):
     hub.publish(COMPANION, HEAD)
     assert start().checkpoint.name == COMPANION and f"keeps in {COMPANION}" in caplog.text
     assert restart(hub).checkpoint.name == COMPANION
+
+
+def test_no_weights_are_fetched_that_would_not_be_used(hub):
+    hub.publish(NAME, QWEN)
+    hub.publish(COMPANION, HEAD)
+    hub.publish("team/eagle", {"model_type": "llama", "speculators_model_type": "eagle3"})
+    with pytest.raises(MlxserveError, match="team/eagle is an EAGLE drafter"):
+        start(draft_model="team/eagle")
+    assert all(NAME in path for path in hub.asked if "safetensors" in path)
 
 
 @pytest.mark.parametrize("config", [QWEN, with_text(HEAD, hidden_size=64)])

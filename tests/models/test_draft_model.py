@@ -111,12 +111,22 @@ def test_all_that_differs_is_named(pair, target, drafter, differences):
         (DFLASH | {"dflash_config": {"target_layer_ids": [-1]}}, "target_layer_ids must be a list"),
         (DFLASH | {"dflash_config": {"target_layer_ids": [1]}}, "mask_token_id is missing"),
         (DFLASH | {"block_size": True}, "block_size must be"),
+        (DFLASH | {"layer_types": ["full_attention"]}, "layer_types must be 5 of full_attention or sliding"),
+        (DFLASH | {"layer_types": ["linear_attention"] * 5}, "layer_types must be 5 of"),
+        (DFLASH | {"layer_types": ["sliding_attention"] * 5}, "sliding_window is missing"),
         (ASSISTANT | {"backbone_hidden_size": None}, "backbone_hidden_size is missing"),
     ],
 )
 def test_a_malformed_config_names_its_key(pair, drafter, cause):
     with pytest.raises(MlxserveError, match=re.escape(cause)):
         pair(QWEN, drafter)
+
+
+def test_a_depth_beyond_dflashs_block_is_refused(tmp_path):
+    target, drafter = write(tmp_path / "target", QWEN), str(write(tmp_path / "drafter", DFLASH))
+    assert chosen(target, draft_model=drafter, draft_tokens=15).kind == "dflash"
+    with pytest.raises(MlxserveError, match="--draft-tokens is 16, and drafter drafts at most 15"):
+        chosen(target, draft_model=drafter, draft_tokens=16)
 
 
 def test_a_drafter_is_no_chat_model(tmp_path):

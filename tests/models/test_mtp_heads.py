@@ -13,8 +13,9 @@ NAME, COMPANION = "team/Qwen3.5-4B-4bit", "team/Qwen3.5-4B-MTP-4bit"
     "file",
     ["mtp.safetensors", "mtp/weights.safetensors", "model-mtp.safetensors", "optiq/mtp.safetensors"],
 )
-def test_a_sidecar(tmp_path, file):
-    sidecar = save_tensors(write(tmp_path, QWEN) / file, "mtp.fc.weight")
+@pytest.mark.parametrize("tensor", ["mtp.fc.weight", "pre_fc_norm_embedding.weight"])
+def test_a_sidecar(tmp_path, file, tensor):
+    sidecar = save_tensors(write(tmp_path, QWEN) / file, tensor)
     head = chosen(tmp_path)
     assert (head.kind, head.files, head.is_required) == ("mtp", (sidecar,), False)
     assert head.description == "the MTP head in target"
@@ -97,6 +98,7 @@ def test_the_flags_decide(tmp_path):
     target, dflash = write(tmp_path / "target", QWEN), str(write(tmp_path / "dflash", DFLASH))
     with pytest.raises(MlxserveError, match=f"--speculate model needs a drafter.*mlxserve pull {NAME}$"):
         chosen(target, NAME, speculate="model")
+    assert chosen(target, speculate="model", per_model={"team/other": {"draft_model": dflash}}) is None
     save_tensors(target / "mtp.safetensors", "mtp.fc.weight")
     assert chosen(target, speculate="model").is_required
     assert chosen(target, draft_model=dflash).kind == "dflash"

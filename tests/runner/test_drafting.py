@@ -221,6 +221,12 @@ def test_a_found_head_that_is_unusable_is_left_out_and_a_required_one_refused(se
         serve(target, speculate="model")
 
 
+def test_a_model_that_cannot_check_drafts_goes_without_its_drafter(serve, toy, monkeypatch, caplog):
+    monkeypatch.setattr("mlxserve.cache.adapters.KVCache", None)  # which makes it a class that we do not know
+    assert serve(toy(), draft_model=str(toy("hybrid"))).chat(thinking_budget=0).content == ANSWER
+    assert "Going without a drafter" in caplog.text and "cannot take a wrong draft back" in caplog.text
+
+
 def test_a_found_head_gives_way_where_only_its_model_fits(serve, pair, caplog):
     target, _ = pair("mtp")
     limit = serve(target).runner.sizes.weight_bytes

@@ -3,6 +3,7 @@
 import json
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from mlxserve.config.settings import Settings
@@ -23,7 +24,8 @@ class Walk:
         model, drafter = random_drafters.build(case, folder)
         target = Checkpoint.read(case, model)
         spec = choose_drafter(target, Settings(draft_model=drafter and str(drafter)))
-        self.stepper, self.text = Stepper(loaded_runner(target, spec)), tuple(RECORDS[case]["text"])
+        self.runner = loaded_runner(target, spec)
+        self.stepper, self.text = Stepper(self.runner), tuple(RECORDS[case]["text"])
         self.lengths, self.rejected = {}, {}
 
     def run(self, **parts):
@@ -84,3 +86,26 @@ def test_in_a_batch_after_a_prefill_a_hit_and_passes_without_drafts(tmp_path, mo
     assert walk.start("hit", 20) == 19
     drafts = [draft for _ in range(10) for draft in walk.advance(3)]
     assert len(assert_as_recorded(drafts, RECORDS[case]["drafts"]["3"])) >= 6
+
+
+@pytest.mark.parametrize(
+    ("case", "pinned"),
+    [
+        ("mtp_dense", {"0.0": 8.98, "0.1": 2.47, "1.0": 1.51}),
+        ("dflash2", {"0.0": -26.03, "0.1": -20.3, "1.0": 13.36, "1.1": 8.96, "2.0": -63.46, "2.1": -34.73}),
+    ],
+)
+def test_a_stored_entry_still_means_the_same(tmp_path, case, pinned):
+    """If this fails, files that users have would draft badly. Give `drafter_prefix` a new part then."""
+    walk = Walk(case, tmp_path)
+    walk.start("a", 12)
+    walk.run(stores=[Store("a", 12, snapshot=True)])
+    entry = walk.runner.transfers.share.tree.find(np.array(walk.text[:12]))
+    arrays = entry.span(0, 12).arrays | (entry.snapshots[12].arrays if entry.snapshots else {})
+    # Each number has a weight of its own, so that a shift or a swap shows.
+    sums = {
+        name.rpartition("-")[2]: float(np.array(array).flatten() @ np.cos(np.arange(array.size)))
+        for name, array in arrays.items()
+        if name.startswith("drafter-")
+    }
+    assert sums == pytest.approx(pinned, abs=0.02)

@@ -3,13 +3,14 @@
 import re
 
 from mlxserve.config.settings import Settings
+from mlxserve.core.request import Json
 from mlxserve.errors import MlxserveError
-from mlxserve.models import catalog
+from mlxserve.models import catalog, hub
 from mlxserve.models.checkpoint import Checkpoint
 from mlxserve.models.drafters import mtp
-from mlxserve.models.drafters.fit import check_fit
-from mlxserve.models.drafters.formats import drafter_format
-from mlxserve.models.drafters.spec import DrafterSpec
+from mlxserve.models.drafters.fit import check_match
+from mlxserve.models.drafters.formats import dflash_options, drafter_format
+from mlxserve.models.drafters.spec import DrafterSpec, Kind
 
 _USABLE = "a Qwen3.5-family MTP head, a DFlash drafter, a Gemma 4 assistant or a small model"
 
@@ -21,11 +22,16 @@ def choose_drafter(
     if not settings.wants_drafter:
         return None
     if name := settings.draft_model:
-        drafter = catalog.fetch(name, settings) if may_download else catalog.locate(name, settings)
-        if not drafter:
+        drafter = catalog.locate(name, settings)
+        if not (drafter or may_download):
             raise MlxserveError(f"The draft model is not downloaded. Run: mlxserve pull {name}")
-        return _named(drafter, target)
-    is_required = is_default and settings.speculate == "model"
+        if not drafter and (config := _published_config(name)):
+            _kind_of(name, config, target, settings)  # so that gigabytes are not fetched only to be refused
+        if may_download or not drafter:  # one that is here may still lack its code
+            drafter = catalog.fetch(name, settings)
+        return _named(drafter, target, settings)
+    # With sections in the config file, the mode may be meant for their models.
+    is_required = is_default and settings.speculate == "model" and not settings.per_model
     head = mtp.find_head(target, settings, is_required=is_required)
     if is_required and not head:
         raise MlxserveError(
@@ -41,6 +47,10 @@ def with_mode(settings: Settings, drafter: DrafterSpec | None) -> Settings:
     if settings.speculate == "model" and not drafter:
         return settings.model_copy(update={"speculate": "auto"})
     return settings
+
+
+def has_a_published_drafter(target: Checkpoint) -> bool:
+    return mtp.declares_head(target) or target.family == "gemma4"
 
 
 def how_to_get_one(target: Checkpoint) -> str:
@@ -59,12 +69,31 @@ def how_to_get_one(target: Checkpoint) -> str:
     return "--draft-model takes a DFlash drafter made for it, or a small model with the same vocabulary."
 
 
-def _named(drafter: Checkpoint, target: Checkpoint) -> DrafterSpec:
-    files = tuple(drafter.weight_files)
-    if not (found := drafter_format(drafter.config)):
-        return DrafterSpec("model", drafter, files, is_required=True)
+def _named(drafter: Checkpoint, target: Checkpoint, settings: Settings) -> DrafterSpec:
+    kind = _kind_of(drafter.name, drafter.config, target, settings)
+    if kind != "model":
+        drafter.check_weights()
+    return DrafterSpec(kind, drafter, tuple(drafter.weight_files), is_required=True)
+
+
+def _kind_of(name: str, config: Json, target: Checkpoint, settings: Settings) -> Kind:
+    """Raises if it cannot draft for `target`."""
+    if not (found := drafter_format(config)):
+        return "model"
     if not found.kind:
-        raise MlxserveError(f"{drafter.name} is {found.purpose}. --draft-model takes {_USABLE}.")
-    check_fit(drafter.name, found.kind, drafter.config, target)
-    drafter.check_weights()
-    return DrafterSpec(found.kind, drafter, files, is_required=True)
+        raise MlxserveError(f"{name} is {found.purpose}. --draft-model takes {_USABLE}.")
+    check_match(name, found.kind, config, target)
+    if found.kind == "dflash" and (settings.draft_tokens or 0) > (
+        most := dflash_options(config)["block_size"] - 1
+    ):
+        raise MlxserveError(
+            f"--draft-tokens is {settings.draft_tokens}, and {name} drafts at most {most} tokens."
+        )
+    return found.kind
+
+
+def _published_config(name: str) -> Json | None:
+    try:
+        return hub.fetch_config(name)
+    except Exception:  # the download itself will say why
+        return None

@@ -11,10 +11,11 @@ from mlxserve.models.drafters.spec import DrafterSpec, Kind
 Comparison = tuple[str, object, object]
 """What is compared, the drafter's value and the target's. None is a value that is not stated."""
 
+_LAYER_KINDS = {"full_attention", "sliding_attention"}
 _LAYER_SIZES = ("hidden_size", "num_hidden_layers", "num_attention_heads", "vocab_size")
 
 
-def check_fit(name: str, kind: Kind, config: Json, target: Checkpoint) -> None:
+def check_match(name: str, kind: Kind, config: Json, target: Checkpoint) -> None:
     """Refuse a drafter's config that is malformed, or that is for another model."""
     compare = {"mtp": _mtp, "dflash": _dflash, "assistant": _assistant}[kind]
     try:
@@ -61,6 +62,11 @@ def _dflash(config: Json, target: Checkpoint) -> Iterator[Comparison]:
         raise ValueError(_must_be("dflash_config.target_layer_ids", "a list of layer numbers", taps))
     if not (_is_count(mask) and mask < config["vocab_size"]):
         raise ValueError(_must_be("dflash_config.mask_token_id", "a token of the vocabulary", mask))
+    kinds, count = config.get("layer_types"), config["num_hidden_layers"]
+    if kinds and not (set(_layer_types(config)) <= _LAYER_KINDS and len(kinds) == count):
+        raise ValueError(_must_be("layer_types", f"{count} of {' or '.join(sorted(_LAYER_KINDS))}", kinds))
+    if "sliding_attention" in (kinds or ()):
+        _require_sizes(config, "sliding_window")
     layers = wanted.get("num_hidden_layers")
     yield "hidden size", config["hidden_size"], wanted.get("hidden_size")
     yield "vocabulary", config["vocab_size"], wanted.get("vocab_size")

@@ -6,6 +6,7 @@ from mlxserve.core.request import Json
 from mlxserve.models.drafters.spec import Kind
 
 _DFLASH = {"DFlashDraftModel", "DFlash2DraftModel"}
+_DFLASH_DEFAULTS = {"block_size": 16, "input_embedding_scale": 1.0, "output_multiplier": 1.0}
 _ASSISTANTS = ("gemma4_assistant", "gemma4_unified_assistant")
 
 
@@ -42,6 +43,13 @@ def drafter_format(config: Json) -> DrafterFormat | None:
     if is_named_so or "dflash_config" in config:
         return DrafterFormat(f"a drafter of another kind ({', '.join(classes) or model_type})")
     return None
+
+
+def dflash_options(config: Json) -> Json:
+    """With their defaults. Older files have some of them at the top."""
+    options: Json = _DFLASH_DEFAULTS | config | config["dflash_config"]
+    stated = (options.get(key) for key in ("is_causal", "causal", "dflash_query_causal"))
+    return options | {"is_causal": next((value for value in stated if value is not None), None)}
 
 
 def _unsupported(config: Json) -> str | None:

@@ -9,7 +9,7 @@ from mlxserve.core.request import Json
 from mlxserve.errors import MlxserveError, first_line
 from mlxserve.models import catalog
 from mlxserve.models.checkpoint import Checkpoint
-from mlxserve.models.drafters.fit import check_fit
+from mlxserve.models.drafters.fit import check_match
 from mlxserve.models.drafters.formats import drafter_format
 from mlxserve.models.drafters.spec import DrafterSpec
 from mlxserve.models.tensorfile import read_header
@@ -72,7 +72,7 @@ def check_companion(name: str, config: Json, target: Checkpoint) -> None:
     found = drafter_format(config)
     if not found or found.kind != "mtp":
         raise MlxserveError(f"{name} is not an MTP head alone.")
-    check_fit(name, "mtp", config, target)
+    check_match(name, "mtp", config, target)
 
 
 def _own_files(target: Checkpoint) -> tuple[Path, ...]:
@@ -88,7 +88,8 @@ def _holds_head(path: Path) -> bool:
         if not path.is_file():
             return False
         with path.open("rb") as file:
-            return any("mtp" in name.split(".") for name in read_header(file)[1])
+            names = read_header(file)[1]
+        return "pre_fc_norm_embedding.weight" in names or any("mtp" in name.split(".") for name in names)
     except (OSError, ValueError) as error:
         log.warning("Passing over %s in the search for an MTP head: %s.", path, first_line(error))
         return False

@@ -14,6 +14,7 @@ from mlx_lm.models.cache import KVCache
 
 from mlxserve.core.request import Json
 from mlxserve.models.drafters import DrafterSpec
+from mlxserve.models.drafters.formats import dflash_options
 from mlxserve.runner.drafters.attention import CacheTail, side_by_side
 from mlxserve.runner.drafters.base import Drafter, DraftRow
 from mlxserve.runner.drafters.dflash2 import CandidateSelector, Convolution
@@ -21,14 +22,12 @@ from mlxserve.runner.drafters.state import DrafterState
 from mlxserve.runner.drafters.target import Target
 from mlxserve.runner.drafters.weights import DrafterWeights, read_tensors
 
-_DEFAULTS = {"block_size": 16, "input_embedding_scale": 1.0, "output_multiplier": 1.0}
-
 
 class _Layer(qwen3.TransformerBlock):  # type: ignore[misc]
     def __init__(self, args: Any, config: Json, kind: str) -> None:
         super().__init__(args)
         self.window: int | None = config["sliding_window"] if kind == "sliding_attention" else None
-        self.is_causal = bool(self.window) if config.get("is_causal") is None else config["is_causal"]
+        self.is_causal = bool(self.window) if config["is_causal"] is None else config["is_causal"]
         if config.get("conv_kernel_size"):
             self.attention_conv, self.mlp_conv = Convolution(config), Convolution(config)
 
@@ -75,10 +74,7 @@ class _Network(nn.Module):  # type: ignore[misc]
 
 class DFlashDrafter(Drafter):
     def __init__(self, spec: DrafterSpec, target: Target) -> None:
-        stated = spec.checkpoint.config
-        self._config = config = (
-            _DEFAULTS | stated | stated["dflash_config"]
-        )  # older files have some at the top
+        self._config = config = dflash_options(spec.checkpoint.config)
         self._target = target
         self._network = _Network(config)
         self.max_depth = config["block_size"] - 1
@@ -96,9 +92,8 @@ class DFlashDrafter(Drafter):
     def remember(self, state: DrafterState, _tokens: mx.array, hidden: mx.array) -> None:
         context = self._network.hidden_norm(self._network.fc(hidden))
         for layer, cache in zip(self._network.layers, state.caches, strict=True):
-            layer.self_attn(
-                context, None, cache
-            )  # the output is dropped, so only keys and values are computed
+            # The output is dropped, so only the keys and values are ever computed.
+            layer.self_attn(context, None, cache)
 
     def draft(self, rows: list[DraftRow], depth: int) -> mx.array:
         network, config = self._network, self._config

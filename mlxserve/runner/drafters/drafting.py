@@ -51,7 +51,8 @@ class Drafting:
             state.grow(len(sequence.tokens) + chunk.width, chunk.reserved)
             # A drafter with taps needs the hidden state before the last token, which no pass has made yet.
             drafts = chunk.draft_depth and not (self.drafter.taps and len(chunk.tokens) > 1)
-            if (drafts and self.drafter.taps) or len(sequence.tokens) - state.length >= MAX_BACKLOG:
+            backlog = max(len(sequence.tokens) - state.length, state.num_held)
+            if (drafts and self.drafter.taps) or backlog >= MAX_BACKLOG:
                 self._catch_up(sequence)
             if drafts and not state.has_failed:
                 rows[sequence] = DraftRow(state, _unseen(sequence, chunk), partial(batch.read, row))

@@ -82,9 +82,8 @@ class MtpDrafter(Drafter):
 
 def _of_the_head(tensors: Arrays) -> Arrays:
     """Beside the target's tensors they have a prefix, and in a file of their own perhaps none."""
-    return {
-        name.partition("mtp.")[2]: tensor for name, tensor in tensors.items() if "mtp." in name
-    } or tensors
+    prefixed = {name.partition("mtp.")[2]: tensor for name, tensor in tensors.items() if "mtp." in name}
+    return prefixed or tensors
 
 
 def _with_stacked_experts(tensors: Arrays) -> Arrays:

@@ -23,6 +23,9 @@ def open_drafting(spec: ModelSpec, target: Model) -> Drafting | None:
     """A head that was merely found never keeps its model from serving."""
     if not spec.drafter:
         return None
+    if target.example_state.is_opaque:
+        log.warning("Going without a drafter. The cache of %s cannot take a wrong draft back.", spec.name)
+        return None
     try:
         drafting = _open(spec.drafter, spec, target)
         check_fit(target, drafting, spec)

@@ -39,6 +39,11 @@ class DrafterState(ModelState):
                 adapter.blank(like, length, length)
         self.length = self.start = length
 
+    @property
+    def num_held(self) -> int:
+        """The hidden states that await `take_hidden`, with those of rejected drafts."""
+        return sum(hidden.shape[1] for _, hidden in self._backlog)
+
     def note_pass(self, first_position: int, hidden: mx.array) -> None:
         """Keep a pass's hidden states until it is known how many of its tokens stay."""
         self._backlog.append((first_position, hidden))
