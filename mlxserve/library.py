@@ -2,15 +2,17 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, get_args
 from weakref import WeakKeyDictionary
 
 from mlxserve.chat.probe.template import opening_of
 from mlxserve.chat.render.template import ChatTemplate
 from mlxserve.config.settings import Settings
 from mlxserve.core.limits import MAX_COUNT
+from mlxserve.core.request import Cut
 from mlxserve.errors import InvalidThinkingBudget
 from mlxserve.models.vocabulary import Vocabulary
+from mlxserve.thinking.pacing import Pacing
 from mlxserve.thinking.plan import Allowance
 from mlxserve.thinking.processor import ThinkingBudgetProcessor
 from mlxserve.thinking.protocols import BlockStyle
@@ -34,20 +36,34 @@ def cap_thinking(
     budget: int,
     *,
     max_tokens: int | None = None,
-    message: str = "",
+    message: str | None = None,
+    pace_thinking: bool = False,
+    thinking_opening_message: str | None = None,
+    thinking_cut: Cut | None = None,
+    has_tools: bool = False,
 ) -> ThinkingBudgetProcessor:
     """A logits processor that caps the thinking of one `mlx_lm.generate` call.
 
-    `tokenizer` comes from `mlx_lm.load`, and `prompt` from its `apply_chat_template`. Raises
-    `InvalidThinkingBudget` if `budget` is not a count, or leaves no answer within `max_tokens`.
+    `tokenizer` comes from `mlx_lm.load`, and `prompt` from its `apply_chat_template`. `message` is the
+    wrap-up, and the next three are the request fields of the same names. With `has_tools`, pacing's wordings
+    leave room for a call.
+
+    Raises `InvalidThinkingBudget` if `budget` is not a count, or leaves no answer within `max_tokens`.
     """
     if type(budget) is not int or not 0 <= budget <= MAX_COUNT:
         raise InvalidThinkingBudget(f"The budget must be an integer from 0 to {MAX_COUNT}, not {budget!r}.")
+    if thinking_cut not in (None, *get_args(Cut)):
+        raise InvalidThinkingBudget(
+            f"thinking_cut must be exact or sentence, not {thinking_cut!r}.", "thinking_cut"
+        )
     probed = _probe(tokenizer)
     text = prompt if isinstance(prompt, str) else tokenizer.decode(prompt[-32:])
     opening = opening_of(text, probed.style.protocol)
     allowance = Allowance(budget, chosen=True, max_tokens=max_tokens)
-    return ThinkingBudgetProcessor(probed.vocabulary, probed.style, opening, allowance, message)
+    pacing = Pacing(pace_thinking, thinking_opening_message, thinking_cut, has_tools, prompt_ending=text)
+    return ThinkingBudgetProcessor(
+        probed.vocabulary, probed.style, opening, allowance, message, pacing=pacing
+    )
 
 
 def _probe(tokenizer: Any) -> _Probed:

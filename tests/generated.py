@@ -11,6 +11,9 @@ THINKING = {
     "thinking_budget": 2,
     "thinking_seconds": 9,
     "reasoning_budget_message": "Go",
+    "thinking_opening_message": "{budget}",
+    "thinking_cut": "sentence",
+    "pace_thinking": True,
     "model": "default",
 }
 CALL = {"id": "c", "type": "function", "function": {"name": "get_weather", "arguments": '{"city": "Rome"}'}}

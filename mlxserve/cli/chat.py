@@ -37,7 +37,7 @@ def answer_now(**_flags: object) -> None:
         click.echo("Nothing is thinking.")
 
 
-@with_settings(*CONNECTION_FLAGS, "model", "thinking_budget", "thinking_seconds")
+@with_settings(*CONNECTION_FLAGS, "model", "thinking_budget", "thinking_seconds", "pace_thinking")
 @click.command()
 def chat(**_flags: object) -> None:
     """Chat with the running server."""
@@ -49,7 +49,7 @@ def chat(**_flags: object) -> None:
     models = [model["id"] for model in client.call("/v1/models")["data"]]
     fields = {
         name: getattr(settings, name)
-        for name in ("model", *_NUMBER_COMMANDS.values())
+        for name in ("model", "pace_thinking", *_NUMBER_COMMANDS.values())
         if name in given_flags()
     }
     messages: list[Json] = []

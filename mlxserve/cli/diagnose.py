@@ -113,6 +113,7 @@ def _generation(settings: Settings) -> str:
         "messages": [question],
         "thinking_budget": _TRIAL_BUDGET,
         "reasoning_budget_message": "",
+        "thinking_opening_message": "",
         "max_tokens": 32,
     }
     if Client.of(settings).health():

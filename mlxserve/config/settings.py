@@ -18,7 +18,7 @@ from mlxserve.config.values import (
     Temperature,
     Variables,
 )
-from mlxserve.core.request import Json, Sampling
+from mlxserve.core.request import Cut, Json, Sampling
 from mlxserve.system.host import is_apple_silicon, state_folder
 
 _FOR_THE_MODELS_OWN = "In place of the model's default."
@@ -52,6 +52,15 @@ class Settings(BaseModel):
     max_thinking_budget: Count | None = Field(None, description="A ceiling that no request can lift.")
     fit_thinking_budget: bool = Field(
         False, description="Lower a budget that does not fit max_tokens instead of refusing the request."
+    )
+    pace_thinking: bool = Field(
+        False, description="Help a thought fit its budget: open it, cut it at a sentence and wrap it up."
+    )
+    thinking_opening_message: str = Field(
+        "", description="Written as the first line of a thought. {budget} in it is the budget."
+    )
+    thinking_cut: Cut | None = Field(
+        None, description="exact (the default), or sentence: at the end of one, shortly before the budget."
     )
     reasoning_budget_message: str = Field("", description="Written at the end of a thought that is cut.")
     reply_reserve: Count = Field(

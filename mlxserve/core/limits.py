@@ -47,7 +47,8 @@ MAX_SCHEMA_CHARACTERS = 2**20
 MAX_STOPS = 256
 MAX_STOP_LENGTH = 1024
 
-MAX_WRAP_UP_LENGTH = 8192
+MAX_FORCED_MESSAGE_LENGTH = 8192
+"""Of a thought's opening message, and of its wrap-up."""
 
 MAX_TOP_LOGPROBS = 20
 

@@ -9,7 +9,7 @@ from pydantic_core import from_json
 
 Json = dict[str, Any]
 Role = Literal["system", "user", "assistant", "tool"]
-"""An opening has no earlier reply: a new chat, or a title. A prewarm is a next turn that may never come."""
+Cut = Literal["exact", "sentence"]
 
 EFFORTS = ("minimal", "low", "medium", "high", "xhigh", "max", "ultra")
 
@@ -120,6 +120,10 @@ class ThinkingOptions:
     effort: str | None = None
     seconds: float | None = None
     message: str | None = None
+    """The wrap-up."""
+    opening_message: str | None = None
+    cut: Cut | None = None
+    is_paced: bool | None = None
     off_unless_asked: bool = False
     """If neither the request nor the server says, thinking is off, whatever the template does."""
 

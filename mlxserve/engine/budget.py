@@ -100,7 +100,8 @@ def fit_alone(model: PooledModel, request: GenerationRequest, capacity: int) -> 
     """
     room, prompt = room_beside(capacity, model.sizes.weight_bytes), len(request.prompt)
     settings = model.scheduler.settings
-    shortest = min(request.max_tokens, SHORTEST_REPLY + request.thinking.overhead.thinking)
+    forced = request.thinking.overhead.thinking - request.thinking.optional_tokens
+    shortest = min(request.max_tokens, SHORTEST_REPLY + forced)
 
     def needed(reply: int) -> int:
         snapshots, grows = request.max_snapshots, reply > RESERVED_AT_ONCE

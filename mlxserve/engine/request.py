@@ -78,7 +78,9 @@ def output_processor_for(
     )
     return OutputProcessor(
         vocabulary,
-        ThinkingBudgetProcessor(vocabulary, plan.style, plan.opening, plan.allowance, plan.message, rules),
+        ThinkingBudgetProcessor(
+            vocabulary, plan.style, plan.opening, plan.allowance, plan.message, rules, plan.pacing
+        ),
         ReplyAssembler(
             request.stops,
             may_call=bool(tool_use.callable),

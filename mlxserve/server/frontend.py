@@ -10,7 +10,7 @@ from mlxserve.chat.probe.template import opening_of
 from mlxserve.chat.prompt import ChatPrompt
 from mlxserve.chat.render.template import ChatTemplate
 from mlxserve.chat.turns.book import TurnBook
-from mlxserve.config.settings import Settings
+from mlxserve.config.settings import Settings, flag_name
 from mlxserve.core.events import Finished
 from mlxserve.core.request import ChatRequest, Grammar, Sampling
 from mlxserve.engine.request import GenerationRequest, ModelSpec
@@ -21,7 +21,10 @@ from mlxserve.models.vocabulary import Vocabulary
 from mlxserve.output.grammar.compiler import GrammarCompiler
 from mlxserve.output.grammar.matcher import Matchers
 from mlxserve.thinking.channels import Opening
+from mlxserve.thinking.pacing import pacing_for
 from mlxserve.thinking.plan import Allowance, ThinkingPlan, allowance_for, plan_thinking
+
+_ENDING_TOKENS = 32
 
 
 class Frontend:
@@ -39,8 +42,10 @@ class Frontend:
             checkpoint, settings, vocabulary, tool_format, Matchers(vocabulary), folder, drafter
         )
         self._grammars = GrammarCompiler(vocabulary, tool_format, self.model.matchers)
-        if (end := self.template.facts.style.protocol.end) in settings.reasoning_budget_message:
-            raise MlxserveError(f"--reasoning-budget-message must not contain {end}: the server writes that.")
+        end = self.template.facts.style.protocol.end
+        for name in ("reasoning_budget_message", "thinking_opening_message"):
+            if end in getattr(settings, name):
+                raise MlxserveError(f"{flag_name(name)} must not contain {end}: the server writes that.")
 
     def build(self, request_id: str, request: ChatRequest) -> tuple[GenerationRequest, ChatPrompt | None]:
         check_size(request, self.model.vocabulary, self._context)
@@ -141,8 +146,13 @@ class Frontend:
         if request.max_tokens == 0:  # it only fills the cache
             allowance = Allowance()
         message = request.thinking.message
-        message = settings.reasoning_budget_message if message is None else message
-        return plan_thinking(self.model.vocabulary, style, opening, allowance, message)
+        if message is None:
+            message = settings.reasoning_budget_message or None
+        vocabulary = self.model.vocabulary
+        ending = b"".join(map(vocabulary.piece, tokens[-_ENDING_TOKENS:])).decode(errors="ignore")
+        return plan_thinking(
+            vocabulary, style, opening, allowance, message, pacing_for(request, settings, ending)
+        )
 
     def _grammar(self, request: ChatRequest) -> Grammar | None:
         if not request.has_grammar:

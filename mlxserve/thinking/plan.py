@@ -1,5 +1,7 @@
-"""How many tokens a reply may think for, and what closes its thought. Pure functions of the request."""
+"""How long a reply may think for, and what opens and closes its thought. These functions are pure."""
 
+import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -8,10 +10,14 @@ from mlxserve.core.request import ChatRequest
 from mlxserve.errors import InvalidThinkingBudget
 from mlxserve.models.vocabulary import Vocabulary
 from mlxserve.thinking.channels import Opening
+from mlxserve.thinking.pacing import UNPACED, Pacing
 from mlxserve.thinking.protocols import BlockStyle
 
 EFFORT_BUDGETS = {"minimal": 128, "low": 512, "medium": 2048, "high": 8192}
 SPLIT_CHARACTER_TOKENS = 3
+
+OpeningFor = Callable[[int | None], str]
+"""The opening message for a cap."""
 
 
 @dataclass(frozen=True)
@@ -41,10 +47,11 @@ class Overhead:
     opener: int
     tail: int
     separator: int
+    opening_message: int = 0
 
     @property
     def thinking(self) -> int:
-        return self.opener + SPLIT_CHARACTER_TOKENS + self.tail
+        return self.opener + self.opening_message + SPLIT_CHARACTER_TOKENS + self.tail
 
     @property
     def shortest_answer(self) -> int:
@@ -64,12 +71,18 @@ class ThinkingPlan:
     style: BlockStyle
     opening: Opening
     allowance: Allowance
-    message: str
+    message: str | None
+    """The wrap-up that was asked for. None leaves it to `pacing`."""
+    pacing: Pacing
+    head: tuple[int, ...]
+    """The tokens that are forced as the thought begins."""
     tail: tuple[int, ...]
     """The tokens that are forced at a cut."""
     overhead: Overhead
     cap: Cap
     expects_block: bool
+    optional_tokens: int = 0
+    """Of `overhead`, those of the built-in wordings, which are left out where room is short."""
 
     @property
     def needs_closed_prompt(self) -> bool:
@@ -80,11 +93,15 @@ class ThinkingPlan:
         """As it is reported before the reply begins."""
         return self.cap.tokens if self.expects_block else None
 
+    @property
+    def answer_room(self) -> float:
+        """What is left of the limit after the longest thought."""
+        limit, budget = self.allowance.limit, self.cap.tokens
+        return math.inf if limit is None else limit - self.overhead.thinking - (budget or 0)
+
     def within(self, context_left: int) -> "ThinkingPlan":
-        """The same plan, for a reply that has less room."""
-        allowance = replace(self.allowance, context_left=context_left)
-        cap = _fit_budget(allowance, self.overhead) if _may_think(self.opening) else self.cap
-        return replace(self, allowance=allowance, cap=cap)
+        """For a reply that has less room. Only `allowance` changes: its processor plans again from that."""
+        return replace(self, allowance=replace(self.allowance, context_left=context_left))
 
 
 def allowance_for(request: ChatRequest, settings: Settings, context_left: int) -> Allowance:
@@ -111,37 +128,103 @@ def allowance_for(request: ChatRequest, settings: Settings, context_left: int) -
 
 
 def plan_thinking(
-    vocabulary: Vocabulary, style: BlockStyle, opening: Opening, allowance: Allowance, message: str = ""
+    vocabulary: Vocabulary,
+    style: BlockStyle,
+    opening: Opening,
+    allowance: Allowance,
+    message: str | None = None,
+    pacing: Pacing = UNPACED,
 ) -> ThinkingPlan:
     """Raises `InvalidThinkingBudget` if a budget that someone chose leaves no room for an answer."""
     may_think = _may_think(opening)
     expects_block = opening is Opening.OPEN or (may_think and style.declared)
+    if not expects_block:
+        allowance = replace(allowance, lower_to_fit=True)
     answer_style = style.for_reply(may_call=False)
-    tail = _forced_tail(vocabulary, answer_style, message.rstrip() if may_think else "")
+    tail = _forced_tail(vocabulary, answer_style, "")
     overhead = Overhead(
         opener=len(vocabulary.encode_within(style.protocol.start)) if opening is Opening.UNOPENED else 0,
         tail=len(tail),
         separator=len(vocabulary.encode_within(answer_style.separator)),
     )
-    if not expects_block:
-        allowance = replace(allowance, lower_to_fit=True)
-    cap = _fit_budget(allowance, overhead) if may_think else Cap()
-    return ThinkingPlan(style, opening, allowance, message, tail, overhead, cap, expects_block)
+    bare = ThinkingPlan(style, opening, allowance, message, pacing, (), tail, overhead, Cap(), expects_block)
+    if not may_think:
+        return bare
+    _refuse_closer(style, pacing.opening_message or "", "thinking_opening_message")
+    plan = _worded(bare, vocabulary, _always(pacing.opening_message), message or "")
+    return _paced(plan, vocabulary) if pacing.is_on and plan.cap.tokens != 0 else plan
 
 
 def _may_think(opening: Opening) -> bool:
     return opening in (Opening.UNOPENED, Opening.OPEN)
 
 
+def _paced(plan: ThinkingPlan, vocabulary: Vocabulary) -> ThinkingPlan:
+    """With as many of the built-in wordings as fit, where the user gave none."""
+    pacing, own_opening, own_wrap_up = plan.pacing, plan.pacing.opening_message, plan.message
+    # A budget that fits stays as it is, so the wordings come out of the answer's room.
+    allowance = replace(plan.allowance, chosen=plan.cap.cause == "budget", lower_to_fit=True)
+    lenient = replace(plan, allowance=allowance)
+    opening = pacing.built_in_opening if own_opening is None else _always(own_opening)
+    wrap_up = pacing.built_in_wrap_up if own_wrap_up is None else own_wrap_up
+    for wordings in ((opening, wrap_up), (opening, own_wrap_up or ""), (_always(own_opening), wrap_up)):
+        paced = _worded(lenient, vocabulary, *wordings)
+        if _leaves_enough(paced, plan):
+            added = paced.overhead.thinking - plan.overhead.thinking
+            return replace(paced, allowance=plan.allowance, optional_tokens=added)
+    return plan
+
+
+def _always(message: str | None) -> OpeningFor:
+    return lambda _budget: message or ""
+
+
+def _leaves_enough(paced: ThinkingPlan, plain: ThinkingPlan) -> bool:
+    """The wordings may take half of the answer's room, or of a thought that only the limit bounds."""
+    if 2 * paced.answer_room < plain.answer_room:
+        return False
+    if plain.cap.cause == "budget":
+        return paced.cap == plain.cap
+    return 2 * (paced.cap.tokens or 0) >= (plain.cap.tokens or 0)
+
+
+def _worded(
+    plan: ThinkingPlan, vocabulary: Vocabulary, opening_for: OpeningFor, wrap_up: str
+) -> ThinkingPlan:
+    """The plan with these messages, and the cap that they leave."""
+    tail = _forced_tail(vocabulary, plan.style.for_reply(may_call=False), wrap_up.rstrip())
+    overhead = replace(plan.overhead, tail=len(tail), opening_message=0)
+    # First with the budget as it was asked for, so that a refusal names the whole sum.
+    asked_head = _forced_head(plan, vocabulary, opening_for, plan.allowance.budget)
+    _fit_budget(plan.allowance, replace(overhead, opening_message=len(asked_head)))
+    cap = without_opening = _fit_budget(plan.allowance, overhead)
+    # The opening depends on the cap, and its length may lower the cap. So room is added until it fits.
+    while len(head := _forced_head(plan, vocabulary, opening_for, cap.tokens)) > overhead.opening_message:
+        overhead = replace(overhead, opening_message=len(head))
+        cap = replace(_fit_budget(plan.allowance, overhead), has_room=without_opening.has_room)
+    return replace(plan, head=head, tail=tail, overhead=replace(overhead, opening_message=len(head)), cap=cap)
+
+
+def _forced_head(
+    plan: ThinkingPlan, vocabulary: Vocabulary, opening_for: OpeningFor, budget: int | None
+) -> tuple[int, ...]:
+    style = plan.style.for_reply(may_call=False)
+    lead = plan.pacing.missing_white_space(style) if plan.opening is Opening.OPEN else style.after_start
+    if lead is None or budget == 0 or not (line := opening_for(budget).strip()):
+        return ()
+    line = line.replace("{budget}", str(plan.allowance.limit if budget is None else budget))
+    return tuple(vocabulary.encode_within(f"{lead}{line}\n", controls=False))
+
+
 def _forced_tail(vocabulary: Vocabulary, style: BlockStyle, message: str) -> tuple[int, ...]:
-    end = style.protocol.end
-    if end in message:
-        raise InvalidThinkingBudget(
-            f"reasoning_budget_message must not contain {end}: the server writes that.",
-            param="reasoning_budget_message",
-        )
+    _refuse_closer(style, message, "reasoning_budget_message")
     text = (f"\n{message}" if message else "") + style.before_end
-    return (*vocabulary.encode_within(text, controls=False), *vocabulary.encode_within(end))
+    return (*vocabulary.encode_within(text, controls=False), *vocabulary.encode_within(style.protocol.end))
+
+
+def _refuse_closer(style: BlockStyle, message: str, param: str) -> None:
+    if (end := style.protocol.end) in message:
+        raise InvalidThinkingBudget(f"{param} must not contain {end}: the server writes that.", param=param)
 
 
 def _fit_budget(allowance: Allowance, overhead: Overhead) -> Cap:

@@ -11,9 +11,11 @@ from mlxserve.thinking.calls import CallSyntax
 from mlxserve.thinking.channels import Channels, Opening
 from mlxserve.thinking.loops import LoopDetector
 from mlxserve.thinking.markers import Marker, missing_bytes
+from mlxserve.thinking.pacing import UNPACED, Pacing
 from mlxserve.thinking.pieces import Channel, Piece
 from mlxserve.thinking.plan import SPLIT_CHARACTER_TOKENS, Allowance, plan_thinking
 from mlxserve.thinking.protocols import BlockStyle
+from mlxserve.thinking.sentences import LOOK_BACK, ends_a_sentence, stretch
 
 _MOST_BLANK_TOKENS = 4
 
@@ -46,10 +48,11 @@ class ThinkingBudgetProcessor:
         style: BlockStyle,
         opening: Opening,
         allowance: Allowance,
-        message: str = "",
+        message: str | None = None,
         rules: AnswerRules = AnswerRules(),
+        pacing: Pacing = UNPACED,
     ) -> None:
-        self.plan = plan_thinking(vocabulary, style, opening, allowance, message)
+        self.plan = plan_thinking(vocabulary, style, opening, allowance, message, pacing)
         style = style.for_reply(may_call=rules.calls is not None)
         headers = style.protocol.headers
         self._vocabulary, self._has_headers, self._has_grammar = vocabulary, bool(headers), rules.has_grammar
@@ -75,7 +78,9 @@ class ThinkingBudgetProcessor:
         self.forced: deque[int] = deque()
         self.ended_by: EndedBy | None = None
         self._asked_to_end: EndedBy | None = None
+        self._ends_at = 0  # the number of reasoning tokens at which to do as asked
         self._is_urgent = False
+        self._head = self.plan.head
         self._cut_by: EndedBy | None = None
         self._last_bytes = b""
         self._blank_tokens = 0
@@ -119,7 +124,14 @@ class ThinkingBudgetProcessor:
         return TokenMask(frozenset(banned)) if banned else None
 
     def end_thinking(self, cause: EndedBy) -> None:
-        """Close the block after the token in flight, or as soon as it opens."""
+        """Close the block after the token in flight, or as soon as it opens.
+
+        With the sentence cut, a time limit waits for a few more tokens.
+        """
+        if cause != "time":
+            self._ends_at = 0
+        elif not self._asked_to_end and self.plan.pacing.cuts_at_sentences:
+            self._ends_at = self.reasoning_tokens + stretch(self.reasoning_tokens)
         self._asked_to_end = self._asked_to_end or cause
         self._is_urgent = self._is_urgent or cause in ("client", "shutdown")
 
@@ -134,7 +146,7 @@ class ThinkingBudgetProcessor:
                 return False
         if not cause and self._capped and token in self._vocabulary.stop_tokens:
             cause = "model"
-        if cause:
+        if cause := cause or self._reason_to_cut_before(token):
             self._cut_by = self._cut_by or cause
             self._force_close()
         return cause is not None
@@ -145,7 +157,7 @@ class ThinkingBudgetProcessor:
             self.forced.popleft()
         piece, blocks_closed = self._vocabulary.piece(token), channels.blocks_closed
         self._tokens_left -= 1
-        self._last_bytes = (self._last_bytes + piece)[-3:]
+        self._last_bytes = (self._last_bytes + piece)[-LOOK_BACK:]
         self._blank_tokens += channels.current is Channel.MARKUP and channels.header is None
         if self._loops and chosen and self.is_thinking and self._loops.is_looping(token):
             self.end_thinking("loop")
@@ -199,26 +211,43 @@ class ThinkingBudgetProcessor:
             return
         self.ended_by = None
         # No closing text may land in a call's arguments, so the cut waits while the limit allows.
-        if self._channels.has_possible_call and not self._is_out_of_room and not self._is_urgent:
+        if self._channels.has_possible_call and self._has_room_for(0) and not self._is_urgent:
             return
         self._cut_by = self._cut_by or self._reason_to_cut()
-        if self._cut_by:
+        head, self._head = self._head, ()
+        if not self._cut_by:
+            self.forced.extend(head if self._has_room_for(len(head)) else ())
+        else:
             missing = missing_bytes(self._last_bytes)
             if not (missing and self._vocabulary.continuations(missing)):
                 self._force_close()
 
-    @property
-    def _is_out_of_room(self) -> bool:
+    def _has_room_for(self, tokens: int) -> bool:
         """Markup that no plan can foresee, such as a second opener, must not cost the answer."""
         spare = self._overhead.separator if self._has_headers else 0
-        return self._capped and self._tokens_left <= SPLIT_CHARACTER_TOKENS + self._overhead.tail + spare + 1
+        needed = tokens + SPLIT_CHARACTER_TOKENS + self._overhead.tail + spare + 1
+        return not self._capped or self._tokens_left > needed
 
     def _reason_to_cut(self) -> EndedBy | None:
         if not self._may_think:  # opened in a spelling that the mask did not foresee
             return "budget"
         if self.plan.cap.tokens is not None and self.reasoning_tokens >= self.plan.cap.tokens:
             return self.plan.cap.cause
-        return "reserve" if self._is_out_of_room else self._asked_to_end
+        if not self._has_room_for(0):
+            return "reserve"
+        return self._asked_to_end if self.reasoning_tokens >= self._ends_at else None
+
+    def _reason_to_cut_before(self, token: int) -> EndedBy | None:
+        """At the end of a sentence, if a cut is near."""
+        if not self.plan.pacing.cuts_at_sentences or self._channels.has_possible_call or self._channels.held:
+            return None
+        cap = self.plan.cap
+        is_near_cap = cap.tokens is not None and self.reasoning_tokens >= cap.tokens - stretch(cap.tokens)
+        if not (cause := self._asked_to_end or (cap.cause if is_near_cap else None)):
+            return None
+        piece, end = self._vocabulary.piece(token), self._channels.end.text
+        closes_by_itself = end.startswith(piece.lstrip()[: len(end)]) and bool(piece.strip())
+        return cause if not closes_by_itself and ends_a_sentence(self._last_bytes, piece) else None
 
     def _force_close(self) -> None:
         self._channels.dismiss_call()

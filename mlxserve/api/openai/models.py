@@ -31,5 +31,6 @@ def _entry(checkpoint: Checkpoint, settings: Settings) -> Json:
         "owned_by": "mlxserve",
         "context_length": checkpoint.context_length,
         "thinking_budget": settings.thinking_budget,
+        "pace_thinking": settings.pace_thinking,
         **anthropic.model_fields(checkpoint),
     }

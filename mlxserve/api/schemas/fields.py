@@ -6,8 +6,8 @@ from pydantic import AliasChoices, BeforeValidator, Field
 
 from mlxserve.api.schemas.body import Body, at_most
 from mlxserve.config.values import Integer, Number, Penalty, Probability, RepetitionPenalty, Temperature
-from mlxserve.core.limits import MAX_COUNT, MAX_STOP_LENGTH, MAX_STOPS, MAX_WRAP_UP_LENGTH
-from mlxserve.core.request import EFFORTS, Json, Sampling, ThinkingOptions
+from mlxserve.core.limits import MAX_COUNT, MAX_FORCED_MESSAGE_LENGTH, MAX_STOP_LENGTH, MAX_STOPS
+from mlxserve.core.request import EFFORTS, Cut, Json, Sampling, ThinkingOptions
 from mlxserve.errors import InvalidThinkingBudget, RequestError
 
 _OTHER_BUDGET_NAMES = (
@@ -71,7 +71,10 @@ class ThinkingFields(Body):
     thinking_budget_tokens: Any = None
     reasoning_budget: Any = None
     reasoning_max_tokens: Any = None
-    reasoning_budget_message: str | None = Field(None, max_length=MAX_WRAP_UP_LENGTH)
+    reasoning_budget_message: str | None = Field(None, max_length=MAX_FORCED_MESSAGE_LENGTH)
+    thinking_opening_message: str | None = Field(None, max_length=MAX_FORCED_MESSAGE_LENGTH)
+    thinking_cut: Cut | None = None
+    pace_thinking: bool | None = None
     thinking_seconds: Number | None = Field(None, ge=0, le=MAX_COUNT)
     reasoning_effort: str | None = None
     enable_thinking: bool | None = None
@@ -110,6 +113,9 @@ class ThinkingFields(Body):
             effort=None if effort == "none" else effort,
             seconds=self.thinking_seconds,
             message=self.reasoning_budget_message,
+            opening_message=self.thinking_opening_message,
+            cut=self.thinking_cut,
+            is_paced=self.pace_thinking,
         )
 
     def template_kwargs(self) -> Json:
