@@ -9,9 +9,13 @@ const BUDGET_STEPS = [0, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, ""];
 const transcript = byId("transcript");
 let messages = [];
 let serverBudget = null;
+let serverPaces = false;
 let running = null;
 
-export function useServerBudget(budget) {
+// A control that the user has changed keeps its value.
+export function useServerDefaults({ thinking_budget: budget, pace_thinking: paces }) {
+  if (byId("pace").checked === serverPaces) byId("pace").checked = paces;
+  serverPaces = paces;
   if (chosenBudget() === serverBudget) byId("budget").value = budget ?? "";
   serverBudget = budget;
   byId("budget").placeholder = budget ?? "none";
@@ -60,7 +64,12 @@ async function ask(text) {
   byId("announcer").textContent = "Working on a reply. Escape answers now.";
   setRunning(state);
 
-  const fields = { model: byId("model").value, messages: [...history, question], thinking_budget: chosenBudget() };
+  const fields = {
+    model: byId("model").value,
+    messages: [...history, question],
+    thinking_budget: chosenBudget(),
+    pace_thinking: byId("pace").checked,
+  };
   const end = {};
   let frame = 0;
   try {

@@ -1,4 +1,4 @@
-import { useServerBudget } from "./chat.js";
+import { useServerDefaults } from "./chat.js";
 import { byId, element } from "./dom.js";
 import { get } from "./server.js";
 import { refreshStatus } from "./status.js";
@@ -17,9 +17,9 @@ async function loadModels() {
   try {
     const models = (await get("/v1/models")).data;
     byId("model").replaceChildren(...models.map(({ id }) => element("option", { value: id }, id)));
-    const budgetOfChoice = () => models.find(({ id }) => id === byId("model").value).thinking_budget;
-    byId("model").onchange = () => useServerBudget(budgetOfChoice());
-    useServerBudget(budgetOfChoice());
+    const chosenModel = () => models.find(({ id }) => id === byId("model").value);
+    byId("model").onchange = () => useServerDefaults(chosenModel());
+    useServerDefaults(chosenModel());
   } catch {
     setTimeout(loadModels, 2000);
   }

@@ -93,6 +93,19 @@ def test_a_chat_by_keyboard(page, serve, toy):
     expect(page.locator("article")).to_have_count(0)
 
 
+def test_the_pacing_switch_follows_the_server_and_then_the_user(page, serve, toy):
+    page.goto(serve(toy("plain", "runaway"), thinking_budget=8, pace_thinking=True).url)
+    expect(switch := page.get_by_role("switch", name="Pace")).to_be_checked()
+    say(page, "Six times seven?")
+    expect(page.locator(".reply footer")).to_contain_text("% of")
+    expect(page.locator(".reply details")).to_contain_text("Room is short")
+    page.keep("paced")
+    switch.uncheck()
+    say(page, "And now?")
+    expect(page.locator(".reply details").nth(1)).to_contain_text("Okay")
+    expect(page.locator(".reply details").nth(1)).not_to_contain_text("Room is short")
+
+
 def test_markdown_is_shown_and_markup_stays_text(page, thinker, monkeypatch):
     vocabulary = thinker.spec.vocabulary
     respelled = {b"The": MARKDOWN.encode(), b" answer": b"\nIt"}
