@@ -6,11 +6,13 @@ import platform
 import re
 from functools import partial
 from importlib.metadata import version
+from pathlib import Path
 
 import click
 
+from mlxserve.cli.bench.quiz import SCORED, Question, read_questions
 from mlxserve.cli.bench.race import NO_DRAFTER, failure, race, rerun_without_drafter
-from mlxserve.cli.bench.sweep import QUESTIONS, sweep
+from mlxserve.cli.bench.sweep import BATCH_SIZE, sweep, trials_for
 from mlxserve.cli.bench.works import WORKS, Stream
 from mlxserve.cli.client import Client
 from mlxserve.cli.options import current_settings, with_settings
@@ -24,6 +26,15 @@ from mlxserve.system import host
 _UNDISTURBED: Json = {"disk_cache_size": 0, "idle_unload": 0}
 # No reserve, so that no thought is cut short and every contender makes as many tokens.
 _TIMED: Json = {"reply_reserve": 0, "fit_thinking_budget": True, **_UNDISTURBED}
+_SCORED: Json = {
+    "fit_thinking_budget": False,
+    "reasoning_format": "separate",
+    "max_concurrency": BATCH_SIZE,
+    "max_queue": 2 * BATCH_SIZE,
+    "prewarm": False,
+    **_UNDISTURBED,
+}
+_SWEEP_ROW = "{:<20}{:>7}{:>19}{:>17}{:>9}"
 
 
 @with_settings()
@@ -38,10 +49,17 @@ _TIMED: Json = {"reply_reserve": 0, "fit_thinking_budget": True, **_UNDISTURBED}
     default=128,
     type=click.IntRange(16),
     show_default=True,
-    help="In each reply, or each answer of a sweep.",
+    help="In each reply, or the most in each answer of a sweep.",
 )
 @click.option(
-    "--sweep", "budgets", metavar="BUDGETS", help="Instead, score a dozen sums at budgets such as 0,64,256."
+    "--sweep", "budgets", metavar="BUDGETS", help="Instead, score answers at budgets such as 64,256."
+)
+@click.option(
+    "--questions",
+    "questions_file",
+    type=click.Path(path_type=Path),
+    metavar="FILE",
+    help='Your own for --sweep, in JSON Lines: {"question": "What is 6 * 7?", "answer": 42}',
 )
 def bench(
     works: tuple[str, ...],
@@ -49,9 +67,15 @@ def bench(
     rounds: int,
     tokens: int,
     budgets: str | None,
+    questions_file: Path | None,
     **_flags: object,
 ) -> None:
     """Time this machine and model: a table on standard error, and JSON on standard output."""
+    if budgets is not None:
+        _sweep(_parse_budgets(budgets), read_questions((questions_file or SCORED).expanduser()), tokens)
+        return
+    if questions_file:
+        raise MlxserveError("--questions needs --sweep, as in --sweep 64.")
     host.load_fast_blas()
     from mlxserve.cli.bench.bare import bare_loop
     from mlxserve.system import macos
@@ -60,9 +84,6 @@ def bench(
     found = fetch_default_model(settings)
     drafter = choose_drafter(found, settings.for_model(found.name), may_download=True)
     logging.getLogger("mlxserve").setLevel(logging.WARNING)
-    if budgets is not None:
-        _sweep(found.name, budgets, tokens, settings.key)
-        return
     peers = {url: _peer(url, found.name) for url in urls}
     bare = bare_loop(found, settings.for_model(found.name))
     if not bare:
@@ -100,20 +121,27 @@ def _without_drafter(results: list[Json], rounds: int, tokens: int, key: str | N
         return [failure(row["work"], error, NO_DRAFTER) for row in drafted]
 
 
-def _sweep(model: str, budgets: str, answer_tokens: int, key: str | None) -> None:
-    if not re.fullmatch(r"\d{1,6}(,\d{1,6})*", budgets):
-        raise MlxserveError("--sweep takes budgets with commas between them, as in 0,64,256.")
-    results = []
-    with temporary_server(
-        key, fit_thinking_budget=False, max_concurrency=len(QUESTIONS), prewarm=False, **_UNDISTURBED
-    ) as client:
-        chat = partial(client.call, "/v1/chat/completions")
-        for row in sweep(chat, list(map(int, budgets.split(","))), answer_tokens):
-            results.append(row)
-            trial = f"budget {row['budget']:<6} {'with a message' if row['message'] else 'no message':<15}"
-            score = f"{row['right']} of {row['questions']} right, {row['unfinished']} unfinished"
-            click.echo(f"{trial} {score}, {row['mean_tokens']} tokens each", err=True)
-    click.echo(json.dumps({"model": model, "answer_tokens": answer_tokens, "results": results}, indent=1))
+def _parse_budgets(budgets: str) -> list[int]:
+    if not re.fullmatch(r"\d{1,6}(, *\d{1,6})*", budgets):
+        raise MlxserveError("--sweep takes budgets with commas between them, as in 64,256.")
+    return list(map(int, budgets.split(",")))
+
+
+def _sweep(budgets: list[int], questions: list[Question], room: int) -> None:
+    settings = current_settings()
+    model = fetch_default_model(settings).name
+    trials = trials_for(budgets, settings.for_model(model).reasoning_budget_message)
+    rows = []
+    with temporary_server(settings.key, **_SCORED) as client:
+        click.echo(f"{len(questions)} questions, and up to {room} tokens for each answer.", err=True)
+        click.echo(_SWEEP_ROW.format("", "Right", "Finished promptly", "Right with room", "Tokens"), err=True)
+        for row in sweep(partial(client.call, "/v1/chat/completions"), trials, questions, room):
+            rows.append(row)
+            trial = row["mode"] + ("" if row["budget"] is None else f" at {row['budget']}")
+            counts = (row[name] for name in ("right_promptly", "finished_promptly", "right", "tokens"))
+            click.echo(_SWEEP_ROW.format(trial, *counts), err=True)
+    report = {"model": model, "answer_tokens": room, "no_thinking": rows[0], "results": rows[1:]}
+    click.echo(json.dumps(report, indent=1))
 
 
 def _peer(address: str, model: str) -> Stream:

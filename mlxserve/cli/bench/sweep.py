@@ -1,71 +1,109 @@
-"""How a budget and a wrap-up message change the answers to a dozen sums."""
+"""How good the answers are with no thinking, and at each budget with the plain cut and with pacing."""
 
 import re
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 
+from mlxserve.cli.bench.quiz import Question
 from mlxserve.core.request import Json
 from mlxserve.errors import MlxserveError
+from mlxserve.thinking.pacing import UNPACED
 
-WRAP_UP = "I must give the final answer now."
-QUESTIONS = {
-    "17 * 23": 17 * 23,
-    "48 * 37": 48 * 37,
-    "86 * 79": 86 * 79,
-    "123 * 45": 123 * 45,
-    "317 * 68": 317 * 68,
-    "4096 - 1789": 4096 - 1789,
-    "738 + 659 + 284": 738 + 659 + 284,
-    "1344 / 56": 1344 // 56,
-    "15% of 860": 860 * 15 // 100,
-    "(27 + 58) * 14": (27 + 58) * 14,
-    "29 * 31 - 450": 29 * 31 - 450,
-    "13 * 14 * 15": 13 * 14 * 15,
-}
+BATCH_SIZE = 64
+PROMPT_ANSWER_TOKENS = 16
+"""An answer of up to this many is finished promptly. The questions ask for a number or a word."""
+_ROOM_FOR_PACING = 160  # it leaves out a wording that would take over half of the answer's room
 
 Chat = Callable[[Json], Json]
 
 
-def sweep(chat: Chat, budgets: Sequence[int], answer_tokens: int) -> Iterator[Json]:
+@dataclass(frozen=True)
+class Trial:
+    mode: str
+    budget: int | None
+    fields: Json
+    wrap_up: str = ""
+
+
+def trials_for(budgets: Sequence[int], own_wrap_up: str = "") -> list[Trial]:
+    """Pacing takes the server's own wordings and cut, if it has any, so that they can be tried."""
+    plain = {"thinking_cut": "exact", "thinking_opening_message": "", "reasoning_budget_message": ""}
+    trials = [Trial("no thinking", None, {"enable_thinking": False})]
+    wrap_up = own_wrap_up or UNPACED.built_in_wrap_up
     for budget in budgets:
-        for message in ("", WRAP_UP):
-            yield _trial(
-                chat, {"thinking_budget": budget, "reasoning_budget_message": message}, answer_tokens
-            )
-
-
-def _trial(chat: Chat, fields: Json, answer_tokens: int) -> Json:
-    def ask(question: str, limit: int) -> Json:
-        messages = [{"role": "user", "content": f"What is {question}? Reply with only the number."}]
-        return chat(
-            {"messages": messages, "temperature": 0, "max_tokens": limit, "enable_thinking": True, **fields}
+        thinking = {"enable_thinking": True, "thinking_budget": budget}
+        trials.append(Trial("plain cut", budget, thinking | plain | {"pace_thinking": False}))
+        trials.append(
+            Trial("paced", budget, thinking | {"pace_thinking": True}, wrap_up if budget else own_wrap_up)
         )
+    return trials
 
-    least = 1
+
+def sweep(chat: Chat, trials: Sequence[Trial], questions: Sequence[Question], room: int) -> Iterator[Json]:
+    """Each answer has `room` tokens to ramble in. All trials share one batch, which so stays full."""
+    limits = [
+        _least_limit(chat, trial) + room + _ROOM_FOR_PACING * (trial.mode == "paced") for trial in trials
+    ]
+    pool = ThreadPoolExecutor(BATCH_SIZE)
     try:
-        ask("1 + 1", least)
-    except MlxserveError as error:  # which says what the budget and the tail take, so all get the same room
+        asked = [
+            [pool.submit(chat, _body(question.question, trial, limit)) for question in questions]
+            for trial, limit in zip(trials, limits, strict=True)
+        ]
+        for trial, replies in zip(trials, asked, strict=True):
+            pairs = zip(questions, replies, strict=True)
+            yield _summary(trial, [_mark(question, reply.result(), room) for question, reply in pairs])
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)
+
+
+def _body(question: str, trial: Trial, limit: int) -> Json:
+    """The log-probabilities are only counted: there is one for each token of the answer."""
+    messages = [{"role": "user", "content": question}]
+    return {"messages": messages, "temperature": 0, "max_tokens": limit, "logprobs": True, **trial.fields}
+
+
+def _least_limit(chat: Chat, trial: Trial) -> int:
+    """What the budget and the forced tokens take. The server's refusal says that, and costs no pass."""
+    if trial.budget is None:
+        return 1
+    try:
+        chat(_body("Hi", trial, 1))
+    except MlxserveError as error:
         if not (needed := re.search(r"max_tokens >= (\d+)", str(error))):
             raise
-        least = int(needed[1])
-    with ThreadPoolExecutor(len(QUESTIONS)) as pool:
-        replies = list(pool.map(lambda question: ask(question, least + answer_tokens), QUESTIONS))
-    choices = [reply["choices"][0] for reply in replies]
-    finished = [
-        choice["message"]["content"] if choice["finish_reason"] == "stop" else None for choice in choices
-    ]
+        return int(needed[1])
+    return 1
+
+
+def _mark(question: Question, reply: Json, room: int) -> Json:
+    [choice] = reply["choices"]
+    text, length = choice["message"]["content"] or "", len(choice["logprobs"]["content"])
+    is_finished = choice["finish_reason"] == "stop" and length <= room
     return {
-        "budget": fields["thinking_budget"],
-        "message": fields["reasoning_budget_message"],
-        "questions": len(QUESTIONS),
-        "right": sum(
-            _last_number(text) == right for text, right in zip(finished, QUESTIONS.values(), strict=True)
-        ),
-        "unfinished": finished.count(None),
-        "mean_tokens": round(sum(reply["usage"]["completion_tokens"] for reply in replies) / len(replies), 1),
+        "question": question.question,
+        "thought": choice["message"].get("reasoning_content"),
+        "answer": text,
+        "is_finished": is_finished,
+        "is_prompt": is_finished and length <= PROMPT_ANSWER_TOKENS,
+        "is_right": is_finished and question.is_answered_by(text),
+        "tokens": reply["usage"]["completion_tokens"] - max(0, length - room),  # a short thought leaves more
     }
 
 
-def _last_number(text: str | None) -> float | None:
-    numbers = re.findall(r"\d+(?:\.\d+)?", (text or "").replace(",", ""))
-    return float(numbers[-1]) if numbers else None
+def _summary(trial: Trial, replies: list[Json]) -> Json:
+    tokens = sum(reply["tokens"] for reply in replies)
+    return {
+        "mode": trial.mode,
+        "budget": trial.budget,
+        "message": trial.wrap_up,
+        "questions": len(replies),
+        "right_promptly": sum(reply["is_right"] and reply["is_prompt"] for reply in replies),
+        "finished_promptly": sum(reply["is_prompt"] for reply in replies),
+        "right": sum(reply["is_right"] for reply in replies),
+        "unfinished": sum(not reply["is_finished"] for reply in replies),
+        "tokens": tokens,
+        "mean_tokens": round(tokens / len(replies), 1),
+        "replies": replies,
+    }
