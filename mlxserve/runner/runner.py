@@ -28,6 +28,9 @@ log = logging.getLogger(__name__)
 
 _PASSES_BETWEEN_EVALUATIONS = 256
 
+Rows = dict[SequenceState, Chunk]
+"""Of a pass, in the order of its batch."""
+
 
 @dataclass(slots=True)
 class PendingStep:
@@ -98,25 +101,16 @@ class ModelRunner:
         for state, chunk in chunks.items():
             state.draft = mx.array(chunk.draft, mx.uint32) if chunk.draft else drafts.get(state)
             result.num_drafted[chunk.id] = state.num_drafted
-        widths = {state: max(1, len(chunk.tokens)) + state.num_drafted for state, chunk in chunks.items()}
-        inputs = _inputs(
-            [(chunk, state.draft) for state, chunk in chunks.items()], draws, max(widths.values())
-        )
+        inputs = _inputs(chunks, draws)
         if step.is_prefill:
-            self._prefill(batch, inputs, widths, chunks)
+            self._prefill(batch, inputs, chunks)
         else:
-            self._decode(batch, inputs, widths, chunks)
+            self._decode(batch, inputs, chunks)
         result.expert_counts = self.model.experts.take_counts() if self.model.experts else None
 
-    def _prefill(
-        self,
-        batch: Batch,
-        inputs: mx.array,
-        widths: dict[SequenceState, int],
-        chunks: dict[SequenceState, Chunk],
-    ) -> None:
+    def _prefill(self, batch: Batch, inputs: mx.array, chunks: Rows) -> None:
         """Only the state is evaluated, so the logits are never computed."""
-        drafting = self._drafting
+        drafting, widths = self._drafting, _widths(chunks)
         with drafting.watching(widths) if drafting and drafting.watches_prefills else self.model.state_only():
             batch.forward(self.model.forward, inputs, list(widths.values()))
         for state in widths:
@@ -130,13 +124,8 @@ class ModelRunner:
                 self._snapshot(state)
         mx.clear_cache()
 
-    def _decode(
-        self,
-        batch: Batch,
-        inputs: mx.array,
-        widths: dict[SequenceState, int],
-        chunks: dict[SequenceState, Chunk],
-    ) -> None:
+    def _decode(self, batch: Batch, inputs: mx.array, chunks: Rows) -> None:
+        widths = _widths(chunks)
         may_keep_a_part = self.abilities.rollback == "token" and any(state.num_drafted for state in widths)
         with self._drafting.watching(widths) if self._drafting else contextlib.nullcontext():
             logits = batch.forward(self.model.forward, inputs, list(widths.values()), record=may_keep_a_part)
@@ -189,18 +178,23 @@ class ModelRunner:
             self.model.experts.take_counts()  # the probe's are no request's
 
 
-def _inputs(rows: list[tuple[Chunk, mx.array | None]], draws: dict[str, LazyDraw], width: int) -> mx.array:
+def _widths(chunks: Rows) -> dict[SequenceState, int]:
+    """Once the drafts are made."""
+    return {state: max(1, len(chunk.tokens)) + state.num_drafted for state, chunk in chunks.items()}
+
+
+def _inputs(chunks: Rows, draws: dict[str, LazyDraw]) -> mx.array:
     """Each row is its tokens, its draft, and padding. Some of these may still be computing."""
-    pieces = []
-    for chunk, draft in rows:
+    pieces, width = [], max(_widths(chunks).values())
+    for state, chunk in chunks.items():
         if chunk.tokens:
             row = [mx.array(chunk.tokens, mx.uint32)]
         else:
             row = [draws[chunk.id].tokens]
             draws[chunk.id].is_fed = True
-        if draft is not None:
-            row.append(draft)
+        if state.draft is not None:
+            row.append(state.draft)
         if padding := width - sum(map(len, row)):
             row.append(mx.zeros(padding, mx.uint32))
         pieces += row
-    return mx.concatenate(pieces).reshape(len(rows), width)
+    return mx.concatenate(pieces).reshape(len(chunks), width)
