@@ -45,8 +45,7 @@ class PendingStep:
 class ModelRunner:
     def __init__(self, spec: ModelSpec, cache: PromptCache, disk_index: DiskIndex) -> None:
         self.model = Model(spec.checkpoint, spec.settings)
-        check_fit(self.model, None, spec)
-        self._spec = spec
+        check_fit(self.model, spec.settings)
         self._drafting = open_drafting(spec, self.model)
         self.sizes = sizes_of(self.model, self._drafting)
         self.abilities = Abilities()
@@ -161,10 +160,11 @@ class ModelRunner:
 
     def _load(self) -> Generator[None, None, None]:
         yield from self.model.load()
-        drafter = self._drafting.drafter if self._drafting else None
-        if drafter and self._spec.drafter:
+        drafter = None
+        if self._drafting:
+            drafter = self._drafting.drafter
             yield from drafter.weights.load()
-            log.info("Drafting with %s", self._spec.drafter.description)
+            log.info("Drafting with %s", self._drafting.description)
         share = self.transfers.share
         self.abilities = replace(
             (yield from probe(self.model)),

@@ -7,8 +7,8 @@ import mlx.core as mx
 
 from mlxserve.cache.adapters import KeyValueAdapter, RecurrentAdapter, flatten
 from mlxserve.cache.footprint import Footprint, LayerFootprint
+from mlxserve.config.settings import Settings
 from mlxserve.engine.budget import least_capacity
-from mlxserve.engine.request import ModelSpec
 from mlxserve.engine.sizes import ModelSizes
 from mlxserve.errors import RequestError
 from mlxserve.runner import hooks, memory
@@ -25,7 +25,7 @@ _HIDDEN_COPIES = 2  # that a drafter reads: as the layers gave them, and joined
 _ROOM_TO_WORK = 2 * 2**30
 
 
-def sizes_of(model: Model, drafting: Drafting | None) -> ModelSizes:
+def sizes_of(model: Model, drafting: Drafting | None = None) -> ModelSizes:
     """Of a model and its drafter. Their passes do not overlap."""
     models, states = [model], [model.example_state]
     weight_bytes, backlog_bytes, hidden_bytes = model.weight_bytes, 0, 0
@@ -48,8 +48,7 @@ def sizes_of(model: Model, drafting: Drafting | None) -> ModelSizes:
     )
 
 
-def check_fit(model: Model, drafting: Drafting | None, spec: ModelSpec) -> None:
-    settings = spec.settings
+def check_fit(model: Model, settings: Settings, drafting: Drafting | None = None) -> None:
     needed, capacity = least_capacity(sizes_of(model, drafting), settings), memory.capacity(settings)
     if needed <= capacity:
         return
@@ -63,14 +62,14 @@ def check_fit(model: Model, drafting: Drafting | None, spec: ModelSpec) -> None:
             f"close other apps, run `sudo sysctl iogpu.wired_limit_mb={math.ceil(roomy / 2**20)}`, "
             "and start mlxserve again."
         )
-    if drafting and least_capacity(sizes_of(model, None), settings) <= capacity:
+    if drafting and least_capacity(sizes_of(model), settings) <= capacity:
         remedies.append(f"It fits without {'--draft-model' if settings.draft_model else 'the drafter'}.")
     if model.experts and settings.expert_cache_size:
         remedies.append("Lower --expert-cache-size, or choose a smaller model.")
     streamed = None if model.experts else model.bytes_if_streamed()
     if streamed and (if_streamed := needed - model.weight_bytes + streamed) <= capacity:
         remedies.append(f"With --stream-experts it needs about {format_bytes(if_streamed)}.")
-    names = f"{spec.name} with {spec.drafter.description}" if drafting and spec.drafter else spec.name
+    names = model.checkpoint.name + (f" with {drafting.description}" if drafting else "")
     raise RequestError(
         f"{names} needs {format_bytes(needed)} of memory, and {format_bytes(capacity)} can be used. "
         + (" ".join(remedies) or "Choose a smaller or more quantised model."),

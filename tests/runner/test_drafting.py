@@ -1,5 +1,6 @@
 """A drafter in a whole server: it is fed the right state, remembers, and changes only the speed."""
 
+import gc
 import json
 import logging
 import shutil
@@ -225,6 +226,17 @@ def test_a_model_that_cannot_check_drafts_goes_without_its_drafter(serve, toy, m
     monkeypatch.setattr("mlxserve.cache.adapters.KVCache", None)  # which makes it a class that we do not know
     assert serve(toy(), draft_model=str(toy("hybrid"))).chat(thinking_budget=0).content == ANSWER
     assert "Going without a drafter" in caplog.text and "cannot take a wrong draft back" in caplog.text
+
+
+@pytest.mark.parametrize("kind", ["mtp", "assistant"])
+def test_an_unload_gives_the_drafters_memory_back(drafting, pair, kind):
+    target, settings = pair(kind)
+    gc.collect()
+    before = mx.get_active_memory()
+    server = drafting(target, settings, idle_unload=0.2)
+    assert server.chat(thinking_budget=9)["timings"]["draft_n_accepted"]
+    until(lambda: not server.daemon.core.pool.runners and server.is_idle)
+    assert mx.get_active_memory() - before < 50_000
 
 
 def test_a_found_head_gives_way_where_only_its_model_fits(serve, pair, caplog):

@@ -162,8 +162,8 @@ def test_refusals(toy, tmp_path):
     checkpoint = random_model(tmp_path, "qwen3_moe", moe_intermediate_size=512)
     resident, streamed = (Settings(memory_limit="5MB", stream_experts=streams) for streams in (False, True))
     with pytest.raises(MlxserveError, match=r"needs 6\.\d MB.*With --stream-experts"):
-        check_fit([Model(checkpoint, resident)], resident)
-    check_fit([Model(checkpoint, streamed)], streamed)
+        check_fit(Model(checkpoint, resident), resident)
+    check_fit(Model(checkpoint, streamed), streamed)
 
     for file in checkpoint.weight_files:
         unstacked = {}

@@ -4,6 +4,7 @@ import contextlib
 import gc
 import io
 import shutil
+from unittest import mock
 
 import mlx.core as mx
 import pytest
@@ -25,8 +26,10 @@ LETTERS = {str(token): 100 for token in range(ord("a"), ord("z"))}
 def peak_within(limit):
     gc.collect()
     mx.reset_peak_memory()
-    before = mx.get_active_memory()
-    yield
+    before, set_limit = mx.get_active_memory(), mx.set_memory_limit
+    # What earlier tests keep in this process must not count against the server's limit.
+    with mock.patch.object(mx, "set_memory_limit", lambda size: set_limit(before + size)):
+        yield
     assert 0.4 * limit < mx.get_peak_memory() - before <= limit
 
 
@@ -130,7 +133,7 @@ def test_a_model_over_metals_working_set_is_told_the_remedy(toy, monkeypatch, ra
     monkeypatch.setattr("mlxserve.system.macos.gpu_working_set", lambda: 900_000)
     monkeypatch.setattr("mlxserve.system.host.total_memory", lambda: ram)
     with pytest.raises(MlxserveError, match=remedy):
-        check_fit([Model(Checkpoint.read("toy", toy()), Settings())], Settings())
+        check_fit(Model(Checkpoint.read("toy", toy()), Settings()), Settings())
 
 
 @pytest.mark.parametrize(
@@ -140,4 +143,4 @@ def test_a_model_over_metals_working_set_is_told_the_remedy(toy, monkeypatch, ra
 def test_where_attention_counts_as_fused(toy, monkeypatch, on_gpu, head_dim, kv_bits, is_fused):
     monkeypatch.setattr("mlxserve.system.macos.runs_on_gpu", lambda: on_gpu)
     model = Model(Checkpoint.read("toy", toy(head_dim=head_dim)), Settings(kv_bits=kv_bits))
-    assert sizes_of([model]).fuses_attention == is_fused
+    assert sizes_of(model).fuses_attention == is_fused

@@ -25,9 +25,9 @@ MAX_BACKLOG = 64
 
 
 class Drafting:
-    def __init__(self, drafter: Drafter, target: Model, prefix: str) -> None:
+    def __init__(self, drafter: Drafter, target: Model, prefix: str, description: str) -> None:
         """`prefix` begins the names of the drafter's layers in the prompt cache."""
-        self.drafter, self.prefix = drafter, prefix
+        self.drafter, self.prefix, self.description = drafter, prefix, description
         hooks.install_taps(drafter.taps)
         self.example = self._new_state()
         """Like the target's, it has seen a pass that is never evaluated."""

@@ -28,7 +28,7 @@ def open_drafting(spec: ModelSpec, target: Model) -> Drafting | None:
         return None
     try:
         drafting = _open(spec.drafter, spec, target)
-        check_fit(target, drafting, spec)
+        check_fit(target, spec.settings, drafting)
     except MlxserveError as error:
         if spec.drafter.is_required:
             raise
@@ -41,7 +41,7 @@ def _open(drafter: DrafterSpec, spec: ModelSpec, target: Model) -> Drafting:
     try:
         opened = _drafter(drafter, spec, target)
         prefix = drafter_prefix(drafter.checkpoint.config, drafter.files, opened.weights.dtype)
-        return Drafting(opened, target, prefix)
+        return Drafting(opened, target, prefix, drafter.description)
     except Exception as error:
         if isinstance(error, MlxserveError) and drafter.kind == "model":
             raise
