@@ -5,7 +5,7 @@ import sys
 
 import click
 
-from mlxserve.cli import cache, chat, diagnose, inspect, models
+from mlxserve.cli import cache, chat, diagnose, downloads, inspect, models
 from mlxserve.cli.bench.command import bench
 from mlxserve.cli.launch.command import launch
 from mlxserve.cli.options import with_settings
@@ -24,7 +24,7 @@ from mlxserve.system.logs import log_to_console
         chat.chat,
         chat.answer_now,
         launch,
-        models.pull,
+        downloads.pull,
         models.list_models,
         inspect.inspect,
         diagnose.config,

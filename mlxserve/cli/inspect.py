@@ -11,6 +11,7 @@ from mlxserve.config.settings import Settings
 from mlxserve.errors import MlxserveError
 from mlxserve.models import catalog
 from mlxserve.models.checkpoint import Checkpoint
+from mlxserve.models.context import context_length
 from mlxserve.models.drafters.choice import choose_drafter, how_to_get_one
 from mlxserve.models.drafters.fit import check_vocabulary
 from mlxserve.models.drafters.formats import drafter_format
@@ -24,6 +25,7 @@ from mlxserve.system.host import format_bytes
     "think_end",
     "trust_remote_code",
     "dtype",
+    "context_size",
     "speculate",
     "draft_model",
 )
@@ -50,6 +52,7 @@ def inspect(name: str, **_flags: object) -> None:
     facts, style = template.facts, template.facts.style.for_reply(may_call=False)
     protocol, switch = style.protocol, facts.switch
     kinds = Counter(adapter.kind for adapter in model.example_state.adapters)
+    context = context_length(found, settings)
     streamed = model.bytes_if_streamed()
 
     default = "on" if facts.thinks_by_default else "off"
@@ -71,11 +74,11 @@ def inspect(name: str, **_flags: object) -> None:
         + ("" if facts.tools.lists_tools else ", described in the system message"),
         "Drafter": _drafter(found, tokenizer),
         "Cache": ", ".join(f"{count} {kind}" for kind, count in kinds.items()),
-        "Context": f"{found.context_length:,} tokens",
+        "Context": f"{context:,} tokens",
         "Weights": f"{format_bytes(model.weight_bytes)} in {model.dtype}"
         + (f"; {format_bytes(streamed)} with --stream-experts" if streamed else ""),
         "Memory for context": f"{format_bytes(model.footprint.of(1000))} for 1,000 tokens, "
-        f"{format_bytes(model.footprint.of(found.context_length))} when full",
+        f"{format_bytes(model.footprint.of(context))} when full",
     }
     _print(lines)
 

@@ -70,6 +70,9 @@ class Settings(BaseModel):
         "separate", description="inline puts reasoning in the content, between <think> tags."
     )
 
+    context_size: PositiveCount | None = Field(
+        None, ge=2, description="Tokens of prompt and reply together. By default, all that the model has."
+    )
     max_tokens: PositiveCount | None = Field(None, description="The limit for requests that give none.")
     temperature: Temperature | None = Field(None, description=_FOR_THE_MODELS_OWN)
     top_p: Probability | None = Field(None, description=_FOR_THE_MODELS_OWN)

@@ -6,11 +6,10 @@ from pathlib import Path
 
 from mlxserve.core.request import Json, Sampling
 from mlxserve.errors import MlxserveError, first_line
+from mlxserve.models.shards import WEIGHTS, missing_weights
 from mlxserve.models.tensorfile import read_header
 
-WEIGHTS = "model*.safetensors"
-_CONTEXT_KEYS = ("max_position_embeddings", "max_sequence_length", "max_seq_len", "seq_length", "n_positions")
-_UNSTATED_CONTEXT = 32768
+_TEMPLATE_FILES = ("chat_template.jinja", "chat_template.json")
 _UNSTATED_TEMPERATURE = 0.7
 
 
@@ -47,11 +46,6 @@ class Checkpoint:
         return str(self.config.get("model_type")).removesuffix("_text").removesuffix("_unified")
 
     @property
-    def context_length(self) -> int:
-        stated = (self.text_config.get(key) for key in _CONTEXT_KEYS)
-        return next((length for length in stated if isinstance(length, int)), _UNSTATED_CONTEXT)
-
-    @property
     def stop_tokens(self) -> set[int]:
         found: set[int] = set()
         for source in (self.config, self.text_config, self.generation_config):
@@ -63,7 +57,7 @@ class Checkpoint:
     def has_chat_template(self) -> bool:
         tokenizer = read_json(self.folder / "tokenizer_config.json")
         is_stated = tokenizer.get("chat_template") or tokenizer.get("chat_template_type")
-        return bool(is_stated) or (self.folder / "chat_template.jinja").exists()
+        return bool(is_stated) or any((self.folder / name).exists() for name in _TEMPLATE_FILES)
 
     def is_unchanged(self) -> bool:
         try:
@@ -100,22 +94,6 @@ class Checkpoint:
             temperature=_UNSTATED_TEMPERATURE if temperature is None else temperature,
             **{name: stated.get(name) for name in names},
         )
-
-
-def missing_weights(folder: Path) -> str | None:
-    """Shards are counted by their names, because converted models often keep a stale index file."""
-    present = {file.name for file in folder.glob(WEIGHTS) if file.is_file()}
-    if not present:
-        return "model.safetensors"
-    for name in present:
-        first, _, total = name.removesuffix(".safetensors").rpartition("-of-")
-        stem, _, number = first.rpartition("-")
-        if total.isdigit() and number.isdigit():
-            shards = (f"{stem}-{n:0{len(number)}}-of-{total}.safetensors" for n in range(1, int(total) + 1))
-            numbered_from_zero = f"{stem}-{0:0{len(number)}}-of-{total}.safetensors" in present
-            absent = [shard for shard in shards if shard not in present]
-            return absent[0] if absent and not (numbered_from_zero and len(present) >= int(total)) else None
-    return None
 
 
 def read_json(file: Path) -> Json:

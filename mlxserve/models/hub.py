@@ -9,8 +9,9 @@ from huggingface_hub.utils.tqdm import disable_progress_bars
 
 from mlxserve.core.request import Json
 from mlxserve.errors import MlxserveError, first_line
-from mlxserve.models.checkpoint import WEIGHTS, Checkpoint, missing_weights, read_json
+from mlxserve.models.checkpoint import Checkpoint, read_json
 from mlxserve.models.drafters.formats import drafter_format
+from mlxserve.models.shards import WEIGHTS, missing_weights
 from mlxserve.system.host import format_bytes
 
 log = logging.getLogger(__name__)

@@ -16,6 +16,7 @@ from mlxserve.core.request import ChatRequest, Grammar, Sampling
 from mlxserve.engine.request import GenerationRequest, ModelSpec
 from mlxserve.errors import MlxserveError, PromptTooLong, RequestError
 from mlxserve.models.checkpoint import Checkpoint
+from mlxserve.models.context import context_length
 from mlxserve.models.drafters import DrafterSpec
 from mlxserve.models.vocabulary import Vocabulary
 from mlxserve.output.grammar.compiler import GrammarCompiler
@@ -34,7 +35,7 @@ class Frontend:
         vocabulary = Vocabulary.of(tokenizer)
         on_disk = settings.disk_cache_size and settings.cache_size != 0
         folder = CacheFolder(settings.cache_root, checkpoint) if on_disk else None
-        self._context = checkpoint.context_length
+        self._context = context_length(checkpoint, settings)
         self._book = TurnBook(folder)
         self.template = ChatTemplate(tokenizer, vocabulary, settings)
         tool_format = self.template.tool_format

@@ -10,6 +10,7 @@ from starlette.responses import JSONResponse, Response
 from mlxserve.api.schemas.body import Body, read_body
 from mlxserve.core.request import Json
 from mlxserve.models.checkpoint import Checkpoint
+from mlxserve.models.context import context_length
 
 # Clients gate features on this, and parse it as three integers. Codex wants 0.13.4 or later.
 _OLLAMA_VERSION = "0.13.4"
@@ -34,7 +35,7 @@ async def running(http: Request) -> Response:
         | {
             "size_vram": loaded.weight_bytes,
             "expires_at": _NEVER,
-            "context_length": loaded.checkpoint.context_length,
+            "context_length": context_length(loaded.checkpoint, http.app.state.engine.settings),
         }
         for loaded in http.app.state.engine.status.loaded.values()
     ]
@@ -45,7 +46,7 @@ async def show(http: Request) -> Response:
     frontend = await http.app.state.engine.frontend(await read_body(http, _Show, lambda body: body.model))
     checkpoint = frontend.model.checkpoint
     entry = _entry(checkpoint)
-    family, context = entry["details"]["family"], checkpoint.context_length
+    family, context = entry["details"]["family"], context_length(checkpoint, frontend.model.settings)
     return JSONResponse(
         {
             "details": entry["details"],

@@ -7,6 +7,7 @@ from mlxserve.api import anthropic
 from mlxserve.config.settings import Settings
 from mlxserve.core.request import Json
 from mlxserve.models.checkpoint import Checkpoint
+from mlxserve.models.context import context_length
 
 
 async def list_all(http: Request) -> Response:
@@ -29,7 +30,7 @@ def _entry(checkpoint: Checkpoint, settings: Settings) -> Json:
         "object": "model",
         "created": int(checkpoint.modified),
         "owned_by": "mlxserve",
-        "context_length": checkpoint.context_length,
+        "context_length": context_length(checkpoint, settings),
         "thinking_budget": settings.thinking_budget,
         "pace_thinking": settings.pace_thinking,
         **anthropic.model_fields(checkpoint),

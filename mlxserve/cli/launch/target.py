@@ -10,6 +10,7 @@ from mlxserve.core.request import Json
 from mlxserve.errors import MlxserveError
 from mlxserve.models import catalog
 from mlxserve.models.checkpoint import Checkpoint
+from mlxserve.models.context import context_length
 
 MIN_CONTEXT = 16_384
 _MIN_OUTPUT = 4096
@@ -35,15 +36,15 @@ def served_target(client: Client, settings: Settings, model: str | None, budget:
 
 def planned_target(url: str, settings: Settings, checkpoint: Checkpoint, budget: int | None) -> Target:
     """For a server that is yet to start with these settings."""
-    server_budget = settings.for_model(checkpoint.name).thinking_budget
-    return _fitted(url, checkpoint.name, checkpoint.context_length, budget, server_budget)
+    own = settings.for_model(checkpoint.name)
+    return _fitted(url, checkpoint.name, context_length(checkpoint, own), budget, own.thinking_budget)
 
 
 def _fitted(url: str, model: str, context: int, budget: int | None, server_budget: int | None) -> Target:
     if context < MIN_CONTEXT:
         raise MlxserveError(
             f"{model} has a context of {context:,} tokens, and an agent's opening prompt and a turn need "
-            f"{MIN_CONTEXT:,}. Choose another model with --model."
+            f"{MIN_CONTEXT:,}. Choose another model with --model, or raise --context-size."
         )
     # An agent keeps its output limit free at all times, so a large one would leave it little to work in.
     max_output = min(max(context // 8, _MIN_OUTPUT), _MAX_OUTPUT)

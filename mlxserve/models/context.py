@@ -1,0 +1,50 @@
+"""How many tokens a model's context holds."""
+
+from functools import cache
+
+from mlxserve.config.settings import Settings
+from mlxserve.core.request import Json
+from mlxserve.models.checkpoint import Checkpoint
+
+_LENGTH_KEYS = (
+    "max_position_embeddings",
+    "max_sequence_length",
+    "max_seq_len",
+    "seq_length",
+    "n_positions",
+    "model_max_length",
+)
+_UNSTATED_LENGTH = 32768
+
+
+def context_length(checkpoint: Checkpoint, settings: Settings) -> int:
+    """`--context-size` cannot lengthen a context that the model states: past it, models write nonsense."""
+    stated = stated_length(checkpoint.text_config)
+    if settings.context_size:
+        return min(settings.context_size, stated or settings.context_size)
+    return stated or _usual_length(str(checkpoint.text_config.get("model_type")))
+
+
+def stated_length(config: Json) -> int | None:
+    plain = next((config[key] for key in _LENGTH_KEYS if isinstance(config.get(key), int)), 0)
+    return max(plain, _yarn_length(config)) or None
+
+
+def _yarn_length(config: Json) -> int:
+    """Model cards have people add the scaling, and leave the stated length alone."""
+    match config.get("rope_scaling") or config.get("rope_parameters"):
+        case {"factor": int() | float() as factor, "original_max_position_embeddings": int(original)} as rope:
+            is_yarn = "yarn" in str(rope.get("type") or rope.get("rope_type"))
+            return int(factor * original) if is_yarn else 0
+    return 0
+
+
+@cache
+def _usual_length(model_type: str) -> int:
+    """A config may leave out what equals transformers' default for its type, as Gemma 3's does."""
+    from transformers import CONFIG_MAPPING
+
+    defaults = (
+        CONFIG_MAPPING[model_type]().get_text_config().to_dict() if model_type in CONFIG_MAPPING else {}
+    )
+    return max(stated_length(defaults) or 0, _UNSTATED_LENGTH)
