@@ -30,10 +30,10 @@ class InvalidThinkingBudget(RequestError, ValueError):
 
 class PromptTooLong(RequestError):
     def __init__(self, tokens: int, context: int, param: str = "messages") -> None:
-        # Agents look for these first words, and compact their history when they find them.
+        # Agents compact their history when they find Anthropic's first words, or OpenAI's later ones.
         super().__init__(
-            f"prompt is too long: {tokens} tokens > {context - 1} maximum. The model's context of {context} "
-            "tokens must also hold a reply; shorten the conversation.",
+            f"prompt is too long: {tokens} tokens > {context - 1} maximum. This model's maximum context "
+            f"length is {context} tokens, which must also hold a reply; shorten the conversation.",
             param=param,
             code="context_length_exceeded",
         )

@@ -8,6 +8,7 @@ from starlette.responses import Response
 
 from mlxserve.api import anthropic, native, ollama, openai
 from mlxserve.api.access import AccessControl
+from mlxserve.api.client_name import NameTheClient
 from mlxserve.api.errors import error_response
 from mlxserve.api.limits import TrackBodySizes
 from mlxserve.config.settings import Settings
@@ -18,7 +19,11 @@ from mlxserve.server.engine_client import EngineClient
 def create_app(engine: EngineClient, settings: Settings) -> Starlette:
     app = Starlette(
         routes=[*native.ROUTES, *openai.ROUTES, *anthropic.ROUTES, *ollama.ROUTES],
-        middleware=[Middleware(AccessControl, settings), Middleware(TrackBodySizes)],
+        middleware=[
+            Middleware(NameTheClient),
+            Middleware(AccessControl, settings),
+            Middleware(TrackBodySizes),
+        ],
         exception_handlers=dict.fromkeys(
             (MlxserveError, HTTPException, ClientDisconnect, Exception), _handle_error
         ),

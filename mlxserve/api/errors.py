@@ -1,12 +1,14 @@
-"""An error as a response, in the shape that the path's clients expect."""
+"""A refusal: logged, and as a response in the shape that the path's clients expect."""
 
 from mlxserve.api import anthropic, ollama, openai
 from mlxserve.api.streaming import ErrorResponse
 from mlxserve.errors import RequestError
+from mlxserve.server import request_log
 
 
 def error_response(error: RequestError, path: str) -> ErrorResponse:
     """By path, not by route: a request may be refused before it has a route."""
+    request_log.current.get().refused(error)
     if path.startswith("/v1/messages"):
         body = anthropic.error_body(error)
     elif path.startswith("/api/"):

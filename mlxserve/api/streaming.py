@@ -14,11 +14,13 @@ from starlette.responses import JSONResponse, Response
 from starlette.types import Receive, Scope, Send
 
 from mlxserve.api.budget_header import with_header_budget
+from mlxserve.api.client_name import client_name
 from mlxserve.api.inline_reasoning import InlineReasoning
 from mlxserve.api.limits import is_large
 from mlxserve.core.events import Event, Failed, Finished, TokenLogprob
 from mlxserve.core.request import ChatRequest, Json
 from mlxserve.errors import MlxserveError, RequestError, as_request_error
+from mlxserve.server import request_log
 from mlxserve.server.engine_client import EngineClient
 from mlxserve.server.reply import Arrival
 
@@ -109,13 +111,15 @@ class ReplyResponse(Response):
         translator.reply_id = f"{translator.id_prefix}refused"
         translator.model = self._request.model or "default"
         try:
-            arrival = Arrival(scope["arrived_at"], _client_name(scope), is_large(scope))
+            arrival = Arrival(scope["arrived_at"], client_name(scope), is_large(scope))
             request = with_header_budget(self._request, Headers(scope=scope))
             reply = await engine.submit(request, translator.id_prefix, arrival)
         except Exception as error:
             if not isinstance(error, MlxserveError):
                 log.exception("Could not prepare a request")
-            return await self._fail(as_request_error(error), scope, receive, send)
+            refusal = as_request_error(error)
+            request_log.current.get().refused(refusal)
+            return await self._fail(refusal, scope, receive, send)
         translator.reply_id, translator.model = reply.id, reply.model
         is_inline = (
             reply.frontend.model.settings.reasoning_format == "inline" and self._request.schema is None
@@ -187,8 +191,3 @@ def _fail_if_cancelled(event: Event) -> Event:
 
 def _ends(events: list[Event]) -> bool:
     return bool(events) and isinstance(events[-1], Finished | Failed)
-
-
-def _client_name(scope: Scope) -> str:
-    product = Headers(scope=scope).get("user-agent", "").partition(" ")[0][:60]
-    return product.replace("Mozilla/5.0", "A browser")

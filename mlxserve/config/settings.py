@@ -32,10 +32,12 @@ class Settings(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", validate_default=True, allow_inf_nan=False)
 
     model: str = Field(
-        _default_model(), min_length=1, description="The default model: a Hugging Face id or a folder."
+        _default_model(),
+        min_length=1,
+        description="A Hugging Face id, a folder, or the name of a model that is here.",
     )
     models_dir: tuple[Location, ...] = Field(
-        (), description="A folder of publisher/name model folders. Repeatable."
+        (), description="A folder of models, each as name or publisher/name. Repeatable."
     )
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = Field(
         "auto", description="auto is the checkpoint's own, or on a CPU float32 where memory allows."
@@ -184,6 +186,13 @@ class Settings(BaseModel):
     @property
     def sampling(self) -> Sampling:
         return Sampling(**{name: getattr(self, name) for name in vars(Sampling()) if name in NAMES})
+
+    def model_with_alias(self, name: str) -> str | None:
+        for model, section in self.per_model.items():
+            aliases = (alias.removesuffix(":latest").casefold() for alias in section.get("aliases", ()))
+            if name.casefold() in aliases:
+                return model
+        return None
 
     def for_model(self, name: str, *, is_default: bool = True) -> "Settings":
         shared = {key: value for key, value in self if is_default or key not in _DEFAULT_MODEL_ONLY}

@@ -39,6 +39,8 @@ class PooledModel:
     sizes: ModelSizes
     scheduler: Scheduler
     residency: Residency = Residency.ON_DISK
+    is_released: bool = False
+    """It is to be unloaded as soon as it has no requests."""
 
     @property
     def weight_bytes(self) -> int:

@@ -48,7 +48,10 @@ class Save:
 
 @dataclass(frozen=True)
 class Unload:
-    """Nothing has happened for so long that the models should give their memory back."""
+    """Give back a model's memory once it has no requests, unless another request for it comes first."""
+
+    model: str | None = None
+    """None is every model."""
 
 
 @dataclass(frozen=True)

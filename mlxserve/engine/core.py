@@ -50,7 +50,7 @@ class EngineCore:
         self._prewarming: AddRequest | None = None
         self._time_share = TimeShare[str | None]()  # by model, and None for moving memory
         self._turns = 0
-        self._save_is_due = self._unload_is_due = self._is_stopping = False
+        self._save_is_due = self._is_stopping = False
         self._thread = threading.Thread(target=self._run, name="mlx", daemon=True)
 
     def start(self) -> None:
@@ -162,7 +162,7 @@ class EngineCore:
             case AddRequest(request) if request.is_prewarm:
                 self._prewarms.append(command)
             case AddRequest():
-                self._save_is_due = self._unload_is_due = False
+                self._save_is_due = False
                 self._device.wake()
                 self._suspend_prewarming()
                 self._add(command)
@@ -170,8 +170,8 @@ class EngineCore:
                 self._steer(command)
             case Save():
                 self._save_is_due = True
-            case Unload():
-                self._unload_is_due = True
+            case Unload(name):
+                self.pool.release(name)
             case Stop():
                 self._is_stopping = True
 
@@ -215,14 +215,11 @@ class EngineCore:
         if not self._is_idle or self._is_stopping:
             return False
         self._outbox.flush()
-        loaded = self.pool.loaded()
         if self._prewarms:
             self._prewarming = self._prewarms.pop()
             self.pool.prewarm(self._prewarming.request, self._prewarming.model)
         elif self._save_is_due:
             self._save_is_due = self.pool.save_slice()
-        elif self._unload_is_due and loaded:
-            self.pool.unload_slice(loaded[0])
         else:
             self._prewarming = None
             return False

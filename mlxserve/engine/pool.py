@@ -58,6 +58,7 @@ class ModelPool:
     def add(self, request: GenerationRequest, spec: ModelSpec) -> None:
         """Queue a request. Raises if it could never fit, or if its model cannot be opened."""
         model = self.models.get(spec.name) or self._open(spec)
+        model.is_released = False
         fitted = budget.fit_alone(model, request, self._device.capacity)
         if fitted.max_tokens < min(request.max_tokens, _NOTABLY_SHORT_REPLY):
             log.info("%s: memory has room for %d tokens of reply.", request.id, fitted.max_tokens)
@@ -67,12 +68,17 @@ class ModelPool:
     def prewarm(self, request: GenerationRequest, spec: ModelSpec) -> None:
         """Queue it only if its model is loaded, and it would cost nothing that the cache values more."""
         model = self.models.get(spec.name)
-        if not model or model.residency is not Residency.LOADED:
+        if not model or model.residency is not Residency.LOADED or model.is_released:
             return
         output = output_processor_for(request, spec.vocabulary, spec.tool_format)
         sequence = model.scheduler.add(request, output, next(self._arrivals))
         if not self.runners[model.name].is_worth_prewarming(request, self.cache_manager.room(sequence)):
             model.scheduler.cancel(sequence)
+
+    def release(self, name: str | None) -> None:
+        for model in self.models.values():
+            if name in (None, model.name):
+                model.is_released = True
 
     def take_outputs(self) -> list[tuple[str, SchedulerOutput]]:
         """A model on disk is forgotten once nobody waits for it and all is said."""
@@ -111,6 +117,8 @@ class ModelPool:
             self.unload_slice(action.model)
         elif model := action.model if action and action.kind == "load" else loading:
             self._load_slice(model)
+        elif model := next(filter(_is_due_to_unload, self.models.values()), None):
+            self.unload_slice(model)
         else:
             return False
         return True
@@ -174,3 +182,7 @@ class ModelPool:
     @property
     def _weight_bytes(self) -> int:
         return sum(model.weight_bytes for model in self.models.values())
+
+
+def _is_due_to_unload(model: PooledModel) -> bool:
+    return model.is_released and model.is_idle and not model.scheduler.waiting

@@ -1,6 +1,7 @@
 """The chat models on this disk. A request can choose among them, but never download or name a path."""
 
 import contextlib
+import logging
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
@@ -11,27 +12,75 @@ from mlxserve.errors import MlxserveError
 from mlxserve.models.checkpoint import Checkpoint
 from mlxserve.models.drafters.formats import drafter_format
 from mlxserve.models.hub import find_local, obtain
+from mlxserve.models.names import closest_names, may_stand_for
+
+log = logging.getLogger(__name__)
+
+_LAYOUTS = ("*/*/config.json", "*/config.json", "config.json")
 
 
-def scan(settings: Settings, can_load: Callable[[Checkpoint], bool]) -> dict[str, Checkpoint]:
+def scan(
+    settings: Settings, can_load: Callable[[Checkpoint], bool], *, named: str | None = None
+) -> dict[str, Checkpoint]:
+    """With `named`, only the models that it may stand for are read."""
     found: dict[str, Checkpoint] = {}
-    for name, folder in _candidates(settings):
-        with contextlib.suppress(MlxserveError, OSError, ValueError):
-            checkpoint = Checkpoint.read(name, folder) if folder else find_local(name, as_hub_id=True)
-            if checkpoint and name not in found and _is_chat_model(checkpoint) and can_load(checkpoint):
-                found[name] = checkpoint
+    for checkpoint in _whole_checkpoints(settings, named):
+        with contextlib.suppress(MlxserveError):
+            if checkpoint.name not in found and _is_chat_model(checkpoint) and can_load(checkpoint):
+                found[checkpoint.name] = checkpoint
     return dict(sorted(found.items()))
 
 
 def locate(model: str, settings: Settings) -> Checkpoint | None:
     """A model that the user named. None is a hub id that is not downloaded."""
+    model = full_name(model, settings)
     return _in_models_dir(model, settings) or find_local(model)
 
 
 def fetch(model: str, settings: Settings) -> Checkpoint:
+    model = full_name(model, settings)
     return _in_models_dir(model, settings) or obtain(
         model, with_code=settings.for_model(model).trust_remote_code
     )
+
+
+def full_name(model: str, settings: Settings) -> str:
+    """The name of the model on this disk that `model` stands for, or else `model` itself."""
+    if Path(model).expanduser().exists():
+        return model
+    names = closest_names(model, (checkpoint.name for checkpoint in _whole_checkpoints(settings, model)))
+    if len(names) > 1:
+        raise MlxserveError(f"{model} could be {' or '.join(sorted(names))}. Give the whole name.")
+    return names[0] if names else model
+
+
+def warn_of_missing_folders(settings: Settings) -> None:
+    for root in settings.models_dir:
+        if not root.is_dir():
+            log.warning("--models-dir %s is not a folder. If it is on another disk, is that mounted?", root)
+
+
+def warn_of_unused_sections(settings: Settings, default: Checkpoint) -> None:
+    for section in settings.per_model:
+        if section in (settings.model, default.name):
+            continue
+        here = [default.name, *(checkpoint.name for checkpoint in _whole_checkpoints(settings, section))]
+        if section not in (close := closest_names(section, here)):
+            advice = f"Did you mean {close[0]}?" if close else "`mlxserve list` shows the names."
+            log.warning(
+                "The config file has a section for %s, which is not a model here. %s", section, advice
+            )
+
+
+def _whole_checkpoints(settings: Settings, named: str | None) -> Iterator[Checkpoint]:
+    for name, folder in _candidates(settings):
+        if named is None or may_stand_for(named, name):
+            try:
+                checkpoint = Checkpoint.read(name, folder) if folder else find_local(name, as_hub_id=True)
+            except (MlxserveError, OSError, ValueError):
+                continue
+            if checkpoint:
+                yield checkpoint
 
 
 def _is_chat_model(checkpoint: Checkpoint) -> bool:
@@ -48,8 +97,10 @@ def _in_models_dir(model: str, settings: Settings) -> Checkpoint | None:
 
 
 def _candidates(settings: Settings) -> Iterator[tuple[str, Path | None]]:
-    for root in settings.models_dir:
-        for config in root.glob("*/*/config.json"):
-            yield config.parent.relative_to(root).as_posix(), config.parent
+    for layout in _LAYOUTS:
+        for root in settings.models_dir:
+            for config in root.glob(layout):
+                folder = config.parent
+                yield root.name if folder == root else folder.relative_to(root).as_posix(), folder
     for folder in Path(huggingface_hub.constants.HF_HUB_CACHE).glob("models--*--*"):
         yield folder.name.removeprefix("models--").replace("--", "/", 1), None

@@ -55,9 +55,15 @@ class Checkpoint:
 
     @property
     def has_chat_template(self) -> bool:
+        return bool(self.template_text)
+
+    @property
+    def template_text(self) -> str:
+        """Every chat template that the files hold, or the name of one of mlx-lm's. For searching only."""
         tokenizer = read_json(self.folder / "tokenizer_config.json")
-        is_stated = tokenizer.get("chat_template") or tokenizer.get("chat_template_type")
-        return bool(is_stated) or any((self.folder / name).exists() for name in _TEMPLATE_FILES)
+        texts = [str(tokenizer.get(key) or "") for key in ("chat_template", "chat_template_type")]
+        files = (self.folder / name for name in _TEMPLATE_FILES)
+        return "".join([*texts, *(file.read_text("utf-8", "replace") for file in files if file.is_file())])
 
     def is_unchanged(self) -> bool:
         try:

@@ -3,6 +3,7 @@
 from functools import cache
 
 from mlxserve.config.settings import Settings
+from mlxserve.core.limits import MAX_COUNT
 from mlxserve.core.request import Json
 from mlxserve.models.checkpoint import Checkpoint
 
@@ -26,14 +27,15 @@ def context_length(checkpoint: Checkpoint, settings: Settings) -> int:
 
 
 def stated_length(config: Json) -> int | None:
-    plain = next((config[key] for key in _LENGTH_KEYS if isinstance(config.get(key), int)), 0)
-    return max(plain, _yarn_length(config)) or None
+    plain = next((config[key] for key in _LENGTH_KEYS if isinstance(config.get(key), int | float)), 0)
+    return max(int(min(MAX_COUNT, plain)), _yarn_length(config)) or None
 
 
 def _yarn_length(config: Json) -> int:
     """Model cards have people add the scaling, and leave the stated length alone."""
-    match config.get("rope_scaling") or config.get("rope_parameters"):
-        case {"factor": int() | float() as factor, "original_max_position_embeddings": int(original)} as rope:
+    rope: Json = config.get("rope_scaling") or config.get("rope_parameters") or {}
+    match rope:
+        case {"factor": int() | float() as factor, "original_max_position_embeddings": int(original)}:
             is_yarn = "yarn" in str(rope.get("type") or rope.get("rope_type"))
             return int(factor * original) if is_yarn else 0
     return 0

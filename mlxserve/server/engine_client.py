@@ -21,6 +21,7 @@ from mlxserve.engine.commands import (
     EngineStatus,
     LoadModel,
     RequestEvent,
+    Unload,
 )
 from mlxserve.engine.request import ModelSpec
 from mlxserve.errors import EngineFailure, MlxserveError, RequestError
@@ -51,7 +52,7 @@ class EngineClient:
         self.started = asyncio.Event()
         """Set once the default model has loaded, or never will."""
         self.dead = asyncio.Event()
-        self._registry = registry
+        self.registry = registry
         self._send_to_core = send
         self._idle_timers = IdleTimers(self._send, settings.idle_unload)
         self._stall_watch = StallWatch(heartbeat, lambda: bool(self.replies), self._stalled)
@@ -68,16 +69,24 @@ class EngineClient:
     def load(self, model: ModelSpec) -> None:
         self._send(LoadModel(model))
 
+    async def unload(self, asked: str | None) -> str:
+        """Free a model as soon as its requests have ended. Returns its name."""
+        await self.started.wait()
+        self._check_open()
+        name = await self.registry.resolve(asked)
+        self._send(Unload(name))
+        return name
+
     async def checkpoints(self) -> list[Checkpoint]:
-        if not self._registry.default:
+        if not self.registry.default:
             await self.started.wait()
-        return await self._registry.checkpoints()
+        return await self.registry.checkpoints()
 
     async def frontend(self, name: str | None = None) -> Frontend:
         await self.started.wait()
         self._check_open()
         in_use = {*self.status.loaded, *(reply.model for reply in self.replies.values())}
-        return await self._registry.frontend(name, in_use)
+        return await self.registry.frontend(name, in_use)
 
     async def submit(self, chat: ChatRequest, id_prefix: str, arrival: Arrival) -> Reply:
         request_id = id_prefix + secrets.token_hex(12)
@@ -92,6 +101,8 @@ class EngineClient:
         self._idle_timers.cancel()
         reply = self.replies[request.id] = Reply(request, frontend, prompt, arrival)
         self._send(AddRequest(request, frontend.model))
+        if chat.unloads_model:
+            self._send(Unload(request.model))
         return reply
 
     async def count_tokens(self, chat: ChatRequest, *, is_large: bool) -> int:
@@ -186,9 +197,9 @@ class EngineClient:
             self._idle.set()
             self._idle_timers.start()
         if isinstance(event, Failed):
-            self.metrics.failed(reply.id, reply.model, event.error)
+            self.metrics.failed(reply, event.error)
         else:
-            self.metrics.finished(reply.id, reply.model, event)
+            self.metrics.finished(reply, event)
             self._prepare_next_turn(reply, event)
 
     def _prepare_next_turn(self, reply: Reply, end: Finished) -> None:

@@ -7,6 +7,8 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, gene
 
 from mlxserve.core.events import Finished, ThinkingReport
 from mlxserve.errors import RequestError
+from mlxserve.server.reply import Reply
+from mlxserve.server.request_log import client_label
 from mlxserve.system.host import format_bytes
 
 log = logging.getLogger(__name__)
@@ -36,8 +38,8 @@ class Metrics:
         self.prompt_tokens = self.cached_tokens = 0
         self._gauges: dict[str, Gauge] = {}
 
-    def finished(self, reply_id: str, model: str, end: Finished) -> None:
-        usage = end.usage
+    def finished(self, reply: Reply, end: Finished) -> None:
+        usage, model = end.usage, reply.model
         self._requests.labels(model, end.reason).inc()
         for kind, count in (
             ("prompt", usage.prompt_tokens),
@@ -55,14 +57,14 @@ class Metrics:
             self._first_token.labels(model).observe(
                 (end.timings["queue_ms"] + end.timings["prompt_ms"]) / 1000
             )
-        log.info("%s %s: %s", reply_id, model, _summary(end))
+        log.info("%s: %s", _label(reply), _summary(end))
         answered = end.message.content.strip() or end.message.tool_calls
         if usage.completion_tokens and end.reason != "cancelled" and not answered:
-            log.warning("%s ended with no answer (finish reason: %s)", reply_id, end.reason)
+            log.warning("%s ended with no answer (finish reason: %s)", _label(reply), end.reason)
 
-    def failed(self, reply_id: str, model: str, error: RequestError) -> None:
-        self._requests.labels(model, "error").inc()
-        log.error("%s %s: %s", reply_id, model, error)
+    def failed(self, reply: Reply, error: RequestError) -> None:
+        self._requests.labels(reply.model, "error").inc()
+        log.error("%s: %s %s: %s", _label(reply), error.status, error.code, error)
 
     def exposition(self, gauges: dict[str, float]) -> bytes:
         for name, value in gauges.items():
@@ -72,6 +74,10 @@ class Metrics:
                 )
             self._gauges[name].set(value)
         return generate_latest(self._registry)
+
+
+def _label(reply: Reply) -> str:
+    return f"{reply.id} from {client_label(reply.arrival.client)} for {reply.model}"
 
 
 def _summary(end: Finished) -> str:

@@ -9,11 +9,15 @@ from mlxserve.config.settings import Settings
 from mlxserve.errors import MlxserveError, RequestError, first_line
 from mlxserve.models import catalog
 from mlxserve.models.checkpoint import Checkpoint
+from mlxserve.models.config_check import check_config
+from mlxserve.models.context import context_length
 from mlxserve.models.drafters import DrafterSpec
 from mlxserve.models.drafters.choice import choose_drafter, has_a_published_drafter, how_to_get_one, with_mode
 from mlxserve.models.drafters.fit import check_vocabulary
 from mlxserve.models.fetch import fetch_default_model
+from mlxserve.models.names import closest_names, without_tag
 from mlxserve.server.frontend import Frontend
+from mlxserve.server.request_log import note_once
 
 log = logging.getLogger(__name__)
 
@@ -36,7 +40,9 @@ class Registry:
 
     def open_default(self) -> Frontend:
         """May download, so it runs once, on a thread of its own."""
+        catalog.warn_of_missing_folders(self._settings)
         self.default = fetch_default_model(self._settings)
+        catalog.warn_of_unused_sections(self._settings, self.default)
         frontend = self._frontends[self.default.name] = self._open(self.default)
         return frontend
 
@@ -46,8 +52,33 @@ class Registry:
             return list(found.values())
         return [self.default, *(other for other in found.values() if other.name != self.default.name)]
 
+    @property
+    def default_name(self) -> str:
+        return self.default.name if self.default else self._settings.model
+
+    def settings_for(self, name: str) -> Settings:
+        return self._settings.for_model(name, is_default=name == self.default_name)
+
+    async def resolve(self, asked: str | None) -> str:
+        """The name of the model that a request means."""
+        name = without_tag(asked or "")
+        name = self._settings.model_with_alias(name) or name
+        if name in ("", "default", self._settings.model):
+            return self.default_name
+        if name in self._frontends:
+            return name
+        on_disk = await asyncio.to_thread(catalog.scan, self._settings, self._can_load, named=name)
+        close = closest_names(name, [self.default_name, *on_disk])
+        if len(close) == 1:
+            return close[0]
+        if "/" in name:
+            raise await self._not_found(name)
+        problem = f"could be {' or '.join(close)}" if close else "is not a model here"
+        note_once(f"{name[:100]!r} {problem}, so it means the default model, {self.default_name}.")
+        return self.default_name
+
     async def frontend(self, asked: str | None, in_use: Container[str]) -> Frontend:
-        name = self._resolve(asked)
+        name = await self.resolve(asked)
         if name in in_use and name in self._frontends:
             return self._frontends[name]
         async with self._opening:
@@ -57,30 +88,25 @@ class Registry:
             checkpoint = await self._find(name)
             frontend = self._frontends[name] = await asyncio.to_thread(self._open, checkpoint)
             unused = [
-                other for other in self._frontends if other not in in_use and other != self._resolve(None)
+                other for other in self._frontends if other not in in_use and other != self.default_name
             ]
             for other in unused[:-_MOST_UNUSED_TOKENIZERS]:
                 del self._frontends[other]
             return frontend
-
-    def _resolve(self, asked: str | None) -> str:
-        assert self.default
-        name = (asked or "").removesuffix(":latest")
-        for model, section in self._settings.per_model.items():
-            if any(name == alias.removesuffix(":latest") for alias in section.get("aliases", ())):
-                name = model
-        return name if "/" in name and name != self._settings.model else self.default.name
 
     async def _find(self, name: str) -> Checkpoint:
         assert self.default
         if name == self.default.name:
             self.default = Checkpoint.read(name, self.default.folder)
             return self.default
-        checkpoints = await self.checkpoints()
-        if found := next((checkpoint for checkpoint in checkpoints if checkpoint.name == name), None):
-            return found
-        names = ", ".join(checkpoint.name for checkpoint in checkpoints)
-        raise RequestError(
+        on_disk = await asyncio.to_thread(catalog.scan, self._settings, self._can_load, named=name)
+        if name not in on_disk:
+            raise await self._not_found(name)
+        return on_disk[name]
+
+    async def _not_found(self, name: str) -> RequestError:
+        names = ", ".join(checkpoint.name for checkpoint in await self.checkpoints())
+        return RequestError(
             f"There is no model {name[:200]} here. There is: {names}. `mlxserve pull` fetches others.",
             param="model",
             code="model_not_found",
@@ -88,8 +114,10 @@ class Registry:
         )
 
     def _open(self, checkpoint: Checkpoint) -> Frontend:
-        is_default = self.default is not None and checkpoint.name == self.default.name
-        settings = self._settings.for_model(checkpoint.name, is_default=is_default)
+        is_default, settings = checkpoint.name == self.default_name, self.settings_for(checkpoint.name)
+        check_config(checkpoint)
+        if (context := context_length(checkpoint, settings)) < (settings.context_size or 0):
+            log.warning("%s has a context of %d tokens, less than --context-size.", checkpoint.name, context)
         try:
             tokenizer = self._read_tokenizer(checkpoint, settings)
             if drafter := self._drafter(checkpoint, settings, is_default):

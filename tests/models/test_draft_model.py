@@ -131,7 +131,7 @@ def test_a_depth_beyond_dflashs_block_is_refused(tmp_path):
 
 def test_a_drafter_is_no_chat_model(tmp_path):
     for name, config in {"chat": GEMMA, "assistant": ASSISTANT, "dflash": DFLASH}.items():
-        (write(tmp_path / "team" / name, config) / "chat_template.jinja").touch()
+        (write(tmp_path / "team" / name, config) / "chat_template.jinja").write_text("{{ messages }}")
     settings = Settings(model="team/assistant", models_dir=[tmp_path])
     assert list(catalog.scan(settings, lambda _: True)) == ["team/chat"]
     with pytest.raises(MlxserveError, match=r"not a chat model. It is a Gemma 4 assistant.*--draft-model"):

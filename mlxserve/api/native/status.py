@@ -11,6 +11,7 @@ from starlette.responses import JSONResponse, Response
 from mlxserve.server.engine_client import EngineClient
 
 _VERSION = version("mlxserve")
+_THINKING_SETTINGS = {"thinking_budget", "max_thinking_budget", "thinking_seconds", "pace_thinking"}
 
 
 async def health(http: Request) -> Response:
@@ -21,9 +22,12 @@ async def health(http: Request) -> Response:
 
 async def status(http: Request) -> Response:
     engine: EngineClient = http.app.state.engine
+    model = engine.registry.default_name
     return JSONResponse(
         {
             "status": engine.health,
+            "default_model": model,
+            **engine.registry.settings_for(model).model_dump(include=_THINKING_SETTINGS),
             "version": _VERSION,
             "prompt_tokens": engine.metrics.prompt_tokens,
             "cached_tokens": engine.metrics.cached_tokens,

@@ -11,6 +11,8 @@ ROUTES = [
     Route("/api/chat", generation.chat, methods=["POST"]),
     Route("/api/generate", generation.generate, methods=["POST"]),
     Route("/api/show", models.show, methods=["POST"]),
+    Route("/api/pull", models.pull, methods=["POST"]),
+    Route("/api/delete", models.delete, methods=["DELETE"]),
     Route("/api/tags", models.tags),
     Route("/api/ps", models.running),
     Route("/api/version", models.version),

@@ -1,5 +1,6 @@
 """Ollama's chat and generate routes."""
 
+import re
 import time
 from abc import abstractmethod
 from collections.abc import Sequence
@@ -9,7 +10,8 @@ from typing import Any, Literal
 
 from pydantic import Field, model_validator
 from starlette.requests import Request
-from starlette.responses import Response
+from starlette.responses import JSONResponse, Response
+from starlette.types import Receive, Scope, Send
 
 from mlxserve.api.ollama.errors import error_body
 from mlxserve.api.schemas.body import read_body, unsupported
@@ -24,6 +26,7 @@ from mlxserve.core.limits import MAX_TOP_LOGPROBS
 from mlxserve.core.request import EFFORTS, ChatRequest, Json, Message, ToolCall
 from mlxserve.errors import RequestError
 
+_NO_TIME = re.compile(r"0(\.0)?(ms|s|m|h)?|0h0m0s|0m0s")
 _OPTIONS = {"num_predict", "stop", "repeat_penalty"}.union(
     SamplingFields.model_fields, ThinkingFields.model_fields
 )
@@ -39,6 +42,7 @@ class _Generation(SamplingFields, ThinkingFields):
     logprobs: bool = False
     top_logprobs: Integer = Field(0, ge=0, le=MAX_TOP_LOGPROBS)
     stream: bool = True
+    keep_alive: float | str | None = None
 
     @model_validator(mode="before")
     @classmethod
@@ -46,6 +50,11 @@ class _Generation(SamplingFields, ThinkingFields):
         if not isinstance(data, dict) or not isinstance(options := data.get("options"), dict):
             return data
         return data | {name: options[name] for name in _OPTIONS if options.get(name) is not None}
+
+    @property
+    def unloads_model(self) -> bool:
+        """Other durations are left to --idle-unload."""
+        return bool(_NO_TIME.fullmatch(str(self.keep_alive)))
 
     def reply(self, translator: "_OllamaTranslator", **particular: Any) -> Response:
         level = self.think if isinstance(self.think, str) else None
@@ -64,6 +73,7 @@ class _Generation(SamplingFields, ThinkingFields):
             schema=ANY_OBJECT if self.format == "json" else self.format or None,
             top_logprobs=self.top_logprobs if self.logprobs else None,
             template_kwargs=self.template_kwargs(),
+            unloads_model=self.unloads_model,
             **particular,
         )
         return ReplyResponse(request, translator, stream=self.stream)
@@ -94,7 +104,7 @@ async def generate(http: Request) -> Response:
 
 def _chat_reply(body: _Chat) -> Response:
     if not body.messages:
-        return _only_load(body, _ChatTranslator())
+        return _load_or_unload(body, _ChatTranslator())
     tools = tool_use(function_tools(body.tools), "auto")
     return body.reply(_ChatTranslator(), messages=to_messages(body.messages), tool_use=tools)
 
@@ -106,19 +116,32 @@ def _generated_reply(body: _Generate) -> Response:
     if body.images:
         raise image_refusal("images", code="unsupported_parameter")
     if not body.prompt:
-        return _only_load(body, _GenerateTranslator())
+        return _load_or_unload(body, _GenerateTranslator())
     if body.raw:
         return body.reply(_GenerateTranslator(), raw_prompt=body.prompt)
     system = [Message("system", body.system)] if body.system else []
     return body.reply(_GenerateTranslator(), messages=(*system, Message("user", body.prompt)))
 
 
-def _only_load(body: _Generation, translator: "_OllamaTranslator") -> Response:
-    """Apps send an empty request to have a model ready."""
+def _load_or_unload(body: _Generation, translator: "_OllamaTranslator") -> Response:
+    """Apps send an empty request to have a model ready, or to free it."""
+    if body.unloads_model:
+        return _UnloadResponse(body.model, translator)
     translator.only_loads = True
     return ReplyResponse(
         ChatRequest(raw_prompt=(0,), model=body.model, max_tokens=0), translator, stream=False
     )
+
+
+class _UnloadResponse(Response):
+    def __init__(self, model: str | None, translator: "_OllamaTranslator") -> None:
+        super().__init__()
+        self._model, self._translator = model, translator
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        self._translator.model = await scope["app"].state.engine.unload(self._model)
+        line = self._translator.line(Message("assistant")) | {"done": True, "done_reason": "unload"}
+        await JSONResponse(line)(scope, receive, send)
 
 
 class _OllamaTranslator(Translator):
@@ -129,6 +152,7 @@ class _OllamaTranslator(Translator):
 
     def __init__(self) -> None:
         self._started = time.perf_counter_ns()
+        self._calls_sent = 0
 
     @abstractmethod
     def says(self, message: Message) -> Json: ...
@@ -189,8 +213,13 @@ class _ChatTranslator(_OllamaTranslator):
     def says(self, message: Message) -> Json:
         said: Json = {"role": "assistant", "content": message.content}
         said |= {"thinking": message.reasoning} if message.reasoning else {}
-        said |= {"tool_calls": list(map(_call, message.tool_calls))} if message.tool_calls else {}
+        said |= {"tool_calls": list(map(self._call, message.tool_calls))} if message.tool_calls else {}
         return {"message": said}
+
+    def _call(self, call: ToolCall) -> Json:
+        function = {"index": self._calls_sent, "name": call.name, "arguments": arguments_as_object(call)}
+        self._calls_sent += 1
+        return {"id": call.id, "function": function}
 
 
 class _GenerateTranslator(_OllamaTranslator):
@@ -203,7 +232,3 @@ class _GenerateTranslator(_OllamaTranslator):
 def _whole_calls(end: Finished) -> tuple[ToolCall, ...]:
     calls = end.message.tool_calls
     return calls[:-1] if end.reason == "length" and calls and not calls[-1].is_whole else calls
-
-
-def _call(call: ToolCall) -> Json:
-    return {"id": call.id, "function": {"name": call.name, "arguments": arguments_as_object(call)}}

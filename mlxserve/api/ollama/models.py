@@ -1,6 +1,8 @@
 """What models there are, as Ollama's clients ask for it."""
 
+import asyncio
 import hashlib
+import shlex
 from datetime import UTC, datetime
 
 from pydantic import AliasChoices, Field
@@ -9,15 +11,19 @@ from starlette.responses import JSONResponse, Response
 
 from mlxserve.api.schemas.body import Body, read_body
 from mlxserve.core.request import Json
+from mlxserve.errors import RequestError
 from mlxserve.models.checkpoint import Checkpoint
-from mlxserve.models.context import context_length
+from mlxserve.models.names import without_tag
+from mlxserve.models.summary import capabilities, summarize
+from mlxserve.server.engine_client import EngineClient
 
 # Clients gate features on this, and parse it as three integers. Codex wants 0.13.4 or later.
 _OLLAMA_VERSION = "0.13.4"
+_MAX_NAME_LENGTH = 1024
 _NEVER = "2262-01-01T00:00:00+00:00"
 
 
-class _Show(Body):
+class _Named(Body):
     model: str | None = Field(None, validation_alias=AliasChoices("model", "name"))
 
 
@@ -26,27 +32,27 @@ async def version(_http: Request) -> Response:
 
 
 async def tags(http: Request) -> Response:
-    return JSONResponse({"models": list(map(_entry, await http.app.state.engine.checkpoints()))})
+    engine: EngineClient = http.app.state.engine
+    return JSONResponse({"models": [await _entry(engine, each) for each in await engine.checkpoints()]})
 
 
 async def running(http: Request) -> Response:
-    entries = [
-        _entry(loaded.checkpoint)
-        | {
-            "size_vram": loaded.weight_bytes,
-            "expires_at": _NEVER,
-            "context_length": context_length(loaded.checkpoint, http.app.state.engine.settings),
-        }
-        for loaded in http.app.state.engine.status.loaded.values()
-    ]
+    engine: EngineClient = http.app.state.engine
+    entries = []
+    for loaded in engine.status.loaded.values():
+        entry = await _entry(engine, loaded.checkpoint)
+        context = entry["details"]["context_length"]
+        entries.append(
+            entry | {"size_vram": loaded.weight_bytes, "expires_at": _NEVER, "context_length": context}
+        )
     return JSONResponse({"models": entries})
 
 
 async def show(http: Request) -> Response:
-    frontend = await http.app.state.engine.frontend(await read_body(http, _Show, lambda body: body.model))
-    checkpoint = frontend.model.checkpoint
-    entry = _entry(checkpoint)
-    family, context = entry["details"]["family"], context_length(checkpoint, frontend.model.settings)
+    engine: EngineClient = http.app.state.engine
+    frontend = await engine.frontend(await _model_named(http))
+    entry = await _entry(engine, frontend.model.checkpoint)
+    family, context = entry["details"]["family"], entry["details"]["context_length"]
     return JSONResponse(
         {
             "details": entry["details"],
@@ -54,14 +60,34 @@ async def show(http: Request) -> Response:
             "template": "",
             "parameters": f"num_ctx {context}",
             "model_info": {"general.architecture": family, f"{family}.context_length": context},
-            "capabilities": ["completion", "tools", *["thinking"] * frontend.template.facts.style.declared],
+            "capabilities": capabilities(thinks=frontend.template.facts.style.declared),
         }
     )
 
 
-def _entry(checkpoint: Checkpoint) -> Json:
+async def pull(http: Request) -> Response:
+    name = await _model_named(http)
+    hub_id = shlex.quote(name) if "/" in name else "PUBLISHER/NAME, with a Hugging Face id"
+    raise _use_the_terminal("download", f"mlxserve pull {hub_id}")
+
+
+async def delete(http: Request) -> Response:
+    raise _use_the_terminal("delete", f"mlxserve rm {shlex.quote(await _model_named(http) or 'MODEL')}")
+
+
+def _use_the_terminal(action: str, command: str) -> RequestError:
+    return RequestError(
+        f"A request cannot {action} a model. In a terminal, run: {command}", code="unsupported_route"
+    )
+
+
+async def _model_named(http: Request) -> str:
+    return await read_body(http, _Named, lambda body: without_tag(body.model or "")[:_MAX_NAME_LENGTH])
+
+
+async def _entry(engine: EngineClient, checkpoint: Checkpoint) -> Json:
+    summary = await asyncio.to_thread(summarize, checkpoint, engine.registry.settings_for(checkpoint.name))
     family = str(checkpoint.config.get("model_type", ""))
-    bits = (checkpoint.config.get("quantization") or {}).get("bits")
     return {
         "name": checkpoint.name,
         "model": checkpoint.name,
@@ -76,6 +102,8 @@ def _entry(checkpoint: Checkpoint) -> Json:
             "family": family,
             "families": [family],
             "parameter_size": "",
-            "quantization_level": f"Q{bits}" if bits else "",
+            "quantization_level": summary.quantization,
+            "context_length": summary.context_length,
         },
+        "capabilities": summary.capabilities,
     }

@@ -13,8 +13,8 @@ from mlxserve.models.context import context_length
 async def list_all(http: Request) -> Response:
     engine = http.app.state.engine
     entries = [
-        _entry(checkpoint, engine.settings.for_model(checkpoint.name, is_default=index == 0))
-        for index, checkpoint in enumerate(await engine.checkpoints())
+        _entry(checkpoint, engine.registry.settings_for(checkpoint.name))
+        for checkpoint in await engine.checkpoints()
     ]
     return JSONResponse({"object": "list", "data": entries, **anthropic.page_fields(entries)})
 

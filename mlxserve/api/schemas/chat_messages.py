@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Annotated, Any, Literal
 
-from pydantic import AliasChoices, Field
+from pydantic import AliasChoices, BeforeValidator, Field
 
 from mlxserve.api.schemas.body import Body, Items, at_most
 from mlxserve.api.schemas.content import ROLES, Content, Part, flatten, newest_user, reasoning_in
@@ -11,9 +11,11 @@ from mlxserve.api.schemas.tools import CallEntry
 from mlxserve.core.limits import MAX_MESSAGES
 from mlxserve.core.request import Message
 
+_Role = Literal["system", "developer", "user", "assistant", "tool", "function"]
+
 
 class ChatMessage(Body):
-    role: Literal["system", "developer", "user", "assistant", "tool", "function"]
+    role: Annotated[_Role, BeforeValidator(lambda role: role.lower() if isinstance(role, str) else role)]
     content: Content = Field(default_factory=list)
     images: list[Any] = Field(default_factory=list)
     reasoning_content: str | None = None

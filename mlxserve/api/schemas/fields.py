@@ -2,9 +2,9 @@
 
 from typing import Annotated, Any
 
-from pydantic import AliasChoices, BeforeValidator, Field
+from pydantic import AliasChoices, BeforeValidator, Field, model_validator
 
-from mlxserve.api.schemas.body import Body, at_most
+from mlxserve.api.schemas.body import Body, at_most, unsupported
 from mlxserve.config.values import Integer, Number, Penalty, Probability, RepetitionPenalty, Temperature
 from mlxserve.core.limits import MAX_COUNT, MAX_FORCED_MESSAGE_LENGTH, MAX_STOP_LENGTH, MAX_STOPS
 from mlxserve.core.request import EFFORTS, Cut, Json, Sampling, ThinkingOptions
@@ -45,6 +45,16 @@ class SamplingFields(Body):
     frequency_penalty: Penalty | None = None
     logit_bias: _Biases | None = None
     seed: Integer | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_adapters(cls, data: Any) -> Any:
+        """mlx_lm.server takes this field. Ignoring it would let the base model answer in disguise."""
+        if isinstance(data, dict) and data.get("adapters"):
+            raise unsupported(
+                "adapters", "Merge the adapter into its model with mlx_lm.fuse, and serve that."
+            )
+        return data
 
     def sampling(self) -> Sampling:
         values = {name: getattr(self, name) for name in SamplingFields.model_fields if name != "seed"}

@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import logging
 from collections.abc import Iterable, Sequence
 from typing import Annotated, Any, Literal
 
@@ -12,8 +11,7 @@ from mlxserve.api.schemas.body import Body, Items, at_most, validate
 from mlxserve.core.limits import MAX_CALL_NAME_LENGTH, MAX_TOOL_NAME_LENGTH, MAX_TOOLS
 from mlxserve.core.request import Json, Tool, ToolCall, ToolUse
 from mlxserve.errors import RequestError
-
-log = logging.getLogger(__name__)
+from mlxserve.server.request_log import note_once
 
 ANY_OBJECT: Json = {"type": "object"}
 _CHOICE_TYPES = ("auto", "none", "any", "required", "function", "tool", "custom", None)
@@ -94,8 +92,8 @@ def function_tools(entries: Sequence[ToolEntry]) -> list[Tool]:
 
 
 def log_hosted(kinds: Iterable[object]) -> None:
-    if distinct := sorted({str(kind)[:60] for kind in kinds})[:_MOST_KINDS_LOGGED]:
-        log.info("Dropping the hosted tools %s: only their provider can run them.", distinct)
+    for kind in sorted({str(kind)[:60] for kind in kinds})[:_MOST_KINDS_LOGGED]:
+        note_once(f"Dropping the hosted tool {kind!r}: only its provider can run it.")
 
 
 def tool_use(tools: list[Tool], choice: Any, parallel: bool = True) -> ToolUse:

@@ -1,0 +1,26 @@
+"""Which app a request is from."""
+
+from starlette.datastructures import Headers
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from mlxserve.server import request_log
+
+_MAX_NAME_LENGTH = 60
+
+
+class NameTheClient:
+    """Middleware that lets any code which serves a request log it under its client's name."""
+
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
+        self._noted: dict[str, None] = {}
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        route = f"{scope['method']} {scope['path'][:100]}"
+        request_log.current.set(request_log.RequestLog(client_name(scope), route, self._noted))
+        await self._app(scope, receive, send)
+
+
+def client_name(scope: Scope) -> str:
+    product = Headers(scope=scope).get("user-agent", "").partition(" ")[0][:_MAX_NAME_LENGTH]
+    return product.replace("Mozilla/5.0", "A browser")

@@ -1,0 +1,46 @@
+"""The values that we read from a model's config files, checked so that a wrong one is named at the start."""
+
+from typing import Annotated
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from mlxserve.errors import MlxserveError
+from mlxserve.models.checkpoint import Checkpoint
+
+
+class _Values(BaseModel):
+    model_config = ConfigDict(strict=True, allow_inf_nan=False)
+
+    eos_token_id: int | list[int] | None = None
+
+
+class _Config(_Values):
+    max_position_embeddings: Annotated[float, Field(gt=0)] | None = None
+    vocab_size: int | None = None
+    quantization: dict[str, object] | None = None
+    rope_scaling: dict[str, object] | None = None
+
+
+class _GenerationConfig(_Values):
+    do_sample: bool | None = None
+    temperature: Annotated[float, Field(ge=0)] | None = None
+    top_p: Annotated[float, Field(ge=0, le=1)] | None = None
+    top_k: int | None = None
+    min_p: Annotated[float, Field(ge=0, le=1)] | None = None
+    repetition_penalty: Annotated[float, Field(ge=0)] | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+
+
+def check_config(checkpoint: Checkpoint) -> None:
+    for file, shape, values in (
+        ("config.json", _Config, checkpoint.config),
+        ("config.json", _Config, checkpoint.text_config),
+        ("generation_config.json", _GenerationConfig, checkpoint.generation_config),
+    ):
+        try:
+            shape.model_validate(values)
+        except ValidationError as failure:
+            error = failure.errors()[0]
+            problem = f"{error['loc'][0]} is {error['input']!r}. {error['msg']}."
+            raise MlxserveError(f"Cannot use {checkpoint.folder / file}: {problem}") from None

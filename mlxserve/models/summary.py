@@ -1,0 +1,56 @@
+"""What listings say of a model. It comes from the files alone: apps wait only seconds for a list."""
+
+from dataclasses import dataclass
+
+from mlxserve.config.settings import Settings
+from mlxserve.models.checkpoint import Checkpoint
+from mlxserve.models.context import context_length
+from mlxserve.thinking.protocols import PROTOCOLS
+
+_FLOAT_NAMES = {"bfloat16": "BF16", "float16": "F16", "float32": "F32"}
+_SIGNS_OF_A_SWITCH = ("enable_thinking", "deepseek_v32")
+
+
+@dataclass(frozen=True)
+class ModelSummary:
+    name: str
+    size: int
+    quantization: str
+    context_length: int
+    capabilities: tuple[str, ...]
+
+
+def summarize(checkpoint: Checkpoint, settings: Settings) -> ModelSummary:
+    """`settings` are the model's own."""
+    return ModelSummary(
+        checkpoint.name,
+        checkpoint.size,
+        _quantization(checkpoint),
+        context_length(checkpoint, settings),
+        capabilities(thinks=_seems_to_think(checkpoint, settings)),
+    )
+
+
+def capabilities(*, thinks: bool) -> tuple[str, ...]:
+    """In Ollama's words. Tools work with any template."""
+    return ("completion", "tools", "thinking") if thinks else ("completion", "tools")
+
+
+def _seems_to_think(checkpoint: Checkpoint, settings: Settings) -> bool:
+    own_file = settings.chat_template
+    template = own_file.read_text("utf-8", "replace") if own_file and own_file.is_file() else None
+    template = template or checkpoint.template_text
+    has_switch = any(sign in template for sign in _SIGNS_OF_A_SWITCH)
+    return bool(settings.think_start) or has_switch or any(known.appears_in(template) for known in PROTOCOLS)
+
+
+def _quantization(checkpoint: Checkpoint) -> str:
+    config = checkpoint.text_config
+    match config.get("quantization") or config.get("quantization_config"):
+        case {"mode": str(mode)} if mode != "affine":
+            return mode.upper()
+        case {"bits": int(bits)}:
+            return f"Q{bits}"
+        case {"quant_method": str(method)}:
+            return method.upper()
+    return _FLOAT_NAMES.get(str(config.get("dtype") or config.get("torch_dtype")), "")
