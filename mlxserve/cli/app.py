@@ -5,8 +5,9 @@ import sys
 
 import click
 
-from mlxserve.cli import cache, chat, diagnose, downloads, inspect, models
+from mlxserve.cli import cache, chat, diagnose, downloads, inspect, models, run, status
 from mlxserve.cli.bench.command import bench
+from mlxserve.cli.help import CommandWithHeadings, MainGroup
 from mlxserve.cli.launch.command import launch
 from mlxserve.cli.options import with_settings
 from mlxserve.cli.serve import serve
@@ -17,18 +18,30 @@ from mlxserve.system.logs import log_to_console
 
 
 @with_settings()
+@click.command("serve", cls=CommandWithHeadings)
+def serve_command(**_flags: object) -> None:
+    """Start the server, as mlxserve alone does."""
+    serve(as_service=False)
+
+
+@with_settings()
 @click.group(
+    cls=MainGroup,
     invoke_without_command=True,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
     commands=[
+        serve_command,
+        run.run,
         chat.chat,
-        chat.answer_now,
         launch,
+        chat.answer_now,
         downloads.pull,
         models.list_models,
         inspect.inspect,
+        models.load,
+        models.unload,
+        status.status,
         diagnose.config,
-        diagnose.status,
         diagnose.doctor,
         bench,
         cache.cache,
@@ -39,7 +52,14 @@ from mlxserve.system.logs import log_to_console
 @click.version_option(package_name="mlxserve")
 @click.pass_context
 def mlxserve(context: click.Context, /, **_flags: object) -> None:
-    """Serve a reasoning model on localhost, with an exact thinking budget."""
+    """Serve a reasoning model on localhost, with an exact thinking budget.
+
+    \b
+    Examples:
+      mlxserve --thinking-budget 64     Start the server
+      mlxserve run "What is 17 * 23?"   Ask one question
+      mlxserve COMMAND --help           Show a command's flags
+    """
     if context.invoked_subcommand is None:
         serve(as_service=False)
 

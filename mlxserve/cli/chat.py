@@ -1,26 +1,22 @@
 """`mlxserve chat` and `mlxserve answer-now`."""
 
 import contextlib
-import os
 import re
-import select
 import sys
-import termios
-import threading
-import tty
-from collections.abc import Callable, Iterator
 
 import click
 
+from mlxserve.cli import keyboard, replies
 from mlxserve.cli.client import CONNECTION_FLAGS, Client
-from mlxserve.cli.options import current_settings, given_flags, with_settings
-from mlxserve.core.request import Json
+from mlxserve.cli.connection import running_or_own_server, served_name
+from mlxserve.cli.options import current_settings, with_settings
+from mlxserve.config.settings import Settings
+from mlxserve.core.request import EFFORTS, Json
 from mlxserve.errors import MlxserveError
 
-_HELP = (
-    "Enter answers now, and Ctrl-C stops a reply. Commands: /budget N, /seconds N, /model NAME, /new, /quit"
-)
-_CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # a model must not drive the terminal
+_HELP = """Enter answers now, and Ctrl-C stops a reply.
+Commands: /budget N, /seconds N, /think on|off|EFFORT, /system TEXT, /model NAME, /new, /quit"""
+_COMMAND = re.compile(r"(/[\w?]*)(?:\s+(.*))?", re.DOTALL)  # a path such as /usr/bin is not one
 _NUMBER_COMMANDS = {"/budget": "thinking_budget", "/seconds": "thinking_seconds"}
 
 
@@ -37,87 +33,90 @@ def answer_now(**_flags: object) -> None:
         click.echo("Nothing is thinking.")
 
 
-@with_settings(*CONNECTION_FLAGS, "model", "thinking_budget", "thinking_seconds", "pace_thinking")
-@click.command()
-def chat(**_flags: object) -> None:
-    """Chat with the running server."""
+@with_settings(*replies.FLAGS)
+@click.command(short_help="Chat in the terminal.")
+@replies.system_option
+def chat(system: str, **_flags: object) -> None:
+    """Chat in the terminal, with the running server or with one of its own."""
     with contextlib.suppress(ImportError):
         import readline  # noqa: F401  (importing it gives input() line editing)
 
-    settings = current_settings()
-    client = Client.of(settings)
-    models = [model["id"] for model in client.call("/v1/models")["data"]]
-    fields = {
-        name: getattr(settings, name)
-        for name in ("model", "pace_thinking", *_NUMBER_COMMANDS.values())
-        if name in given_flags()
-    }
-    messages: list[Json] = []
-    click.secho(f"{fields.get('model') or next(iter(models), 'default')} at {client.url}\n{_HELP}", dim=True)
-    while (line := _read_line()) not in (None, "/quit"):
-        try:
-            if line and line.startswith("/"):
-                click.secho(_run_command(line, fields, messages, models), dim=True)
-            elif line:
-                asked = {"role": "user", "content": line}
-                messages += [asked, _reply(client, {**fields, "messages": [*messages, asked]})]
-        except MlxserveError as error:
-            click.secho(f"\n{error}", fg="red", err=True)
-        except KeyboardInterrupt:
-            click.secho("\nStopped.", dim=True)
+    settings, is_piped, has_failed = current_settings(), not sys.stdin.isatty(), False
+    with running_or_own_server(settings) as (client, model):
+        conversation = _Conversation(client, settings, model, system)
+        click.secho(f"{model} at {client.url}\n{_HELP}", dim=True)
+        if is_piped:
+            click.echo("Each line is a message. To send them as one, use: mlxserve run", err=True)
+        while (line := keyboard.read_message()) not in (None, "/quit", "/bye"):
+            try:
+                if line and (command := _COMMAND.fullmatch(line)):
+                    click.secho(conversation.run_command(command[1], command[2] or ""), dim=True)
+                elif line:
+                    conversation.ask(line)
+            except MlxserveError as error:
+                click.secho(f"\n{error}", fg="red", err=True)
+                has_failed = True
+            except KeyboardInterrupt:
+                click.secho("\nStopped.", dim=True)
+    if is_piped and has_failed:
+        sys.exit(1)
 
 
-def _read_line() -> str | None:
-    try:
-        click.echo()
-        lines = [input("> ")]
-        while sys.stdin.isatty() and select.select([sys.stdin], [], [], 0.02)[0]:  # the rest of a paste
-            lines.append(input())
-        return "\n".join(lines).strip()
-    except (EOFError, KeyboardInterrupt):
-        click.echo()
-        return None
+class _Conversation:
+    def __init__(self, client: Client, settings: Settings, model: str, system: str) -> None:
+        self._client, self._settings, self._system = client, settings, system
+        self._fields = replies.request_fields(settings, model)
+        self._messages: list[Json] = []
+
+    def ask(self, text: str) -> None:
+        messages = [*self._messages, {"role": "user", "content": text}]
+        reply = _stream_reply(
+            self._client, self._fields | {"messages": replies.with_system(self._system, messages)}
+        )
+        self._messages = [*messages, reply.message]
+        click.secho(f"\n\n{_figures(reply.fields)}{' · cut by the token limit' * reply.was_cut}", dim=True)
+
+    def run_command(self, command: str, value: str) -> str:
+        """Returns what to say of it."""
+        match command:
+            case "/new":
+                self._messages = []
+                return "A new chat."
+            case "/system":
+                self._system = value
+                return "The system message is set." if value else "There is no system message now."
+            case "/think" if value in ("", "on", "off", *EFFORTS):
+                self._fields["enable_thinking"] = value != "off" if value else None
+                self._fields["reasoning_effort"] = value if value in EFFORTS else None
+                return f"Thinking is {value or 'left to the server'}."
+            case "/model" if value:
+                self._fields["model"] = served_name(self._client, self._settings, value)
+                return f"Using {self._fields['model']}."
+            case "/model":
+                return "\n".join(model["id"] for model in self._client.call("/v1/models")["data"])
+            case "/budget" | "/seconds" if re.fullmatch(r"(\d+(\.\d+)?)?", value):
+                self._fields[_NUMBER_COMMANDS[command]] = float(value) if value else None
+                return f"{_NUMBER_COMMANDS[command]} is {value or 'left to the server'}."
+        return _HELP
 
 
-def _run_command(line: str, fields: Json, messages: list[Json], models: list[str]) -> str:
-    command, _, value = line.partition(" ")
-    if command == "/new":
-        messages.clear()
-        return "A new chat."
-    if command == "/model":
-        fields |= {"model": value} if value else {}
-        return f"Using {value}." if value else "\n".join(models)
-    if command in _NUMBER_COMMANDS and re.fullmatch(r"(\d+(\.\d+)?)?", value):
-        fields[_NUMBER_COMMANDS[command]] = float(value) if value else None
-        return f"{_NUMBER_COMMANDS[command]} is {value or 'left to the server'}."
-    return _HELP
-
-
-def _reply(client: Client, body: Json) -> Json:
-    turn = {"role": "assistant", "content": "", "reasoning_content": ""}
-    seen: Json = {}
+def _stream_reply(client: Client, body: Json) -> replies.StreamedReply:
+    reply, wants_answer = replies.StreamedReply(thoughts_to=sys.stdout, answer_to=sys.stdout), False
 
     def request_answer() -> None:
-        seen["wants_answer"] = True
-        if "id" in seen:  # it has none until the server takes it
-            _end_thinking(client, seen["id"])
+        nonlocal wants_answer
+        wants_answer = True
+        if "id" in reply.fields:  # it has none until the server takes it
+            _end_thinking(client, reply.fields["id"])
 
-    with _on_enter(request_answer):
-        for chunk in client.stream(body | {"reasoning_format": "separate"}):
-            if "id" not in seen and "wants_answer" in seen:
+    with keyboard.on_enter(request_answer):
+        for chunk in client.stream(body):
+            is_first = not reply.fields
+            reply.show(chunk)
+            if is_first and wants_answer:
                 _end_thinking(client, chunk["id"])
-            seen.update(chunk)
-            delta = chunk["choices"][0]["delta"] if chunk["choices"] else {}
-            for field in ("reasoning_content", "content"):
-                if text := delta.get(field):
-                    begins_answer = field == "content" and not turn["content"]
-                    gap = "\n\n" if begins_answer and turn["reasoning_content"] else ""
-                    click.secho(gap + _CONTROL_CHARACTERS.sub("", text), nl=False, dim=field != "content")
-                    turn[field] += text
-    if "usage" not in seen or not turn["content"]:
-        raise MlxserveError("The reply ended with no answer.")
-    click.secho(f"\n\n{_figures(seen)}", dim=True)
-    return turn
+    reply.check_answered()
+    return reply
 
 
 def _figures(end: Json) -> str:
@@ -133,26 +132,3 @@ def _figures(end: Json) -> str:
 def _end_thinking(client: Client, reply_id: str) -> None:
     with contextlib.suppress(MlxserveError):  # it has just finished
         client.call(f"/v1/requests/{reply_id}/answer-now", {})
-
-
-@contextlib.contextmanager
-def _on_enter(action: Callable[[], None]) -> Iterator[None]:
-    if not sys.stdin.isatty():
-        yield
-        return
-    keyboard, over = sys.stdin.fileno(), threading.Event()
-
-    def watch() -> None:
-        while not over.is_set():
-            if select.select([keyboard], [], [], 0.05)[0] and os.read(keyboard, 1) in (b"\n", b"\r"):
-                action()
-
-    before, watcher = termios.tcgetattr(keyboard), threading.Thread(target=watch, daemon=True)
-    tty.setcbreak(keyboard)
-    watcher.start()
-    try:
-        yield
-    finally:
-        over.set()
-        termios.tcsetattr(keyboard, termios.TCSAFLUSH, before)
-        watcher.join(1)

@@ -20,7 +20,7 @@ _opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 class Client:
     def __init__(self, url: str, api_key: str | None = None) -> None:
         self.url = url.rstrip("/").removesuffix("/v1")
-        self._headers = {"Content-Type": "application/json"}
+        self._headers = {"Content-Type": "application/json", "User-Agent": "mlxserve-cli"}
         self._headers |= {"Authorization": f"Bearer {api_key}"} if api_key else {}
 
     @classmethod
@@ -41,6 +41,16 @@ class Client:
     def call(self, path: str, body: Json | None = None) -> Any:
         with self._open(path, body) as response:
             return json.load(response)
+
+    def loaded_models(self) -> list[str]:
+        return list(self.call("/v1/status")["loaded"])
+
+    def load(self, model: str) -> None:
+        self.call("/api/generate", {"model": model})
+
+    def unload(self, model: str) -> None:
+        """The server does it once the model's requests have ended."""
+        self.call("/api/generate", {"model": model, "keep_alive": 0})
 
     def stream(self, body: Json) -> Iterator[Json]:
         body = body | {"stream": True, "stream_options": {"include_usage": True}}
@@ -63,7 +73,8 @@ class Client:
             )
         except urllib.error.HTTPError as error:
             try:
-                message = json.load(error)["error"]["message"]
+                details = json.load(error)["error"]
+                message = details if isinstance(details, str) else details["message"]  # Ollama's is a string
             except (ValueError, KeyError, TypeError):
                 message = f"{self.url}{path} answered {error.code} {error.reason}."
             raise MlxserveError(message) from None

@@ -1,4 +1,4 @@
-"""`mlxserve config`, `status` and `doctor`."""
+"""`mlxserve config` and `doctor`."""
 
 import json
 import logging
@@ -10,7 +10,9 @@ from importlib.metadata import version
 import click
 
 from mlxserve.api.transport.sockets import listen
-from mlxserve.cli.client import CONNECTION_FLAGS, Client
+from mlxserve.cli.client import Client
+from mlxserve.cli.connection import UnknownModel, served_model
+from mlxserve.cli.help import CommandWithHeadings
 from mlxserve.cli.options import current_settings, given_flags, with_settings
 from mlxserve.cli.service.command import describe_service
 from mlxserve.cli.temporary_server import temporary_server
@@ -25,7 +27,7 @@ _TRIAL_BUDGET = 8
 
 
 @with_settings()
-@click.command()
+@click.command(cls=CommandWithHeadings)
 def config(**_flags: object) -> None:
     """Show each setting's value, and where it came from."""
     configuration = load_configuration(given_flags())
@@ -44,24 +46,8 @@ def _shown(value: object) -> str:
     return "unset" if value is None else json.dumps(value, ensure_ascii=False)
 
 
-@with_settings(*CONNECTION_FLAGS)
-@click.command()
-def status(**_flags: object) -> None:
-    """Say what the running server is doing."""
-    client = Client.of(current_settings())
-    state = client.call("/v1/status")
-    loaded = ", ".join(f"{name} ({format_bytes(size)})" for name, size in state["loaded"].items())
-    click.echo(f"mlxserve {state['version']} at {client.url}: {state['status']}")
-    click.echo(f"Loaded    {loaded or 'nothing; the next request loads its model'}")
-    click.echo(f"Requests  {state['active_requests']} running or waiting")
-    used, capacity, cache = (
-        format_bytes(state[f"{k}_bytes"]) for k in ("memory", "memory_capacity", "cache")
-    )
-    click.echo(f"Memory    {used} of {capacity}, with {cache} of prompt cache")
-
-
 @with_settings()
-@click.command()
+@click.command(cls=CommandWithHeadings, short_help="Check this machine, the set-up and a model.")
 def doctor(**_flags: object) -> None:
     """Check this machine and the set-up, ending with a real capped reply."""
     has_blas = host.load_fast_blas()
@@ -107,6 +93,16 @@ def _port(settings: Settings) -> str:
     return f"{settings.port} is free"
 
 
+def _name_on_the_running_server(settings: Settings) -> str | None:
+    client = Client.of(settings)
+    if not client.health():
+        return None
+    try:
+        return str(served_model(client, settings, settings.model if "model" in given_flags() else None)["id"])
+    except UnknownModel:
+        return None
+
+
 def _generation(settings: Settings) -> str:
     question = {"role": "user", "content": "What is 2 + 3?"}
     body = {
@@ -116,8 +112,8 @@ def _generation(settings: Settings) -> str:
         "thinking_opening_message": "",
         "max_tokens": 32,
     }
-    if Client.of(settings).health():
-        reply = Client.of(settings).call("/v1/chat/completions", body)
+    if served := _name_on_the_running_server(settings):
+        reply = Client.of(settings).call("/v1/chat/completions", body | {"model": served})
     elif catalog.locate(settings.model, settings):
         with temporary_server(settings.key) as client:
             reply = client.call("/v1/chat/completions", body)

@@ -15,6 +15,7 @@ from mlxserve.cli.bench.race import NO_DRAFTER, failure, race, rerun_without_dra
 from mlxserve.cli.bench.sweep import BATCH_SIZE, sweep, trials_for
 from mlxserve.cli.bench.works import WORKS, Stream
 from mlxserve.cli.client import Client
+from mlxserve.cli.help import CommandWithHeadings
 from mlxserve.cli.options import current_settings, with_settings
 from mlxserve.cli.temporary_server import temporary_server
 from mlxserve.core.request import Json
@@ -38,7 +39,7 @@ _SWEEP_ROW = "{:<20}{:>7}{:>19}{:>17}{:>9}"
 
 
 @with_settings()
-@click.command()
+@click.command(cls=CommandWithHeadings, short_help="Time this machine and model.")
 @click.option(
     "--work", "works", multiple=True, type=click.Choice(list(WORKS)), help="Repeatable. By default, all."
 )

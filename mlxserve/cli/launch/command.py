@@ -7,12 +7,11 @@ import shutil
 import sys
 from collections.abc import Iterator
 from dataclasses import replace
-from urllib.parse import urlsplit
 
 import click
 
-from mlxserve.api.transport.sockets import is_loopback
 from mlxserve.cli.client import CONNECTION_FLAGS, Client
+from mlxserve.cli.connection import is_running
 from mlxserve.cli.launch.agents import AGENTS, Agent
 from mlxserve.cli.launch.foreground import run_in_foreground
 from mlxserve.cli.launch.invocation import USERS_KEY_VARIABLE, invocation_of, table_variables
@@ -75,12 +74,10 @@ def _print_command(agent: Agent, settings: Settings, arguments: tuple[str, ...])
 def _running_target(settings: Settings) -> Target | None:
     """None if no server answers, and one could be started on this machine."""
     client = Client.of(settings)
-    if client.health():
-        model = settings.model if "model" in given_flags() else None
-        return served_target(client, settings, model, _given_budget(settings))
-    if not is_loopback(urlsplit(client.url).hostname or ""):
-        raise MlxserveError(f"No server answers at {client.url}. One can be started only on loopback.")
-    return None
+    if not is_running(client):
+        return None
+    model = settings.model if "model" in given_flags() else None
+    return served_target(client, settings, model, _given_budget(settings))
 
 
 @contextlib.contextmanager

@@ -1,0 +1,49 @@
+"""`mlxserve status`."""
+
+import json
+
+import click
+
+from mlxserve.cli.client import CONNECTION_FLAGS, Client
+from mlxserve.cli.options import current_settings, json_option, with_settings
+from mlxserve.core.request import Json
+from mlxserve.system.host import format_bytes
+
+
+@with_settings(*CONNECTION_FLAGS)
+@click.command()
+@json_option
+def status(as_json: bool, **_flags: object) -> None:
+    """Say what the running server is doing."""
+    client = Client.of(current_settings())
+    state = client.call("/v1/status")
+    if as_json:
+        click.echo(json.dumps({"url": client.url, **state}, indent=2))
+        return
+    loaded = ", ".join(f"{name} ({format_bytes(size)})" for name, size in state["loaded"].items())
+    used, capacity, cache = (
+        format_bytes(state[f"{kind}_bytes"]) for kind in ("memory", "memory_capacity", "cache")
+    )
+    click.echo(f"mlxserve {state['version']} at {client.url}: {state['status']}")
+    click.echo(f"Loaded    {loaded or 'nothing; the next request loads its model'}")
+    click.echo(f"Thinking  {_thinking(state)}")
+    click.echo(f"Requests  {state['active_requests']} running or waiting")
+    click.echo(f"Memory    {used} of {capacity}, with {cache} of prompt cache")
+
+
+def _thinking(state: Json) -> str:
+    """What holds for a request to the default model that asks for nothing."""
+    if "thinking_budget" not in state:
+        return "unknown: the server is older than this command, so restart it"
+    ceiling, seconds = state["max_thinking_budget"], state["thinking_seconds"]
+    budget = min((limit for limit in (state["thinking_budget"], ceiling) if limit is not None), default=None)
+    parts = ["no budget" if budget is None else f"a budget of {budget}"]
+    if ceiling is not None:
+        parts.append(
+            f"which a request can raise to {ceiling}" if ceiling != budget else "which no request can raise"
+        )
+    if seconds is not None:
+        parts.append(f"at most {seconds:g} s")
+    if state["pace_thinking"]:
+        parts.append("paced")
+    return ", ".join(parts)

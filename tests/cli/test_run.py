@@ -1,0 +1,99 @@
+"""`mlxserve run`, and `chat` without a terminal."""
+
+import shutil
+
+import httpx
+import pytest
+from click.testing import CliRunner
+
+from harness import ANSWER, first_thoughts, run_cli
+from mlxserve.cli.app import mlxserve
+from mlxserve.errors import MlxserveError
+
+
+@pytest.fixture
+def asked(shared_thinker, monkeypatch):
+    """The requests that reach the server, whose port the commands use."""
+    monkeypatch.setenv("MLXSERVE_PORT", str(httpx.URL(shared_thinker.url).port))
+    requests, submit = [], shared_thinker.daemon.engine.submit
+    monkeypatch.setattr(
+        shared_thinker.daemon.engine,
+        "submit",
+        lambda chat, *rest: requests.append(chat) or submit(chat, *rest),
+    )
+    return requests
+
+
+def said(request):
+    return [(message.role, message.content) for message in request.messages]
+
+
+def test_the_prompt_and_all_input_are_one_message(asked, cli):
+    piped = "one\n\n/usr/bin is a path\nthree\n"
+    result = cli("run", "--system", "Be brief.", "--thinking-budget", 4, "Sum", "up.", typed=piped)
+    assert (result.stdout, result.stderr.strip()) == (f"{ANSWER}\n", first_thoughts(4)[0])
+    assert list(map(said, asked)) == [[("system", "Be brief."), ("user", f"Sum up.\n\n{piped}")]]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_input_as_editors_save_it(asked, cli, encoding):
+    result = cli("run", "--no-thinking", typed="café".encode(encoding))
+    assert (said(asked[0]), result.stderr) == ([("user", "café")], "")
+
+
+@pytest.mark.parametrize(
+    ("words", "piped", "cause"),
+    [
+        (["Hi"], b"caf\xe9", "not UTF-8"),
+        (["Hi", "--no-thinking", "--max-tokens", "2"], b"", "not whole"),
+        (["Hi", "--thinking-budget", "64", "--max-tokens", "8"], b"", "max_tokens"),
+        (["Hi", "--model", "team/absent"], b"", "team/absent"),
+    ],
+)
+def test_a_failure_names_its_cause(asked, words, piped, cause):
+    result = CliRunner().invoke(mlxserve, ["run", *words], piped)
+    assert isinstance(result.exception, MlxserveError) and cause in str(result.exception)
+
+
+def test_nothing_to_ask_is_a_usage_error(asked):
+    result = CliRunner().invoke(mlxserve, ["run"], " \n")
+    assert result.exit_code == 2 and "mlxserve chat" in result.stderr and not asked
+
+
+def test_an_unknown_name_says_who_answers(asked, cli, small_toy):
+    result = cli("run", "--model", "llama3", "--no-thinking", "Hi")
+    assert result.stderr == f"No model is named llama3, so {small_toy().name} answers.\n"
+
+
+def test_with_no_server_it_starts_its_own(small_toy, tmp_path):
+    shutil.copytree(small_toy(), tmp_path / "models" / "team" / "Second")
+    words = ["--models-dir", tmp_path / "models", "run", "--port", 0, "--model", "second", "--no-thinking"]
+    run = run_cli(*words, input="Hi")
+    assert (run.returncode, run.stdout) == (0, f"{ANSWER}\n") and "team/Second is loaded" in run.stderr
+
+
+def test_chat_has_a_system_message_and_a_thinking_switch(asked, cli):
+    lines = [
+        "/think off",
+        "/usr/bin is a path",
+        "/system Be brief.",
+        "/think low",
+        "Two",
+        "/system",
+        "/think",
+    ]
+    result = cli("chat", typed="\n".join([*lines, "/new", "Three", "/bye", "Four"]))
+    assert "mlxserve run" in result.stderr
+    first = [("user", "/usr/bin is a path")]
+    assert list(map(said, asked)) == [
+        first,
+        [("system", "Be brief."), *first, ("assistant", ANSWER), ("user", "Two")],
+        [("user", "Three")],
+    ]
+    thinking = [(request.thinking.enabled, request.thinking.effort) for request in asked]
+    assert thinking == [(False, None), (True, "low"), (None, None)]
+
+
+def test_a_piped_chat_that_failed_says_so_in_its_status(asked):
+    result = CliRunner().invoke(mlxserve, ["chat", "--no-thinking"], "/model absent\nHi\n")
+    assert result.exit_code == 1 and "no model absent" in result.stderr and ANSWER in result.stdout
