@@ -1,21 +1,37 @@
 """Whether a folder holds all of a model's weight files."""
 
+import json
+import re
 from pathlib import Path
 
 WEIGHTS = "model*.safetensors"
+_SHARD = re.compile(r"(?P<stem>.+)-(?P<number>\d+)-of-(?P<total>\d+)\.safetensors")
 
 
 def missing_weights(folder: Path) -> str | None:
-    """Shards are counted by their names, because converted models often keep a stale index file."""
     present = {file.name for file in folder.glob(WEIGHTS) if file.is_file()}
     if not present:
         return "model.safetensors"
-    for name in present:
-        first, _, total = name.removesuffix(".safetensors").rpartition("-of-")
-        stem, _, number = first.rpartition("-")
-        if total.isdigit() and number.isdigit():
-            shards = (f"{stem}-{n:0{len(number)}}-of-{total}.safetensors" for n in range(1, int(total) + 1))
-            numbered_from_zero = f"{stem}-{0:0{len(number)}}-of-{total}.safetensors" in present
-            absent = [shard for shard in shards if shard not in present]
-            return absent[0] if absent and not (numbered_from_zero and len(present) >= int(total)) else None
-    return None
+    shards = filter(None, map(_SHARD.fullmatch, present))
+    series = {(shard["stem"], len(shard["number"]), shard["total"]) for shard in shards}
+    indexed = _indexed_files(folder) if series else set()
+    expected = {name for stem, width, total in series for name in _shard_names(stem, width, total, indexed)}
+    return min(expected - present, default=None)
+
+
+def _shard_names(stem: str, width: int, total: str, indexed: set[str]) -> set[str]:
+    """Names alone do not say where a series begins and ends: gpt-oss has shards 0 to 2 "of 2".
+
+    The index counts only for the series that it names, because converted models often keep a stale one.
+    """
+    zeroth, *counted = (f"{stem}-{n:0{width}}-of-{total}.safetensors" for n in range(int(total) + 1))
+    if zeroth in indexed:
+        return {zeroth, *counted[:-1]} | indexed.intersection(counted)
+    return set(counted)
+
+
+def _indexed_files(folder: Path) -> set[str]:
+    try:
+        return set(json.loads((folder / "model.safetensors.index.json").read_bytes())["weight_map"].values())
+    except (OSError, ValueError, LookupError, TypeError, AttributeError):  # mlx-lm loads without it
+        return set()
