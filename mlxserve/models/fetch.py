@@ -1,4 +1,4 @@
-"""Getting a model ready to serve. Only a first download, and `pull`, use the network."""
+"""Getting a model ready to serve. Only a first download uses the network."""
 
 from mlxserve.config.settings import Settings
 from mlxserve.errors import MlxserveError

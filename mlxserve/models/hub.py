@@ -1,56 +1,69 @@
-"""Hugging Face: finding a model in its cache, and downloading one."""
+"""Hugging Face: finding a model by its id, and downloading one."""
 
+import contextlib
 import logging
+import tempfile
+from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 
-import huggingface_hub.constants
-from huggingface_hub.errors import HfHubHTTPError, HFValidationError, LocalEntryNotFoundError
+import huggingface_hub
+from huggingface_hub.errors import HfHubHTTPError, HfUriError, HFValidationError, OfflineModeIsEnabled
+from huggingface_hub.utils import httpx, validate_repo_id  # type: ignore[attr-defined]
 from huggingface_hub.utils.tqdm import disable_progress_bars
 
 from mlxserve.core.request import Json
 from mlxserve.errors import MlxserveError, first_line
+from mlxserve.models import hub_cache
 from mlxserve.models.checkpoint import Checkpoint, read_json
 from mlxserve.models.drafters.formats import drafter_format
-from mlxserve.models.shards import WEIGHTS, missing_weights
+from mlxserve.models.hub_cache import FileSizes, lacking_files, top_level
+from mlxserve.models.shards import WEIGHTS
 from mlxserve.system.host import format_bytes
 
 log = logging.getLogger(__name__)
 
-_MODEL_FILES = [WEIGHTS, "*.json", "*.jinja", "*.txt", "*.tiktoken", "tokenizer.model", "tiktoken.model"]
-_DOWNLOADING = ".mlxserve-downloading"
+CODE = "*.py"
+_MODEL_FILES = (*hub_cache.NEEDED_FILES, "*.json", "*.jsonl", "*.jinja", "*.txt")
+
+
+@dataclass(frozen=True)
+class Listing:
+    """A repository's main branch, as the hub has it now."""
+
+    model: str
+    commit: str
+    files: FileSizes
+
+    @property
+    def snapshot(self) -> Path:
+        return hub_cache.snapshot_folder(self.model, self.commit)
+
+
+def id_from_url(name: str) -> str:
+    """The id in a pasted address. Any other name is returned as it is."""
+    if "://" not in name and not name.startswith(("huggingface.co/", "hf.co/")):
+        return name
+    try:
+        uri = huggingface_hub.parse_hf_uri(name, endpoint=huggingface_hub.constants.ENDPOINT)
+    except HfUriError:
+        uri = None
+    if not uri or uri.type != "model":
+        raise MlxserveError(f"{name} is not a model's page, such as https://huggingface.co/publisher/name.")
+    if uri.revision not in (None, "main"):
+        raise MlxserveError(
+            f"{name} names a revision, and mlxserve downloads the main branch. Give {uri.id} for that, "
+            f"or run: hf download {uri.id} --revision {uri.revision}"
+        )
+    return uri.id
 
 
 def obtain(model: str, *, with_code: bool = False) -> Checkpoint:
     """A folder or a hub id, downloaded only if it is not here already."""
     local = find_local(model)
-    if local and not (with_code and _needs_code(local) and not Path(model).expanduser().exists()):
+    if local and not (with_code and _needs_code(local)):
         return local
-    patterns = [*_MODEL_FILES, "*.py"] if with_code else _MODEL_FILES
-    try:
-        with disable_progress_bars():
-            files = huggingface_hub.snapshot_download(model, allow_patterns=patterns, dry_run=True)
-        if not any(Path(file.filename).match(WEIGHTS) for file in files):
-            raise MlxserveError(f"{model} has no {WEIGHTS} files, so MLX cannot load it.")
-        size = sum(file.file_size or 0 for file in files if file.will_download)
-        log.info("Downloading %s (%s)", model, format_bytes(size))
-        # The hub's cache cannot tell an interrupted download from a whole one.
-        unfinished = _hub_folder(model) / _DOWNLOADING
-        unfinished.parent.mkdir(parents=True, exist_ok=True)
-        unfinished.touch()
-        if with_code and drafter_format(fetch_config(model)):
-            patterns = _MODEL_FILES
-        folder = huggingface_hub.snapshot_download(model, allow_patterns=patterns)
-        unfinished.unlink(missing_ok=True)
-    except MlxserveError:
-        raise
-    except Exception as error:
-        response = error if isinstance(error, HfHubHTTPError) else error.__cause__
-        status = getattr(getattr(response, "response", None), "status_code", None)
-        cause = (
-            "it does not exist or needs `hf auth login`" if status in (401, 403, 404) else first_line(error)
-        )
-        raise MlxserveError(f"{model} is not a folder, and cannot be downloaded: {cause}.") from error
-    return Checkpoint.read(model, Path(folder))
+    return download(fetch_listing(model), with_code=with_code)
 
 
 def find_local(model: str, *, as_hub_id: bool = False) -> Checkpoint | None:
@@ -61,23 +74,67 @@ def find_local(model: str, *, as_hub_id: bool = False) -> Checkpoint | None:
     if path.is_absolute():
         raise MlxserveError(f"There is no folder {model}. If it is on another disk, is that mounted?")
     try:
-        config = huggingface_hub.hf_hub_download(model, "config.json", local_files_only=True)
+        validate_repo_id(model)
     except HFValidationError:
         raise MlxserveError(f"{model} is neither a folder nor a Hugging Face id (publisher/name).") from None
-    except LocalEntryNotFoundError:
-        return None
-    folder = Path(config).parent
-    unfinished = (_hub_folder(model) / _DOWNLOADING).exists()
-    if unfinished or missing_weights(folder):
-        return None
-    # A drafter uses its target's tokenizer.
-    is_whole = any(folder.glob("tokenizer*")) or drafter_format(read_json(Path(config)))
-    return Checkpoint.read(model, folder) if is_whole else None
+    snapshot = hub_cache.whole_snapshot(model)
+    return Checkpoint.read(model, snapshot) if snapshot else None
+
+
+def fetch_listing(model: str) -> Listing:
+    """Raises for a repository that holds nothing that MLX loads."""
+    with explaining_failure(model):
+        commit = str(huggingface_hub.model_info(model).sha)
+        entries = huggingface_hub.list_repo_tree(model, revision=commit, recursive=True)
+        files = {file.path: file.size for file in entries if isinstance(file, huggingface_hub.RepoFile)}
+    if not top_level(files, [WEIGHTS]):
+        if any(name.endswith(".gguf") for name in files):
+            raise MlxserveError(
+                f"{model} has only GGUF weights, which are for llama.cpp and Ollama. "
+                "Look for an MLX conversion of it, such as mlx-community's."
+            )
+        raise MlxserveError(f"{model} has no {WEIGHTS} files, so MLX cannot load it.")
+    if "config.json" not in files:
+        raise MlxserveError(f"{model} has no config.json, so MLX cannot load it.")
+    return Listing(model, commit, files)
+
+
+def download(listing: Listing, *, with_code: bool = False) -> Checkpoint:
+    """Fetch what is absent or damaged. Other snapshots stay, so an interrupted update loses nothing."""
+    model = listing.model
+    with explaining_failure(model):
+        hub_cache.delete_abandoned_parts(model)
+        with_code = with_code and not drafter_format(fetch_config(model))
+        patterns = [*_MODEL_FILES, CODE] if with_code else list(_MODEL_FILES)
+        if lacking := lacking_files(listing.snapshot, top_level(listing.files, patterns)):
+            size = sum(listing.files[name] for name in lacking)
+            log.info("Downloading %s (%s)", model, format_bytes(size))
+        with contextlib.nullcontext() if lacking else disable_progress_bars():
+            snapshot = Path(huggingface_hub.snapshot_download(model, allow_patterns=patterns))
+        # The hub's client takes any file that is there for whole, and returns what it has if the hub goes.
+        files = hub_cache.published_files(model, snapshot) or listing.files
+        present = {name: size for name, size in files.items() if (snapshot / name).exists()}
+        for name in lacking_files(snapshot, top_level(files, patterns) | present):
+            log.info("Downloading %s again, since it is damaged", name)
+            huggingface_hub.hf_hub_download(model, name, revision=snapshot.name, force_download=True)
+        hub_cache.clear_old_marker(model)
+        hub_cache.delete_abandoned_parts(model)
+    return Checkpoint.read(model, hub_cache.snapshot_folder(model, snapshot.name))
+
+
+@contextlib.contextmanager
+def explaining_failure(model: str) -> Iterator[None]:
+    try:
+        yield
+    except MlxserveError:
+        raise
+    except Exception as error:  # the hub's client raises those of its HTTP library as they are
+        raise MlxserveError(f"{model} cannot be downloaded: {_cause(error)}.") from error
 
 
 def revision_of(checkpoint: Checkpoint) -> str | None:
     """The commit that was downloaded. None for a folder outside the hub's cache."""
-    snapshots = _hub_folder(checkpoint.name) / "snapshots"
+    snapshots = hub_cache.repository_folder(checkpoint.name) / "snapshots"
     return checkpoint.folder.name if checkpoint.folder.parent.resolve() == snapshots.resolve() else None
 
 
@@ -90,14 +147,26 @@ def fetch_file(model: str, name: str, revision: str | None = None) -> Path:
 
 
 def fetch_config(model: str) -> Json:
-    with disable_progress_bars():
-        return read_json(fetch_file(model, "config.json"))
+    """It leaves nothing in the cache, where the model may never follow."""
+    with tempfile.TemporaryDirectory() as scratch, disable_progress_bars():
+        return read_json(Path(huggingface_hub.hf_hub_download(model, "config.json", cache_dir=scratch)))
 
 
 def _needs_code(checkpoint: Checkpoint) -> bool:
     """We never run the code that comes with a drafter."""
-    return checkpoint.lacks_code and not drafter_format(checkpoint.config)
+    if not revision_of(checkpoint) or drafter_format(checkpoint.config):
+        return False
+    code = top_level(hub_cache.published_files(checkpoint.name, checkpoint.folder), [CODE])
+    has_only_some = 0 < len(lacking_files(checkpoint.folder, code)) < len(code)
+    return checkpoint.lacks_code or has_only_some
 
 
-def _hub_folder(model: str) -> Path:
-    return Path(huggingface_hub.constants.HF_HUB_CACHE) / f"models--{model.replace('/', '--')}"
+def _cause(error: BaseException) -> str:
+    for failure in (error, error.__cause__):
+        if isinstance(failure, OfflineModeIsEnabled):
+            return "the Hugging Face hub cannot be reached, since HF_HUB_OFFLINE is set"
+        if isinstance(failure, httpx.TransportError):
+            return f"the Hugging Face hub cannot be reached ({first_line(failure)})"
+        if isinstance(failure, HfHubHTTPError) and failure.response.status_code in (401, 403, 404):
+            return "it is not a folder, and on the hub it does not exist or needs `hf auth login`"
+    return first_line(error).removesuffix(".")

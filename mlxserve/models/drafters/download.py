@@ -33,8 +33,21 @@ def _fetch_sidecar(target: Checkpoint) -> bool:
 
 
 def _fetch_companion(target: Checkpoint) -> None:
-    names = mtp.companion_names(target.name)
-    for name in names:
+    if name := published_companion(target):
+        log.info("%s lacks its MTP head, which its publisher keeps in %s.", target.name, name)
+        hub.obtain(name)
+    elif names := mtp.companion_names(target.name):
+        log.info(
+            "%s lacks its MTP head, and its publisher has none, such as %s. "
+            "--draft-model takes another publisher's.",
+            target.name,
+            names[0],
+        )
+
+
+def published_companion(target: Checkpoint) -> str | None:
+    """The repository in which the model's publisher keeps a head that fits it."""
+    for name in mtp.companion_names(target.name):
         if not hub.has_file(name, "config.json"):
             continue
         try:
@@ -42,13 +55,5 @@ def _fetch_companion(target: Checkpoint) -> None:
         except MlxserveError as error:
             log.info("Passing over an MTP head: %s", error)
             continue
-        log.info("%s lacks its MTP head, which its publisher keeps in %s.", target.name, name)
-        hub.obtain(name)
-        return
-    if names:
-        log.info(
-            "%s lacks its MTP head, and its publisher has none, such as %s. "
-            "--draft-model takes another publisher's.",
-            target.name,
-            names[0],
-        )
+        return name
+    return None

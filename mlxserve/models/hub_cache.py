@@ -1,0 +1,152 @@
+"""Hugging Face's cache on this disk, which other programs write too. Nothing here uses the network."""
+
+import contextlib
+from collections.abc import Iterable
+from fnmatch import fnmatchcase
+from pathlib import Path
+
+import huggingface_hub.constants
+from huggingface_hub.errors import CachedRepoTreeNotFoundError
+from huggingface_hub.utils import WeakFileLock  # type: ignore[attr-defined]
+
+from mlxserve.errors import MlxserveError
+from mlxserve.models.checkpoint import read_json
+from mlxserve.models.drafters.formats import drafter_format
+from mlxserve.models.shards import WEIGHTS, missing_weights
+
+FileSizes = dict[str, int]
+"""By the path within a repository."""
+
+_VOCABULARIES = (
+    "tokenizer.json", "tokenizer.model", "tokenizer.jsonl", "*.tiktoken", "tiktoken.model", "vocab.json",
+    "vocab.txt",
+)  # fmt: skip
+NEEDED_FILES = (
+    WEIGHTS, *_VOCABULARIES, "config.json", "generation_config.json", "hf_quant_config.json",
+    "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "merges.txt",
+    "chat_template.jinja", "chat_template.json",
+)  # fmt: skip
+"""Those that loading reads, if the repository has them. Other programs may leave the rest out."""
+
+# Earlier releases kept this in a repository's folder while they downloaded its main branch.
+_OLD_MARKER = ".mlxserve-downloading"
+_LOCK_SECONDS = 0.1
+
+
+def repository_folder(model: str) -> Path:
+    return _root() / f"models--{model.replace('/', '--')}"
+
+
+def snapshot_folder(model: str, commit: str) -> Path:
+    return repository_folder(model) / "snapshots" / commit
+
+
+def whole_snapshot(model: str) -> Path | None:
+    """The main branch's if it is whole, or else the newest that is.
+
+    A download by commit writes no ref, and any program that fetches one newer file moves it.
+    """
+    repository = repository_folder(model)
+    ref = repository / "refs" / "main"
+    main = ref.read_text().strip() if ref.is_file() else None
+    snapshots = [config.parent for config in repository.glob("snapshots/*/config.json") if config.is_file()]
+    if (repository / _OLD_MARKER).exists():
+        snapshots = [folder for folder in snapshots if main and folder.name != main]
+    snapshots.sort(key=lambda folder: (folder.name == main, folder.stat().st_mtime), reverse=True)
+    return next((folder for folder in snapshots if _is_whole(model, folder)), None)
+
+
+def published_files(model: str, snapshot: Path) -> FileSizes:
+    """The listing that the hub's client stores before it downloads a snapshot. Empty if there is none."""
+    try:
+        files = huggingface_hub.get_cached_repo_tree(model, revision=snapshot.name)
+    except CachedRepoTreeNotFoundError:
+        return {}
+    return {file.path: file.size for file in files}
+
+
+def top_level(files: FileSizes, patterns: Iterable[str]) -> FileSizes:
+    return {
+        name: size
+        for name, size in files.items()
+        if "/" not in name and any(fnmatchcase(name, pattern) for pattern in patterns)
+    }
+
+
+def lacking_files(snapshot: Path, files: FileSizes) -> list[str]:
+    """Those that are absent or cut short. A config or a template of another size may be the user's edit."""
+
+    def is_intact(file: Path, size: int) -> bool:
+        if not file.is_file():
+            return False
+        actual = file.stat().st_size
+        return actual == size or (actual > 0 and file.suffix != ".safetensors")
+
+    return [name for name, size in files.items() if not is_intact(snapshot / name, size)]
+
+
+def clear_old_marker(model: str) -> None:
+    (repository_folder(model) / _OLD_MARKER).unlink(missing_ok=True)
+
+
+def delete_abandoned_parts(model: str) -> None:
+    """A download that is killed leaves its file, and the next one starts another."""
+    for part in _parts(model):
+        with contextlib.suppress(TimeoutError), WeakFileLock(_lock_of(part), timeout=_LOCK_SECONDS):
+            part.unlink(missing_ok=True)
+
+
+def is_downloading(model: str) -> bool:
+    try:
+        for part in _parts(model):
+            with WeakFileLock(_lock_of(part), timeout=_LOCK_SECONDS):
+                pass
+    except TimeoutError:
+        return True
+    return False
+
+
+def stored_files(model: str) -> dict[Path, int]:
+    """The size of each file that a repository's links lead to."""
+    files = {path.resolve() for path in repository_folder(model).rglob("*") if path.is_file()}
+    return {file: file.stat().st_size for file in files}
+
+
+def delete(model: str) -> int:
+    """Every revision, whole or not. Returns the bytes freed, which leave out what another model shares."""
+    repository, files = repository_folder(model).resolve(), stored_files(model)
+    # Not `delete_revisions`: it passes over a damaged repository, and a copied one has the same commits.
+    huggingface_hub.DeleteCacheStrategy(
+        expected_freed_size=sum(files.values()),
+        repos=frozenset({repository}),
+        snapshots=frozenset(),
+        refs=frozenset(),
+        blobs=frozenset(),
+        cache_dir=_root().resolve(),
+    ).execute()
+    if repository.exists():
+        raise MlxserveError(f"Cannot delete all of {repository}. Check who owns it.")
+    return sum(size for file, size in files.items() if not file.exists())
+
+
+def _is_whole(model: str, snapshot: Path) -> bool:
+    if missing_weights(snapshot):
+        return False
+    if files := published_files(model, snapshot):
+        return not lacking_files(snapshot, top_level(files, NEEDED_FILES))
+    has_vocabulary = any(file.is_file() for pattern in _VOCABULARIES for file in snapshot.glob(pattern))
+    # A drafter uses its target's tokenizer.
+    return has_vocabulary or bool(drafter_format(read_json(snapshot / "config.json")))
+
+
+def _parts(model: str) -> list[Path]:
+    return list(repository_folder(model).glob("blobs/*.incomplete"))
+
+
+def _lock_of(part: Path) -> Path:
+    """The hub's client holds it for as long as it writes that blob."""
+    return _root() / ".locks" / part.parents[1].name / f"{part.name.partition('.')[0]}.lock"
+
+
+def _root() -> Path:
+    return Path(huggingface_hub.constants.HF_HUB_CACHE)
