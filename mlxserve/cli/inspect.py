@@ -1,21 +1,25 @@
 """`mlxserve inspect`."""
 
 import contextlib
+import json
 from collections import Counter
-from typing import Any
+from dataclasses import asdict
 
 import click
 
 from mlxserve.cli.options import current_settings, given_flags, with_settings
 from mlxserve.config.settings import Settings
+from mlxserve.core.request import Json
 from mlxserve.errors import MlxserveError
-from mlxserve.models import catalog
+from mlxserve.models import catalog, hub
 from mlxserve.models.checkpoint import Checkpoint
 from mlxserve.models.context import context_length
-from mlxserve.models.drafters.choice import choose_drafter, how_to_get_one
-from mlxserve.models.drafters.fit import check_vocabulary
+from mlxserve.models.drafters.choice import how_to_get_one
 from mlxserve.models.drafters.formats import drafter_format
+from mlxserve.models.preview import preview
 from mlxserve.system.host import format_bytes
+
+_VERDICTS = {"fits": "fits", "needs_stream_experts": "needs --stream-experts", "too_large": "too large"}
 
 
 @with_settings(
@@ -25,89 +29,135 @@ from mlxserve.system.host import format_bytes
     "think_end",
     "trust_remote_code",
     "dtype",
+    "kv_bits",
     "context_size",
+    "memory_limit",
     "speculate",
     "draft_model",
 )
 @click.command()
 @click.argument("name", metavar="MODEL")
-def inspect(name: str, **_flags: object) -> None:
-    """Say how a model reasons, calls tools and drafts, and what memory it needs. No weights are loaded."""
-    from mlxserve.chat.render.template import ChatTemplate
-    from mlxserve.models.vocabulary import Vocabulary
-    from mlxserve.runner.loading import read_tokenizer
-    from mlxserve.runner.model import Model
-
-    settings = current_settings()
-    if not (found := catalog.locate(name, settings)):
-        raise MlxserveError(f"{name} is not downloaded. Fetch it with: mlxserve pull {name}")
-    lines = {"Model": f"{found.name} ({found.config.get('model_type')})"}
-    if drafter := drafter_format(found.config):
-        _print(lines | {"Drafter": f"This is {drafter.purpose}.", "Weights": format_bytes(found.size)})
-        return
-    settings = settings.for_model(found.name)
-    tokenizer = read_tokenizer(found, settings)
-    template = ChatTemplate(tokenizer, Vocabulary.of(tokenizer), settings)
-    model = Model(found, settings.model_copy(update={"stream_experts": False}))
-    facts, style = template.facts, template.facts.style.for_reply(may_call=False)
-    protocol, switch = style.protocol, facts.switch
-    kinds = Counter(adapter.kind for adapter in model.example_state.adapters)
-    context = context_length(found, settings)
-    streamed = model.bytes_if_streamed()
-
-    default = "on" if facts.thinks_by_default else "off"
-    fate = "kept" if facts.keeps_reasoning else "dropped at the next user message"
-    if style.declared:
-        lines |= {
-            "Reasoning": f"{protocol.name}: {protocol.start} ... {protocol.end}",
-            "Switch": f"{switch.name}, {default} by default"
-            if switch
-            else "none; off closes the block in the prompt",
-            "Efforts": ", ".join(facts.efforts) or "not read by the template",
-            "Forced tail": repr(style.closing if protocol.headers else style.before_end + protocol.end),
-            "Earlier reasoning": f"{fate} (as {facts.echo})" if facts.echo else "never shown",
-        }
+@click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+def inspect(name: str, as_json: bool, **_flags: object) -> None:
+    """Say whether a model fits, and how it reasons, calls tools and drafts. It need not be downloaded."""
+    name, settings = hub.id_from_url(name), current_settings()
+    if found := catalog.locate(name, settings):
+        report = _report(found, settings, is_downloaded=True)
     else:
-        lines["Reasoning"] = f"none in the template; a {protocol.start} block would still be capped"
-    lines |= {
-        "Tool format": template.tool_format.name
-        + ("" if facts.tools.lists_tools else ", described in the system message"),
-        "Drafter": _drafter(found, tokenizer),
-        "Cache": ", ".join(f"{count} {kind}" for kind, count in kinds.items()),
-        "Context": f"{context:,} tokens",
-        "Weights": f"{format_bytes(model.weight_bytes)} in {model.dtype}"
-        + (f"; {format_bytes(streamed)} with --stream-experts" if streamed else ""),
-        "Memory for context": f"{format_bytes(model.footprint.of(1000))} for 1,000 tokens, "
-        f"{format_bytes(model.footprint.of(context))} when full",
+        with_code = settings.for_model(name).trust_remote_code
+        with preview(hub.fetch_listing(name), with_code=with_code) as hollow:
+            report = _report(hollow, settings, is_downloaded=False)
+    if as_json:
+        click.echo(json.dumps(report, indent=2))
+        return
+    for label, text in _lines(report).items():
+        click.echo(f"{label:<20}{text}")
+
+
+def _report(found: Checkpoint, shared: Settings, *, is_downloaded: bool) -> Json:
+    from mlxserve.cli.assessment import assess
+
+    report: Json = {
+        "name": found.name,
+        "model_type": found.config.get("model_type"),
+        "downloaded": is_downloaded,
+        "folder": str(found.folder) if is_downloaded else None,
+        "size_bytes": found.size,
     }
-    _print(lines)
-
-
-def _drafter(target: Checkpoint, tokenizer: Any) -> str:
-    from mlxserve.runner.loading import read_tokenizer
-
-    shared = current_settings()
+    if drafter := drafter_format(found.config):
+        return report | {"kind": "drafter", "purpose": drafter.purpose}
+    settings = shared.for_model(found.name)
     # The config file's draft_model is the default model's alone, but a flag here is meant for this one.
-    is_default = "draft_model" in given_flags() or _is_default(target, shared)
-    settings = shared.for_model(target.name, is_default=is_default)
-    if not settings.wants_drafter:
-        return f"none with --speculate {settings.speculation}"
-    try:
-        # Not held to --speculate model, since the advice is shown anyway.
-        if drafter := choose_drafter(target, settings, is_default=False):
-            check_vocabulary(drafter, target, tokenizer, lambda small: read_tokenizer(small, settings))
-    except MlxserveError as error:
-        return f"refused. {error}"
-    return drafter.description if drafter else f"none. {how_to_get_one(target)}"
+    is_default = "draft_model" in given_flags() or _is_default(found, shared)
+    draft_model = shared.for_model(found.name, is_default=is_default).draft_model
+    settings = settings.model_copy(update={"draft_model": draft_model})
+    assessment = assess(found, settings, is_downloaded=is_downloaded)
+    model, template, sizes = assessment.model, assessment.frontend.template, assessment.sizes
+    facts, style = template.facts, template.facts.style.for_reply(may_call=False)
+    protocol, context = style.protocol, context_length(found, settings)
+    in_use = None if assessment.drafter_refusal else assessment.drafter
+    if assessment.drafter_refusal:
+        drafter_note = f"refused. {assessment.drafter_refusal}"
+    elif not settings.wants_drafter:
+        drafter_note = f"none with --speculate {settings.speculation}"
+    else:
+        drafter_note = in_use.description if in_use else f"none. {how_to_get_one(found)}"
+    return report | {
+        "kind": "model",
+        "has_chat_template": template.exists,
+        "reasoning": {
+            "in_template": style.declared,
+            "protocol": protocol.name,
+            "start": protocol.start,
+            "end": protocol.end,
+            "switch": facts.switch.name if facts.switch else None,
+            "on_by_default": facts.thinks_by_default,
+            "efforts": list(facts.efforts),
+            "forced_tail": style.closing if protocol.headers else style.before_end + protocol.end,
+            "history_field": facts.echo or None,
+            "kept_in_history": facts.keeps_reasoning,
+        },
+        "tools": {"format": template.tool_format.name, "in_template": facts.tools.lists_tools},
+        "drafter": {
+            "kind": in_use.kind if in_use else None,
+            "name": in_use.checkpoint.name if in_use else None,
+            "weight_bytes": sizes.weight_bytes - model.weight_bytes,
+            "explanation": drafter_note,
+        },
+        "cache_layers": Counter(adapter.kind for adapter in model.example_state.adapters),
+        "context_length": context,
+        "dtype": model.dtype,
+        "weight_bytes": model.weight_bytes,
+        "streamed_weight_bytes": model.bytes_if_streamed(),
+        "context_bytes": {"per_1000_tokens": sizes.context.of(1000), "full": sizes.context.of(context)},
+        "fit": asdict(assessment.fit),
+    }
 
 
 def _is_default(target: Checkpoint, settings: Settings) -> bool:
     with contextlib.suppress(MlxserveError):
         if default := catalog.locate(settings.model, settings):
             return default.folder.resolve() == target.folder.resolve()
-    return False
+    return target.name == settings.model
 
 
-def _print(lines: dict[str, str]) -> None:
-    for label, text in lines.items():
-        click.echo(f"{label:<20}{text}")
+def _lines(report: Json) -> dict[str, str]:
+    lines, size = {"Model": f"{report['name']} ({report['model_type']})"}, format_bytes(report["size_bytes"])
+    if not report["downloaded"]:
+        lines["Download"] = f"{size}, with: mlxserve pull {report['name']}"
+    if report["kind"] == "drafter":
+        return lines | {"Drafter": f"This is {report['purpose']}.", "Weights": size}
+    if not report["has_chat_template"]:
+        lines["Chat template"] = "none, so it serves only /v1/completions; --chat-template gives it one"
+    tools, drafter, fit = report["tools"], report["drafter"], report["fit"]
+    streamed, context = report["streamed_weight_bytes"], report["context_bytes"]
+    return {
+        **lines,
+        **_reasoning_lines(report["reasoning"]),
+        "Tool format": tools["format"]
+        + ("" if tools["in_template"] else ", described in the system message"),
+        "Drafter": drafter["explanation"],
+        "Cache": ", ".join(f"{count} {kind}" for kind, count in report["cache_layers"].items()),
+        "Context": f"{report['context_length']:,} tokens",
+        "Weights": f"{format_bytes(report['weight_bytes'])} in {report['dtype']}"
+        + (f"; {format_bytes(streamed)} with --stream-experts" if streamed else "")
+        + (f"; {format_bytes(drafter['weight_bytes'])} more for the drafter" if drafter["kind"] else ""),
+        "Memory for context": f"{format_bytes(context['per_1000_tokens'])} for 1,000 tokens, "
+        f"{format_bytes(context['full'])} when full",
+        "On this machine": f"{_VERDICTS[fit['verdict']]}. {fit['explanation']}",
+    }
+
+
+def _reasoning_lines(reasoning: Json) -> dict[str, str]:
+    if not reasoning["in_template"]:
+        return {"Reasoning": f"none in the template; a {reasoning['start']} block would still be capped"}
+    switch, field = reasoning["switch"], reasoning["history_field"]
+    default = "on" if reasoning["on_by_default"] else "off"
+    fate = "kept" if reasoning["kept_in_history"] else "dropped at the next user message"
+    return {
+        "Reasoning": f"{reasoning['protocol']}: {reasoning['start']} ... {reasoning['end']}",
+        "Switch": f"{switch}, {default} by default" if switch else "none; off closes the block in the prompt",
+        "Efforts": ", ".join(reasoning["efforts"]) or "not read by the template",
+        "Forced tail": repr(reasoning["forced_tail"]),
+        "Earlier reasoning": f"{fate} (as {field})" if field else "never shown",
+    }

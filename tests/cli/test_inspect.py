@@ -1,8 +1,13 @@
-"""`mlxserve inspect` says which drafter a model uses, or how to get one."""
+"""`mlxserve inspect` says whether a model fits, and which drafter it uses or how to get one."""
 
 import json
 import shutil
 
+import pytest
+
+from drafter_toys.qwen import build_qwen3_5
+from harness import ANSWER
+from mlxserve.errors import MlxserveError
 from mlxserve.models.tensorfile import RawTensor, write_tensors
 
 
@@ -17,13 +22,16 @@ def copy_with(source, folder, **changes):
     return folder
 
 
-def test_a_head_that_is_lacking_and_then_there(cli, toy, tmp_path, monkeypatch):
+def test_a_head_that_is_lacking_and_then_there(cli, tmp_path, monkeypatch):
     name = "team/Qwen3.5-4B-4bit"
-    folder = shutil.copytree(toy("hybrid", model_type="qwen3_5", mtp_num_hidden_layers=1), tmp_path / name)
+    folder = build_qwen3_5(tmp_path / name, "sidecar")
+    head = (folder / "mtp.safetensors").rename(tmp_path / "head")
     monkeypatch.setenv("MLXSERVE_MODELS_DIR", str(tmp_path))
     assert drafter_line(cli, name).endswith(f"mlxserve pull {name}")
     with (folder / "mtp.safetensors").open("wb") as file:
         write_tensors(file, {"mtp.fc.weight": RawTensor("U8", (1,), b"0")}, {})
+    assert drafter_line(cli, name).startswith("refused. Cannot use the MTP head")
+    head.replace(folder / "mtp.safetensors")
     assert drafter_line(cli, name) == f"the MTP head in {name}"
     assert drafter_line(cli, name, "--speculate", "off") == "none with --speculate off"
 
@@ -41,3 +49,37 @@ def test_a_drafter_says_what_it_is(cli, small_toy, tmp_path):
     drafter = copy_with(small_toy(), tmp_path / "drafter", architectures=["DFlash2DraftModel"])
     assert drafter_line(cli, drafter).startswith("This is a DFlash 2 drafter")
     assert "dflash_config is missing" in drafter_line(cli, small_toy(), "--draft-model", drafter)
+
+
+def report(cli, *words):
+    return json.loads(cli("inspect", "--json", *words).stdout)
+
+
+def test_the_verdict_turns_at_the_byte_at_which_the_server_refuses(cli, serve, small_toy):
+    needed = report(cli, small_toy())["fit"]["needed_bytes"]
+    assert report(cli, small_toy(), "--memory-limit", needed)["fit"]["verdict"] == "fits"
+    assert report(cli, small_toy(), "--memory-limit", needed - 1)["fit"]["verdict"] == "too_large"
+    assert serve(small_toy(), memory_limit=needed).chat(thinking_budget=0).content == ANSWER
+    with pytest.raises(MlxserveError, match="Raise --memory-limit"):
+        serve(small_toy(), memory_limit=needed - 1)
+
+
+def test_a_model_that_fits_only_with_its_experts_streamed(cli, toy):
+    words = (toy("moe"), "--dtype", "float32")
+    streamed = report(cli, *words)["fit"]["streamed_bytes"]
+    assert "needs --stream-experts." in cli("inspect", *words, "--memory-limit", streamed).stdout
+    assert "too large." in cli("inspect", *words, "--memory-limit", streamed - 1).stdout
+
+
+def test_a_drafters_weights_count(cli, small_toy):
+    alone, small = report(cli, small_toy()), small_toy("plain", "runaway")
+    both = report(cli, small_toy(), "--draft-model", small, "--memory-limit", alone["fit"]["needed_bytes"])
+    assert both["drafter"]["weight_bytes"] == report(cli, small)["weight_bytes"]
+    assert both["fit"]["verdict"] == "too_large"
+    assert "It fits without --draft-model" in both["fit"]["explanation"]
+
+
+def test_a_model_over_metals_working_set_is_told_the_remedy(cli, toy, monkeypatch):
+    monkeypatch.setattr("mlxserve.runner.memory.machine_capacity", lambda: 900_000)
+    monkeypatch.setattr("mlxserve.system.macos.gpu_working_set", lambda: 900_000)
+    assert "sudo sysctl iogpu.wired_limit_mb=" in cli("inspect", toy()).stdout

@@ -29,7 +29,7 @@ def choose_drafter(
             _kind_of(name, config, target, settings)  # so that gigabytes are not fetched only to be refused
         if may_download or not drafter:  # one that is here may still lack its code
             drafter = catalog.fetch(name, settings)
-        return _named(drafter, target, settings)
+        return named_drafter(drafter, target, settings)
     # With sections in the config file, the mode may be meant for their models.
     is_required = is_default and settings.speculate == "model" and not settings.per_model
     head = mtp.find_head(target, settings, is_required=is_required)
@@ -69,7 +69,7 @@ def how_to_get_one(target: Checkpoint) -> str:
     return "--draft-model takes a DFlash drafter made for it, or a small model with the same vocabulary."
 
 
-def _named(drafter: Checkpoint, target: Checkpoint, settings: Settings) -> DrafterSpec:
+def named_drafter(drafter: Checkpoint, target: Checkpoint, settings: Settings) -> DrafterSpec:
     kind = _kind_of(drafter.name, drafter.config, target, settings)
     if kind != "model":
         drafter.check_weights()

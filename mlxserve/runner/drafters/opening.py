@@ -27,7 +27,7 @@ def open_drafting(spec: ModelSpec, target: Model) -> Drafting | None:
         log.warning("Going without a drafter. The cache of %s cannot take a wrong draft back.", spec.name)
         return None
     try:
-        drafting = _open(spec.drafter, spec, target)
+        drafting = open_drafter(spec.drafter, spec, target)
         check_fit(target, spec.settings, drafting)
     except MlxserveError as error:
         if spec.drafter.is_required:
@@ -37,7 +37,8 @@ def open_drafting(spec: ModelSpec, target: Model) -> Drafting | None:
     return drafting
 
 
-def _open(drafter: DrafterSpec, spec: ModelSpec, target: Model) -> Drafting:
+def open_drafter(drafter: DrafterSpec, spec: ModelSpec, target: Model) -> Drafting:
+    """Whether or not it fits in memory."""
     try:
         opened = _drafter(drafter, spec, target)
         prefix = drafter_prefix(drafter.checkpoint.config, drafter.files, opened.weights.dtype)

@@ -1,0 +1,133 @@
+"""Whether a model can run on this machine, by the engine's rules. `inspect` and `pull` share it.
+
+It imports MLX, so commands import it only when they run.
+"""
+
+import contextlib
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from mlxserve.config.settings import Settings
+from mlxserve.engine.budget import least_capacity
+from mlxserve.engine.sizes import ModelSizes
+from mlxserve.errors import MlxserveError
+from mlxserve.models import catalog, hub
+from mlxserve.models.checkpoint import Checkpoint
+from mlxserve.models.drafters import DrafterSpec, mtp
+from mlxserve.models.drafters.choice import choose_drafter, named_drafter
+from mlxserve.models.drafters.download import published_companion
+from mlxserve.models.drafters.fit import check_vocabulary
+from mlxserve.models.preview import preview
+from mlxserve.runner import memory
+from mlxserve.runner.drafters.drafting import Drafting
+from mlxserve.runner.drafters.opening import open_drafter
+from mlxserve.runner.experts.layout import locate_experts
+from mlxserve.runner.loading import can_load, read_tokenizer
+from mlxserve.runner.model import Model
+from mlxserve.runner.sizing import check_fit, sizes_of
+from mlxserve.server.frontend import Frontend
+from mlxserve.system.host import format_bytes
+
+
+@dataclass(frozen=True)
+class Fit:
+    verdict: Literal["fits", "needs_stream_experts", "too_large"]
+    needed_bytes: int
+    """The least with which the model and its drafter can answer."""
+    streamed_bytes: int | None
+    """The same with --stream-experts. None for a model without experts."""
+    available_bytes: int
+    explanation: str
+
+
+@dataclass(frozen=True)
+class Assessment:
+    model: Model
+    frontend: Frontend
+    drafter: DrafterSpec | None
+    drafter_refusal: str | None
+    sizes: ModelSizes
+    fit: Fit
+
+
+def assess(checkpoint: Checkpoint, settings: Settings, *, is_downloaded: bool) -> Assessment:
+    """`settings` are the model's own. Raises for a model that no amount of memory would let us load."""
+    if not can_load(checkpoint):
+        raise MlxserveError(
+            f"{checkpoint.name} cannot run: mlx-lm lacks its architecture "
+            f"({checkpoint.config.get('model_type')})."
+        )
+    settings = settings.model_copy(update={"stream_experts": False})
+    tokenizer = read_tokenizer(checkpoint, settings)
+    frontend, model = Frontend(checkpoint, settings, tokenizer), Model(checkpoint, settings)
+    drafter, drafting, refusal = None, None, None
+    with contextlib.ExitStack() as previews:
+        try:
+            drafter = _choose_drafter(checkpoint, settings, previews)
+            if not drafter and not is_downloaded and settings.wants_drafter:
+                drafter = _published_head(checkpoint, previews)
+            if drafter:
+                drafting = _open(drafter, frontend, model, tokenizer)
+        except MlxserveError as error:
+            refusal = str(error)
+        if drafter and drafting and not drafter.is_required:
+            try:
+                check_fit(model, settings, drafting)
+            except MlxserveError:
+                drafting, refusal = None, f"There is no memory for {drafter.description}."
+        sizes = sizes_of(model, drafting)
+        return Assessment(model, frontend, drafter, refusal, sizes, _fit(model, drafting, sizes, settings))
+
+
+def _choose_drafter(
+    target: Checkpoint, settings: Settings, previews: contextlib.ExitStack
+) -> DrafterSpec | None:
+    """A draft model that is not downloaded counts too, since the server would fetch it."""
+    name = settings.draft_model
+    if not name or not settings.wants_drafter or catalog.locate(name, settings):
+        return choose_drafter(target, settings, is_default=False)
+    hollow = previews.enter_context(preview(hub.fetch_listing(name), with_code=settings.trust_remote_code))
+    return named_drafter(hollow, target, settings)
+
+
+def _published_head(target: Checkpoint, previews: contextlib.ExitStack) -> DrafterSpec | None:
+    """The one that would be downloaded with the model."""
+    if not mtp.declares_head(target):
+        return None
+    with hub.explaining_failure(f"The MTP head of {target.name}"):
+        name = published_companion(target)
+    if not name:
+        return None
+    head = previews.enter_context(preview(hub.fetch_listing(name)))
+    return DrafterSpec("mtp", head, tuple(head.weight_files), is_required=False)
+
+
+def _open(drafter: DrafterSpec, frontend: Frontend, model: Model, tokenizer: Any) -> Drafting:
+    spec = frontend.model
+    check_vocabulary(drafter, spec.checkpoint, tokenizer, lambda small: read_tokenizer(small, spec.settings))
+    if model.example_state.is_opaque:
+        raise MlxserveError(f"The cache of {spec.name} cannot take a wrong draft back.")
+    return open_drafter(drafter, spec, model)
+
+
+def _fit(model: Model, drafting: Drafting | None, sizes: ModelSizes, settings: Settings) -> Fit:
+    needed, available = least_capacity(sizes, settings), memory.capacity(settings)
+    resident = model.bytes_if_streamed()
+    streamed = needed - model.weight_bytes + resident if resident else None
+    try:
+        check_fit(model, settings, drafting)
+    except MlxserveError as refusal:
+        if streamed and streamed <= available:
+            explanation = f"{refusal}{_conversion_advice(model)}"
+            return Fit("needs_stream_experts", needed, streamed, available, explanation)
+        return Fit("too_large", needed, streamed, available, str(refusal))
+    explanation = f"It needs {format_bytes(needed)} of memory, and {format_bytes(available)} can be used."
+    return Fit("fits", needed, streamed, available, explanation)
+
+
+def _conversion_advice(model: Model) -> str:
+    try:
+        locate_experts(model.module, model.checkpoint)
+    except MlxserveError:
+        return " Its experts must first be converted to MLX's layout, with mlx_lm.convert."
+    return ""
