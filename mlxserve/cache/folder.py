@@ -36,7 +36,7 @@ class CacheFolder:
     def __init__(self, root: Path, checkpoint: Checkpoint) -> None:
         self.root = root
         fingerprint = _fingerprint(checkpoint.config, checkpoint.weight_files)
-        self.path = root / f"{checkpoint.name.replace('/', '--')[:100]}-{fingerprint}"
+        self.path = root / f"{_folder_stem(checkpoint.name)}-{fingerprint}"
         self.deferred: dict[str, Tensors] = {}
         """Small files that other threads want written along with the next conversation."""
 
@@ -120,6 +120,17 @@ def cached_files(root: Path) -> Iterator[os.DirEntry[str]]:
             with contextlib.suppress(FileNotFoundError):
                 file.stat()  # the entry remembers it, even if another server removes the file
                 yield file
+
+
+def conversations_of(root: Path, model: str) -> dict[Path, int]:
+    """The size of each file that is stored for any revision of a model."""
+    sizes = {Path(file): file.stat().st_size for file in cached_files(root)}
+    stem = _folder_stem(model)
+    return {file: size for file, size in sizes.items() if file.parent.name.rpartition("-")[0] == stem}
+
+
+def _folder_stem(model: str) -> str:
+    return model.replace("/", "--")[:100]
 
 
 def _listing(folder: Path) -> list[os.DirEntry[str]]:

@@ -1,19 +1,163 @@
-"""`mlxserve pull`."""
+"""`mlxserve pull` and `mlxserve rm`."""
+
+import contextlib
+import logging
+import sys
+from pathlib import Path
 
 import click
 
+from mlxserve.cache.folder import conversations_of
+from mlxserve.cli.client import CONNECTION_FLAGS, Client
 from mlxserve.cli.options import current_settings, with_settings
-from mlxserve.models import catalog
+from mlxserve.config.settings import Settings
+from mlxserve.errors import MlxserveError
+from mlxserve.models import catalog, hub, hub_cache
+from mlxserve.models.checkpoint import Checkpoint
+from mlxserve.models.drafters import mtp
 from mlxserve.models.drafters.download import fetch_head
+from mlxserve.models.drafters.formats import drafter_format
+from mlxserve.models.preview import preview
 from mlxserve.system.host import format_bytes
 
+log = logging.getLogger(__name__)
 
-@with_settings("trust_remote_code")
+
+@with_settings("trust_remote_code", "memory_limit")
 @click.command()
 @click.argument("name", metavar="[MODEL]", required=False)
 def pull(name: str | None, **_flags: object) -> None:
-    """Download a model and its MTP head from Hugging Face; with no name, the default model."""
+    """Download, repair or update a model and its MTP head, by its Hugging Face id or URL.
+
+    With no name, the default model.
+    """
     settings = current_settings()
-    found = catalog.fetch(name or settings.model, settings)
+    name = hub.id_from_url(name or settings.model)
+    found = _locate(name, settings)
+    if not found or hub.revision_of(found):
+        found = _download(found.name if found else name, found, settings)
     click.echo(f"{found.name} ({format_bytes(found.size)}) is in {found.folder}")
     fetch_head(found, settings)
+
+
+@with_settings("models_dir", "cache_dir", *CONNECTION_FLAGS)
+@click.command("rm")
+@click.argument("name", metavar="MODEL")
+@click.option("--yes", "-y", is_flag=True, help="Do not ask first.")
+def remove(name: str, yes: bool, **_flags: object) -> None:
+    """Delete a downloaded model and its stored conversations. It asks first."""
+    settings = current_settings()
+    name = _removable_name(hub.id_from_url(name), settings)
+    conversations = conversations_of(settings.cache_root, name)
+    what = name + (" and its stored conversations" if conversations else "")
+    if not yes:
+        size = sum(hub_cache.stored_files(name).values()) + sum(conversations.values())
+        _confirm(f"{what} ({format_bytes(size)})")
+    if hub_cache.is_downloading(name):
+        raise MlxserveError(f"{name} is being downloaded. Stop that first.")
+    _unload(name, Client.of(settings))
+    freed = hub_cache.delete(name) + _delete_files(conversations_of(settings.cache_root, name))
+    click.echo(f"Deleted {what}, which freed {format_bytes(freed)}.")
+    for head in mtp.companion_names(name):
+        if head != name and hub_cache.repository_folder(head).exists():
+            click.echo(f"Its MTP head stays, since other conversions can use it: mlxserve rm {head}")
+    if name == settings.model:
+        click.echo("It is the default model, so the server will download it again when it next starts.")
+
+
+def _locate(name: str, settings: Settings) -> Checkpoint | None:
+    """A download that cannot be read counts as absent, so that it can be repaired or deleted."""
+    try:
+        return catalog.locate(name, settings)
+    except MlxserveError:
+        if Path(name).expanduser().exists() or not hub_cache.repository_folder(name).exists():
+            raise
+        return None
+
+
+def _download(name: str, here: Checkpoint | None, settings: Settings) -> Checkpoint:
+    try:
+        listing = hub.fetch_listing(name)
+    except MlxserveError as error:
+        if not here:
+            raise
+        log.warning("Keeping the copy that is here. %s", error)
+        hub_cache.delete_abandoned_parts(name)
+        return here
+    if not here or hub.revision_of(here) != listing.commit:
+        _warn_if_it_cannot_run(listing, settings)
+    found = hub.download(listing, with_code=settings.for_model(name).trust_remote_code)
+    if here and here.folder.name != found.folder.name:
+        click.echo(f"Updated {name} from {here.folder.name[:7]} to {found.folder.name[:7]}.")
+    return found
+
+
+def _warn_if_it_cannot_run(listing: hub.Listing, shared: Settings) -> None:
+    """Only a warning: the model may be meant for another machine, or for other settings."""
+    from mlxserve.cli.assessment import assess
+
+    name = listing.model
+    settings = shared.for_model(name, is_default=name == shared.model)
+    with_code = shared.for_model(name).trust_remote_code
+    settings = settings.model_copy(update={"trust_remote_code": with_code})
+    try:
+        with preview(listing, with_code=with_code) as hollow:
+            if drafter := drafter_format(hollow.config):
+                if not drafter.kind:
+                    log.warning("%s is %s.", name, drafter.purpose)
+                return
+            assessment = assess(hollow, settings, is_downloaded=False)
+    except MlxserveError as error:
+        log.warning("%s", error)
+        return
+    if not assessment.frontend.template.exists:
+        log.warning("%s has no chat template, so it cannot chat without --chat-template.", name)
+    fit = assessment.fit
+    if fit.verdict == "too_large" or (fit.verdict == "needs_stream_experts" and not settings.stream_experts):
+        log.warning("%s", fit.explanation)
+
+
+def _removable_name(name: str, settings: Settings) -> str:
+    """The id of something in the hub's cache, which may be a download that never finished."""
+    found = _locate(name, settings)
+    if found and not hub.revision_of(found):
+        raise MlxserveError(f"{found.name} is a folder of yours, so it stays. It is at {found.folder}")
+    name = found.name if found else name
+    repository = hub_cache.repository_folder(name)
+    if repository.is_symlink():
+        raise MlxserveError(
+            f"{name} links to a folder of yours, so it stays. It is at {repository.resolve()}"
+        )
+    if not repository.is_dir():
+        raise MlxserveError(f"{name} is not downloaded. `mlxserve list` shows what is.")
+    return name
+
+
+def _confirm(what: str) -> None:
+    if not _has_terminal():
+        raise MlxserveError(f"Nothing was deleted: there is no terminal to ask on. --yes deletes {what}.")
+    if not click.confirm(f"Delete {what}?", err=True):
+        raise MlxserveError("Nothing was deleted.")
+
+
+def _has_terminal() -> bool:
+    return sys.stdin.isatty()
+
+
+def _unload(name: str, client: Client) -> None:
+    """Or the server would go on answering with it, and could hold its files open."""
+    if client.health() and any(model["name"] == name for model in client.call("/api/ps")["models"]):
+        client.call("/api/generate", {"model": name, "keep_alive": 0})
+        click.echo(f"Unloaded {name} from the server at {client.url}.")
+
+
+def _delete_files(files: dict[Path, int]) -> int:
+    for file in files:
+        try:
+            file.unlink(missing_ok=True)
+        except OSError as error:
+            raise MlxserveError(f"Cannot delete {file}: {error.strerror}.") from None
+    for folder in {file.parent for file in files}:
+        with contextlib.suppress(OSError):  # it holds a file that is not ours
+            folder.rmdir()
+    return sum(files.values())

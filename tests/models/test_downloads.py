@@ -1,12 +1,5 @@
 """What is downloaded with a model, and when, against a stand-in hub on loopback."""
 
-import hashlib
-import json
-import os
-import re
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-
 import pytest
 from drafter_configs import DFLASH, HEAD, QWEN, save_tensors, with_text, write
 
@@ -17,77 +10,6 @@ from mlxserve.models.drafters.choice import choose_drafter
 from mlxserve.models.fetch import fetch_default_model
 
 NAME, COMPANION = "team/Qwen3.5-4B-8bit", "team/Qwen3.5-4B-MTP-4bit"
-
-
-class Hub(ThreadingHTTPServer):
-    """Serves the publisher/name folders under `root`."""
-
-    def __init__(self, root):
-        super().__init__(("127.0.0.1", 0), Handler)
-        self.root, self.asked, self.commit, self.broken = root, [], "a" * 40, None
-
-    def publish(self, name, config):
-        folder = write(self.root / name, config)
-        if config["model_type"] == "qwen3_5":
-            (folder / "tokenizer.json").write_text("{}")
-        return folder
-
-
-class Handler(BaseHTTPRequestHandler):
-    def do_HEAD(self):
-        self.server.asked.append(self.path)
-        name, rest = re.fullmatch(r"(?:/api/models)?/([^/]+/[^/?]+)([^?]*).*", self.path).groups()
-        folder = self.server.root / name
-        files = {str(at.relative_to(folder)): at.read_bytes() for at in folder.rglob("*") if at.is_file()}
-        commit = stated[0] if (stated := re.search(r"[a-f]{40}", rest)) else self.server.commit
-        if rest.startswith("/tree/"):
-            listing = [{"type": "file", "path": at, "size": len(files[at]), "oid": "0"} for at in files]
-            body = json.dumps(listing).encode()
-        elif rest.startswith("/resolve/"):
-            body = files.get(rest.split("/", 3)[3])
-        else:
-            body = json.dumps({"id": name, "sha": commit}).encode()
-        if name == self.server.broken:
-            self.send_response(400)
-        elif not files or body is None:
-            self.send_response(404)
-            self.send_header("X-Error-Code", "EntryNotFound" if files else "RepoNotFound")
-        else:
-            self.send_response(200)
-        body = body or b""
-        self.send_header("Content-Length", len(body))
-        self.send_header("X-Repo-Commit", commit)
-        self.send_header("ETag", f'"{hashlib.sha1(body).hexdigest()}"')
-        self.end_headers()
-        return body
-
-    def do_GET(self):
-        self.wfile.write(self.do_HEAD())
-
-    def log_message(self, *_):
-        pass
-
-
-@pytest.fixture
-def hub(tmp_path, monkeypatch, caplog):
-    caplog.set_level("INFO", "mlxserve")
-    with Hub(tmp_path / "published") as server:
-        url = f"http://127.0.0.1:{server.server_port}"
-        constants = {
-            "ENDPOINT": url,
-            "HUGGINGFACE_CO_URL_TEMPLATE": url + "/{repo_id}/resolve/{revision}/{filename}",
-            "HF_HUB_OFFLINE": False,
-            "HF_HUB_DISABLE_TELEMETRY": True,
-            "HF_HUB_DISABLE_IMPLICIT_TOKEN": True,
-        }
-        for name, value in constants.items():
-            monkeypatch.setattr(f"huggingface_hub.constants.{name}", value)
-        monkeypatch.setattr("huggingface_hub.hf_api.api.endpoint", url)
-        for name in [name for name in os.environ if name.lower().endswith("_proxy")]:
-            monkeypatch.delenv(name)
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-        yield server
-        server.shutdown()
 
 
 def start(**settings):
@@ -149,20 +71,22 @@ def test_a_model_starts_without_a_companion_and_pull_adds_it(hub, cli, caplog, b
     assert restart(hub).checkpoint.name == COMPANION
 
 
-def test_pull_adds_the_sidecar_of_the_revision_that_is_here(hub, cli):
+@pytest.mark.parametrize("commit", ["a" * 40, "b" * 40])
+def test_pull_adds_the_sidecar_to_the_revision_that_it_leaves_in_use(hub, cli, commit):
     save_tensors(hub.publish(NAME, QWEN) / "mtp.safetensors", "mtp.fc.weight")
     folder = catalog.fetch(NAME, Settings()).folder
     assert restart(hub) is None
-    hub.commit = "b" * 40
+    hub.commit = commit
     cli("pull", NAME)
-    assert restart(hub).files == (folder / "mtp.safetensors",)
+    assert restart(hub).files == (folder.with_name(commit) / "mtp.safetensors",)
 
 
-def test_pull_succeeds_offline(hub, cli, monkeypatch):
+def test_pull_succeeds_offline(hub, cli, monkeypatch, caplog):
     hub.publish(NAME, QWEN)
     start()
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     assert f"{NAME} (" in cli("pull", NAME).stdout
+    assert "hub cannot be reached" in caplog.text
 
 
 def test_no_head_is_sought_for_another_architecture(hub):
