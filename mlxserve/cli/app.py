@@ -25,6 +25,7 @@ from mlxserve.system.logs import log_to_console
         chat.answer_now,
         launch,
         downloads.pull,
+        downloads.remove,
         models.list_models,
         inspect.inspect,
         diagnose.config,
