@@ -22,6 +22,7 @@ from mlxserve.cli.client import Client
 from mlxserve.cli.launch.agents import AGENTS
 from mlxserve.cli.options import current_settings, given_flags
 from mlxserve.config.sources import config_file, load_configuration
+from mlxserve.models.hub_cache import snapshot_folder
 
 ROOT = Path(__file__).parents[1]
 PAGES = {page: page.read_text() for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
@@ -86,6 +87,11 @@ def test_a_command_runs(command, shared_thinker, small_toy, cli, monkeypatch):
     elif words[0].startswith("--"):
         with ServerProcess(small_toy(), *words) as server:
             assert server.chat().content == ANSWER
+    elif words[0] == "rm":  # it deletes only what was downloaded
+        snapshot = shutil.copytree(small_toy(), snapshot_folder("team/toy", "a" * 40))
+        monkeypatch.setattr("mlxserve.cli.downloads._has_terminal", lambda: True)
+        cli(*("team/toy" if word == str(small_toy()) else word for word in words), typed="y\n")
+        assert not snapshot.exists()
     elif words[0] == "launch" and "--print" not in words:
         with mock.patch("shutil.which"), mock.patch(RUN_AGENT, return_value=0) as run_agent:
             cli(*words)

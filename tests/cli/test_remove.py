@@ -1,0 +1,86 @@
+"""`mlxserve rm`."""
+
+import shutil
+import socket
+from unittest import mock
+
+import pytest
+from huggingface_hub.utils import WeakFileLock
+
+from harness import filler, until, user
+from mlxserve.cache.folder import conversations_of
+from mlxserve.cli.client import Client
+from mlxserve.errors import MlxserveError
+from mlxserve.models.hub_cache import repository_folder, snapshot_folder
+from mlxserve.system.host import format_bytes
+
+NAME = "team/toy"
+
+
+@pytest.fixture(autouse=True)
+def no_server(monkeypatch):
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        monkeypatch.setenv("MLXSERVE_PORT", str(closed.getsockname()[1]))
+
+
+@pytest.fixture
+def download(small_toy):
+    return lambda name=NAME: shutil.copytree(small_toy(), snapshot_folder(name, "a" * 40))
+
+
+def test_it_asks_first_and_says_what_it_freed(cli, download, monkeypatch):
+    snapshot = download()
+    size = format_bytes(sum(file.stat().st_size for file in snapshot.iterdir()))
+    with pytest.raises(MlxserveError, match="no terminal"):
+        cli("rm", NAME, typed="y\n")
+    monkeypatch.setattr("mlxserve.cli.downloads._has_terminal", lambda: True)
+    with pytest.raises(MlxserveError, match="Nothing was deleted"):
+        cli("rm", NAME, typed="\n")
+    assert snapshot.exists()
+    assert f"freed {size}" in cli("rm", NAME, typed="y\n").stdout
+    assert not repository_folder(NAME).exists()
+    with pytest.raises(MlxserveError, match="not downloaded"):
+        cli("rm", NAME, "--yes")
+
+
+def test_a_head_and_a_model_with_the_same_commit_stay(cli, download):
+    download()
+    head, twin = download(f"{NAME}-MTP-4bit"), download("other/toy")
+    assert f"mlxserve rm {NAME}-MTP-4bit" in cli("rm", NAME, "--yes").stdout
+    assert head.exists() and twin.exists()
+
+
+def test_a_users_own_folder_stays(cli, small_toy, tmp_path):
+    folder = shutil.copytree(small_toy(), tmp_path / "mine" / NAME)
+    repository_folder("team/moved").parent.mkdir()
+    repository_folder("team/moved").symlink_to(folder)
+    for name in (folder, NAME, "team/moved"):
+        with pytest.raises(MlxserveError, match=f"It is at {folder}"):
+            cli("rm", name, "--yes", "--models-dir", tmp_path / "mine")
+    assert (folder / "model.safetensors").exists()
+
+
+def test_an_unfinished_download_goes_unless_it_is_running(cli):
+    repository = repository_folder(NAME)
+    (repository / "blobs").mkdir(parents=True)
+    (repository / "blobs" / "etag.1234abcd.incomplete").write_bytes(bytes(5))
+    lock = WeakFileLock(repository.parent / ".locks" / repository.name / "etag.lock")
+    with lock, pytest.raises(MlxserveError, match="being downloaded"):
+        cli("rm", NAME, "--yes")
+    assert "freed 5 B" in cli("rm", NAME, "--yes").stdout
+
+
+def test_a_loaded_model_is_unloaded_and_its_conversations_go(cli, download, serve, tmp_path):
+    download()
+    download("team/idle")
+    root = tmp_path / "conversations"
+    server = serve(NAME, cache_dir=root)
+    server.chat([user(filler(600))], thinking_budget=0)
+    until(lambda: server.is_idle and conversations_of(root, NAME))
+    flags = ("--yes", "--port", server.url.rpartition(":")[2], "--cache-dir", root)
+    assert "Unloaded" not in cli("rm", "team/idle", *flags).stdout and conversations_of(root, NAME)
+    with mock.patch.object(Client, "call", autospec=True, side_effect=Client.call) as call:
+        cli("rm", NAME, *flags)
+    assert call.call_args.args[1:] == ("/api/generate", {"model": NAME, "keep_alive": 0})
+    assert not conversations_of(root, NAME)
