@@ -36,6 +36,7 @@ def serve_command(**_flags: object) -> None:
         launch,
         chat.answer_now,
         downloads.pull,
+        downloads.remove,
         models.list_models,
         inspect.inspect,
         models.load,
