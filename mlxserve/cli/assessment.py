@@ -13,6 +13,7 @@ from mlxserve.engine.sizes import ModelSizes
 from mlxserve.errors import MlxserveError
 from mlxserve.models import catalog, hub
 from mlxserve.models.checkpoint import Checkpoint
+from mlxserve.models.config_check import check_config
 from mlxserve.models.drafters import DrafterSpec, mtp
 from mlxserve.models.drafters.choice import choose_drafter, named_drafter
 from mlxserve.models.drafters.download import published_companion
@@ -57,6 +58,7 @@ def assess(checkpoint: Checkpoint, settings: Settings, *, is_downloaded: bool) -
             f"{checkpoint.name} cannot run: mlx-lm lacks its architecture "
             f"({checkpoint.config.get('model_type')})."
         )
+    check_config(checkpoint)
     settings = settings.model_copy(update={"stream_experts": False})
     tokenizer = read_tokenizer(checkpoint, settings)
     frontend, model = Frontend(checkpoint, settings, tokenizer), Model(checkpoint, settings)

@@ -24,7 +24,7 @@ log = logging.getLogger(__name__)
 
 
 @with_settings("trust_remote_code", "memory_limit")
-@click.command()
+@click.command(short_help="Download, repair or update a model.")
 @click.argument("name", metavar="[MODEL]", required=False)
 def pull(name: str | None, **_flags: object) -> None:
     """Download, repair or update a model and its MTP head, by its Hugging Face id or URL.
@@ -41,7 +41,7 @@ def pull(name: str | None, **_flags: object) -> None:
 
 
 @with_settings("models_dir", "cache_dir", *CONNECTION_FLAGS)
-@click.command("rm")
+@click.command("rm", short_help="Delete a downloaded model.")
 @click.argument("name", metavar="MODEL")
 @click.option("--yes", "-y", is_flag=True, help="Do not ask first.")
 def remove(name: str, yes: bool, **_flags: object) -> None:
@@ -146,8 +146,8 @@ def _has_terminal() -> bool:
 
 def _unload(name: str, client: Client) -> None:
     """Or the server would go on answering with it, and could hold its files open."""
-    if client.health() and any(model["name"] == name for model in client.call("/api/ps")["models"]):
-        client.call("/api/generate", {"model": name, "keep_alive": 0})
+    if client.health() and name in client.loaded_models():
+        client.unload(name)
         click.echo(f"Unloaded {name} from the server at {client.url}.")
 
 

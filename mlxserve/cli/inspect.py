@@ -7,7 +7,7 @@ from dataclasses import asdict
 
 import click
 
-from mlxserve.cli.options import current_settings, given_flags, with_settings
+from mlxserve.cli.options import current_settings, given_flags, json_option, with_settings
 from mlxserve.config.settings import Settings
 from mlxserve.core.request import Json
 from mlxserve.errors import MlxserveError
@@ -23,6 +23,7 @@ _VERDICTS = {"fits": "fits", "needs_stream_experts": "needs --stream-experts", "
 
 
 @with_settings(
+    "models_dir",
     "chat_template",
     "chat_template_kwargs",
     "think_start",
@@ -35,9 +36,9 @@ _VERDICTS = {"fits": "fits", "needs_stream_experts": "needs --stream-experts", "
     "speculate",
     "draft_model",
 )
-@click.command()
+@click.command(short_help="Say whether a model fits, and what it can do.")
 @click.argument("name", metavar="MODEL")
-@click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+@json_option
 def inspect(name: str, as_json: bool, **_flags: object) -> None:
     """Say whether a model fits, and how it reasons, calls tools and drafts. It need not be downloaded."""
     name, settings = hub.id_from_url(name), current_settings()

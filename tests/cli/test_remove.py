@@ -2,14 +2,12 @@
 
 import shutil
 import socket
-from unittest import mock
 
 import pytest
 from huggingface_hub.utils import WeakFileLock
 
 from harness import filler, until, user
 from mlxserve.cache.folder import conversations_of
-from mlxserve.cli.client import Client
 from mlxserve.errors import MlxserveError
 from mlxserve.models.hub_cache import repository_folder, snapshot_folder
 from mlxserve.system.host import format_bytes
@@ -80,7 +78,6 @@ def test_a_loaded_model_is_unloaded_and_its_conversations_go(cli, download, serv
     until(lambda: server.is_idle and conversations_of(root, NAME))
     flags = ("--yes", "--port", server.url.rpartition(":")[2], "--cache-dir", root)
     assert "Unloaded" not in cli("rm", "team/idle", *flags).stdout and conversations_of(root, NAME)
-    with mock.patch.object(Client, "call", autospec=True, side_effect=Client.call) as call:
-        cli("rm", NAME, *flags)
-    assert call.call_args.args[1:] == ("/api/generate", {"model": NAME, "keep_alive": 0})
+    cli("rm", NAME, *flags)
+    until(lambda: not server.http.get("/api/ps").json()["models"])
     assert not conversations_of(root, NAME)
