@@ -30,7 +30,6 @@ _EXAMPLE = {"messages": [{"role": "user", "content": "What is 17 * 23? Be brief.
 class Daemon:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
-        host.raise_file_limit()
         self._listeners = listen(settings)
         self.url = url_of(*self._listeners[0].getsockname()[:2])
         host.load_fast_blas()
@@ -38,6 +37,7 @@ class Daemon:
         from mlxserve.runner.device import MlxDevice
         from mlxserve.runner.loading import can_load, read_tokenizer
 
+        host.raise_file_limit()
         self._loop = asyncio.new_event_loop()
         self.device = MlxDevice(settings)
         self.core = EngineCore(self.device, lambda outputs: self._call_on_loop(self.engine.receive, outputs))

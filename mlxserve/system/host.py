@@ -1,6 +1,5 @@
 """The machine that we run on: its files, its memory and its BLAS."""
 
-import contextlib
 import ctypes
 import importlib.util
 import os
@@ -11,9 +10,7 @@ from pathlib import Path
 from typing import Literal
 
 import platformdirs
-import psutil
 
-_MOST_FILES = 10_240  # macOS refuses more, even where its hard limit is "unlimited"
 _M_MMAP_THRESHOLD, _LARGE_BLOCK = -3, 256 * 2**10
 
 
@@ -40,7 +37,7 @@ def state_folder(kind: Literal["config", "cache", "logs"]) -> Path:
 
 def total_memory() -> int:
     """Physical memory, or a container's share of it."""
-    physical = psutil.virtual_memory().total
+    physical = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     try:
         return min(physical, int(Path("/sys/fs/cgroup/memory.max").read_text()))
     except (OSError, ValueError):
@@ -48,12 +45,9 @@ def total_memory() -> int:
 
 
 def raise_file_limit() -> None:
-    """macOS starts a process with 256, and idle connections could take them all."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    wanted = _MOST_FILES if hard == resource.RLIM_INFINITY else min(hard, _MOST_FILES)
-    if 0 <= soft < wanted:
-        with contextlib.suppress(ValueError, OSError):  # the system has a lower limit of its own
-            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+    """Room for idle connections. Call it after importing mlx-lm, which sets 2,048 and a ceiling of 4,096."""
+    _, ceiling = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (ceiling, ceiling))
 
 
 def decode_text(raw: bytes) -> str:
