@@ -8,6 +8,7 @@ from mlxserve.config.settings import Settings
 from mlxserve.errors import MlxserveError
 
 _OTHER_FAMILY = {"127.0.0.1": "::1", "0.0.0.0": "::", "::": "0.0.0.0"}
+_LOOPBACK_OF_WILDCARD = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 
 
 def listen(settings: Settings) -> list[socket.socket]:
@@ -35,7 +36,7 @@ def check_exposure(settings: Settings) -> None:
 
 
 def url_of(address: str, port: int) -> str:
-    address = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(address, address)
+    address = _LOOPBACK_OF_WILDCARD.get(address, address)
     return f"http://[{address}]:{port}" if ":" in address else f"http://{address}:{port}"
 
 
@@ -53,14 +54,19 @@ def is_loopback(name: str) -> bool:
 
 def _bind(address: str, port: int) -> socket.socket:
     family = socket.AF_INET6 if ":" in address else socket.AF_INET
-    if port and is_loopback(address):
-        with socket.socket(family) as probe:  # macOS lets us bind over a listener on the wildcard address
-            probe.settimeout(0.2)
-            if probe.connect_ex((address, port)) == 0:
-                raise OSError(errno.EADDRINUSE, "in use")
+    # macOS lets a wildcard address and a specific one share a port, and the specific one gets the clients.
+    if port and _is_answered(address, port, family):
+        raise OSError(errno.EADDRINUSE, "in use")
     listener = socket.create_server((address, port), family=family, backlog=512)
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # connections inherit it
     return listener
+
+
+def _is_answered(address: str, port: int, family: socket.AddressFamily) -> bool:
+    with socket.socket(family) as probe:
+        probe.bind((address, 0))  # raises for another machine's address, which must not be called
+        probe.settimeout(0.2)
+        return probe.connect_ex((_LOOPBACK_OF_WILDCARD.get(address, address), port)) == 0
 
 
 def _cannot_listen(address: str, port: int, error: OSError) -> MlxserveError:
