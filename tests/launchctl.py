@@ -1,6 +1,7 @@
 """A stand-in for launchctl that really runs the job, and keeps to launchctl(1) and launchd.plist(5).
 
-Its state is files in $FAKE_LAUNCHD. Creating one causes a failure: `no-gui`, `disabled` or `broken`.
+Its state is files in $FAKE_LAUNCHD. Creating one causes a failure: `no-gui`, `disabled`, `broken`, or
+`pending`, with which a job is loaded but does not run until it is kickstarted.
 """
 
 import os
@@ -23,6 +24,8 @@ def fail(status, message):
 def supervise(plist):
     agent = plistlib.loads(Path(plist).read_bytes())
     environment = {"PATH": "/usr/bin:/bin", "HOME": os.environ["HOME"], **agent["EnvironmentVariables"]}
+    while (STATE / "pending").exists() and not UNLOADING.exists():
+        time.sleep(0.05)
     while not UNLOADING.exists():
         with Path(agent["StandardErrorPath"]).open("a") as log:
             job = subprocess.Popen(
@@ -62,6 +65,10 @@ def main(command, target, *rest):
         LOADED.touch()
         quiet = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.DEVNULL)
         subprocess.Popen([sys.executable, __file__, "supervise", *rest], **quiet)
+    elif command == "kickstart":
+        if not LOADED.exists() or target.count("/") != 2:
+            fail(113, "Could not find service in domain")
+        (STATE / "pending").unlink(missing_ok=True)
     elif command == "bootout":
         if not LOADED.exists():
             fail(3, "Boot-out failed: 3: No such process")

@@ -4,6 +4,7 @@ import os
 import plistlib
 import signal
 import socket
+import subprocess
 import sys
 from pathlib import Path
 
@@ -42,6 +43,7 @@ def launchd(tmp_path, monkeypatch):
     monkeypatch.setenv("FAKE_LAUNCHD", str(tmp_path))
     monkeypatch.setattr("mlxserve.system.host.is_macos", lambda: True)
     monkeypatch.setattr("mlxserve.cli.service.launchctl.RETRY_SECONDS", 0.2)
+    monkeypatch.setattr("mlxserve.cli.service.command._LOADING_SECONDS", 120)
     yield tmp_path
     service("uninstall")
 
@@ -51,6 +53,7 @@ def test_a_services_life(launchd, small_toy):
     client = Client(f"http://127.0.0.1:{port}")
     client.http.headers["x-api-key"] = "sesame"
     (launchd / "disabled").touch()
+    (launchd / "pending").touch()
     assert service("install", "--model", small_toy(), "--port", port, "--api-key", "sesame")[0] == 0
     assert service("install", "--thinking-budget", 5) == (
         0,
@@ -99,13 +102,45 @@ def test_what_launchd_refuses_is_explained(launchd, small_toy, fault, cause, mon
 
 def test_the_plist(tmp_path, monkeypatch, cli):
     monkeypatch.setenv("MLXSERVE_HOME", str(tmp_path / "A & B <home>"))
-    monkeypatch.setenv("HF_HOME", "/models")
+    monkeypatch.setattr("huggingface_hub.constants.HF_HOME", "/models")
+    monkeypatch.setenv("MLX_METAL_RESIDENCY_REFRESH_INTERVAL_MS", "1000")
     monkeypatch.setenv("HF_TOKEN", "secret")
     text = cli("service", "plist").stdout
     agent = plistlib.loads(text.encode())
     assert (agent["ProgramArguments"][0], agent["ProcessType"]) == (sys.executable, "Interactive")
     assert agent["EnvironmentVariables"]["MLXSERVE_HOME"] == str(tmp_path / "A & B <home>")
     assert agent["EnvironmentVariables"]["HF_HOME"] == "/models" and "secret" not in text
+    assert agent["EnvironmentVariables"]["MLX_METAL_RESIDENCY_REFRESH_INTERVAL_MS"] == "1000"
+
+
+PRINT_PLACES = """
+import os
+from huggingface_hub import constants as hub
+from mlxserve.system.host import state_folder
+ours = map(state_folder, ("config", "cache", "logs"))
+print(list(map(os.path.abspath, (*ours, hub.HF_HUB_CACHE, hub.HF_XET_CACHE, hub.HF_TOKEN_PATH))))
+"""
+PRINT_PLIST = "from mlxserve.cli.service.plist import render_plist; print(render_plist().decode())"
+
+
+@pytest.mark.parametrize(
+    "variables",
+    [
+        {"XDG_CONFIG_HOME": "{}/config", "XDG_CACHE_HOME": "{}/cache", "XDG_STATE_HOME": "{}/state"},
+        # platformdirs ignores such values, and the hub's client follows them.
+        {"XDG_CONFIG_HOME": "relative", "XDG_CACHE_HOME": "~/cache", "HUGGINGFACE_HUB_CACHE": "models"},
+        {"MLXSERVE_HOME": "relative", "DISK": "{}/disk", "HF_HOME": "$DISK/hf", "HF_TOKEN_PATH": "~/token"},
+    ],
+    ids=["xdg", "relative", "expanded"],
+)
+def test_the_service_finds_the_files_that_install_saw(variables, tmp_path):
+    def python(code, environment, folder):
+        environment = environment | {"PYTHONPATH": str(Path(__file__).parents[2])}
+        return subprocess.check_output([sys.executable, "-c", code], env=environment, cwd=folder)
+
+    shell = {name: value.format(tmp_path) for name, value in (variables | {"HOME": "{}/user"}).items()}
+    at_install, _, plist = python(PRINT_PLACES + PRINT_PLIST, shell, tmp_path).partition(b"\n")
+    assert python(PRINT_PLACES, plistlib.loads(plist)["EnvironmentVariables"], "/").strip() == at_install
 
 
 def test_off_macos_the_commands_say_so(monkeypatch):
@@ -113,6 +148,13 @@ def test_off_macos_the_commands_say_so(monkeypatch):
     for command in ("install", "uninstall", "start", "stop", "restart", "status", "logs"):
         status, said = service(command)
         assert status == 1 and "only on macOS" in said
+
+
+@pytest.mark.parametrize("command", mlxserve.commands["service"].commands)
+def test_help_works_off_macos(command, monkeypatch):
+    monkeypatch.setattr("mlxserve.system.host.is_macos", lambda: False)
+    status, said = service(command, "--help")
+    assert status == 0 and f"service {command} [OPTIONS]" in said
 
 
 def test_sleep_is_held_off_only_while_working(serve, small_toy, tmp_path, monkeypatch):

@@ -1,9 +1,11 @@
 """`mlxserve service`."""
 
 import contextlib
+import functools
 import os
 import sys
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 import click
@@ -27,16 +29,26 @@ _LOADING_SECONDS = 600
 _GUARDED_FOLDERS = ("~/Documents", "~/Desktop", "~/Downloads", "~/Library/Mobile Documents", "/Volumes")
 
 
+def _needs_launchd(command: Callable[..., None]) -> Callable[..., None]:
+    """On each command and not on the group, which runs before a command's --help is read."""
+
+    @functools.wraps(command)
+    def checked(**options: object) -> None:
+        if not host.is_macos():
+            raise MlxserveError("The service needs launchd, so it works only on macOS. Here, run: mlxserve")
+        command(**options)
+
+    return checked
+
+
 @click.group()
-@click.pass_context
-def service(context: click.Context) -> None:
+def service() -> None:
     """Run in the background under launchd, from login on."""
-    if not host.is_macos() and context.invoked_subcommand not in ("plist", "run"):
-        raise MlxserveError("The service needs launchd, so it works only on macOS. Here, run: mlxserve")
 
 
 @with_settings()
 @service.command()
+@_needs_launchd
 def install(**_flags: object) -> None:
     """Fetch the model, save these flags, and start the service. Run it again to change them."""
     settings = current_settings()
@@ -65,6 +77,7 @@ def install(**_flags: object) -> None:
 
 
 @service.command()
+@_needs_launchd
 def uninstall() -> None:
     """Stop the service and remove it. Settings, caches and models stay."""
     launchctl.unload()
@@ -73,12 +86,14 @@ def uninstall() -> None:
 
 
 @service.command()
+@_needs_launchd
 def start() -> None:
     """Start the service, if it is not running."""
     _start(_saved_settings())
 
 
 @service.command()
+@_needs_launchd
 def stop() -> None:
     """Stop the service until the next start or login."""
     launchctl.unload()
@@ -86,6 +101,7 @@ def stop() -> None:
 
 
 @service.command()
+@_needs_launchd
 def restart() -> None:
     """Stop the service and start it with the config file as it is now."""
     settings = _saved_settings()  # a broken file must not cost the running server
@@ -94,6 +110,7 @@ def restart() -> None:
 
 
 @service.command()
+@_needs_launchd
 def status() -> None:
     """Say whether the service is running, and if not, why."""
     click.echo(f"The service is {describe_service()}.")
@@ -103,6 +120,7 @@ def status() -> None:
 
 @service.command()
 @click.option("-f", "--follow", is_flag=True, help="Keep printing new lines.")
+@_needs_launchd
 def logs(follow: bool) -> None:
     """Print the end of the log."""
     if not log_file().exists():

@@ -42,6 +42,7 @@ def load() -> None:
     for _ in range(_BOOTSTRAP_TRIES):
         result = _run("bootstrap", _domain(), str(agent_path()))
         if not result.returncode:
+            _run("kickstart", _target())  # launchd may leave the job pending; one that runs is left alone
             return
         time.sleep(RETRY_SECONDS)
     said = next(iter(result.stderr.strip().splitlines()), f"error {result.returncode}")

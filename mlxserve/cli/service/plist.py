@@ -5,10 +5,20 @@ import plistlib
 import sys
 from pathlib import Path
 
+import huggingface_hub.constants
+
 from mlxserve.system.logs import crash_log
 
 LABEL = "local.mlxserve"
-_PASSED_ON = ("MLXSERVE_HOME", "HF_HOME", "HF_HUB_CACHE")  # folders only: any program may read a plist
+# No secrets: any program may read a plist.
+_COPIED_VARIABLES = (
+    "HOME",
+    "XDG_CONFIG_HOME",
+    "XDG_CACHE_HOME",
+    "XDG_STATE_HOME",
+    "MLX_METAL_RESIDENCY_REFRESH_INTERVAL_MS",
+)
+_HUB_PATHS = ("HF_HOME", "HF_HUB_CACHE", "HF_XET_CACHE", "HF_TOKEN_PATH")
 
 
 def agent_path() -> Path:
@@ -25,12 +35,18 @@ def render_plist() -> bytes:
     agent |= {
         # Not resolved: behind the link lies a Homebrew path that the next upgrade removes.
         "ProgramArguments": [sys.executable, "-P", "-m", "mlxserve", "service", "run"],
-        "EnvironmentVariables": {
-            name: str(Path(value).expanduser().absolute())
-            for name in _PASSED_ON
-            if (value := os.environ.get(name))
-        },
+        "EnvironmentVariables": _environment(),
         "StandardOutPath": str(crash_log()),
         "StandardErrorPath": str(crash_log()),
     }
     return plistlib.dumps(agent)
+
+
+def _environment() -> dict[str, str]:
+    """What leads the service to the files that this process sees. launchd starts it in /, with no shell."""
+    # As the hub's client worked them out, since several variables can move each one.
+    paths = {name: getattr(huggingface_hub.constants, name) for name in _HUB_PATHS}
+    if home := os.environ.get("MLXSERVE_HOME"):
+        paths["MLXSERVE_HOME"] = home
+    copied = {name: value for name in _COPIED_VARIABLES if (value := os.environ.get(name))}
+    return copied | {name: str(Path(path).expanduser().absolute()) for name, path in paths.items()}
