@@ -1,10 +1,14 @@
-# The first Python on the PATH that is new enough; macOS's own python3 is not.
+CHECK_PYTHON := scripts/check_python.py
+# The first Python on the PATH that MLX can use; macOS's own python3 is too old.
 PYTHON ?= $(shell for p in python3 python3.14 python3.13 python3.12 python3.11; do \
-	$$p -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null && echo $$p && exit; done; echo python3)
-VENV ?= .venv
+	$$p $(CHECK_PYTHON) 2>/dev/null && echo $$p && exit; done; echo python3)
+# No dot: iCloud marks all that is in a dot folder hidden, and Python skips an editable install's hidden .pth file.
+VENV ?= venv
 BIN := $(VENV)/bin
 
 .PHONY: run test test-browser test-models stress lint install-service uninstall-service clean
+# A half-made environment must not count as made.
+.DELETE_ON_ERROR:
 
 run: $(VENV)/.installed
 	$(BIN)/mlxserve --thinking-budget 64 $(FLAGS)
@@ -42,10 +46,7 @@ clean:
 	rm -rf $(VENV) dist .*_cache
 
 $(BIN)/python:
-	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null || { \
-		echo "mlxserve needs Python 3.11 or newer, and $(PYTHON) is $$($(PYTHON) -V 2>&1)." >&2; \
-		echo "Install one (on a Mac: brew install python), or name it: make PYTHON=/path/to/python3" >&2; \
-		exit 1; }
+	@$(PYTHON) $(CHECK_PYTHON)
 	$(PYTHON) -m venv $(VENV)
 
 $(VENV)/.installed: pyproject.toml | $(BIN)/python

@@ -33,16 +33,16 @@ jobs:
           python-version: "3.11"
       - name: Install the service with a toy model, under the real launchd
         run: |
-          make .venv/.installed
-          .venv/bin/python tests/toys.py "$RUNNER_TEMP/toy"
+          make venv/.installed
+          venv/bin/python tests/toys.py "$RUNNER_TEMP/toy"
           make install-service FLAGS="--model $RUNNER_TEMP/toy"
           make install-service
-          .venv/bin/mlxserve doctor
+          venv/bin/mlxserve doctor
       - name: Crash it, restart it and remove it
         run: |
           kill -9 "$(curl -fsS http://127.0.0.1:8080/health | jq .pid)"
           curl -fsS --retry 60 --retry-delay 1 --retry-all-errors http://127.0.0.1:8080/health
-          .venv/bin/mlxserve service restart
-          .venv/bin/mlxserve service logs
+          venv/bin/mlxserve service restart
+          venv/bin/mlxserve service logs
           make uninstall-service
-          ! .venv/bin/mlxserve service status
+          ! venv/bin/mlxserve service status
