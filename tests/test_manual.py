@@ -65,7 +65,8 @@ def test_links_lead_somewhere():
 
 
 def test_flags_and_make_targets_exist():
-    assert set(re.findall(r"(?<![\w-])--[a-z][a-z-]+(?![\w/-])", MANUAL)) <= {"--help", *flags_of(mlxserve)}
+    ours = re.sub(r"`uv tool [^`]*`", "", MANUAL)
+    assert set(re.findall(r"(?<![\w-])--[a-z][a-z-]+(?![\w/-])", ours)) <= {"--help", *flags_of(mlxserve)}
     targets = re.findall(r"^([a-z-]+):", (ROOT / "Makefile").read_text(), re.MULTILINE)
     assert {command.split()[1] for command in commands("make")} <= set(targets)
 
