@@ -85,6 +85,9 @@ def test_a_command_runs(command, shared_thinker, small_toy, cli, monkeypatch):
     words = shlex.split(re.sub(r"PUBLISHER/\S+", str(small_toy("moe")), command))[1:]
     if words == ["--help"]:
         assert "Usage: mlxserve" in run_cli(*words, check=True).stdout
+    elif words[0] in ("load", "unload"):
+        assert cli(*words).stdout.endswith(f" is {words[0]}ed.\n")
+        cli("load")
     elif words[0].startswith("--"):
         with ServerProcess(small_toy(), *words) as server:
             assert server.chat().content == ANSWER

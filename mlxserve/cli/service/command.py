@@ -13,6 +13,7 @@ import huggingface_hub.constants
 
 from mlxserve.api.transport.sockets import check_exposure, listen
 from mlxserve.cli.client import Client
+from mlxserve.cli.help import CommandWithHeadings
 from mlxserve.cli.options import current_settings, given_flags, with_settings
 from mlxserve.cli.serve import serve
 from mlxserve.cli.service import launchctl
@@ -47,7 +48,7 @@ def service() -> None:
 
 
 @with_settings()
-@service.command()
+@service.command(cls=CommandWithHeadings, short_help="Save these flags and start the service.")
 @_needs_launchd
 def install(**_flags: object) -> None:
     """Fetch the model, save these flags, and start the service. Run it again to change them."""
@@ -79,7 +80,7 @@ def install(**_flags: object) -> None:
 @service.command()
 @_needs_launchd
 def uninstall() -> None:
-    """Stop the service and remove it. Settings, caches and models stay."""
+    """Remove the service. Settings, caches and models stay."""
     launchctl.unload()
     agent_path().unlink(missing_ok=True)
     click.echo("The service is not installed any more.")
@@ -103,7 +104,7 @@ def stop() -> None:
 @service.command()
 @_needs_launchd
 def restart() -> None:
-    """Stop the service and start it with the config file as it is now."""
+    """Start the service again, with the config file as it is now."""
     settings = _saved_settings()  # a broken file must not cost the running server
     launchctl.unload()
     _start(settings)
