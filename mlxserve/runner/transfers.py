@@ -37,7 +37,11 @@ class Transfers:
         self._model, self._drafting, self._cache, self._states = model, drafting, cache, states
         self._sizes = sizes_of(model, drafting)
         example, folder, disk = model.example_state, spec.cache_folder, None
-        if folder and not example.is_opaque:
+        if folder and example.is_opaque:
+            log.warning(
+                "Going without the disk cache. %s has a kind of cache that cannot be stored.", spec.name
+            )
+        elif folder:
             prefix = drafting.prefix if drafting else None
             disk = DiskTier(disk_index, folder, model.number_format, example.needs_snapshots, prefix)
         self.share = ModelCache(spec.name, spec.settings.cache_size, example.needs_snapshots, disk)

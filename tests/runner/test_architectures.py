@@ -11,12 +11,17 @@ import pytest
 from mlx.utils import tree_flatten
 
 from architectures import ARCHITECTURES
+from mlxserve.cache.folder import CacheFolder
+from mlxserve.cache.prompt_cache import PromptCache
+from mlxserve.config.settings import Settings
 from mlxserve.core.events import Finished
 from mlxserve.core.request import Sampling
+from mlxserve.engine.request import ModelSpec
 from mlxserve.engine.step import Abilities
 from mlxserve.models.checkpoint import Checkpoint
 from mlxserve.runner.batch.recurrent import Recurrence, StackedState
-from scheduling import GRAMMAR, SIZE, Driver, request, serial_reply
+from mlxserve.runner.runner import ModelRunner
+from scheduling import GRAMMAR, LETTERS, SIZE, Driver, request, serial_reply
 from stepping import Stepper, loaded_runner
 
 # Few letters, so that lookup often drafts and is often wrong.
@@ -177,6 +182,16 @@ def test_a_hook_that_gives_wrong_numbers_is_not_used(
     driver.finish()
     for asked in requests:
         assert_is_the_serial_reply(runner, asked, driver.end_of(asked.id))
+
+
+def test_a_model_says_what_it_cannot_do_as_it_loads(tmp_path, caplog):
+    caplog.set_level(logging.INFO, "mlxserve")
+    checkpoint = loaded(tmp_path, "llama4").model.checkpoint
+    assert "cannot be batched" in caplog.text and "cannot check drafts" in caplog.text
+    assert "disk cache" not in caplog.text, "it was not asked for"
+    folder = CacheFolder(tmp_path / "cache", checkpoint)
+    ModelRunner(ModelSpec(checkpoint, Settings(), LETTERS, None, None, folder, None), PromptCache(), None)
+    assert "Going without the disk cache. llama4" in caplog.text
 
 
 @pytest.mark.parametrize("name", ["qwen3_5", "nemotron_h"])
