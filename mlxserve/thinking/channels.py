@@ -9,6 +9,7 @@ from mlxserve.thinking.markers import Marker, MarkerScanner
 from mlxserve.thinking.pieces import Channel, Piece, Unrouted
 from mlxserve.thinking.protocols import ReasoningProtocol
 
+_HEADER_BEGINNINGS = (b"<|", b"to")
 _LONGEST_HEADER = 256
 _LONGEST_CALL_TO_TRY = 256  # in tokens
 _MOST_READ_AGAIN = 256  # bytes of what was no call. With no bound, a loop of openers would take its square.
@@ -39,17 +40,24 @@ class Channels:
 
         self.start, self.end = markers(protocol.start, protocol.end)
         self._vocabulary, self._headers, self._calls = vocabulary, protocol.headers, calls
-        marks_calls = calls if not protocol.headers else None
+        self._answer_markup = markers(*protocol.answer_markup)
+        self.answer_end = self._answer_markup[1] if protocol.frame else None
+        marks_calls = None if protocol.headers and protocol.headers.call_word else calls
         self._call_start = markers(marks_calls.start) if marks_calls else ()
         self._inline_starts = markers(*marks_calls.inline_starts) if marks_calls else ()
         self._answer_starts = markers(*marks_calls.answer_starts) if marks_calls else ()
-        self._call_starts_in_thought = (*self._call_start, *self._inline_starts) if calls_end_thinking else ()
+        may_call_in_thought = calls_end_thinking and not protocol.headers
+        self._call_starts_in_thought = (
+            (*self._call_start, *self._inline_starts) if may_call_in_thought else ()
+        )
 
         self.current = {Opening.OPEN: Channel.REASONING, Opening.ANSWERING: Channel.ANSWER}.get(
             opening, Channel.MARKUP
         )
         self.had_block = opening is Opening.OPEN
         self.has_answered = False
+        self.has_left_answer = False
+        """The frame's answer is over, so that only calls belong here."""
         self.blocks_closed = 0
         self.reasoning_tokens = 0
         self.header: bytes | None = b"" if expects_header else None
@@ -96,9 +104,8 @@ class Channels:
                 self._take_from_reader(self._call.reader.finish(is_cut=is_cut))
             self._route_all()
         self._settle_last_words(is_call=not (is_cut or self.held))
-        self._emit(
-            Channel.ANSWER if self.current is Channel.MARKUP else self.current, self._scanner.release()
-        )
+        channel = Channel.ANSWER if self.current is Channel.MARKUP else self.current
+        self._emit(Channel.MARKUP if self._holds_part_of_a_frame() else channel, self._scanner.release())
         return self._take_pieces()
 
     def continues_call(self, token: int) -> bool:
@@ -120,6 +127,11 @@ class Channels:
         while self.has_possible_call:
             self._unread_call(0)
             self._route_all()
+
+    def _holds_part_of_a_frame(self) -> bool:
+        """Its delimiters take several tokens, of which the first is never text."""
+        first_tokens = {marker.tokens[0] for marker in self._answer_markup} & self._vocabulary.added.keys()
+        return self.held.startswith(tuple(map(self._vocabulary.piece, first_tokens)))
 
     def _route_all(self) -> None:
         while self._unrouted:
@@ -144,8 +156,12 @@ class Channels:
             blank, piece = piece[: len(piece) - len(piece.lstrip())], piece.lstrip()
             self._emit(Channel.MARKUP, blank)
         call_starts = (*self._call_start, *self._inline_starts, *self._answer_starts)
-        markers = (self.start, *call_starts, *[self.end] * self._drops_closer)
-        text, marker, rest = self._scanner.scan(token, piece, () if self._headers else markers, anchored=True)
+        delimiters = () if self._headers else (self.start, *[self.end] * self._drops_closer)
+        markers = (*delimiters, *call_starts, *self._answer_markup)
+        text, marker, rest = self._scanner.scan(token, piece, markers, anchored=True)
+        if marker and marker in self._answer_markup:
+            self._pass_over_frame(marker)
+            return rest
         if text or marker:
             self._settle_last_words(is_call=False)
         if marker is None:
@@ -165,15 +181,15 @@ class Channels:
         header, end, rest = (self.header + piece).partition(self._headers.end.encode())
         call_word = self._headers.call_word.encode()
         begun = header.lstrip()[:2]
-        if not (b"<|".startswith(begun) or call_word.startswith(begun)) or len(header) > _LONGEST_HEADER:
+        if not any(known.startswith(begun) for known in _HEADER_BEGINNINGS) or len(header) > _LONGEST_HEADER:
             self.header = None
             return header + end + rest
         self.header = None if end else header
         if not end:
             return b""
-        if call_word in header:
+        if self._calls and call_word and call_word in header:
             self._open_call(header + end)
-        elif self._headers.reasoning_word.encode() in header:
+        elif self._headers.reasoning_word.encode() in header + end:
             self._open_block(header + end)
         else:
             self._emit(Channel.MARKUP, header + end)
@@ -219,6 +235,7 @@ class Channels:
         markers = (
             *self._call_start,
             *self._inline_starts,
+            *self._answer_markup,
             *[self.end] * (self._drops_closer or bool(self._headers)),
         )
         if self._follows_call and token == self.start.tokens[0] and self.start.atomic:
@@ -232,6 +249,8 @@ class Channels:
             self._drops_closer = False
             if self._headers:
                 self.current, self.header = Channel.MARKUP, b""
+        elif marker and marker in self._answer_markup:
+            self._pass_over_frame(marker)
         elif (
             marker and marker in self._inline_starts and self._answer.count(b"```") % 2
         ):  # an example in a code block
@@ -239,6 +258,10 @@ class Channels:
         elif marker:
             self._open_call(marker.text)
         return rest
+
+    def _pass_over_frame(self, marker: Marker) -> None:
+        self._emit(Channel.MARKUP, marker.text)
+        self.has_left_answer = self.has_left_answer or marker is self.answer_end
 
     def _open_block(self, delimiter: bytes) -> None:
         self._emit(Channel.MARKUP, delimiter)

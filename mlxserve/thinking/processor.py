@@ -66,6 +66,8 @@ class ThinkingBudgetProcessor:
             expects_header=bool(headers)
             and (opening is Opening.UNOPENED or (opening is Opening.CLOSED and bool(rules.calls))),
         )
+        self._forces_separator = bool(rules.has_grammar or headers or style.protocol.frame)
+        self._telltale, self._may_call = style.protocol.telltale.encode(), rules.calls is not None
         self._separator = vocabulary.encode_within(style.separator)
         self._overhead = self.plan.overhead
         self._tokens_left = math.inf if allowance.limit is None else allowance.limit
@@ -158,7 +160,7 @@ class ThinkingBudgetProcessor:
         piece, blocks_closed = self._vocabulary.piece(token), channels.blocks_closed
         self._tokens_left -= 1
         self._last_bytes = (self._last_bytes + piece)[-LOOK_BACK:]
-        self._blank_tokens += channels.current is Channel.MARKUP and channels.header is None
+        self._blank_tokens += chosen and channels.current is Channel.MARKUP and channels.header is None
         if self._loops and chosen and self.is_thinking and self._loops.is_looping(token):
             self.end_thinking("loop")
         pieces = channels.feed(token, chosen=chosen)
@@ -201,7 +203,7 @@ class ThinkingBudgetProcessor:
     def _after_close(self, pieces: list[Piece]) -> list[Piece]:
         self.ended_by, self._blank_tokens = self._cut_by or "model", 0
         self._may_think = self._may_think and not self._cut_by
-        if self._has_grammar or self._has_headers:
+        if self._forces_separator:
             self.forced.extend(self._separator)
         # Text that came in one token with the delimiter was not checked by the grammar.
         return [piece for piece in pieces if not (self._has_grammar and piece[0] is Channel.ANSWER)]
@@ -263,6 +265,9 @@ class ThinkingBudgetProcessor:
         banned = set() if self._channels.may_stop else set(self._vocabulary.stop_tokens)
         if self._channels.header is not None:
             return banned
+        answer_end = self._channels.answer_end
+        if answer_end and (self._channels.has_left_answer or not self._may_call):
+            banned.add(answer_end.tokens[0])  # an answer may be empty only for a call to follow
         if self._tokens_left <= len(start) + self._overhead.thinking + self._overhead.shortest_answer:
             banned |= self._vocabulary.fragments | {start[0], end[0]}
         if self._tokens_left <= 1 or self._blank_tokens >= _MOST_BLANK_TOKENS:
@@ -272,8 +277,13 @@ class ThinkingBudgetProcessor:
     def _reopening_tokens(self) -> set[int]:
         """Ban an opener at the first token that could be nothing else."""
         tokens, piece = self._channels.start.tokens, self._vocabulary.piece
-        if self._has_headers:
-            return {tokens[1]} if (self._channels.header or b"").endswith(piece(tokens[0])) else set()
+        if self._telltale:
+            before = b""
+            for token in tokens:
+                if len(before + piece(token)) >= len(self._telltale):
+                    written = self._channels.header or self._channels.held
+                    return {token} if written.endswith(before) else set()
+                before += piece(token)
         if len(tokens) == 1 or tokens[0] in self._vocabulary.added:
             return {tokens[0]}
         return {tokens[-1]} if self._channels.held == b"".join(map(piece, tokens[:-1])) else set()

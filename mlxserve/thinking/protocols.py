@@ -1,6 +1,6 @@
 """How each family of models marks its reasoning. A new family is a new row."""
 
-from dataclasses import dataclass, replace
+from dataclasses import astuple, dataclass, replace
 
 
 @dataclass(frozen=True)
@@ -11,8 +11,20 @@ class Headers:
     answer: str
     end: str
     reasoning_word: str
-    call_word: str
-    call_end: str
+    call_word: str = ""
+    """Set where the header is itself the start of a call."""
+    call_end: str = ""
+    call: str = ""
+    """Or else the header for the tool `{name}`, after which the call has delimiters of its own."""
+
+
+@dataclass(frozen=True)
+class Frame:
+    """For a protocol that puts delimiters around the answer too, even an empty one. Calls come after it."""
+
+    answer_start: str
+    answer_end: str
+    message_end: str
 
 
 @dataclass(frozen=True)
@@ -21,6 +33,13 @@ class ReasoningProtocol:
     start: str
     end: str
     headers: Headers | None = None
+    frame: Frame | None = None
+    telltale: str = ""
+    """Where other markup begins as `start` does, the shortest beginning that can only be a thought's."""
+
+    @property
+    def answer_markup(self) -> tuple[str, ...]:
+        return astuple(self.frame) if self.frame else ()
 
     def appears_in(self, text: str) -> bool:
         # With headers, the end delimiter closes every message, and other families use it too.
@@ -47,9 +66,12 @@ class BlockStyle:
 
     def for_reply(self, *, may_call: bool) -> "BlockStyle":
         """With headers, the model chooses the next channel only if there is a choice."""
-        if not (headers := self.protocol.headers):
+        if headers := self.protocol.headers:
+            separator = headers.turn + ("" if may_call else headers.answer)
+        elif frame := self.protocol.frame:
+            separator = frame.answer_start
+        else:
             return self
-        separator = headers.turn + ("" if may_call else headers.answer)
         return replace(self, after_start="", before_end="", separator=separator)
 
 
@@ -61,10 +83,34 @@ HARMONY = ReasoningProtocol(
     Headers(
         "<|start|>assistant", "<|channel|>final<|message|>", "<|message|>", "analysis", "to=", "<|call|>"
     ),
+    telltale="<|channel|>a",
+)
+RECIPIENTS = ReasoningProtocol(
+    "messages to self",
+    " to=self<|message|>",
+    "<|eom|>",
+    Headers(
+        "<|start|>assistant",
+        " to=user<|message|>",
+        "<|message|>",
+        "to=self<|message|>",
+        call=" to={name}<|message|>",
+    ),
+    telltale=" to=self",
+)
+XTML = ReasoningProtocol(
+    "XTML elements",
+    "<|open|>think<|sep|>",
+    "<|close|>think<|sep|>",
+    frame=Frame("<|open|>response<|sep|>", "<|close|>response<|sep|>", "<|close|>message<|sep|>"),
+    telltale="<|open|>th",
 )
 
 PROTOCOLS = (
     HARMONY,
+    RECIPIENTS,
+    XTML,
+    ReasoningProtocol("Solar think tokens", "<|think:start|>", "<|think:end|>"),
     ReasoningProtocol("Gemma thought channel", "<|channel>thought", "<channel|>"),
     ReasoningProtocol("Mistral think tokens", "[THINK]", "[/THINK]"),
     ReasoningProtocol("Seed think tags", "<seed:think>", "</seed:think>"),

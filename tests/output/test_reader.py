@@ -197,7 +197,7 @@ def test_a_template_written_in_python_shows_its_format(toy, tmp_path):
 
 
 def test_a_format_with_no_row_is_read_by_mlx_lm():
-    tool_format = find_format("", "muse_spark")
-    call = '\n<atem:invoke name="act">\n<atem:parameter name="x">on</atem:parameter>\n</atem:invoke>\n'
+    tool_format = find_format("", "minicpm5")
+    call = '"act"><param name="x">on</param>'
     reply = answer_to(tool_format.start + call + tool_format.end, tool_format, [Tool("act", "", {})])
     assert calls_of(reply) == as_json([("act", {"x": "on"})])

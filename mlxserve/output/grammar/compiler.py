@@ -14,6 +14,7 @@ from mlxserve.models.vocabulary import Vocabulary, any_of
 from mlxserve.output.grammar.keywords import Unenforced, enforceable
 from mlxserve.output.grammar.matcher import Matchers
 from mlxserve.output.tools.formats import JSON_TOOLS, ToolFormat
+from mlxserve.thinking.protocols import THINK, ReasoningProtocol
 
 log = logging.getLogger(__name__)
 
@@ -25,7 +26,14 @@ _NOT_STRINGS = ("object", "array", "integer", "number", "boolean")
 
 
 class GrammarCompiler:
-    def __init__(self, vocabulary: Vocabulary, tool_format: ToolFormat, matchers: Matchers) -> None:
+    def __init__(
+        self,
+        vocabulary: Vocabulary,
+        tool_format: ToolFormat,
+        matchers: Matchers,
+        protocol: ReasoningProtocol = THINK,
+    ) -> None:
+        self._protocol = protocol
         self._matchers = matchers
         self._vocabulary = vocabulary
         self._format = tool_format
@@ -47,21 +55,36 @@ class GrammarCompiler:
             _pass_over(left_out, "tools", f"the parameters of {tool.name}", is_strict=tool.is_strict)
         tools = [replace(tool, parameters=kept) for tool, (kept, _) in zip(tools, parameters, strict=True)]
 
+        frame = self._protocol.frame
+        answer_end, message_end = (frame.answer_end, frame.message_end) if frame else ("", "")
         rules, choices = [], []
         if schema is not None:
-            choices.append(f"{self._literal(answer_header)} answer")
+            choices.append(f"{self._literal(answer_header)} answer {self._literal(answer_end + message_end)}")
             rules.append(f"answer: {_json_rule(answer, is_strict=is_strict)}")
         if tools:
-            tool_format = self._format
             rules += [
                 rule for number, tool in enumerate(tools) for rule in self._call_rules(f"tool{number}", tool)
             ]
-            rules.append("call: " + " | ".join(f"tool{number}" for number in range(len(tools))))
-            may_repeat = parallel and not tool_format.one_call_a_turn
-            more = f"({self._literal(tool_format.joiner)} call)*" if may_repeat else ""
-            choices.append(f"{self._literal(tool_format.start)} call {more} {self._literal(tool_format.end)}")
+            rules += self._rules_for_calls(tools, parallel=parallel)
+            choices.append(f"{self._literal(answer_end)} calls {self._literal(message_end)}")
         source = "\n".join([f"start: {' | '.join(choices)}", *rules])
         return Grammar(source, "tools" if schema is None else "response_format")
+
+    def _rules_for_calls(self, tools: Sequence[Tool], *, parallel: bool) -> list[str]:
+        tool_format, headers, literal = self._format, self._protocol.headers, self._literal
+        start, joiner = tool_format.start, tool_format.joiner
+        calls = [f"tool{number}" for number in range(len(tools))]
+        if headers and headers.call:  # each call is a message to its tool
+            calls = [
+                f"{literal(headers.call.format(name=tool.name) + start)} {call}"
+                for tool, call in zip(tools, calls, strict=True)
+            ]
+            start, joiner = "", tool_format.end + self._protocol.end + headers.turn
+        more = f"({literal(joiner)} call)*" if parallel and not tool_format.one_call_a_turn else ""
+        return [
+            f"calls: {literal(start)} call {more} {literal(tool_format.end)}",
+            f"call: {' | '.join(calls)}",
+        ]
 
     def _can_compile(self, schemas: Sequence[Json]) -> list[bool]:
         return self._matchers.can_compile(
@@ -85,7 +108,7 @@ class GrammarCompiler:
         for number, (key, value) in enumerate(schema.get("properties", {}).items()):
             name = f"{rule}_value{number}"
             optional = "" if key in (schema.get("required") or ()) else "?"
-            before = layout.pair.opening(key, is_string=_is_string(value))
+            before = layout.pair.opening(key, _kinds(value)[0]["type"])
             pairs.append(f"({self._literal(before)} {name}){optional}")
             rules += self._value_rules(name, value, schema, layout.pair.after, is_strict=tool.is_strict)
         return [f"{rule}: {opening} {' '.join(pairs)} {foot}", *rules]

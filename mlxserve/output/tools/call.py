@@ -144,7 +144,10 @@ class Call:
         if tool_format.is_python:
             yield from self._literals(self._emit).keywords()
             return
-        if tool_format.pair:
+        if tool_format.json_tags and (yield from source.take_markup(tool_format.json_tags[0])):
+            yield from self._json_arguments()
+            yield from source.expect(tool_format.json_tags[1])
+        elif tool_format.pair:
             yield from self._pairs(tool_format.pair)
         elif not (yield from source.looking_at(self._take_foot())):
             yield from self._json_arguments()

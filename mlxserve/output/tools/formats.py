@@ -12,6 +12,8 @@ from mlxserve.core.request import Json
 Parser = Callable[[str, list[Json]], Any]
 """One of mlx-lm's: from the text between the delimiters, and the tools, to a call or a list of calls."""
 
+_JSON_TYPES = {str: "string", bool: "boolean", int: "number", float: "number", list: "array", dict: "object"}
+
 
 @dataclass(frozen=True)
 class Pair:
@@ -21,10 +23,12 @@ class Pair:
     between: str
     after: str
     between_if_typed: str = ""
-    """In place of `between`, where the format marks what is not a string."""
+    """In place of `between`, where the format marks what is not a string. `*` is the name of its type."""
 
-    def opening(self, key: str, *, is_string: bool) -> str:
-        return self.before + key + (self.between if is_string else self.between_if_typed or self.between)
+    def opening(self, key: str, json_type: str) -> str:
+        is_marked = json_type != "string" and self.between_if_typed
+        typed = self.between_if_typed.replace("*", "number" if json_type == "integer" else json_type)
+        return self.before + key + (typed if is_marked else self.between)
 
 
 @dataclass(frozen=True)
@@ -46,6 +50,8 @@ class ToolFormat:
     other_middles: tuple[str, ...] = ()
     pair: Pair | None = None
     """None where the arguments are JSON."""
+    json_tags: tuple[str, str] | None = None
+    """Around one JSON object that may stand in place of the pairs."""
     string_quote: str = ""
     """Set where arguments are like JSON, but with bare keys and this around strings."""
     is_python: bool = False
@@ -93,7 +99,7 @@ class ToolFormat:
         if not (pair := self.pair):
             return spell(values)
         return "".join(
-            pair.opening(key, is_string=isinstance(value, str)) + spell(value) + pair.after
+            pair.opening(key, _JSON_TYPES.get(type(value), "null")) + spell(value) + pair.after
             for key, value in values.items()
         )
 
@@ -158,6 +164,26 @@ FORMATS = (
         "kimi_k2", "<|tool_calls_section_begin|>", "<|tool_calls_section_end|>",
         "<|tool_call_begin|>", ":0<|tool_call_argument_begin|>", "<|tool_call_end|>",
         name_prefix="functions.", other_middles=(":*<|tool_call_argument_begin|>",), shares_delimiters=True,
+    ),
+    ToolFormat(
+        "kimi_k3", "<|open|>tools<|sep|>", "<|close|>tools<|sep|>",
+        '<|open|>call tool="', '" index="1"<|sep|>', "<|close|>call<|sep|>",
+        other_middles=('"*<|sep|>',), shares_delimiters=True,
+        pair=Pair(
+            '<|open|>argument key="', '" type="string"<|sep|>', "<|close|>argument<|sep|>",
+            '" type="*"<|sep|>',
+        ),
+        json_tags=("<|open|>json*<|sep|>", "<|close|>json<|sep|>"),
+    ),
+    ToolFormat(
+        "muse_spark", "<atem:function_calls>", "</atem:function_calls>",
+        '\n<atem:invoke name="', '">\n', "</atem:invoke>\n",
+        pair=Pair('<atem:parameter name="', '">', "</atem:parameter>\n"), shares_delimiters=True,
+    ),
+    ToolFormat(
+        "solar", "<|tool_call:start|>", "<|tool_call:end|>", "", "\n", "",
+        pair=Pair("<|tool_arg:start|>", "<|tool_arg:value|>", "<|tool_arg:end|>\n"),
+        sign="<|tool_arg:start|>",
     ),
     ToolFormat("gemma4", "<|tool_call>", "<tool_call|>", "call:", "", "", string_quote='<|"|>'),
     ToolFormat(
