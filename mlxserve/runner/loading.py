@@ -1,17 +1,15 @@
 """What mlx-lm reads of a checkpoint without making an array, so that any thread may ask."""
 
-from pathlib import Path
 from typing import Any
 
-import jinja2
 from mlx_lm.utils import _get_classes, load_tokenizer
-from transformers.utils.chat_template_utils import render_jinja_template
 
+from mlxserve.chat.render.template import stops_of_template
+from mlxserve.chat.template_files import given_template, overlooked_template
 from mlxserve.config.settings import Settings
 from mlxserve.core.request import Json
 from mlxserve.errors import MlxserveError, RequestError, first_line
 from mlxserve.models.checkpoint import Checkpoint
-from mlxserve.system.host import decode_text
 from mlxserve.thinking.protocols import PROTOCOLS
 
 
@@ -20,16 +18,19 @@ def read_tokenizer(checkpoint: Checkpoint, settings: Settings) -> Any:
     # Left unset, transformers would ask on standard input whether to run the model's code.
     options: Json = {"trust_remote_code": settings.trust_remote_code}
     if settings.chat_template:
-        options |= {"chat_template": _read_template(settings.chat_template), "chat_template_type": None}
-    try:
-        tokenizer = load_tokenizer(checkpoint.folder, options, eos_token_ids=checkpoint.stop_tokens)
+        options |= {"chat_template": given_template(settings.chat_template), "chat_template_type": None}
+    elif template := overlooked_template(checkpoint.folder):
+        options["chat_template"] = template
+    try:  # with no stop tokens given, mlx-lm supplies those that it knows for the architecture
+        tokenizer = load_tokenizer(checkpoint.folder, options, eos_token_ids=checkpoint.stop_tokens or None)
     except Exception as error:
         if "trust_remote_code" in str(error):
             raise _needs_trust(checkpoint) from error
         raise MlxserveError(f"Cannot load the tokenizer of {checkpoint.name}: {first_line(error)}") from error
-    for protocol in PROTOCOLS:  # early checkpoints leave the end of a call out of their stop tokens
-        if protocol.headers and protocol.headers.call_end in tokenizer.get_added_vocab():
-            tokenizer.add_eos_token(protocol.headers.call_end)
+    # Checkpoints leave the end of a turn, or of a call, out of their stop tokens.
+    call_ends = {protocol.headers.call_end for protocol in PROTOCOLS if protocol.headers}
+    for stop in (stops_of_template(tokenizer, settings) | call_ends) & tokenizer.get_added_vocab().keys():
+        tokenizer.add_eos_token(stop)
     return tokenizer
 
 
@@ -39,16 +40,6 @@ def can_load(checkpoint: Checkpoint) -> bool:
     except Exception:
         return bool(checkpoint.config.get("model_file"))
     return True
-
-
-def _read_template(file: Path) -> str:
-    try:
-        source = decode_text(file.read_bytes())
-        render_jinja_template([], chat_template=source)  # compiles it, and renders nothing
-    except (OSError, UnicodeError, jinja2.TemplateSyntaxError) as error:
-        line = f", line {error.lineno}" if isinstance(error, jinja2.TemplateSyntaxError) else ""
-        raise MlxserveError(f"Cannot use --chat-template {file}{line}: {first_line(error)}") from None
-    return source
 
 
 def refuse_untrusted_code(checkpoint: Checkpoint, settings: Settings) -> None:

@@ -1,5 +1,6 @@
 """Checks a request against one model, and turns it into what the engine runs."""
 
+import logging
 import secrets
 from dataclasses import replace
 from typing import Any
@@ -25,6 +26,8 @@ from mlxserve.thinking.channels import Opening
 from mlxserve.thinking.pacing import pacing_for
 from mlxserve.thinking.plan import Allowance, ThinkingPlan, allowance_for, plan_thinking
 
+log = logging.getLogger(__name__)
+
 _ENDING_TOKENS = 32
 
 
@@ -42,8 +45,10 @@ class Frontend:
         self.model = ModelSpec(
             checkpoint, settings, vocabulary, tool_format, Matchers(vocabulary), folder, drafter
         )
-        self._grammars = GrammarCompiler(vocabulary, tool_format, self.model.matchers)
-        end = self.template.facts.style.protocol.end
+        protocol = self.template.facts.style.protocol
+        self._grammars = GrammarCompiler(vocabulary, tool_format, self.model.matchers, protocol)
+        self._has_warned_of_budget = False
+        end = protocol.end
         for name in ("reasoning_budget_message", "thinking_opening_message"):
             if end in getattr(settings, name):
                 raise MlxserveError(f"{flag_name(name)} must not contain {end}: the server writes that.")
@@ -146,6 +151,8 @@ class Frontend:
         allowance = allowance_for(request, settings, self._context_left(tokens, request))
         if request.max_tokens == 0:  # it only fills the cache
             allowance = Allowance()
+        if allowance.budget is not None and not self.template.facts.shows_protocol:
+            self._warn_of_budget()
         message = request.thinking.message
         if message is None:
             message = settings.reasoning_budget_message or None
@@ -154,6 +161,16 @@ class Frontend:
         return plan_thinking(
             vocabulary, style, opening, allowance, message, pacing_for(request, settings, ending)
         )
+
+    def _warn_of_budget(self) -> None:
+        if not self._has_warned_of_budget:
+            self._has_warned_of_budget = True
+            log.warning(
+                "The template of %s shows no known reasoning protocol, so a thinking budget caps only a %s "
+                "block. If the model thinks between other delimiters, give --think-start and --think-end.",
+                self.model.name,
+                self.template.facts.style.protocol.start,
+            )
 
     def _grammar(self, request: ChatRequest) -> Grammar | None:
         if not request.has_grammar:

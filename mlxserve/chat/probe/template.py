@@ -36,11 +36,14 @@ class Switch:
 
 
 _SWITCHES = (Switch("enable_thinking"), Switch("thinking"), Switch("thinking_budget", -1, 0))
+_EFFORT_VARIABLES = ("reasoning_effort", "reasoning_strength", "thinking_effort")
 
 
 @dataclass(frozen=True)
 class TemplateFacts:
     style: BlockStyle
+    shows_protocol: bool
+    """Otherwise the style's protocol is only the likeliest one."""
     switch: Switch | None
     thinks_by_default: bool
     echo: str | None
@@ -56,8 +59,9 @@ class TemplateFacts:
     takes_repeated_role: bool
     takes_system_alone: bool
     takes_assistant_first: bool
+    effort_variable: str
     efforts: tuple[str, ...]
-    """The values of `reasoning_effort` that it accepts."""
+    """The values of that variable that it accepts."""
     tools: ToolFacts
 
 
@@ -81,8 +85,9 @@ def with_reasoning(message: Json, reasoning: str, form: str, style: BlockStyle) 
 def probe(
     render: Render, source: str, added_tokens: set[str], described: ReasoningProtocol | None
 ) -> TemplateFacts:
-    attempt = _forgiving(render)
-    protocol = described or next((known for known in PROTOCOLS if known.appears_in(source)), None)
+    attempt = forgiving(render)
+    # A template may put its delimiters together from parts, so that only a prompt shows them.
+    protocol = described or _protocol_in(source) or _protocol_in(attempt([ASK]))
     in_vocabulary = next(
         (known for known in PROTOCOLS if known.end in added_tokens and not known.headers), THINK
     )
@@ -94,13 +99,16 @@ def probe(
     echo, style = _find_echo(lambda messages, **options: attempt(messages, **on, **options), style)
     thought = with_reasoning(SAY, THOUGHT, echo or "inline", style)
     late = attempt([ASK, SAY, INSTRUCT, MORE])
+    effort_variable, efforts = _find_effort_variable(lambda **effort: attempt([ASK], **effort, **on), source)
+    ending = after_answer(attempt([ASK, SAY], add_generation_prompt=False), style.protocol)
     return TemplateFacts(
         style=style,
+        shows_protocol=protocol is not None,
         switch=switch,
         thinks_by_default=not switch or attempt([ASK]) != attempt([ASK], **off),
         echo=echo,
         keeps_reasoning=THOUGHT in attempt([ASK, thought, MORE], **on),
-        turn_end=attempt([ASK, SAY], add_generation_prompt=False).partition(ANSWER)[2].strip().split("\n")[0],
+        turn_end=ending.split("\n")[0],
         off_closes_history=bool(switch)
         and attempt([ASK, SAY, MORE], **off).partition(ANSWER)[0].rstrip().endswith(style.protocol.end),
         takes_system=RULE in attempt([INSTRUCT, ASK]),
@@ -108,12 +116,25 @@ def probe(
         takes_repeated_role=all(word in attempt([ASK, MORE]) for word in (QUESTION, FOLLOW_UP)),
         takes_system_alone=_takes_system_alone(attempt),
         takes_assistant_first=ANSWER in attempt([SAY, MORE]),
-        efforts=_find_efforts(lambda effort: attempt([ASK], reasoning_effort=effort, **on), source),
+        effort_variable=effort_variable,
+        efforts=efforts,
         tools=probe_tools(attempt, lambda turn: with_reasoning(turn, THOUGHT, echo, style) if echo else turn),
     )
 
 
-def _forgiving(render: Render) -> Render:
+def after_answer(rendering: str, protocol: ReasoningProtocol) -> str:
+    """What follows the answer and its frame, which the model writes before it stops."""
+    text = rendering.partition(ANSWER)[2].strip()
+    for markup in protocol.answer_markup:
+        text = text.removeprefix(markup).lstrip()
+    return text
+
+
+def _protocol_in(text: str) -> ReasoningProtocol | None:
+    return next((known for known in PROTOCOLS if known.appears_in(text)), None)
+
+
+def forgiving(render: Render) -> Render:
     """A template refuses what it dislikes by raising, and here that is just an answer."""
 
     def attempt(messages: list[Json], add_generation_prompt: bool = True, **variables: Any) -> str:
@@ -140,11 +161,19 @@ def _find_switch(attempt: Render) -> Switch | None:
     return None
 
 
-def _find_efforts(attempt: Callable[[str], str], source: str) -> tuple[str, ...]:
+def _find_effort_variable(attempt: Callable[..., str], source: str) -> tuple[str, tuple[str, ...]]:
+    found = ((name, _find_efforts(attempt, name, source)) for name in _EFFORT_VARIABLES)
+    return next(((name, efforts) for name, efforts in found if efforts), ("", ()))
+
+
+def _find_efforts(render: Callable[..., str], variable: str, source: str) -> tuple[str, ...]:
+    def attempt(effort: str) -> str:
+        return render(**{variable: effort})
+
     if RULE in attempt(RULE):  # it prints whatever it is given, and models know only these
         return ("low", "medium", "high")
-    if "reasoning_effort" not in source:
-        return ()
+    if variable not in source:  # one that is written in Python shows its values by refusing the others
+        return () if attempt(RULE) else tuple(filter(attempt, EFFORTS))
     return tuple(effort for effort in EFFORTS if re.search(f"[\"']{effort}[\"']", source) and attempt(effort))
 
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from mlxserve.chat.limits import render_deadline
 from mlxserve.chat.probe.sentinels import ASK, Render
+from mlxserve.chat.probe.stops import find_stops
 from mlxserve.chat.probe.template import opening_of, probe
 from mlxserve.chat.render.escaping import Escaper
 from mlxserve.chat.render.messages import fit_to_template
@@ -40,17 +41,14 @@ class ChatTemplate:
             raise MlxserveError(f"--chat-template-kwargs cannot set {reserved[0]}; remove it.")
         self._render, source = _renderer(tokenizer, vocabulary.tokenizer, settings.chat_template_kwargs)
         self.exists = bool(tokenizer.has_chat_template)
-        described = None
-        if settings.think_start and settings.think_end:
-            described = ReasoningProtocol("as given", settings.think_start, settings.think_end)
-        self.facts = probe(
-            self._render, source, {token.content for token in vocabulary.added.values()}, described
-        )
+        added = {token.content for token in vocabulary.added.values()}
+        self.facts = probe(self._render, source, added, _described_protocol(settings))
         inferred = vocabulary.tokenizer.init_kwargs.get("tool_parser_type")
         self.tool_format = find_format(source + _with_a_tool(self._render), inferred)
         protocol = self.facts.style.protocol
         call_markers = [marker for marker in (self.tool_format.start, self.tool_format.end) if marker]
-        self.escaper = Escaper(vocabulary, source, [protocol.start, protocol.end, *call_markers])
+        delimiters = [protocol.start, protocol.end, *protocol.answer_markup, *call_markers]
+        self.escaper = Escaper(vocabulary, source, delimiters)
         stops = [vocabulary.piece(token).decode(errors="ignore") for token in vocabulary.stop_tokens]
         self.turn_end = any_of([self.facts.turn_end, *stops])
 
@@ -145,11 +143,25 @@ class ChatTemplate:
         if (switch := self.facts.switch) and thinking is not None:
             variables[switch.name] = switch.on if thinking else switch.off
         if (effort := request.thinking.effort) and self.facts.efforts and thinking is not False:
-            variables["reasoning_effort"] = min(
+            variables[self.facts.effort_variable] = min(
                 reversed(self.facts.efforts),
                 key=lambda known: abs(EFFORTS.index(known) - EFFORTS.index(effort)),
             )
         return variables
+
+
+def stops_of_template(tokenizer: Any, settings: Settings) -> set[str]:
+    """`tokenizer` is mlx-lm's wrapper. A `Vocabulary` has its stops for good, so this comes before it."""
+    render, source = _renderer(tokenizer, tokenizer._tokenizer, settings.chat_template_kwargs)
+    added = tokenizer.added_tokens_decoder.values()
+    facts = probe(render, source, {token.content for token in added}, _described_protocol(settings))
+    return find_stops(render, facts, {token.content for token in added if token.special})
+
+
+def _described_protocol(settings: Settings) -> ReasoningProtocol | None:
+    if settings.think_start and settings.think_end:
+        return ReasoningProtocol("as given", settings.think_start, settings.think_end)
+    return None
 
 
 def _with_a_tool(render: Render) -> str:
