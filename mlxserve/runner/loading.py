@@ -1,6 +1,7 @@
 """What mlx-lm reads of a checkpoint without making an array, so that any thread may ask."""
 
-from typing import Any
+import dataclasses
+from typing import Any, get_args
 
 from mlx_lm.utils import _get_classes, load_tokenizer
 
@@ -40,6 +41,22 @@ def can_load(checkpoint: Checkpoint) -> bool:
     except Exception:
         return bool(checkpoint.config.get("model_file"))
     return True
+
+
+def check_architecture_config(checkpoint: Checkpoint) -> None:
+    """mlx-lm checks no types, so a number in quotes would fail deep in a layer, and unnamed."""
+    if checkpoint.config.get("model_file"):
+        return
+    for config in (checkpoint.config, checkpoint.text_config):
+        try:
+            _, arguments = _get_classes(config)
+        except Exception:  # loading says that the architecture is unknown
+            continue
+        for field in dataclasses.fields(arguments):
+            types = set(get_args(field.type) or [field.type]) - {type(None)}
+            if isinstance(value := config.get(field.name), str) and types <= {int, float, bool}:
+                file = checkpoint.folder / "config.json"
+                raise MlxserveError(f"Cannot use {file}: {field.name} is {value!r}. It must not be text.")
 
 
 def refuse_untrusted_code(checkpoint: Checkpoint, settings: Settings) -> None:

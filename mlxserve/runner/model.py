@@ -19,7 +19,7 @@ from mlxserve.models.checkpoint import Checkpoint
 from mlxserve.runner import hooks, memory
 from mlxserve.runner.experts.layout import expert_bytes, expert_parameters, locate_experts
 from mlxserve.runner.experts.streamer import ExpertStreamer, staging_bytes
-from mlxserve.runner.loading import refuse_untrusted_code
+from mlxserve.runner.loading import check_architecture_config, refuse_untrusted_code
 from mlxserve.system.host import format_bytes
 
 log = logging.getLogger(__name__)
@@ -33,6 +33,7 @@ class Model:
 
     def __init__(self, checkpoint: Checkpoint, settings: Settings) -> None:
         refuse_untrusted_code(checkpoint, settings)
+        check_architecture_config(checkpoint)
         self.checkpoint = checkpoint
         self._settings = settings
         try:

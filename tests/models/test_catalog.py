@@ -1,6 +1,7 @@
 """Model folders as people have them, names as they type them, and what their configs say."""
 
 import json
+import shutil
 
 import pytest
 
@@ -113,3 +114,11 @@ def test_quantisation(tmp_path, config, quantization):
 def test_thinking_is_listed_only_where_the_template_shows_it(tmp_path):
     assert "thinking" not in summarize(write(tmp_path), Settings()).capabilities
     assert "thinking" in summarize(write(tmp_path, "</think>"), Settings()).capabilities
+
+
+@pytest.mark.parametrize("key", ["rope_theta", "num_hidden_layers", "tie_word_embeddings", "eos_token_id"])
+def test_a_value_in_quotes_stops_the_start_by_name(serve, small_toy, tmp_path, key):
+    file = shutil.copytree(small_toy(), tmp_path / "model") / "config.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | {key: "1"}))
+    with pytest.raises(MlxserveError, match=key):
+        serve(file.parent)
