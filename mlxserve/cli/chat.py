@@ -17,7 +17,6 @@ from mlxserve.errors import MlxserveError
 _HELP = """Enter answers now, and Ctrl-C stops a reply.
 Commands: /budget N, /seconds N, /think on|off|EFFORT, /system TEXT, /model NAME, /new, /quit"""
 _COMMAND = re.compile(r"(/[\w?]*)(?:\s+(.*))?", re.DOTALL)  # a path such as /usr/bin is not one
-_NUMBER_COMMANDS = {"/budget": "thinking_budget", "/seconds": "thinking_seconds"}
 
 
 @with_settings(*CONNECTION_FLAGS)
@@ -94,9 +93,12 @@ class _Conversation:
                 return f"Using {self._fields['model']}."
             case "/model":
                 return "\n".join(model["id"] for model in self._client.call("/v1/models")["data"])
-            case "/budget" | "/seconds" if re.fullmatch(r"(\d+(\.\d+)?)?", value):
-                self._fields[_NUMBER_COMMANDS[command]] = float(value) if value else None
-                return f"{_NUMBER_COMMANDS[command]} is {value or 'left to the server'}."
+            case "/budget" if re.fullmatch(r"\d{0,9}", value):
+                self._fields["thinking_budget"] = int(value) if value else None
+                return f"thinking_budget is {value or 'left to the server'}."
+            case "/seconds" if re.fullmatch(r"(\d{1,9}(\.\d+)?)?", value):
+                self._fields["thinking_seconds"] = float(value) if value else None
+                return f"thinking_seconds is {value or 'left to the server'}."
         return _HELP
 
 

@@ -1,6 +1,7 @@
 """How the subcommands talk to a running server."""
 
 import json
+import time
 import urllib.error
 import urllib.request
 from collections.abc import Iterator
@@ -13,7 +14,10 @@ from mlxserve.core.request import Json
 from mlxserve.errors import MlxserveError
 
 CONNECTION_FLAGS = ("host", "port", "api_key")
+OWN_SERVER_FLAGS = ("models_dir", "context_size")
+"""For a command that starts a server if none runs."""
 HEALTH_SECONDS = 5.0
+_POLL_SECONDS = 0.1
 _opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
@@ -48,9 +52,15 @@ class Client:
     def load(self, model: str) -> None:
         self.call("/api/generate", {"model": model})
 
-    def unload(self, model: str) -> None:
-        """The server does it once the model's requests have ended."""
-        self.call("/api/generate", {"model": model, "keep_alive": 0})
+    def unload(self, model: str) -> bool:
+        """Waits until it is unloaded. False if it is in use, and so unloads later."""
+        while model in self.loaded_models():
+            # In every round, since a quick request in between would take the order back.
+            self.call("/api/generate", {"model": model, "keep_alive": 0})
+            if any(request["model"] == model for request in self.call("/v1/requests")["data"]):
+                return False
+            time.sleep(_POLL_SECONDS)
+        return True
 
     def stream(self, body: Json) -> Iterator[Json]:
         body = body | {"stream": True, "stream_options": {"include_usage": True}}

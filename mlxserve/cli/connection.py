@@ -8,10 +8,10 @@ from urllib.parse import quote, urlsplit
 import click
 
 from mlxserve.api.transport.sockets import is_loopback
-from mlxserve.cli.client import Client
+from mlxserve.cli.client import OWN_SERVER_FLAGS, Client
 from mlxserve.cli.options import given_flags
 from mlxserve.cli.temporary_server import temporary_server
-from mlxserve.config.settings import Settings
+from mlxserve.config.settings import Settings, flag_name
 from mlxserve.core.request import Json
 from mlxserve.errors import MlxserveError
 from mlxserve.models import catalog
@@ -39,6 +39,8 @@ def running_or_own_server(settings: Settings) -> Iterator[tuple[Client, str]]:
 def is_running(client: Client) -> bool:
     """False only where a server could be started instead."""
     if client.health():
+        for flag in map(flag_name, given_flags().keys() & OWN_SERVER_FLAGS):
+            click.echo(f"{flag} is not used: the server at {client.url} has its own.", err=True)
         return True
     if not _is_on_this_machine(client):
         raise MlxserveError(f"No server answers at {client.url}. One can be started only on loopback.")

@@ -118,7 +118,7 @@ def _generation(settings: Settings) -> str:
         with temporary_server(settings.key) as client:
             reply = client.call("/v1/chat/completions", body)
     else:
-        raise MlxserveError(f"{settings.model} is not downloaded. Run: mlxserve pull")
+        raise MlxserveError(f"{settings.model} is not downloaded. Run: mlxserve pull {settings.model}")
     if not reply["choices"][0]["message"]["content"].strip():
         raise MlxserveError(f"{reply['model']} gave no answer.")
     thought, speed = reply["thinking"]["tokens"], reply["timings"]["predicted_per_second"]

@@ -17,6 +17,7 @@ from mlxserve.models.checkpoint import Checkpoint
 from mlxserve.models.drafters import mtp
 from mlxserve.models.drafters.download import fetch_head
 from mlxserve.models.drafters.formats import drafter_format
+from mlxserve.models.names import closest_names, may_stand_for
 from mlxserve.models.preview import preview
 from mlxserve.system.host import format_bytes
 
@@ -48,6 +49,10 @@ def remove(name: str, yes: bool, **_flags: object) -> None:
     """Delete a downloaded model and its stored conversations. It asks first."""
     settings = current_settings()
     name = _removable_name(hub.id_from_url(name), settings)
+    client = Client.of(settings)
+    server = client.call("/v1/status") if client.health() else None
+    if server and name == server.get("default_model"):
+        raise MlxserveError(f"{name} is the default model of the server at {client.url}. Stop that first.")
     conversations = conversations_of(settings.cache_root, name)
     what = name + (" and its stored conversations" if conversations else "")
     if not yes:
@@ -55,13 +60,15 @@ def remove(name: str, yes: bool, **_flags: object) -> None:
         _confirm(f"{what} ({format_bytes(size)})")
     if hub_cache.is_downloading(name):
         raise MlxserveError(f"{name} is being downloaded. Stop that first.")
-    _unload(name, Client.of(settings))
+    # Or the server would go on answering with it, and would store its conversations afterwards.
+    if server and not client.unload(name):
+        raise MlxserveError(f"Nothing was deleted: {name} is answering a request. Try again when that ends.")
     freed = hub_cache.delete(name) + _delete_files(conversations_of(settings.cache_root, name))
     click.echo(f"Deleted {what}, which freed {format_bytes(freed)}.")
     for head in mtp.companion_names(name):
         if head != name and hub_cache.repository_folder(head).exists():
             click.echo(f"Its MTP head stays, since other conversions can use it: mlxserve rm {head}")
-    if name == settings.model:
+    if may_stand_for(settings.model, name):
         click.echo("It is the default model, so the server will download it again when it next starts.")
 
 
@@ -122,14 +129,17 @@ def _removable_name(name: str, settings: Settings) -> str:
     found = _locate(name, settings)
     if found and not hub.revision_of(found):
         raise MlxserveError(f"{found.name} is a folder of yours, so it stays. It is at {found.folder}")
-    name = found.name if found else name
+    close = [found.name] if found else closest_names(name, hub_cache.repository_names())
+    if len(close) > 1:
+        raise MlxserveError(f"{name} could be {' or '.join(close)}. Give the whole name.")
+    name = close[0] if close else name
     repository = hub_cache.repository_folder(name)
     if repository.is_symlink():
         raise MlxserveError(
             f"{name} links to a folder of yours, so it stays. It is at {repository.resolve()}"
         )
     if not repository.is_dir():
-        raise MlxserveError(f"{name} is not downloaded. `mlxserve list` shows what is.")
+        raise MlxserveError(f"{name} is not in Hugging Face's cache, and rm deletes from nowhere else.")
     return name
 
 
@@ -142,13 +152,6 @@ def _confirm(what: str) -> None:
 
 def _has_terminal() -> bool:
     return sys.stdin.isatty()
-
-
-def _unload(name: str, client: Client) -> None:
-    """Or the server would go on answering with it, and could hold its files open."""
-    if client.health() and name in client.loaded_models():
-        client.unload(name)
-        click.echo(f"Unloaded {name} from the server at {client.url}.")
 
 
 def _delete_files(files: dict[Path, int]) -> int:

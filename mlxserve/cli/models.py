@@ -1,9 +1,7 @@
 """`mlxserve list`, `load` and `unload`."""
 
-import contextlib
 import json
 import sys
-import time
 from dataclasses import asdict, dataclass
 
 import click
@@ -20,7 +18,6 @@ from mlxserve.models.summary import ModelSummary, summarize
 from mlxserve.system.host import format_bytes
 
 _COLUMNS = ("NAME", "SIZE", "QUANTISATION", "CONTEXT", "ABILITIES", "STATE")
-_POLL_SECONDS = 0.1
 
 
 @dataclass
@@ -84,30 +81,27 @@ def unload(typed: str | None, **_flags: object) -> None:
     loaded = client.loaded_models()
     names = [typed if typed in loaded else served_name(client, settings, typed)] if typed else loaded
     for name in names:
-        client.unload(name)
-        click.echo(f"{name} is {_outcome_of_unloading(client, name) if name in loaded else 'not loaded'}.")
+        if name not in loaded:
+            click.echo(f"{name} is not loaded.")
+        elif client.unload(name):
+            click.echo(f"{name} is unloaded.")
+        else:
+            click.echo(f"{name} is in use. It unloads when its requests end, unless another comes first.")
     if not names:
         click.echo("No model is loaded.")
-
-
-def _outcome_of_unloading(client: Client, name: str) -> str:
-    while name in client.loaded_models():
-        if any(request["model"] == name for request in client.call("/v1/requests")["data"]):
-            return "in use. It unloads when its requests end, unless another comes first"
-        client.unload(name)  # a quick request since the last look would have kept it
-        time.sleep(_POLL_SECONDS)
-    return "unloaded"
 
 
 def _local_listing(settings: Settings) -> _Listing:
     from mlxserve.runner.loading import can_load
 
-    found, default = catalog.scan(settings, can_load), None
-    with contextlib.suppress(MlxserveError):
+    found, default, problem = catalog.scan(settings, can_load), None, "not downloaded"
+    try:
         default = catalog.locate(settings.model, settings)
+    except MlxserveError as error:
+        problem = str(error).rstrip(".")
     listing = _Listing({}, default.name if default else settings.model, loaded=[])
     if not default or drafter_format(default.config):
-        listing.default_problem = "a drafter and no chat model" if default else "not downloaded"
+        listing.default_problem = "a drafter and no chat model" if default else problem
     else:
         found[default.name] = default
     for name, checkpoint in found.items():

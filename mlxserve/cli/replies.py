@@ -5,7 +5,7 @@ from typing import TextIO
 
 import click
 
-from mlxserve.cli.client import CONNECTION_FLAGS
+from mlxserve.cli.client import CONNECTION_FLAGS, OWN_SERVER_FLAGS
 from mlxserve.cli.options import given_flags
 from mlxserve.config.settings import Settings
 from mlxserve.core.request import Json
@@ -19,7 +19,7 @@ _FIELDS_BY_FLAG = {
     "max_tokens": "max_tokens",
     "temperature": "temperature",
 }
-FLAGS = ("model", *_FIELDS_BY_FLAG, *CONNECTION_FLAGS)
+FLAGS = ("model", *_FIELDS_BY_FLAG, *OWN_SERVER_FLAGS, *CONNECTION_FLAGS)
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 system_option = click.option("--system", default="", metavar="TEXT", help="A system message.")

@@ -43,7 +43,7 @@ def run(prompt: tuple[str, ...], system: str, **_flags: object) -> None:
 
 
 def _piped_text() -> str:
-    if sys.stdin.isatty():
+    if not sys.stdin or sys.stdin.isatty():
         return ""
     raw = sys.stdin.buffer.read(MAX_BODY_BYTES + 1)
     if len(raw) > MAX_BODY_BYTES:

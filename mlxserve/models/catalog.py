@@ -5,10 +5,9 @@ import logging
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-import huggingface_hub.constants
-
 from mlxserve.config.settings import Settings
 from mlxserve.errors import MlxserveError
+from mlxserve.models import hub_cache
 from mlxserve.models.checkpoint import Checkpoint
 from mlxserve.models.drafters.formats import drafter_format
 from mlxserve.models.hub import find_local, obtain
@@ -102,5 +101,5 @@ def _candidates(settings: Settings) -> Iterator[tuple[str, Path | None]]:
             for config in root.glob(layout):
                 folder = config.parent
                 yield root.name if folder == root else folder.relative_to(root).as_posix(), folder
-    for folder in Path(huggingface_hub.constants.HF_HUB_CACHE).glob("models--*--*"):
-        yield folder.name.removeprefix("models--").replace("--", "/", 1), None
+    for name in hub_cache.repository_names():
+        yield name, None

@@ -1,6 +1,7 @@
 """What a model's files say without loading it."""
 
 import json
+import operator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -65,12 +66,9 @@ class Checkpoint:
         files = (self.folder / name for name in _TEMPLATE_FILES)
         return "".join([*texts, *(file.read_text("utf-8", "replace") for file in files if file.is_file())])
 
-    def is_unchanged(self) -> bool:
-        try:
-            now = Checkpoint.read(self.name, self.folder)
-        except (MlxserveError, OSError):
-            return False
-        return (now.config, now.size, now.modified) == (self.config, self.size, self.modified)
+    def has_same_files(self, other: "Checkpoint") -> bool:
+        facts = operator.attrgetter("folder", "config", "size", "modified")
+        return facts(self) == facts(other)
 
     @property
     def lacks_code(self) -> bool:
@@ -95,9 +93,10 @@ class Checkpoint:
     def default_sampling(self) -> Sampling:
         stated = self.generation_config
         temperature = 0.0 if stated.get("do_sample") is False else stated.get("temperature")
-        names = ("top_p", "top_k", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty")
+        names = ("top_p", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty")
         return Sampling(
             temperature=_UNSTATED_TEMPERATURE if temperature is None else temperature,
+            top_k=None if stated.get("top_k") is None else int(stated["top_k"]),
             **{name: stated.get(name) for name in names},
         )
 

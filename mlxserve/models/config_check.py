@@ -14,18 +14,28 @@ class _Values(BaseModel):
     eos_token_id: int | list[int] | None = None
 
 
+class _RopeScaling(BaseModel):
+    """People add this block by hand."""
+
+    model_config = ConfigDict(strict=True, allow_inf_nan=False)
+
+    factor: float | None = None
+    original_max_position_embeddings: float | None = None
+
+
 class _Config(_Values):
     max_position_embeddings: Annotated[float, Field(gt=0)] | None = None
     vocab_size: int | None = None
     quantization: dict[str, object] | None = None
-    rope_scaling: dict[str, object] | None = None
+    rope_scaling: _RopeScaling | None = None
+    rope_parameters: _RopeScaling | None = None
 
 
 class _GenerationConfig(_Values):
     do_sample: bool | None = None
     temperature: Annotated[float, Field(ge=0)] | None = None
     top_p: Annotated[float, Field(ge=0, le=1)] | None = None
-    top_k: int | None = None
+    top_k: float | None = None
     min_p: Annotated[float, Field(ge=0, le=1)] | None = None
     repetition_penalty: Annotated[float, Field(ge=0)] | None = None
     presence_penalty: float | None = None
@@ -42,5 +52,7 @@ def check_config(checkpoint: Checkpoint) -> None:
             shape.model_validate(values)
         except ValidationError as failure:
             error = failure.errors()[0]
-            problem = f"{error['loc'][0]} is {error['input']!r}. {error['msg']}."
+            key = ".".join(str(step) for step in error["loc"] if step != "int")  # less a union's member
+            expected = "Input should be a JSON object" if error["type"] == "model_type" else error["msg"]
+            problem = f"{key} is {error['input']!r}. {expected}."
             raise MlxserveError(f"Cannot use {checkpoint.folder / file}: {problem}") from None

@@ -35,7 +35,10 @@ def _yarn_length(config: Json) -> int:
     """Model cards have people add the scaling, and leave the stated length alone."""
     rope: Json = config.get("rope_scaling") or config.get("rope_parameters") or {}
     match rope:
-        case {"factor": int() | float() as factor, "original_max_position_embeddings": int(original)}:
+        case {
+            "factor": int() | float() as factor,
+            "original_max_position_embeddings": int() | float() as original,
+        }:
             is_yarn = "yarn" in str(rope.get("type") or rope.get("rope_type"))
             return int(factor * original) if is_yarn else 0
     return 0

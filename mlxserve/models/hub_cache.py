@@ -37,6 +37,12 @@ def repository_folder(model: str) -> Path:
     return _root() / f"models--{model.replace('/', '--')}"
 
 
+def repository_names() -> list[str]:
+    """Whole or not."""
+    folders = _root().glob("models--*--*")
+    return sorted(folder.name.removeprefix("models--").replace("--", "/", 1) for folder in folders)
+
+
 def snapshot_folder(model: str, commit: str) -> Path:
     return repository_folder(model) / "snapshots" / commit
 

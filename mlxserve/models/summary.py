@@ -8,7 +8,8 @@ from mlxserve.models.context import context_length
 from mlxserve.thinking.protocols import PROTOCOLS
 
 _FLOAT_NAMES = {"bfloat16": "BF16", "float16": "F16", "float32": "F32"}
-_SIGNS_OF_A_SWITCH = ("enable_thinking", "deepseek_v32")
+# The usual switch, and the names of the templates that mlx-lm has as code.
+_SIGNS_OF_THINKING = ("enable_thinking", "deepseek_v32", "muse_spark")
 
 
 @dataclass(frozen=True)
@@ -40,8 +41,8 @@ def _seems_to_think(checkpoint: Checkpoint, settings: Settings) -> bool:
     own_file = settings.chat_template
     template = own_file.read_text("utf-8", "replace") if own_file and own_file.is_file() else None
     template = template or checkpoint.template_text
-    has_switch = any(sign in template for sign in _SIGNS_OF_A_SWITCH)
-    return bool(settings.think_start) or has_switch or any(known.appears_in(template) for known in PROTOCOLS)
+    has_sign = any(sign in template for sign in _SIGNS_OF_THINKING)
+    return bool(settings.think_start) or has_sign or any(known.appears_in(template) for known in PROTOCOLS)
 
 
 def _quantization(checkpoint: Checkpoint) -> str:

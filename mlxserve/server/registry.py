@@ -7,7 +7,7 @@ from typing import Any
 
 from mlxserve.config.settings import Settings
 from mlxserve.errors import MlxserveError, RequestError, first_line
-from mlxserve.models import catalog
+from mlxserve.models import catalog, hub
 from mlxserve.models.checkpoint import Checkpoint
 from mlxserve.models.config_check import check_config
 from mlxserve.models.context import context_length
@@ -82,10 +82,9 @@ class Registry:
         if name in in_use and name in self._frontends:
             return self._frontends[name]
         async with self._opening:
-            known = self._frontends.get(name)
-            if known and known.model.checkpoint.is_unchanged():
+            checkpoint, known = await self._find(name), self._frontends.get(name)
+            if known and known.model.checkpoint.has_same_files(checkpoint):
                 return known
-            checkpoint = await self._find(name)
             frontend = self._frontends[name] = await asyncio.to_thread(self._open, checkpoint)
             unused = [
                 other for other in self._frontends if other not in in_use and other != self.default_name
@@ -95,9 +94,10 @@ class Registry:
             return frontend
 
     async def _find(self, name: str) -> Checkpoint:
+        """The model's files as they are now: `pull` may have updated it."""
         assert self.default
         if name == self.default.name:
-            self.default = Checkpoint.read(name, self.default.folder)
+            self.default = await asyncio.to_thread(_read_again, self.default)
             return self.default
         on_disk = await asyncio.to_thread(catalog.scan, self._settings, self._can_load, named=name)
         if name not in on_disk:
@@ -136,3 +136,12 @@ class Registry:
         if not drafter and settings.wants_drafter and has_a_published_drafter(checkpoint):
             log.info("%s has no drafter. %s", checkpoint.name, how_to_get_one(checkpoint))
         return drafter
+
+
+def _read_again(default: Checkpoint) -> Checkpoint:
+    if not hub.revision_of(default):
+        return Checkpoint.read(default.name, default.folder)
+    if found := hub.find_local(default.name, as_hub_id=True):
+        return found
+    message = f"The default model has been deleted. Fetch it with: mlxserve pull {default.name}"
+    raise RequestError(message, param="model", code="model_not_found", status=404)

@@ -49,7 +49,7 @@ def test_every_listing_has_the_context_that_is_enforced(server):
     assert "maximum context length is 900 tokens" in server.post([user(filler(1000))]).text
 
 
-@pytest.mark.parametrize(("route", "keep_alive"), [("generate", 0), ("chat", "0s"), ("generate", "0")])
+@pytest.mark.parametrize(("route", "keep_alive"), [("generate", 0), ("chat", "0s"), ("generate", "0.00s")])
 def test_keep_alive_0_unloads_and_never_loads(server, route, keep_alive, caplog):
     server.chat(model="second")
     for _ in range(2):

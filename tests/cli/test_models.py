@@ -8,6 +8,7 @@ import pytest
 
 from harness import ANSWER, deltas, until
 from mlxserve.errors import MlxserveError
+from mlxserve.models.hub_cache import repository_folder, snapshot_folder
 
 
 @pytest.fixture
@@ -59,6 +60,24 @@ def test_a_model_in_use_unloads_after_its_reply_and_holds_up_no_other(server, sm
     server.http.post(f"/v1/requests/{reply_id}/answer-now")
     assert "".join(deltas(list(stream), "content")) == ANSWER
     until(lambda: not loaded(server))
+
+
+@pytest.mark.parametrize("name", ["team/default", "team/other"])
+def test_a_model_that_was_updated_is_used_at_its_next_load(serve, small_toy, cli, name):
+    for each in ("team/default", "team/other"):
+        shutil.copytree(small_toy(), snapshot_folder(each, "a" * 40))
+    server = serve("team/default")
+    port = httpx.URL(server.url).port
+    cli("load", name, "--port", port)
+    shutil.copytree(small_toy(max_position_embeddings=1000), snapshot_folder(name, "b" * 40))
+    (repository_folder(name) / "refs").mkdir()
+    (repository_folder(name) / "refs" / "main").write_text("b" * 40)
+    cli("unload", name, "--port", port)
+    cli("load", name, "--port", port)
+    assert server.http.get("/api/ps").json()["models"][-1]["context_length"] == 1000
+    cli("unload", name, "--port", port)
+    shutil.rmtree(repository_folder(name))
+    assert "mlxserve pull" in server.post(model=name).json()["error"]["message"]
 
 
 def test_status_shows_the_budget_in_force(server, serve, small_toy, cli):

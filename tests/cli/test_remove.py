@@ -6,7 +6,7 @@ import socket
 import pytest
 from huggingface_hub.utils import WeakFileLock
 
-from harness import filler, until, user
+from harness import filler, user
 from mlxserve.cache.folder import conversations_of
 from mlxserve.errors import MlxserveError
 from mlxserve.models.hub_cache import repository_folder, snapshot_folder
@@ -38,7 +38,7 @@ def test_it_asks_first_and_says_what_it_freed(cli, download, monkeypatch):
     assert snapshot.exists()
     assert f"freed {size}" in cli("rm", NAME, typed="y\n").stdout
     assert not repository_folder(NAME).exists()
-    with pytest.raises(MlxserveError, match="not downloaded"):
+    with pytest.raises(MlxserveError, match="not in Hugging Face"):
         cli("rm", NAME, "--yes")
 
 
@@ -69,15 +69,27 @@ def test_an_unfinished_download_goes_unless_it_is_running(cli):
     assert "freed 5 B" in cli("rm", NAME, "--yes").stdout
 
 
-def test_a_loaded_model_is_unloaded_and_its_conversations_go(cli, download, serve, tmp_path):
-    download()
-    download("team/idle")
+def test_a_running_server_keeps_what_it_needs_and_unloads_the_rest(cli, download, serve, small_toy, tmp_path):
+    download("team/default")
+    shutil.copytree(small_toy("plain", "runaway"), snapshot_folder(NAME, "a" * 40))
     root = tmp_path / "conversations"
-    server = serve(NAME, cache_dir=root)
-    server.chat([user(filler(600))], thinking_budget=0)
-    until(lambda: server.is_idle and conversations_of(root, NAME))
+    server = serve("team/default", cache_dir=root)
     flags = ("--yes", "--port", server.url.rpartition(":")[2], "--cache-dir", root)
-    assert "Unloaded" not in cli("rm", "team/idle", *flags).stdout and conversations_of(root, NAME)
+    with pytest.raises(MlxserveError, match="default model of the server"):
+        cli("rm", "team/default", *flags)
+    stream, reply_id = server.start_thinking([user(filler(600))], model=NAME)
+    with pytest.raises(MlxserveError, match="is answering a request"):
+        cli("rm", NAME, *flags)
+    server.http.post(f"/v1/requests/{reply_id}/answer-now")
+    list(stream)
+    server.chat([user(filler(700, "other"))], model=NAME, thinking_budget=0)
     cli("rm", NAME, *flags)
-    until(lambda: not server.http.get("/api/ps").json()["models"])
-    assert not conversations_of(root, NAME)
+    assert [model["name"] for model in server.http.get("/api/ps").json()["models"]] == ["team/default"]
+    server.stop()
+    assert not conversations_of(root, NAME) and not repository_folder(NAME).exists()
+
+
+def test_an_unfinished_download_is_found_by_a_short_name(cli, download):
+    (download("team/Half") / "model.safetensors").unlink()
+    cli("rm", "half", "--yes")
+    assert not repository_folder("team/Half").exists()

@@ -88,6 +88,7 @@ def test_the_context(tmp_path, config, size, expected):
         ({"text_config": {"eos_token_id": "</s>"}}, "config.json: eos_token_id is '</s>'"),
         ({"generation": {"temperature": "0.7"}}, "generation_config.json: temperature is '0.7'"),
         ({"generation": {"do_sample": "false"}}, "do_sample is 'false'"),
+        ({"rope_scaling": YARN | {"factor": "4"}}, "rope_scaling.factor is '4'"),
         ({"rope_scaling": "yarn"}, "rope_scaling is 'yarn'"),
     ],
 )

@@ -26,7 +26,7 @@ from mlxserve.core.limits import MAX_TOP_LOGPROBS
 from mlxserve.core.request import EFFORTS, ChatRequest, Json, Message, ToolCall
 from mlxserve.errors import RequestError
 
-_NO_TIME = re.compile(r"0(\.0)?(ms|s|m|h)?|0h0m0s|0m0s")
+_NO_TIME = re.compile(r"0[0.a-zµ]*")  # such as 0, 0.0, 0s and 0h0m0s
 _OPTIONS = {"num_predict", "stop", "repeat_penalty"}.union(
     SamplingFields.model_fields, ThinkingFields.model_fields
 )

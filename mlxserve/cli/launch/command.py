@@ -10,7 +10,7 @@ from dataclasses import replace
 
 import click
 
-from mlxserve.cli.client import CONNECTION_FLAGS, Client
+from mlxserve.cli.client import CONNECTION_FLAGS, OWN_SERVER_FLAGS, Client
 from mlxserve.cli.connection import is_running
 from mlxserve.cli.launch.agents import AGENTS, Agent
 from mlxserve.cli.launch.foreground import run_in_foreground
@@ -25,7 +25,7 @@ from mlxserve.models.fetch import fetch_default_model
 from mlxserve.system.logs import log_file
 
 
-@with_settings(*CONNECTION_FLAGS, "model", "thinking_budget")
+@with_settings(*CONNECTION_FLAGS, "model", "thinking_budget", *OWN_SERVER_FLAGS)
 @click.command(short_help="Run a coding agent on a local model.")
 @click.argument("program", type=click.Choice(list(AGENTS)))
 @click.argument("arguments", metavar="[-- ARGS]", nargs=-1, type=click.UNPROCESSED)
@@ -61,6 +61,7 @@ def _print_command(agent: Agent, settings: Settings, arguments: tuple[str, ...])
             )
         target = planned_target(Client.of(settings).url, settings, checkpoint, _given_budget(settings))
         start = shlex.join(["mlxserve", "--model", settings.model, "--port", str(settings.port)])
+        start += f" --context-size {settings.context_size}" if "context_size" in given_flags() else ""
         _note(f"No server answers at {target.url} yet. Start one with: {start}")
     if settings.key and os.environ.get(USERS_KEY_VARIABLE, "").strip() != settings.key:
         _note(f"The key is not printed. Set {USERS_KEY_VARIABLE} to it before you run this.")

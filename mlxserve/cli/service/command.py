@@ -21,6 +21,7 @@ from mlxserve.cli.service.plist import agent_path, render_plist
 from mlxserve.config.settings import Settings
 from mlxserve.config.sources import config_file, environment, load_configuration, save_settings
 from mlxserve.errors import MlxserveError
+from mlxserve.models import catalog
 from mlxserve.models.drafters.choice import choose_drafter
 from mlxserve.models.fetch import fetch_default_model
 from mlxserve.system import host
@@ -64,7 +65,7 @@ def install(**_flags: object) -> None:
         for listener in listen(settings):  # a busy port must not cost the running service
             listener.close()
     # launchd does not pass the shell's variables on.
-    save_settings(environment() | given_flags(), settings, found.name)
+    save_settings(environment() | given_flags(), _with_full_names(settings), found.name)
     launchctl.unload()
     try:
         for folder in (agent_path().parent, crash_log().parent):
@@ -147,6 +148,14 @@ def describe_service() -> str:
     if state.pid:
         return f"running as process {state.pid}"
     return f"not running: {_last_words(dict.fromkeys((log_file(), crash_log()), 0), state).rstrip('.')}"
+
+
+def _with_full_names(settings: Settings) -> Settings:
+    """A short name could stop being unique, and then the service would not start."""
+    names = {key: getattr(settings, key) for key in ("model", "draft_model")}
+    return settings.model_copy(
+        update={key: catalog.full_name(name, settings) for key, name in names.items() if name}
+    )
 
 
 def _saved_settings() -> Settings:
