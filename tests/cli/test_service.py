@@ -2,6 +2,7 @@
 
 import os
 import plistlib
+import shutil
 import signal
 import socket
 import subprocess
@@ -46,6 +47,13 @@ def launchd(tmp_path, monkeypatch):
     monkeypatch.setattr("mlxserve.cli.service.command._LOADING_SECONDS", 120)
     yield tmp_path
     service("uninstall")
+
+
+def test_a_short_name_is_saved_whole(launchd, small_toy, monkeypatch):
+    shutil.copytree(small_toy(), launchd / "models" / "team" / "Toy")
+    monkeypatch.setattr("mlxserve.cli.service.command._start", lambda _settings: None)
+    service("install", "--models-dir", launchd / "models", "--model", "toy", "--port", free_port())
+    assert 'model = "team/Toy"' in config_file().read_text()
 
 
 def test_a_services_life(launchd, small_toy):
