@@ -22,7 +22,7 @@ from mlxserve.core.request import ChatRequest, Json
 from mlxserve.errors import MlxserveError, RequestError, as_request_error
 from mlxserve.server import request_log
 from mlxserve.server.engine_client import EngineClient
-from mlxserve.server.reply import Arrival
+from mlxserve.server.reply import Arrival, Reply
 
 log = logging.getLogger(__name__)
 
@@ -63,6 +63,10 @@ class Translator(ABC):
         return False
 
     def opening(self) -> str:
+        return ""
+
+    def progress(self, reply: Reply) -> str:
+        """For a client that asked to follow the reply's state."""
         return ""
 
     @abstractmethod
@@ -140,12 +144,13 @@ class ReplyResponse(Response):
             elif not self._streams and isinstance(last := events[-1], Finished):
                 await JSONResponse(translator.whole(last))(scope, receive, send)
             else:
-                await self._stream(events, take, keep_alive_at, send)
+                await self._stream(reply, events, take, keep_alive_at, send)
         finally:
             engine.cancel(reply.id)
 
     async def _stream(
         self,
+        reply: Reply,
         events: list[Event],
         take: Callable[[float], Awaitable[list[Event]]],
         keep_alive_at: float,
@@ -154,12 +159,12 @@ class ReplyResponse(Response):
         """Keep-alives follow silence on the wire: an event may write nothing, as in a hidden thought."""
         await self._begin_stream(send)
         while not _ends(events):
-            text = self._translate(events)
+            text = self._translator.progress(reply) + self._translate(events)
             if text or time.monotonic() >= keep_alive_at:
                 await _write(send, text or self._translator.keep_alive())
                 keep_alive_at = time.monotonic() + KEEP_ALIVE_SECONDS
             events = await take(keep_alive_at - time.monotonic())
-        await _write(send, self._translate(events), is_last=True)
+        await _write(send, self._translator.progress(reply) + self._translate(events), is_last=True)
 
     async def _fail(self, error: RequestError, scope: Scope, receive: Receive, send: Send) -> None:
         """Nothing has been sent yet, so the error can have its own status."""

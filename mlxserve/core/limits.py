@@ -52,6 +52,11 @@ MAX_FORCED_MESSAGE_LENGTH = 8192
 
 MAX_TOP_LOGPROBS = 20
 
+MAX_MARKDOWN_LENGTH = 2**18
+MAX_MARKDOWN_DEPTH = 30
+MAX_FORMULA_LENGTH = 4096
+"""The page shows a longer or deeper answer, or a longer formula, as it was written. A list is two deep."""
+
 MAX_COUNT = 2**31 - 1
 """For a budget, and any other count."""
 

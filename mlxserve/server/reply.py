@@ -6,6 +6,7 @@ from typing import Literal
 
 from mlxserve.chat.prompt import ChatPrompt
 from mlxserve.core.events import Event, Finished, Progress, Started, ThinkingReport
+from mlxserve.core.request import Json
 from mlxserve.engine.request import GenerationRequest
 from mlxserve.server.frontend import Frontend
 
@@ -38,10 +39,21 @@ class Reply:
         self._events: list[Event] = []  # buffered, so that a slow reader never holds up the engine
         self._has_events = asyncio.Event()
 
+    @property
+    def progress(self) -> Json:
+        return {
+            "state": self.state,
+            "thinking_tokens": self.thinking.tokens,
+            "thinking_budget": self.thinking.budget,
+            # Without one, `thinking_budget` is only the room that the token limit leaves.
+            "has_budget": self.request.thinking.allowance.budget is not None,
+        }
+
     def record_progress(self, progress: Progress, time: float) -> None:
         self.state = "thinking" if progress.is_thinking else "answering"
         self.thinking = progress.thinking
         self._first_token_at = self._first_token_at or time
+        self._has_events.set()  # a stream may report it
 
     def put(self, event: Event, time: float) -> Event:
         """Returns the event as the client gets it."""
@@ -54,7 +66,7 @@ class Reply:
         return event
 
     async def take(self, timeout: float | None) -> list[Event]:
-        """All that has happened since the last call, or nothing after `timeout` seconds."""
+        """The events since the last call: none if only `progress` changed, or after `timeout` seconds."""
         try:
             async with asyncio.timeout(timeout):
                 await self._has_events.wait()

@@ -1,125 +1,149 @@
 // The chat view.
 
-import { byId, element } from "./dom.js";
+import { refreshModels, requestFields } from "./controls.js";
+import { messages, newReply, save, turns } from "./conversation.js";
+import { byId, element, setEnabled, tokens } from "./dom.js";
+import { Follower } from "./following.js";
 import { ReplyView } from "./reply.js";
 import { answerNow, streamChat } from "./server.js";
 
-const BUDGET_STEPS = [0, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, ""];
-
-const transcript = byId("transcript");
-let messages = [];
-let serverBudget = null;
-let serverPaces = false;
+const [transcript, box] = [byId("transcript"), byId("message")];
+const follower = new Follower(transcript);
+const views = new WeakMap();
 let running = null;
 
-// A control that the user has changed keeps its value.
-export function useServerDefaults({ thinking_budget: budget, pace_thinking: paces }) {
-  if (byId("pace").checked === serverPaces) byId("pace").checked = paces;
-  serverPaces = paces;
-  if (chosenBudget() === serverBudget) byId("budget").value = budget ?? "";
-  serverBudget = budget;
-  byId("budget").placeholder = budget ?? "none";
-  moveSlider();
+export const resumeChat = () => follower.resume();
+
+function viewOf(turn) {
+  if (!views.has(turn)) {
+    const reply = new ReplyView(hurry, follower.around);
+    views.set(turn, { question: element("article", { className: "question" }, turn.question), reply });
+    reply.draw(turn.reply);
+  }
+  return views.get(turn);
 }
 
-function chosenBudget() {
-  return byId("budget").value === "" ? null : Number(byId("budget").value);
-}
-
-function moveSlider() {
-  const budget = chosenBudget() ?? serverBudget ?? Infinity;
-  const slider = byId("budget-slider");
-  slider.max = BUDGET_STEPS.length - (serverBudget === null ? 1 : 2); // no number means the server's own
-  slider.value = BUDGET_STEPS.findIndex((step) => step === "" || step >= budget);
-  slider.ariaValueText = budget === Infinity ? "No budget" : `${budget} tokens`;
-}
-
-function keepingScrolled(change) {
-  const wasAtEnd = transcript.scrollHeight - transcript.scrollTop - transcript.clientHeight < 80;
-  change();
-  if (wasAtEnd) transcript.scrollTop = transcript.scrollHeight;
-}
-
-function setRunning(state) {
-  const losesFocus = [document.body, byId("send"), byId("stop")].includes(document.activeElement);
-  running = state;
-  byId("send").hidden = Boolean(state);
-  byId("stop").hidden = !state;
-  if (losesFocus) byId("message").focus();
+// After a turn is added, ended or taken back.
+function showConversation() {
+  const losesFocus = document.activeElement.matches("body, #send, #stop, #last-turn button, .hurry");
+  follower.around(() => {
+    const nodes = new Set(turns.map(viewOf).flatMap(({ question, reply }) => [question, reply.node]));
+    for (const node of transcript.querySelectorAll(":scope > article")) if (!nodes.delete(node)) node.remove();
+    byId("last-turn").before(...nodes);
+    byId("welcome").hidden = turns.length > 0;
+    byId("last-turn").hidden = !turns.length || Boolean(running);
+  });
+  setEnabled(byId("send"), !running);
+  byId("stop").classList.toggle("absent", !running);
+  byId("unsaved").hidden = save();
+  if (losesFocus) box.focus();
 }
 
 function hurry() {
-  if (running?.id) answerNow(running.id);
-  else if (running) running.isImpatient = true; // it has no id until the server takes it
-  byId("message").focus();
+  if (running?.id) answerNow(running.id).catch(() => {}); // the stream says if the server is gone
+  else if (running) running.wantsAnswer = true; // it has no id until the server takes it
+  box.focus();
 }
 
-async function ask(text) {
-  const [history, question] = [messages, { role: "user", content: text }];
-  const view = new ReplyView(chosenBudget() ?? serverBudget, hurry);
-  const state = { aborter: new AbortController(), id: null };
-  byId("welcome").hidden = true;
-  transcript.append(element("article", { className: "question" }, text), view.node);
-  transcript.scrollTop = transcript.scrollHeight;
-  byId("announcer").textContent = "Working on a reply. Escape answers now.";
-  setRunning(state);
+function figures({ usage, timings }, reply, wasCut) {
+  const cached = Math.round((100 * usage.prompt_tokens_details.cached_tokens) / usage.prompt_tokens);
+  const parts = [
+    tokens(usage.completion_tokens),
+    `${cached}% of ${tokens(usage.prompt_tokens, "prompt token")} cached`,
+    `${timings.predicted_per_second.toFixed(1)} tok/s`,
+  ];
+  if (wasCut) parts.push("cut off at the token limit");
+  else if (!reply.answer) parts.push("ended with no answer");
+  return parts.join(" · ");
+}
 
-  const fields = {
-    model: byId("model").value,
-    messages: [...history, question],
-    thinking_budget: chosenBudget(),
-    pace_thinking: byId("pace").checked,
-  };
-  const end = {};
-  let frame = 0;
-  try {
-    for await (const chunk of streamChat(fields, state.aborter.signal)) {
-      if (!state.id && state.isImpatient) answerNow(chunk.id);
-      state.id = chunk.id;
-      Object.assign(end, chunk, { finishReason: chunk.choices[0]?.finish_reason ?? end.finishReason });
-      view.add(chunk.choices[0]?.delta ?? {});
-      frame ||= requestAnimationFrame(() => {
-        frame = 0;
-        keepingScrolled(() => view.draw());
-      });
-    }
-    if (!end.usage) throw new Error("The reply broke off.");
-    keepingScrolled(() => view.finish(end));
-    byId("announcer").textContent = view.turn.content;
-  } catch (error) {
-    const wasStopped = error.name === "AbortError" || error.code === "request_cancelled";
-    keepingScrolled(() => view.close(wasStopped ? "Stopped." : error.message, !wasStopped));
-    byId("announcer").textContent = wasStopped ? "Stopped." : error.message;
-    if (!wasStopped && !view.turn.content) byId("message").value ||= text;
+// Fills in `reply` from the server's stream, and returns its figures.
+async function receive(reply, request, onChange) {
+  await refreshModels(request.aborter.signal); // the server may have restarted with another
+  let wasCut = false;
+  for await (const chunk of streamChat({ ...requestFields(), messages: messages() }, request.aborter.signal)) {
+    const isFirst = !request.id;
+    request.id = chunk.id;
+    if (isFirst && request.wantsAnswer) hurry();
+    const [choice] = chunk.choices;
+    reply.model = chunk.model;
+    reply.progress = chunk.progress ?? reply.progress;
+    reply.endedBy = chunk.thinking?.ended_by ?? reply.endedBy;
+    reply.thought += choice?.delta.reasoning_content ?? "";
+    reply.answer += choice?.delta.content ?? "";
+    wasCut ||= choice?.finish_reason === "length";
+    if (chunk.usage) return figures(chunk, reply, wasCut);
+    onChange();
   }
-  if (view.turn.content) history.push(question, view.turn);
-  setRunning(null);
+  throw new Error("The server went away before the reply ended.");
+}
+
+function endingOf(error) {
+  if (error.name === "AbortError") return { text: "Stopped." };
+  if (error.code === "request_cancelled") return { text: "Cancelled from Status, or by another app." };
+  return { text: error.message, isError: true };
+}
+
+async function ask(question) {
+  const turn = { question, reply: newReply() };
+  const request = { aborter: new AbortController(), id: null };
+  turns.push(turn);
+  running = request;
+  showConversation();
+  follower.goToEnd();
+  byId("announcer").textContent = "Working on a reply. Escape answers now.";
+
+  let frame = 0;
+  const draw = () => {
+    frame = 0;
+    follower.around(() => viewOf(turn).reply.draw(turn.reply));
+  };
+  try {
+    turn.reply.ending = { text: await receive(turn.reply, request, () => (frame ||= requestAnimationFrame(draw))) };
+    byId("announcer").textContent = turn.reply.answer;
+  } catch (error) {
+    turn.reply.ending = endingOf(error);
+    byId("announcer").textContent = turn.reply.ending.text;
+  }
+  cancelAnimationFrame(frame);
+  draw();
+  running = null;
+  showConversation();
 }
 
 byId("composer").onsubmit = (event) => {
   event.preventDefault();
-  const text = byId("message").value.trim();
+  const text = box.value.trim();
   if (running || !text) return;
-  byId("message").value = "";
+  box.value = "";
   ask(text);
 };
-byId("message").onkeydown = (event) => {
+box.onkeydown = (event) => {
   if (event.key !== "Enter" || event.shiftKey || event.isComposing || event.keyCode === 229) return;
   event.preventDefault();
   byId("composer").requestSubmit();
 };
 document.addEventListener("keydown", (event) => event.key === "Escape" && running && hurry());
-byId("stop").onclick = () => running.aborter.abort();
-byId("budget").oninput = moveSlider;
-byId("budget-slider").oninput = (event) => {
-  byId("budget").value = BUDGET_STEPS[event.target.value];
-  moveSlider();
+byId("stop").onclick = () => running?.aborter.abort();
+byId("try-again").onclick = () => ask(turns.pop().question);
+byId("edit").onclick = () => {
+  box.value = [turns.pop().question, box.value].filter(Boolean).join("\n\n");
+  showConversation();
+  box.focus();
 };
 byId("new-chat").onclick = () => {
   running?.aborter.abort();
-  messages = [];
-  byId("welcome").hidden = false;
-  transcript.replaceChildren(byId("welcome"));
+  turns.length = 0;
+  showConversation();
   location.hash = "#chat";
-  byId("message").focus();
+  box.focus();
 };
+// Or the browser would break the stream, which looks like a fault of the server.
+addEventListener("beforeunload", () => running?.aborter.abort());
+addEventListener("pagehide", () => {
+  save();
+  sessionStorage.draft = box.value;
+});
+
+box.value = sessionStorage.draft ?? "";
+showConversation();

@@ -16,3 +16,12 @@ export function drawing(tag, attributes, ...children) {
 }
 
 export const count = (number) => number.toLocaleString("en");
+
+export const tokens = (number, kind = "token") => `${count(number)} ${kind}${number === 1 ? "" : "s"}`;
+
+// A button that is only marked as disabled keeps its place and the keyboard's focus.
+export const isEnabled = (button) => button.ariaDisabled !== "true";
+
+export function setEnabled(button, enabled) {
+  button.ariaDisabled = String(!enabled);
+}

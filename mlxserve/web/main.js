@@ -1,7 +1,34 @@
-import { useServerDefaults } from "./chat.js";
-import { byId, element } from "./dom.js";
-import { get } from "./server.js";
-import { refreshStatus } from "./status.js";
+// Switches between the views, and keeps them current while the page is being looked at.
+
+import { resumeChat } from "./chat.js";
+import { refreshModels } from "./controls.js";
+import { byId } from "./dom.js";
+import { getStatus } from "./server.js";
+import { showNoStatus, showStatus } from "./status.js";
+
+let knownSettings = null;
+let isRefreshing = false;
+
+async function refresh() {
+  if (document.hidden || isRefreshing) return;
+  isRefreshing = true;
+  try {
+    const status = await getStatus();
+    if (!byId("status-view").hidden) await showStatus(status);
+    byId("connection").hidden = true;
+    // Listing the models reads the disk, so it is done only when the server seems to be another.
+    const settings = String([status.default_model, status.thinking_budget, status.max_thinking_budget, status.pace_thinking]);
+    if (status.status === "ok" && settings !== knownSettings) {
+      await refreshModels();
+      knownSettings = settings;
+    }
+  } catch (error) {
+    knownSettings = null;
+    Object.assign(byId("connection"), { hidden: false, textContent: error.message });
+    showNoStatus();
+  }
+  isRefreshing = false;
+}
 
 function showView() {
   const view = location.hash === "#status" ? "status" : "chat";
@@ -10,22 +37,19 @@ function showView() {
     link.ariaCurrent = name === view ? "page" : null;
     byId(`${name}-view`).hidden = name !== view;
   }
-  refreshStatus();
+  if (view === "chat") resumeChat();
+  refresh();
 }
 
-async function loadModels() {
-  try {
-    const models = (await get("/v1/models")).data;
-    byId("model").replaceChildren(...models.map(({ id }) => element("option", { value: id }, id)));
-    const chosenModel = () => models.find(({ id }) => id === byId("model").value);
-    byId("model").onchange = () => useServerDefaults(chosenModel());
-    useServerDefaults(chosenModel());
-  } catch {
-    setTimeout(loadModels, 2000);
-  }
+// The first click of a double click may change what is under the pointer, so the second does nothing.
+function ignoreRepeatedClick(event) {
+  if (event.detail < 2 || !event.target.closest("button")) return;
+  event.preventDefault();
+  event.stopPropagation();
 }
 
+addEventListener("click", ignoreRepeatedClick, { capture: true });
 addEventListener("hashchange", showView);
-setInterval(refreshStatus, 1000);
+addEventListener("focus", () => (knownSettings = null)); // a model may have been pulled meanwhile
+setInterval(refresh, 1000);
 showView();
-loadModels();

@@ -21,32 +21,46 @@ function askForKey() {
   return askingForKey;
 }
 
+// A server that is hung accepts the connection, and then says nothing.
+const PATIENCE_MS = 4000;
+
 const serverError = ({ error }) => Object.assign(new Error(error.message), { code: error.code });
 
-async function send(path, options) {
+// The browser's own words for a lost connection, such as "network error", help nobody.
+const explainAs = (message) => (error) => {
+  throw error.name === "AbortError" ? error : new Error(message);
+};
+const noAnswer = explainAs("The server does not answer.");
+
+// Without a `signal` of the caller's, it gives up after a few seconds.
+async function send(path, { signal, ...options } = {}) {
   for (;;) {
     const headers = sessionStorage.apiKey ? { Authorization: `Bearer ${sessionStorage.apiKey}` } : {};
-    const response = await fetch(path, { ...options, headers }).catch((error) => {
-      throw error.name === "AbortError" ? error : new Error("The server does not answer.");
-    });
+    const all = { ...options, headers, signal: signal ?? AbortSignal.timeout(PATIENCE_MS) };
+    const response = await fetch(path, all).catch(noAnswer);
     if (response.ok) return response;
-    if (response.status !== 401) throw serverError(await response.json());
+    if (response.status !== 401) throw serverError(await response.json().catch(noAnswer));
     await askForKey();
   }
 }
 
-export const get = async (path) => (await send(path)).json();
+const call = async (path, options) => (await send(path, options)).json().catch(noAnswer);
 
-// These fail only if the request has just ended, which is what was wanted.
-export const answerNow = (id) => send(`/v1/requests/${id}/answer-now`, { method: "POST" }).catch(() => {});
-export const cancel = (id) => send(`/v1/requests/${id}`, { method: "DELETE" }).catch(() => {});
+export const getStatus = () => call("/v1/status");
+export const getRequests = async () => (await call("/v1/requests")).data;
+export const getModels = async (signal) => (await call("/v1/models", { signal })).data;
+export const renderMarkdown = (text) => call("/page/markdown", { method: "POST", body: JSON.stringify({ text }) });
+export const answerNow = (id) => call(`/v1/requests/${id}/answer-now`, { method: "POST" });
+export const cancel = (id) => call(`/v1/requests/${id}`, { method: "DELETE" });
 
 export async function* streamChat(fields, signal) {
-  const body = { ...fields, stream: true, stream_options: { include_usage: true }, reasoning_format: "separate" };
+  const options = { include_usage: true, include_progress: true };
+  const body = { ...fields, stream: true, stream_options: options, reasoning_format: "separate" };
   const response = await send("/v1/chat/completions", { method: "POST", body: JSON.stringify(body), signal });
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
+  const read = () => reader.read().catch(explainAs("The server went away before the reply ended."));
   let unfinished = "";
-  for (let part = await reader.read(); !part.done; part = await reader.read()) {
+  for (let part = await read(); !part.done; part = await read()) {
     const lines = (unfinished + part.value).split("\n");
     unfinished = lines.pop();
     for (const line of lines.filter((text) => text.startsWith("data: {"))) {

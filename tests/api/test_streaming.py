@@ -94,3 +94,14 @@ def test_a_hidden_thought_gets_pings_and_a_shown_one_needs_none(shared_runaway, 
 
     assert pings("omitted") >= 2
     assert pings("summarized") == 0
+
+
+def test_progress_is_streamed_only_to_a_client_that_asks(shared_runaway):
+    def progress(**options):
+        response = shared_runaway.post(stream=True, thinking_budget=32, stream_options=options)
+        chunks = [json.loads(line[6:]) for line in response.iter_lines() if line.startswith("data: {")]
+        return [chunk["progress"] for chunk in chunks if "progress" in chunk]
+
+    assert progress() == []
+    last = progress(include_progress=True)[-1]
+    assert last == {"state": "answering", "thinking_tokens": 32, "thinking_budget": 32, "has_budget": True}

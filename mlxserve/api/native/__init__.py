@@ -7,6 +7,7 @@ from mlxserve.api.native import page, running, status
 ROUTES = [
     Route("/", page.index),
     Route("/static/{name}", page.static),
+    Route("/page/markdown", page.markdown, methods=["POST"]),
     Route("/health", status.health),
     Route("/metrics", status.metrics),
     Route("/v1/status", status.status),

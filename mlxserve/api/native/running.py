@@ -42,9 +42,7 @@ def _entry(reply: Reply) -> Json:
         "id": reply.id,
         "model": reply.model,
         "client": reply.arrival.client,
-        "state": reply.state,
         "seconds": round(time.monotonic() - reply.arrival.time, 1),
         "prompt_tokens": len(reply.request.prompt),
-        "thinking_tokens": reply.thinking.tokens,
-        "thinking_budget": reply.thinking.budget,
+        **reply.progress,
     }

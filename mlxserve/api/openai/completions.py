@@ -28,10 +28,12 @@ from mlxserve.core.events import (
 from mlxserve.core.limits import MAX_TOP_LOGPROBS
 from mlxserve.core.request import ChatRequest, Json, ToolCall
 from mlxserve.errors import RequestError
+from mlxserve.server.reply import Reply
 
 
 class _StreamOptions(Body):
     include_usage: bool = False
+    include_progress: bool = False
 
 
 class _Generation(SamplingFields, ThinkingFields):
@@ -104,7 +106,7 @@ def _chat_reply(body: _Chat) -> Response:
         is_schema_strict=is_strict(body.response_format),
         top_logprobs=body.top_logprobs if body.logprobs or body.top_logprobs else None,
     )
-    translator = _ChatTranslator(body.stream_options.include_usage, request.top_logprobs is not None)
+    translator = _ChatTranslator(body.stream_options, request.top_logprobs is not None)
     translator.may_inline = body.reasoning_format != "separate"
     return ReplyResponse(request, translator, stream=body.stream)
 
@@ -114,7 +116,7 @@ def _text_reply(body: _Completion) -> Response:
         if asked:
             raise unsupported(name, "Leave it out.")
     request = body.request(raw_prompt=body.raw_prompt(), top_logprobs=body.logprobs)
-    translator = _TextTranslator(body.stream_options.include_usage, body.logprobs is not None)
+    translator = _TextTranslator(body.stream_options, body.logprobs is not None)
     return ReplyResponse(request, translator, stream=body.stream)
 
 
@@ -123,8 +125,9 @@ class _CompletionTranslator(Translator):
 
     chunk_object: str
 
-    def __init__(self, include_usage: bool, with_logprobs: bool) -> None:
-        self._include_usage = include_usage
+    def __init__(self, options: _StreamOptions, with_logprobs: bool) -> None:
+        self._options = options
+        self._last_progress: Json = {}
         self._with_logprobs = with_logprobs
         self._created = int(time.time())
 
@@ -133,6 +136,12 @@ class _CompletionTranslator(Translator):
 
     def keep_alive(self) -> str:
         return ": keep-alive\n\n"
+
+    def progress(self, reply: Reply) -> str:
+        if not self._options.include_progress or reply.progress == self._last_progress:
+            return ""
+        self._last_progress = reply.progress
+        return f"data: {to_json(self._envelope(self.chunk_object, [], progress=reply.progress))}\n\n"
 
     def _envelope(self, kind: str, choices: list[Json], **extra: Any) -> Json:
         head = {"id": self.reply_id, "object": kind, "created": self._created, "model": self.model}
@@ -148,7 +157,7 @@ class _CompletionTranslator(Translator):
         if not isinstance(event, Finished):
             return ""
         text = self._chunk(last_choice | {"finish_reason": event.reason}, **report(event))
-        if self._include_usage:
+        if self._options.include_usage:
             usage = self._envelope(self.chunk_object, [], usage=_usage(event), timings=event.timings)
             text += f"data: {to_json(usage)}\n\n"
         return text + "data: [DONE]\n\n"

@@ -32,6 +32,7 @@ def _entry(checkpoint: Checkpoint, settings: Settings) -> Json:
         "owned_by": "mlxserve",
         "context_length": context_length(checkpoint, settings),
         "thinking_budget": settings.thinking_budget,
+        "max_thinking_budget": settings.max_thinking_budget,
         "pace_thinking": settings.pace_thinking,
         **anthropic.model_fields(checkpoint),
     }

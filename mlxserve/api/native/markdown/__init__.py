@@ -1,0 +1,1 @@
+"""An answer's Markdown and maths, as trees of elements for the page."""

@@ -1,0 +1,76 @@
+// An answer's text, shown as Markdown. The server renders it, and while it streams, only its last blocks.
+
+import { element } from "./dom.js";
+import { renderMarkdown } from "./server.js";
+import { updateChildren } from "./trees.js";
+
+const SHORTEST_PAUSE_MS = 50;
+const COPIED_MS = 1500;
+
+async function copyCode({ target: button }) {
+  if (!button.matches(".copy")) return;
+  try {
+    await navigator.clipboard.writeText(button.closest("figure").querySelector("pre").textContent);
+    button.textContent = "Copied";
+  } catch {
+    button.textContent = navigator.clipboard ? "Not allowed" : "Copying needs localhost";
+  }
+  clearTimeout(button.reset);
+  button.reset = setTimeout(() => (button.textContent = "Copy"), COPIED_MS);
+}
+
+function lengthOfLines(text, lines) {
+  const lineBreak = /\r\n?|\n/g;
+  for (let line = 0; line < lines; line++) lineBreak.exec(text);
+  return lineBreak.lastIndex;
+}
+
+export class AnswerView {
+  node = element("div", { className: "answer", onclick: copyCode });
+  #around;
+  #blocks = [];
+  #settled = { blocks: 0, length: 0 };
+  #next = null;
+  #isRendering = false;
+
+  // `around` is called with each change to the page, and makes it.
+  constructor(around) {
+    this.#around = around;
+  }
+
+  async show(text, isWhole) {
+    this.#next = { text, isWhole };
+    if (this.#isRendering) return;
+    this.#isRendering = true;
+    while (this.#next) {
+      const [next, began] = [this.#next, performance.now()];
+      this.#next = null;
+      await this.#render(next);
+      // Rendering shares the server with the model, so a slow one is done less often.
+      const pause = Math.min(1000, Math.max(SHORTEST_PAUSE_MS, 3 * (performance.now() - began)));
+      await new Promise((resolve) => setTimeout(resolve, pause));
+    }
+    this.#isRendering = false;
+  }
+
+  // A whole answer is rendered once from its start, for a formula that closed several blocks after it opened.
+  async #render({ text, isWhole }) {
+    const rendering = await this.#renderFrom(isWhole ? { blocks: 0, length: 0 } : this.#settled, text);
+    const unrendered = ["p", {}, text.slice(this.#settled.length)];
+    const blocks = rendering ?? [...this.#blocks.slice(0, this.#settled.blocks), unrendered];
+    this.#around(() => updateChildren(this.node, this.#blocks, blocks));
+    this.#blocks = blocks;
+  }
+
+  // Null if the server is gone or refuses: the text is then shown as it was written.
+  async #renderFrom(start, text) {
+    const rest = text.slice(start.length);
+    const rendering = await renderMarkdown(rest).catch(() => null);
+    if (!rendering) return null;
+    this.#settled = {
+      blocks: start.blocks + rendering.settled_blocks,
+      length: start.length + lengthOfLines(rest, rendering.settled_lines),
+    };
+    return [...this.#blocks.slice(0, start.blocks), ...rendering.blocks];
+  }
+}

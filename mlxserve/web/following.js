@@ -1,0 +1,40 @@
+// Keeps a growing box at its end, until its reader scrolls up, and again once they scroll back.
+
+const NEAR_THE_END_PX = 40;
+
+export class Follower {
+  isFollowing = true;
+  #box;
+  #lastTop = 0;
+
+  constructor(box) {
+    this.#box = box;
+  }
+
+  // Every change to the box goes through here, so any other movement is the reader's.
+  around = (change) => {
+    const box = this.#box;
+    if (box.clientHeight) {
+      const [moved, below] = [box.scrollTop - this.#lastTop, box.scrollHeight - box.scrollTop - box.clientHeight];
+      if (below < 2 || (moved > 0 && below < NEAR_THE_END_PX)) this.isFollowing = true;
+      else if (moved < 0) this.isFollowing = false;
+    }
+    change();
+    if (!box.clientHeight) return; // hidden, and so without a position
+    const isAiming = box.querySelector(":is(.copy, .hurry):hover") && matchMedia("(hover: hover)").matches;
+    if (this.isFollowing && !isAiming) box.scrollTop = box.scrollHeight;
+    this.#lastTop = box.scrollTop;
+  };
+
+  goToEnd() {
+    this.#box.scrollTop = this.#box.scrollHeight;
+    this.#lastTop = this.#box.scrollTop;
+    this.isFollowing = true;
+  }
+
+  // After the box was hidden.
+  resume() {
+    this.#box.scrollTop = this.isFollowing ? this.#box.scrollHeight : this.#lastTop;
+    this.#lastTop = this.#box.scrollTop;
+  }
+}

@@ -1,0 +1,88 @@
+// The running requests of every app, on the status view.
+
+import { byId, element, isEnabled, setEnabled, tokens } from "./dom.js";
+import { describeProgress, newMeter, showProgress } from "./progress.js";
+import { answerNow, cancel } from "./server.js";
+
+const STATES = { waiting: "Waiting", reading: "Reading the prompt", thinking: "Thinking", answering: "Answering" };
+const LINGER_MS = 2000;
+
+const rows = new Map();
+
+// It is updated in place, or its buttons would lose the keyboard's focus each second.
+class Row {
+  endedAt = null;
+  #who = element("div");
+  #doing = element("span");
+  #meter = newMeter();
+  #hurry = element("button", { type: "button", className: "hurry" }, "Answer now");
+  #cancel = element("button", { type: "button" }, "Cancel");
+  #order = null;
+  #failure = null;
+  node = element("li", { role: "group" }, this.#who, element("div", {}, this.#doing, this.#meter), this.#hurry, this.#cancel);
+
+  constructor(id) {
+    this.#hurry.onclick = () => isEnabled(this.#hurry) && this.#give("answer", () => answerNow(id));
+    this.#cancel.onclick = () => isEnabled(this.#cancel) && this.#give("cancel", () => cancel(id));
+  }
+
+  show(request) {
+    const client = request.client || "An app";
+    const details = `${request.model} · ${tokens(request.prompt_tokens, "prompt token")} · ${Math.round(request.seconds)} s`;
+    this.#who.replaceChildren(client, element("p", {}, details));
+    this.node.ariaLabel = `${client}, ${request.model}`;
+    this.endedAt = null;
+    const isThinking = request.state === "thinking";
+    if (this.#order === "answer" && request.state === "answering") this.#order = null;
+    showProgress(this.#meter, { ...request, has_budget: isThinking && request.has_budget });
+    this.#say(STATES[request.state] + (isThinking ? ` · ${describeProgress(request)}` : ""), request.state !== "answering");
+  }
+
+  end(word) {
+    this.endedAt ??= Date.now();
+    this.#doing.textContent = word ?? (this.#order === "cancel" ? "Cancelled" : "Ended");
+    this.#meter.hidden = true;
+    for (const button of [this.#hurry, this.#cancel]) setEnabled(button, false);
+  }
+
+  #say(state, canHurry) {
+    const pending = { answer: "Asked to answer…", cancel: "Cancelling…" }[this.#order];
+    this.#doing.textContent = pending ?? this.#failure ?? state;
+    this.#doing.classList.toggle("error", Boolean(this.#failure));
+    setEnabled(this.#hurry, canHurry && !this.#order);
+    setEnabled(this.#cancel, this.#order !== "cancel");
+  }
+
+  async #give(order, send) {
+    [this.#order, this.#failure] = [order, null];
+    this.#say();
+    byId("announcer").textContent = this.#doing.textContent;
+    try {
+      await send();
+    } catch (error) {
+      this.#order = null;
+      if (error.code === "request_not_found") return this.end();
+      this.#failure = error.message;
+      if (!this.endedAt) this.#say(null, true);
+    }
+  }
+}
+
+// `word` says what became of the rows that are not listed.
+export function showRequests(requests, word) {
+  const list = byId("requests");
+  // Taking a row away would slide another app's Cancel under the pointer.
+  const isAiming = list.matches(":hover") && matchMedia("(hover: hover)").matches;
+  for (const [id, row] of rows) {
+    if (requests.some((request) => request.id === id)) continue;
+    row.end(word);
+    if (!isAiming && Date.now() - row.endedAt > LINGER_MS && rows.delete(id)) row.node.remove();
+  }
+  for (const request of requests) {
+    if (!rows.has(request.id)) rows.set(request.id, new Row(request.id));
+    const row = rows.get(request.id);
+    if (!row.node.isConnected) list.append(row.node);
+    row.show(request);
+  }
+  byId("no-requests").hidden = rows.size > 0 || Boolean(word);
+}
