@@ -1,0 +1,57 @@
+"""Gemma 4 sees what it sees in transformers, as recorded by vision_toys/record_gemma.py."""
+
+import json
+
+import pytest
+
+from vision_toys import gemma
+
+RECORDED = json.loads(gemma.RECORD.read_text())
+NAMES = list(gemma.CONVERSATIONS)
+# Sixteen tokens are fewer than a picture has, and fewer than the window.
+prefill_sizes = pytest.mark.parametrize("settings", [{}, {"prefill_size": 16}], ids=["whole", "chunks"])
+
+
+@pytest.fixture(scope="module", params=gemma.VARIANTS)
+def variant(request):
+    return request.param
+
+
+@pytest.fixture(scope="module")
+def folder(variant, tmp_path_factory):
+    return gemma.build(tmp_path_factory.mktemp("gemma"), variant)
+
+
+def ask(server, name):
+    messages = gemma.CONVERSATIONS[name]
+    return server.chat(messages, logprobs=True, top_logprobs=5, max_tokens=gemma.REPLY_TOKENS)
+
+
+def assert_matches(reply, recorded):
+    assert reply.prompt_tokens == recorded["prompt_tokens"]
+    assert reply.top_logprobs == pytest.approx(recorded["top_logprobs"], abs=1e-3)
+    assert reply.content == recorded["content"]
+
+
+@prefill_sizes
+def test_pictures_are_seen_as_in_transformers(serve, folder, variant, settings):
+    server = serve(folder, **settings)
+    for name in ("one picture", "two pictures"):
+        assert_matches(ask(server, name), RECORDED[variant][name])
+
+
+@prefill_sizes
+def test_a_second_turn_resumes_after_the_first_picture(serve, folder, variant, settings):
+    server = serve(folder, **settings)
+    first = ask(server, "one picture")
+    second = ask(server, "second turn")
+    assert second.cached >= first.prompt_tokens - len("<model\n")  # a token for each character
+    assert_matches(second, RECORDED[variant]["second turn"])
+
+
+@prefill_sizes
+def test_conversations_at_once_each_see_their_own_pictures(serve, folder, variant, settings):
+    server = serve(folder, **settings)
+    replies = server.at_once(lambda number: ask(server, NAMES[number]), len(NAMES))
+    for name, reply in zip(NAMES, replies, strict=True):
+        assert_matches(reply, RECORDED[variant][name])
