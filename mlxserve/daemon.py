@@ -36,12 +36,13 @@ class Daemon:
         # Only now, after the BLAS that MLX should use.
         from mlxserve.runner.device import MlxDevice
         from mlxserve.runner.loading import can_load, read_tokenizer
+        from mlxserve.runner.vision.families import open_family
 
         host.raise_file_limit()
         self._loop = asyncio.new_event_loop()
         self.device = MlxDevice(settings)
         self.core = EngineCore(self.device, lambda outputs: self._call_on_loop(self.engine.receive, outputs))
-        self.registry = Registry(settings, read_tokenizer, can_load)
+        self.registry = Registry(settings, read_tokenizer, can_load, open_family)
         self.engine: EngineClient = EngineClient(
             settings, self.registry, self.core.send, lambda: self.core.heartbeat
         )

@@ -1,4 +1,5 @@
 import contextlib
+import functools
 import gc
 import os
 from unittest import mock
@@ -60,6 +61,19 @@ def small_toy(toy):
 
     def build(arch="plain", *recipe, **options):
         return toy(arch, *recipe, **{"num_hidden_layers": 1} if arch in ("plain", "moe") else {}, **options)
+
+    return build
+
+
+@pytest.fixture(scope="session")
+def seer(tmp_path_factory):
+    """Builds toys that see."""
+
+    @functools.cache
+    def build(*recipe, **options):
+        from vision_toys import qwen  # which imports mlx-vlm
+
+        return qwen.build(tmp_path_factory.mktemp("seer"), *recipe, **options)
 
     return build
 

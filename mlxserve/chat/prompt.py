@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from mlxserve.cache.policy import SHORTEST_ON_DISK
 from mlxserve.chat.limits import check_length
+from mlxserve.chat.pictures import PictureProcessor, PromptPictures
 from mlxserve.chat.probe.sentinels import ANSWER, FOLLOW_UP, QUESTION, THOUGHT
 from mlxserve.chat.render.messages import split_inline_reasoning, with_a_user
 from mlxserve.chat.render.template import ChatTemplate
@@ -12,6 +13,7 @@ from mlxserve.chat.turns.history import History
 from mlxserve.core.events import Finished
 from mlxserve.core.request import ChatRequest, Message
 from mlxserve.errors import RequestError
+from mlxserve.models.vision import NoVision
 from mlxserve.models.vocabulary import Vocabulary
 from mlxserve.thinking.channels import Opening
 
@@ -27,15 +29,19 @@ class ChatPrompt:
         vocabulary: Vocabulary,
         book: TurnBook,
         context: int,
+        processor: PictureProcessor | NoVision,
     ) -> None:
         self._thinking, self._template, self._vocabulary, self._book = thinking, template, vocabulary, book
         protocol = template.facts.style.protocol
-        self._given = [split_inline_reasoning(message, protocol) for message in request.messages]
+        self.pictures = PromptPictures(request.messages, processor)
+        self._given = [split_inline_reasoning(message, protocol) for message in self.pictures.messages]
         self._history = self._history_of(self._given)
         self._request = replace(request, messages=tuple(self._history.messages))
         self._rendered = template.render(self._request, thinking)
         check_length(self._rendered.text, vocabulary, context, "messages")
-        self.tokens = self._history.encode(self._rendered.text)
+        self.pictures.check_rendering(self._rendered.text)
+        self.keys = self._history.encode(self._rendered.text)
+        """Its tokens, except within pictures: see `PromptPictures.place`."""
 
     @property
     def opening(self) -> Opening:
@@ -43,7 +49,7 @@ class ChatPrompt:
 
     def close_block(self) -> None:
         self._rendered = self._template.close_block(self._rendered, self._request)
-        self.tokens = self._history.encode(self._rendered.text)
+        self.keys = self._history.encode(self._rendered.text)
 
     def snapshot_points(self) -> list[int]:
         """Where another prompt is likely to part from this one, found by rendering such prompts."""
@@ -54,7 +60,7 @@ class ChatPrompt:
         if self.opening is Opening.OPEN:
             text = text.rpartition(self._template.facts.style.protocol.start)[0]
         after_system, rewritten, suffix = (
-            min(self._history.shared_length(self.tokens, other), len(self.tokens) - 1)
+            min(self._history.shared_length(self.keys, other), len(self.keys) - 1)
             for other in (another_chat, next_turn, text)
         )
         # Each point costs a pass and a snapshot, so near ones are served by the earlier.
@@ -76,16 +82,16 @@ class ChatPrompt:
             if end.message.tool_calls and self.opening is Opening.CLOSED:
                 # Many templates leave their empty block out of a tool loop, so count it as part of the turn.
                 head = self._template.before_empty_block(text)
-                head_tokens = self._history.encode(head)
-                if self.tokens[: len(head_tokens)] == head_tokens:
-                    text, tokens = head, (*self.tokens[len(head_tokens) :], *tokens)
+                head_keys = self._history.encode(head)
+                if self.keys[: len(head_keys)] == head_keys:
+                    text, tokens = head, (*self.keys[len(head_keys) :], *tokens)
             turns.append(self._history.new_turn(text, end.message, tokens))
             self._book.add(turns[-1])
         if end.usage.total_tokens >= SHORTEST_ON_DISK:
             self._book.persist(turns)
 
     def next_prefix(self, end: Finished) -> list[int]:
-        """The next prompt up to its new message, or nothing if the cache holds that already."""
+        """The keys of the next prompt up to its new message, or nothing if the cache holds that already."""
         if not self._is_whole_turn(end):
             return []
         # Until the client has shown that it echoes, prepare for the case that is not a hit anyway.
@@ -96,9 +102,9 @@ class ChatPrompt:
         first, second = (
             self._render([*history.messages[:-1], replace(following, content=text)]) for text in "AZ"
         )
-        tokens = history.encode(first)
-        prefix = tokens[: history.shared_length(tokens, second)]
-        known = [*self.tokens, *end.tokens]
+        keys = history.encode(first)
+        prefix = keys[: history.shared_length(keys, second)]
+        known = [*self.keys, *end.tokens]
         return [] if prefix[: len(known)] == known else prefix
 
     def _is_whole_turn(self, end: Finished) -> bool:
@@ -108,7 +114,7 @@ class ChatPrompt:
 
     def _history_of(self, messages: list[Message]) -> History:
         messages = with_a_user(messages, self._template.facts)
-        return History(messages, self._template, self._vocabulary, self._book)
+        return History(messages, self._template, self._vocabulary, self._book, self.pictures)
 
     def _render(self, messages: list[Message]) -> str:
         try:

@@ -26,6 +26,7 @@ from mlxserve.runner.experts.layout import locate_experts
 from mlxserve.runner.loading import can_load, read_tokenizer
 from mlxserve.runner.model import Model
 from mlxserve.runner.sizing import check_fit, sizes_of
+from mlxserve.runner.vision.families import open_family
 from mlxserve.server.frontend import Frontend
 from mlxserve.system.host import format_bytes
 
@@ -61,7 +62,7 @@ def assess(checkpoint: Checkpoint, settings: Settings, *, is_downloaded: bool) -
     check_config(checkpoint)
     settings = settings.model_copy(update={"stream_experts": False})
     tokenizer = read_tokenizer(checkpoint, settings)
-    frontend, model = Frontend(checkpoint, settings, tokenizer), Model(checkpoint, settings)
+    frontend, model = Frontend(checkpoint, settings, tokenizer, open_family), Model(checkpoint, settings)
     drafter, drafting, refusal = None, None, None
     with contextlib.ExitStack() as previews:
         try:

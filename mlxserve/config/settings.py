@@ -43,7 +43,13 @@ class Settings(BaseModel):
         "auto", description="auto is the checkpoint's own, or on a CPU float32 where memory allows."
     )
     trust_remote_code: bool = Field(False, description="Run Python code that comes with the model.")
-    no_vision: bool = Field(False, description="Changes nothing: vision weights are never loaded.")
+    no_vision: bool = Field(False, description="Never load a vision tower, and so refuse pictures.")
+    image_tokens: Count | None = Field(
+        None,
+        ge=70,
+        description="Scale a large picture down to about this many tokens. "
+        "By default the model's own limit, up to 2048.",
+    )
 
     thinking: bool | None = Field(None, description="Think or not by default. Unset follows the template.")
     thinking_budget: Count | None = Field(None, description="Most tokens that a reply may think for.")

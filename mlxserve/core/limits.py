@@ -27,6 +27,10 @@ MAX_CHARACTERS_PER_TOKEN = 32
 MAX_MESSAGES = 20_000
 """Calls count too."""
 
+MAX_PICTURES = 100
+MAX_PIXELS = 50_000_000
+"""A phone's largest photograph has 48 million."""
+
 MAX_TOOLS = 1024
 
 MAX_TOOL_NAME_LENGTH = 256

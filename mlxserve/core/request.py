@@ -7,6 +7,8 @@ from typing import Any, Literal
 
 from pydantic_core import from_json
 
+from mlxserve.core.pictures import Picture
+
 Json = dict[str, Any]
 Role = Literal["system", "user", "assistant", "tool"]
 Cut = Literal["exact", "sentence"]
@@ -91,6 +93,8 @@ class Message:
     """Of the tool that gave this result."""
     closed: bool = False
     """The reasoning is over, even if no content follows."""
+    pictures: tuple[Picture, ...] = ()
+    """`content` has the mark of each."""
 
 
 @dataclass(frozen=True)
@@ -154,6 +158,10 @@ class ChatRequest:
     def length(self) -> int:
         """In messages and calls."""
         return sum(1 + len(message.tool_calls) for message in self.messages)
+
+    @property
+    def pictures(self) -> list[Picture]:
+        return [picture for message in self.messages for picture in message.pictures]
 
     @property
     def has_grammar(self) -> bool:

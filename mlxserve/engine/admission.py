@@ -1,4 +1,5 @@
-"""Who gets memory next. It comes from the prompt cache, then from idle models, then from younger requests.
+"""Who gets memory next. It comes from the prompt cache, then from idle vision towers and models, then from
+younger requests.
 
 These functions only read.
 """
@@ -12,7 +13,7 @@ MAX_SHARE_FOR_SEVERAL_MODELS = 0.7
 
 
 class Action(NamedTuple):
-    kind: Literal["admit", "extend", "park", "load", "unload", "evict"]
+    kind: Literal["admit", "extend", "park", "load", "unload", "drop_tower", "evict"]
     model: PooledModel
     sequence: Sequence
     """The one to park, and otherwise the one for whose sake this is done."""
@@ -31,6 +32,8 @@ def next_action(models: list[PooledModel], capacity: int, cached: int = 0) -> Ac
     left = unreserved_bytes(models, capacity, sequence)
     others = [(owner, other) for owner in models for other in owner.scheduler.running.values()]
     others = [(owner, other) for owner, other in others if other is not sequence]
+    if left < 0 and (owner := next((each for each in models if _has_idle_tower(each, sequence)), None)):
+        return Action("drop_tower", owner, sequence)
     is_alone = not others and not any(owner.weight_bytes for owner in models if owner is not model)
     if is_alone or (left >= 0 and _may_be_resident(model, models, capacity)):
         if cached > max(0, left):
@@ -56,6 +59,11 @@ def next_claim(models: list[PooledModel]) -> tuple[PooledModel, Sequence] | None
         and (head := model.scheduler.next_in_line)
     ]
     return min(claims, key=lambda claim: claim[1].arrival, default=None)
+
+
+def _has_idle_tower(model: PooledModel, wanting: Sequence) -> bool:
+    users = [*model.scheduler.running.values(), *([wanting] if model.scheduler.find(wanting.id) else [])]
+    return model.has_tower and not any(sequence.next_picture for sequence in users)
 
 
 def _may_be_resident(model: PooledModel, models: list[PooledModel], capacity: int) -> bool:

@@ -15,11 +15,11 @@ def share_a_pass(
     """Takes sequences with their widths, by priority. The first always goes, and the others if they fit."""
     chosen: dict[Sequence, int] = {}
     for sequence, width in candidates:
-        if not chosen and (sequence.runs_alone or not abilities.batches):
+        if not chosen and (sequence.needs_own_pass or not abilities.batches):
             return {sequence: width}
         widths = [*chosen.values(), width]
         is_too_large = max_positions is not None and len(widths) * max(widths) > max_positions
-        if not chosen or not (sequence.runs_alone or is_too_large or _wastes_too_much(widths, abilities)):
+        if not chosen or not (sequence.needs_own_pass or is_too_large or _wastes_too_much(widths, abilities)):
             chosen[sequence] = width
     return chosen
 

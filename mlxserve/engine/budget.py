@@ -41,10 +41,15 @@ class PooledModel:
     residency: Residency = Residency.ON_DISK
     is_released: bool = False
     """It is to be unloaded as soon as it has no requests."""
+    has_tower: bool = False
+    """Its vision tower has been given memory."""
 
     @property
     def weight_bytes(self) -> int:
-        return 0 if self.residency is Residency.ON_DISK else self.sizes.weight_bytes
+        return 0 if self.residency is Residency.ON_DISK else self.weight_bytes_to_serve(pictures=False)
+
+    def weight_bytes_to_serve(self, *, pictures: bool) -> int:
+        return self.sizes.weight_bytes + (self.sizes.tower.weight_bytes if pictures or self.has_tower else 0)
 
     @property
     def is_idle(self) -> bool:
@@ -74,7 +79,7 @@ def unreserved_bytes(models: list[PooledModel], capacity: int, wanting: Sequence
         lengths = {sequence: sequence.reserved for sequence in model.scheduler.running.values()}
         if wanting and model.scheduler.find(wanting.id):
             lengths[wanting] = wanting.wanted
-            weights += model.sizes.weight_bytes - model.weight_bytes
+            weights += model.weight_bytes_to_serve(pictures=bool(wanting.next_picture)) - model.weight_bytes
         reserved += _reserved_bytes(model, lengths)
     return room_beside(capacity, weights) - reserved
 
@@ -100,14 +105,16 @@ def fit_alone(model: PooledModel, request: GenerationRequest, capacity: int) -> 
 
     So the oldest request can always finish, and its thought is cut in time for an answer.
     """
-    room, prompt = room_beside(capacity, model.sizes.weight_bytes), len(request.prompt)
+    tower = model.sizes.tower.weight_bytes if request.pictures else 0
+    room, prompt = room_beside(capacity, model.sizes.weight_bytes + tower), len(request.prompt)
+    for_pictures = _picture_bytes(model.sizes, request)
     settings = model.scheduler.settings
     forced = request.thinking.overhead.thinking - request.thinking.optional_tokens
     shortest = min(request.max_tokens, SHORTEST_REPLY + forced)
 
     def needed(reply: int) -> int:
         snapshots, grows = request.max_snapshots, reply > RESERVED_AT_ONCE
-        return _request_bytes(model.sizes, settings, prompt + reply, snapshots, grows=grows)
+        return for_pictures + _request_bytes(model.sizes, settings, prompt + reply, snapshots, grows=grows)
 
     while request.snapshot_points and needed(min(request.max_tokens, RESERVED_AT_ONCE)) > room:
         request = replace(request, snapshot_points=request.snapshot_points[1:])
@@ -115,7 +122,8 @@ def fit_alone(model: PooledModel, request: GenerationRequest, capacity: int) -> 
         raise RequestError(  # worded so that agents compact their history
             f"prompt is too long for this machine's memory: {prompt} tokens need about "
             f"{format_bytes(needed(shortest))}, and the weights leave {format_bytes(max(0, room))}"
-            + (" of --memory-limit." if settings.memory_limit == capacity else "."),
+            + (" of --memory-limit." if settings.memory_limit == capacity else ".")
+            + (_picture_advice(tower + for_pictures) if request.pictures else ""),
             code="insufficient_memory",
         )
     longest = bisect.bisect_right(range(request.max_tokens + 1), room, key=needed) - 1
@@ -131,6 +139,7 @@ def _reserved_bytes(model: PooledModel, lengths: dict[Sequence, int]) -> int:
         grows = sequence.request.max_tokens > RESERVED_AT_ONCE
         snapshots = max(sequence.num_snapshots, sequence.request.max_snapshots)
         total += _request_bytes(sizes, settings, length, snapshots, grows=grows)
+        total += _picture_bytes(sizes, sequence.request) if sequence.next_picture else 0
     if len(lengths) < 2 or not abilities.batches:
         return total
     # A shared buffer pads its rows. When a batch changes it is copied, and for a moment both copies exist.
@@ -140,6 +149,14 @@ def _reserved_bytes(model: PooledModel, lengths: dict[Sequence, int]) -> int:
             padded = min(longest, length + MAX_LENGTH_GAP) if abilities.grouped else longest
             total += 2 * sizes.context.of(padded) - sizes.context.of(length)
     return total
+
+
+def _picture_bytes(sizes: ModelSizes, request: GenerationRequest) -> int:
+    return max(map(sizes.picture_bytes, request.pictures), default=0)
+
+
+def _picture_advice(size: int) -> str:
+    return f" Seeing its pictures takes {format_bytes(size)}, which a lower --image-tokens would lessen."
 
 
 def _request_bytes(

@@ -54,7 +54,7 @@ class CacheManager:
     def _awaited(self) -> Iterator[tuple[str, np.ndarray]]:
         unrestored = [(s, model) for model in self._models.values() for s in model.scheduler.unrestored]
         for sequence, model in sorted(unrestored, key=lambda pair: pair[0].arrival):
-            yield model.name, np.array(sequence.tokens[:-1], np.int32)
+            yield model.name, np.array(sequence.request.keys(sequence.tokens[:-1]), np.int32)
 
     def _unreserved_bytes(self, wanting: Sequence | None = None) -> int:
         return budget.unreserved_bytes(list(self._models.values()), self._device.capacity, wanting)

@@ -32,6 +32,9 @@ class Runner(Protocol):
     def is_worth_prewarming(self, request: GenerationRequest, room: int) -> bool:
         """Whether it would add something that the prompt cache would keep, if that had `room`."""
 
+    def drop_tower(self) -> None:
+        """The next picture loads it again."""
+
     def recover(self, error: Exception) -> None:
         """After a step has failed. Raises if the device itself is gone."""
 
@@ -69,7 +72,7 @@ class Device(Protocol):
         """Reads no weights. Raises if they could never fit."""
 
     def make_room_for(self, model: ModelSpec, all_weight_bytes: int) -> None:
-        """Before `model` loads."""
+        """Before `model` loads, and when its vision tower comes or goes."""
 
     def reclaim(self, model: ModelSpec, all_weight_bytes: int) -> None:
         """After `model`'s runner was dropped."""

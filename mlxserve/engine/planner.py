@@ -4,7 +4,7 @@ from mlxserve.engine.batching import share_a_pass, shorten_drafts
 from mlxserve.engine.prefill import MIN_GAIN, PrefillPolicy
 from mlxserve.engine.sequence import MAX_TAIL, Sequence, Status
 from mlxserve.engine.sizes import Workspace
-from mlxserve.engine.step import Abilities, Chunk, Draw, Restore, Step, Store
+from mlxserve.engine.step import Abilities, Chunk, Draw, Encode, Restore, Step, Store
 
 
 def verify_drafts(sequences: list[Sequence]) -> Step | None:
@@ -30,7 +30,7 @@ def retire(sequences: list[Sequence], workspace: Workspace, *, has_cache: bool) 
         ends_in_a_tail = 1 < sequence.num_pending <= MAX_TAIL and len(sequence.tokens) <= sequence.reserved
         if has_reply and not sequence.reply_may_return:
             step.stores.append(Store(sequence.id, min(sequence.num_computed, len(sequence.request.prompt))))
-        elif has_reply and ends_in_a_tail:  # so that its next turn is an exact hit
+        elif has_reply and ends_in_a_tail and not sequence.next_picture:  # for an exact hit next turn
             return _prefill({sequence: workspace.fit(sequence.num_pending, sequence.num_computed)})
         else:
             step.stores.append(Store(sequence.id, sequence.num_computed, snapshot=True))
@@ -80,7 +80,13 @@ def compute(
     first_token_is_ready = any(not (sequence.stats.draws or sequence.num_pending) for sequence in decoding)
     if decoding and (not prefilling or policy.yields_to_streams or first_token_is_ready):
         return _decode(decoding, abilities, workspace)
-    return _prefill(policy.choose(sequences, abilities, workspace)) if prefilling else None
+    if not prefilling:
+        return None
+    widths = policy.choose(sequences, abilities, workspace)
+    first = next(iter(widths))
+    if (picture := first.current_picture) and picture is not first.encoded:
+        return Step(encode=Encode(first.id, picture))
+    return _prefill(widths)
 
 
 def _prefill(widths: dict[Sequence, int]) -> Step:

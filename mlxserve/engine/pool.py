@@ -97,6 +97,11 @@ class ModelPool:
             if action.kind == "admit" and not self._cache.held_bytes:  # a context needs room to be stored
                 scheduler.admit(sequence)
                 self._mark_used(action.model)
+                if sequence.next_picture and not action.model.has_tower:
+                    self._allot_tower(action.model, is_wanted=True)
+            elif action.kind == "drop_tower":
+                self.runners[action.model.name].drop_tower()
+                self._allot_tower(action.model, is_wanted=False)
             elif action.kind == "extend":
                 scheduler.extend(sequence)
             elif action.kind == "park":
@@ -155,6 +160,11 @@ class ModelPool:
             return None
         return admission.next_action(models, self._device.capacity, self.cache_manager.cached_bytes)
 
+    def _allot_tower(self, model: PooledModel, *, is_wanted: bool) -> None:
+        model.has_tower = is_wanted
+        self._device.make_room_for(self._specs[model.name], self._weight_bytes)
+        self.cache_manager.shrink()
+
     def _mark_used(self, model: PooledModel) -> None:
         self.models[model.name] = self.models.pop(model.name)
 
@@ -174,7 +184,7 @@ class ModelPool:
         self.cache_manager.shrink()  # its default size follows the weights
 
     def _drop_runner(self, model: PooledModel) -> None:
-        model.residency = Residency.ON_DISK
+        model.residency, model.has_tower = Residency.ON_DISK, False
         self.runners.pop(model.name, None)
         self._device.reclaim(self._specs[model.name], self._weight_bytes)
         self.cache_manager.shrink()  # the largest limit may have been this model's

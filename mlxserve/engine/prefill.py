@@ -49,6 +49,8 @@ class PrefillPolicy:
 
         if oldest.passed_over >= chunk_size(order[0]):
             order.insert(0, order.pop(order.index(oldest)))
+        if (picture := order[0].current_picture) and picture.layout.is_indivisible:
+            return {order[0]: picture.end - picture.start}
         size = chunk_size(order[0])
         order = [sequence for sequence in order if workspace.fit(size, sequence.num_computed) == size]
         widths = {s: min(goals[s], s.next_stop) - s.num_computed for s in order}
@@ -92,7 +94,7 @@ def _chunk_for(positions: int, seconds: float) -> int:
 def find_leader(sequence: Sequence, others: Iterable[Sequence]) -> Leader | None:
     """The running sequence whose prompt has most in common with this one's."""
     leaders = (
-        Leader(other, common_length(sequence.prompt[:-1], other.prompt[:-1]))
+        Leader(other, common_length(sequence.prompt_keys[:-1], other.prompt_keys[:-1]))
         for other in others
         if not other.is_leaving
     )
@@ -102,6 +104,8 @@ def find_leader(sequence: Sequence, others: Iterable[Sequence]) -> Leader | None
 
 def is_worth_a_snapshot(position: int, sequence: Sequence) -> bool:
     """Not if the sequence has passed it, or resumes or takes a snapshot shortly before it."""
+    if any(picture.start < position < picture.end for picture in sequence.request.pictures):
+        return False  # no prompt parts from another there, and a pass may not be able to end there
     earlier = (point for point in sequence.snapshot_points if point <= position)
     return (
         position >= max(earlier, default=sequence.num_stored) + MIN_GAIN and position > sequence.num_computed

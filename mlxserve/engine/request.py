@@ -1,12 +1,15 @@
 """What the engine is asked to generate, and with which model."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from mlxserve.cache.folder import CacheFolder
 from mlxserve.config.settings import Settings
+from mlxserve.core.pictures import PlacedPicture
 from mlxserve.core.request import Grammar, Sampling, ToolUse
 from mlxserve.models.checkpoint import Checkpoint
 from mlxserve.models.drafters import DrafterSpec
+from mlxserve.models.vision import VisionSpec
 from mlxserve.models.vocabulary import Vocabulary
 from mlxserve.output.assembler import ReplyAssembler
 from mlxserve.output.grammar.matcher import Matchers
@@ -40,6 +43,14 @@ class GenerationRequest:
     keeps_reasoning: bool = True
     """False if the template drops this reply's reasoning once the user writes again."""
     is_prewarm: bool = False
+    pictures: tuple[PlacedPicture, ...] = ()
+
+    def keys(self, tokens: Iterable[int]) -> list[int]:
+        """What the prompt cache knows this request's first `tokens` by. They differ only within pictures."""
+        keys = list(tokens)
+        for picture in self.pictures:
+            keys[picture.start : picture.end] = picture.keys[: max(0, len(keys) - picture.start)]
+        return keys
 
     @property
     def max_snapshots(self) -> int:
@@ -58,6 +69,7 @@ class ModelSpec:
     matchers: Matchers
     cache_folder: CacheFolder | None
     drafter: DrafterSpec | None
+    vision: VisionSpec | None = None
 
     @property
     def name(self) -> str:

@@ -14,7 +14,7 @@ from mlxserve.config.settings import Settings
 from mlxserve.core.events import EndedBy, Event, Failed, FinishReason, Progress, Started
 from mlxserve.engine import planner
 from mlxserve.engine.acceptance import Accepted, accept
-from mlxserve.engine.prefill import PrefillPolicy, find_leader, is_worth_a_snapshot
+from mlxserve.engine.prefill import MIN_CHUNK, PrefillPolicy, find_leader, is_worth_a_snapshot
 from mlxserve.engine.report import finished_event
 from mlxserve.engine.request import GenerationRequest
 from mlxserve.engine.sequence import Sequence, Status
@@ -152,6 +152,7 @@ class Scheduler:
         """A batch cannot tell whose fault it was, so each of its sequences starts again alone."""
         suspects = {part.id for part in step.draws} | {part.id for part in step.chunks}
         suspects |= {*step.frees, *(s.id for s in step.stores), *(r.request.id for r in step.restores)}
+        suspects |= {step.encode.id} if step.encode else set()
         for sequence in list(self.running.values()):
             is_to_blame = sequence.id in suspects and (len(suspects) == 1 or sequence.runs_alone)
             is_affected = sequence.id in suspects or sequence.id in step.rollbacks
@@ -170,6 +171,8 @@ class Scheduler:
 
     def update(self, step: Step, result: StepResult, seconds: float) -> None:
         self._record_housekeeping(step)
+        if step.encode and result.is_encoded:
+            self.running[step.encode.id].encoded = step.encode.picture
         self._num_passes += bool(step.chunks)
         for chunk in step.chunks:
             self._record_chunk(self.running[chunk.id], chunk, result)
@@ -266,6 +269,12 @@ class Scheduler:
             self._outputs.append((sequence.id, GrammarQuery(tuple(consumed), draft)))
 
     def _record_turn(self, step: Step, seconds: float) -> None:
+        if step.encode:
+            self._prefills.record_prefill(0, seconds, has_more=True)
+            for sequence in self.running.values():  # it counts as the smallest chunk
+                is_passed_over = sequence.needs_prefill and sequence.id != step.encode.id
+                sequence.passed_over = sequence.passed_over + MIN_CHUNK if is_passed_over else 0
+            return
         if not step.is_prefill:
             if step.draws or step.chunks:
                 self._prefills.record_decode(seconds, made_a_pass=bool(step.chunks))
@@ -317,6 +326,7 @@ class Scheduler:
         sequence.status, sequence.draft, sequence.leader = Status.WAITING, None, None
         sequence.reserved = sequence.num_computed = sequence.num_stored = 0
         sequence.num_drafted = sequence.num_rejected = 0
+        sequence.encoded = None
         by_arrival = sorted([*self.waiting.values(), sequence], key=lambda each: each.arrival)
         self.waiting = {each.id: each for each in by_arrival}
 

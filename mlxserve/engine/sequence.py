@@ -7,6 +7,7 @@ Between steps:
 - Only a sequence that is RUNNING, PARKING or FINISHED has a state, and that never outgrows `reserved`.
 - A running sequence with no pending token has logits waiting in the runner, and its next move is a draw.
 - A draft follows the last known token, so a sequence that has drafted has no pending token.
+- A picture is encoded before its tokens are fed, and those are fed only in prefill chunks of their own.
 """
 
 from collections import Counter
@@ -17,6 +18,7 @@ from functools import cached_property
 import numpy as np
 
 from mlxserve.core.events import Progress
+from mlxserve.core.pictures import PlacedPicture
 from mlxserve.engine.lookup import MAX_DRAFT
 from mlxserve.engine.request import GenerationRequest
 from mlxserve.output.processor import OutputProcessor
@@ -88,6 +90,8 @@ class Sequence:
     num_snapshots: int = 0
     """Those that it holds, and those that it will take."""
     leader: "Leader | None" = None
+    encoded: PlacedPicture | None = None
+    """The one whose features the runner holds for it."""
 
     draft: Draft | None = None
     """What it would draft after its last token."""
@@ -110,8 +114,26 @@ class Sequence:
         return self.request.id
 
     @cached_property
-    def prompt(self) -> np.ndarray:
-        return np.array(self.request.prompt, np.int32)
+    def prompt_keys(self) -> np.ndarray:
+        return np.array(self.request.keys(self.request.prompt), np.int32)
+
+    @property
+    def next_picture(self) -> PlacedPicture | None:
+        """The first that is not wholly computed."""
+        for picture in self.request.pictures:
+            if picture.end > self.num_computed:
+                return picture
+        return None
+
+    @property
+    def current_picture(self) -> PlacedPicture | None:
+        """The one that its next token belongs to."""
+        picture = self.next_picture
+        return picture if picture and picture.start <= self.num_computed else None
+
+    @property
+    def needs_own_pass(self) -> bool:
+        return self.runs_alone or self.current_picture is not None
 
     @property
     def num_pending(self) -> int:
@@ -156,7 +178,7 @@ class Sequence:
     def needs_prefill(self) -> bool:
         if self.status is not Status.RUNNING:
             return False
-        if self.snapshot_points:
+        if self.snapshot_points or self.next_picture:
             return True
         if self.output.num_tokens:
             return self.num_pending > MAX_TAIL
@@ -165,7 +187,10 @@ class Sequence:
     @property
     def next_stop(self) -> int:
         """How far one prefill chunk may go. The last token is left, since its logits begin the reply."""
-        return min(self.snapshot_points, default=len(self.tokens) - 1)
+        stop = min(self.snapshot_points, default=len(self.tokens) - 1)
+        if picture := self.next_picture:
+            return min(stop, picture.end if self.current_picture else picture.start)
+        return stop
 
     @property
     def can_decode(self) -> bool:

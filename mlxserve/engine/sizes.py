@@ -4,9 +4,23 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from mlxserve.cache.footprint import Footprint
+from mlxserve.core.pictures import PlacedPicture
 
 MIN_WIDTH = 8
 """Every running request has the memory for a pass of this many tokens. A wider one uses what is free."""
+
+
+@dataclass(frozen=True)
+class TowerSizes:
+    """Of a vision tower."""
+
+    weight_bytes: int = 0
+    """With the features that it keeps of recent pictures."""
+    token_bytes: int = 0
+    """For each token of a picture: its pixels and its features."""
+    patch_bytes: int = 0
+    score_bytes: int = 0
+    """For each pair of patches."""
 
 
 @dataclass(frozen=True)
@@ -25,6 +39,7 @@ class ModelSizes:
     """For each position of a pass and each token before it, where attention is not fused."""
     fuses_attention: bool = False
     """Even then, not in the narrowest passes."""
+    tower: TowerSizes = field(default_factory=TowerSizes)
 
     def pass_bytes(self, width: int, length: int, *, samples: bool = False) -> int:
         """Of one row, whose context is `length` tokens long afterwards."""
@@ -32,6 +47,13 @@ class ModelSizes:
         return (
             width * (self.activation_bytes + samples * self.logit_bytes) + scored * length * self.score_bytes
         )
+
+    def picture_bytes(self, picture: PlacedPicture) -> int:
+        """To encode it, and then to feed it."""
+        tower, patches, length = self.tower, picture.layout.num_patches, picture.end - picture.start
+        encoding = patches * (tower.patch_bytes + patches * tower.score_bytes)
+        feeding = self.pass_bytes(length, picture.end) if picture.layout.is_indivisible else 0
+        return length * tower.token_bytes + max(encoding, feeding)
 
 
 @dataclass(frozen=True)

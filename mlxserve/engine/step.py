@@ -4,6 +4,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import Literal
 
+from mlxserve.core.pictures import PlacedPicture
 from mlxserve.engine.request import GenerationRequest
 from mlxserve.output.processor import Logprobs
 from mlxserve.thinking.processor import TokenMask
@@ -50,6 +51,14 @@ class Restore:
 
 
 @dataclass(slots=True)
+class Encode:
+    """A slice of the work of turning a sequence's next picture into features."""
+
+    id: str
+    picture: PlacedPicture
+
+
+@dataclass(slots=True)
 class Draw:
     """Sample from a sequence's last pass: a token after its known ones, and one after each drafted token."""
 
@@ -87,6 +96,7 @@ class Step:
     stores: list[Store] = field(default_factory=list)
     frees: list[str] = field(default_factory=list)
     restores: list[Restore] = field(default_factory=list)
+    encode: Encode | None = None
     draws: list[Draw] = field(default_factory=list)
     chunks: list[Chunk] = field(default_factory=list)
     is_prefill: bool = False
@@ -94,7 +104,7 @@ class Step:
 
     @property
     def may_be_slow(self) -> bool:
-        return self.is_prefill or bool(self.stores or self.restores)
+        return self.is_prefill or bool(self.stores or self.restores or self.encode)
 
 
 @dataclass(slots=True)
@@ -116,5 +126,7 @@ class StepResult:
     drawn: dict[str, Drawn] = field(default_factory=dict)
     num_drafted: dict[str, int] = field(default_factory=dict)
     """In this step's pass. A drafter that has failed gives none."""
+    is_encoded: bool = False
+    """Its `encode` was the last slice."""
     expert_counts: Counter[str] | None = None
     """Of this step's pass, with streamed experts: `tokens`, `hits`, `misses` and `bytes_read`."""

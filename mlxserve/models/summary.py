@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from mlxserve.config.settings import Settings
 from mlxserve.models.checkpoint import Checkpoint
 from mlxserve.models.context import context_length
+from mlxserve.models.vision import VisionSpec, find_vision
 from mlxserve.thinking.protocols import PROTOCOLS
 
 _FLOAT_NAMES = {"bfloat16": "BF16", "float16": "F16", "float32": "F32"}
@@ -28,13 +29,18 @@ def summarize(checkpoint: Checkpoint, settings: Settings) -> ModelSummary:
         checkpoint.size,
         _quantization(checkpoint),
         context_length(checkpoint, settings),
-        capabilities(thinks=_seems_to_think(checkpoint, settings)),
+        capabilities(thinks=_seems_to_think(checkpoint, settings), sees=sees(checkpoint, settings)),
     )
 
 
-def capabilities(*, thinks: bool) -> tuple[str, ...]:
+def capabilities(*, thinks: bool, sees: bool) -> tuple[str, ...]:
     """In Ollama's words. Tools work with any template."""
-    return ("completion", "tools", "thinking") if thinks else ("completion", "tools")
+    abilities = {"completion": True, "vision": sees, "tools": True, "thinking": thinks}
+    return tuple(name for name, is_there in abilities.items() if is_there)
+
+
+def sees(checkpoint: Checkpoint, settings: Settings) -> bool:
+    return isinstance(find_vision(checkpoint, settings), VisionSpec)
 
 
 def _seems_to_think(checkpoint: Checkpoint, settings: Settings) -> bool:

@@ -5,11 +5,11 @@
 
 import inspect
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import mlx.core as mx
@@ -60,6 +60,18 @@ def recording(recurrences: list[Recurrence]) -> Iterator[None]:
         yield
     finally:
         _recording.reset(token)
+
+
+@contextmanager
+def wrapping(layers: Sequence[Any], name: str, wrapper: Callable[..., Any]) -> Iterator[None]:
+    """Inside, calling a layer's `name` calls `wrapper`, with the original as its first argument."""
+    for layer in layers:
+        vars(layer)[name] = partial(wrapper, getattr(layer, name))
+    try:
+        yield
+    finally:
+        for layer in layers:
+            del vars(layer)[name]
 
 
 def install_taps(layers: Sequence[Any]) -> None:

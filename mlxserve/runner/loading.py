@@ -3,7 +3,7 @@
 import dataclasses
 from typing import Any, get_args
 
-from mlx_lm.utils import _get_classes, load_tokenizer
+from mlx_lm.utils import load_tokenizer
 
 from mlxserve.chat.render.template import stops_of_template
 from mlxserve.chat.template_files import given_template, overlooked_template
@@ -11,6 +11,7 @@ from mlxserve.config.settings import Settings
 from mlxserve.core.request import Json
 from mlxserve.errors import MlxserveError, RequestError, first_line
 from mlxserve.models.checkpoint import Checkpoint
+from mlxserve.runner.architectures import model_classes
 from mlxserve.thinking.protocols import PROTOCOLS
 
 
@@ -37,7 +38,7 @@ def read_tokenizer(checkpoint: Checkpoint, settings: Settings) -> Any:
 
 def can_load(checkpoint: Checkpoint) -> bool:
     try:
-        _get_classes(checkpoint.config)
+        model_classes(checkpoint.config)
     except Exception:
         return bool(checkpoint.config.get("model_file"))
     return True
@@ -49,7 +50,7 @@ def check_architecture_config(checkpoint: Checkpoint) -> None:
         return
     for config in (checkpoint.config, checkpoint.text_config):
         try:
-            _, arguments = _get_classes(config)
+            _, arguments = model_classes(config)
         except Exception:  # loading says that the architecture is unknown
             continue
         for field in dataclasses.fields(arguments):

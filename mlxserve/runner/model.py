@@ -3,6 +3,7 @@
 import contextlib
 import logging
 from collections.abc import Iterable, Iterator
+from functools import cached_property
 from typing import Any
 
 import mlx.core as mx
@@ -17,6 +18,7 @@ from mlxserve.config.settings import Settings
 from mlxserve.errors import MlxserveError, first_line
 from mlxserve.models.checkpoint import Checkpoint
 from mlxserve.runner import hooks, memory
+from mlxserve.runner.architectures import model_classes
 from mlxserve.runner.experts.layout import expert_bytes, expert_parameters, locate_experts
 from mlxserve.runner.experts.streamer import ExpertStreamer, staging_bytes
 from mlxserve.runner.loading import check_architecture_config, refuse_untrusted_code
@@ -38,7 +40,10 @@ class Model:
         self._settings = settings
         try:
             self.module, _ = load_model(
-                checkpoint.folder, lazy=True, trust_remote_code=settings.trust_remote_code
+                checkpoint.folder,
+                lazy=True,
+                get_model_classes=model_classes,
+                trust_remote_code=settings.trust_remote_code,
             )
         except Exception as error:
             raise MlxserveError(f"Cannot load {checkpoint.name}: {first_line(error)}") from error
@@ -57,6 +62,13 @@ class Model:
             self.experts = ExpertStreamer(locate_experts(self.module, checkpoint), settings.expert_cache_size)
             state = self.new_state()
             self.experts.trace(lambda: self._trace(state), state.arrays)
+
+    @cached_property
+    def trunk(self) -> Any:
+        """The module with the embedding table and the layers, or None if they have other names."""
+        return next(
+            (each for each in self.module.modules() if {"embed_tokens", "layers"} <= each.keys()), None
+        )
 
     @property
     def is_recurrent(self) -> bool:
@@ -100,9 +112,10 @@ class Model:
         except Exception as error:
             raise MlxserveError(f"Cannot load {self.checkpoint.name}: {first_line(error)}") from error
 
-    def forward(self, inputs: mx.array, caches: list[Any]) -> mx.array:
+    def forward(self, inputs: mx.array, caches: list[Any], embeddings: mx.array | None = None) -> mx.array:
         """The one place where the model is called. The logits are lazy."""
-        logits: mx.array = self.module(inputs, cache=caches)
+        given = {} if embeddings is None else {"input_embeddings": embeddings}
+        logits: mx.array = self.module(inputs, cache=caches, **given)
         return logits
 
     def state_only(self) -> contextlib.AbstractContextManager[None]:

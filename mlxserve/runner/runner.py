@@ -14,7 +14,8 @@ from mlxserve.cache.prompt_cache import PromptCache, is_exhausted
 from mlxserve.engine.request import GenerationRequest, ModelSpec
 from mlxserve.engine.step import Abilities, CacheHit, Chunk, Step, StepResult, Store
 from mlxserve.errors import MlxserveError, first_line
-from mlxserve.runner.batch.batch import Batch
+from mlxserve.runner import memory
+from mlxserve.runner.batch.batch import Batch, Forward
 from mlxserve.runner.batch.batches import Batches
 from mlxserve.runner.drafters.opening import open_drafting
 from mlxserve.runner.draws import LazyDraw
@@ -23,6 +24,8 @@ from mlxserve.runner.probe import probe
 from mlxserve.runner.sequence_state import SequenceState
 from mlxserve.runner.sizing import check_fit, sizes_of
 from mlxserve.runner.transfers import Transfers
+from mlxserve.runner.vision.families import open_family
+from mlxserve.runner.vision.seeing import Seeing
 
 log = logging.getLogger(__name__)
 
@@ -48,6 +51,11 @@ class ModelRunner:
         check_fit(self.model, spec.settings)
         self._drafting = open_drafting(spec, self.model)
         self.sizes = sizes_of(self.model, self._drafting)
+        self._seeing: Seeing | None = None
+        if spec.vision:
+            family = open_family(spec.vision, spec.vocabulary)
+            self._seeing = Seeing(family, self.model, memory.capacity(spec.settings))
+            self.sizes = replace(self.sizes, tower=self._seeing.sizes)
         self.abilities = Abilities()
         self._cache = cache
         self._states: dict[str, SequenceState] = {}
@@ -69,6 +77,10 @@ class ModelRunner:
     def is_worth_prewarming(self, request: GenerationRequest, room: int) -> bool:
         return self.transfers.is_worth_prewarming(request, room)
 
+    def drop_tower(self) -> None:
+        if self._seeing:
+            self._seeing.drop_tower()
+
     def recover(self, error: Exception) -> None:
         self.transfers.recover(error)
 
@@ -82,6 +94,8 @@ class ModelRunner:
             self._free(sequence_id)
         for restore in step.restores:
             self.transfers.restore(restore)
+        if step.encode and self._seeing:
+            result.is_encoded = self._seeing.encode_slice(self._states[step.encode.id], step.encode.picture)
         draws = {draw.id: LazyDraw.of(draw, self._states[draw.id]) for draw in step.draws}
         if draws:  # submitted by themselves, so that reading them need not wait for the pass
             mx.async_eval([draw.arrays for draw in draws.values()])
@@ -111,7 +125,7 @@ class ModelRunner:
         """Only the state is evaluated, so the logits are never computed."""
         drafting, widths = self._drafting, _widths(chunks)
         with drafting.watching(widths) if drafting and drafting.watches_prefills else self.model.state_only():
-            batch.forward(self.model.forward, inputs, list(widths.values()))
+            batch.forward(self._forward_for(widths), inputs, list(widths.values()))
         for state in widths:
             state.context.shrink_windows()
         eval_sync(batch.arrays())
@@ -127,12 +141,19 @@ class ModelRunner:
         widths = _widths(chunks)
         may_keep_a_part = self.abilities.rollback == "token" and any(state.num_drafted for state in widths)
         with self._drafting.watching(widths) if self._drafting else contextlib.nullcontext():
-            logits = batch.forward(self.model.forward, inputs, list(widths.values()), record=may_keep_a_part)
+            logits = batch.forward(
+                self._forward_for(widths), inputs, list(widths.values()), record=may_keep_a_part
+            )
         self._num_passes += 1
         mx.async_eval(logits, [] if self._num_passes % _PASSES_BETWEEN_EVALUATIONS else batch.arrays())
         for row, (state, width) in enumerate(widths.items()):
             state.logits = logits[row, width - 1 - state.num_drafted : width]
             state.tokens += chunks[state].tokens
+
+    def _forward_for(self, widths: dict[SequenceState, int]) -> Forward:
+        if self._seeing and any(state.request.pictures for state in widths):
+            return self._seeing.forward_for(widths)
+        return self.model.forward
 
     def _snapshot(self, state: SequenceState) -> None:
         if self.abilities.needs_snapshots and len(state.tokens) not in state.snapshots:

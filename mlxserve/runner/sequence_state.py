@@ -1,5 +1,6 @@
 """The arrays of one sequence."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 import mlx.core as mx
@@ -25,6 +26,9 @@ class SequenceState:
     logits: mx.array | None = None
     """From its last pass: a row for its last known token, and one for each token of `draft`."""
     draft: mx.array | None = None
+    encoding: Iterator[None] | None = None
+    features: mx.array | None = None
+    """Of the picture that it is being fed, once `encoding` is done."""
 
     @property
     def size(self) -> int:

@@ -50,7 +50,7 @@ class Transfers:
 
     def store(self, state: SequenceState, length: int, *, is_freed: bool) -> None:
         snapshots = {at: snapshot for at, snapshot in state.snapshots.items() if at <= length}
-        entry = CacheEntry.of(state.context, state.tokens[:length], snapshots)
+        entry = CacheEntry.of(state.context, state.request.keys(state.tokens[:length]), snapshots)
         points = [*state.request.snapshot_points, state.resumed_at]
         storing = self._cache.store(self.share, entry, points, is_prewarm=state.request.is_prewarm)
         held_bytes = state.size if is_freed else 0
@@ -70,7 +70,7 @@ class Transfers:
             restoring.close()
 
     def is_worth_prewarming(self, request: GenerationRequest, room: int) -> bool:
-        tokens = np.array(request.prompt[:-1], np.int32)  # as in any prompt, the last token is left
+        tokens = np.array(request.keys(request.prompt[:-1]), np.int32)  # as in any prompt, the last is left
         if (shared := self.share.tree.path(tokens)[1]) == len(tokens):
             return False
         context, snapshot = self._sizes.context, self._sizes.snapshot
@@ -95,7 +95,8 @@ class Transfers:
         try:
             sampler = Sampler(request.sampling, len(request.prompt))
             # The last token is always computed, since its logits begin the reply.
-            hit = yield from self.share.read(np.array(restore.tokens[:-1], np.int32), restore.reserved)
+            keys = np.array(request.keys(restore.tokens[:-1]), np.int32)
+            hit = yield from self.share.read(keys, restore.reserved)
             tokens = list(restore.tokens[: hit.length])
             state = SequenceState(request, sampler, self._model.new_state(), tokens, resumed_at=hit.length)
             self._fill(state, hit, restore.reserved)

@@ -2,11 +2,13 @@
 
 import logging
 import secrets
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
 from mlxserve.cache.folder import CacheFolder
 from mlxserve.chat.limits import check_length, check_size
+from mlxserve.chat.pictures import PictureProcessor
 from mlxserve.chat.probe.template import opening_of
 from mlxserve.chat.prompt import ChatPrompt
 from mlxserve.chat.render.template import ChatTemplate
@@ -19,6 +21,7 @@ from mlxserve.errors import MlxserveError, PromptTooLong, RequestError
 from mlxserve.models.checkpoint import Checkpoint
 from mlxserve.models.context import context_length
 from mlxserve.models.drafters import DrafterSpec
+from mlxserve.models.vision import VisionSpec, find_vision
 from mlxserve.models.vocabulary import Vocabulary
 from mlxserve.output.grammar.compiler import GrammarCompiler
 from mlxserve.output.grammar.matcher import Matchers
@@ -30,10 +33,17 @@ log = logging.getLogger(__name__)
 
 _ENDING_TOKENS = 32
 
+OpenProcessor = Callable[[VisionSpec, Vocabulary], PictureProcessor]
+
 
 class Frontend:
     def __init__(
-        self, checkpoint: Checkpoint, settings: Settings, tokenizer: Any, drafter: DrafterSpec | None = None
+        self,
+        checkpoint: Checkpoint,
+        settings: Settings,
+        tokenizer: Any,
+        open_processor: OpenProcessor,
+        drafter: DrafterSpec | None = None,
     ) -> None:
         vocabulary = Vocabulary.of(tokenizer)
         on_disk = settings.disk_cache_size and settings.cache_size != 0
@@ -42,8 +52,11 @@ class Frontend:
         self._book = TurnBook(folder)
         self.template = ChatTemplate(tokenizer, vocabulary, settings)
         tool_format = self.template.tool_format
+        found = find_vision(checkpoint, settings)
+        vision = found if isinstance(found, VisionSpec) else None
+        self._processor = open_processor(found, vocabulary) if isinstance(found, VisionSpec) else found
         self.model = ModelSpec(
-            checkpoint, settings, vocabulary, tool_format, Matchers(vocabulary), folder, drafter
+            checkpoint, settings, vocabulary, tool_format, Matchers(vocabulary), folder, drafter, vision
         )
         protocol = self.template.facts.style.protocol
         self._grammars = GrammarCompiler(vocabulary, tool_format, self.model.matchers, protocol)
@@ -62,12 +75,15 @@ class Frontend:
             generation = self._generation(request_id, request, tokens, plan)
             return replace(generation, verbatim=True, snapshot_points=(len(tokens) - 1,)), None
         prompt = self._chat_prompt(request)
-        plan = self._plan(request, prompt.tokens, prompt.opening)
+        tokens, pictures = prompt.pictures.place(prompt.keys)
+        plan = self._plan(request, tokens, prompt.opening)
         if plan.needs_closed_prompt:
             prompt.close_block()
-            plan = self._plan(request, prompt.tokens, prompt.opening)
+            tokens, pictures = prompt.pictures.place(prompt.keys)
+            plan = self._plan(request, tokens, prompt.opening)
         generation = replace(
-            self._generation(request_id, request, prompt.tokens, plan),
+            self._generation(request_id, request, tokens, plan),
+            pictures=pictures,
             snapshot_points=tuple(prompt.snapshot_points()),
             keeps_reasoning=prompt.keeps_reasoning(),
         )
@@ -76,22 +92,22 @@ class Frontend:
     def count_tokens(self, request: ChatRequest) -> int:
         try:
             check_size(request, self.model.vocabulary, self._context)
-            return len(self._chat_prompt(request).tokens)
+            return len(self._chat_prompt(request).keys)
         except PromptTooLong as error:
             return error.tokens
 
     def prewarm(self, turn: GenerationRequest, prompt: ChatPrompt, end: Finished) -> GenerationRequest | None:
-        tokens = prompt.next_prefix(end)
-        if not 1 < len(tokens) < self._context:
+        keys = prompt.next_prefix(end)
+        if not 1 < len(keys) < self._context:
             return None
+        tokens, pictures = prompt.pictures.place(keys)
         request = ChatRequest(max_tokens=0)
         plan = self._plan(request, tokens, Opening.CLOSED)
         # It takes the turn's place in the cache, and so must go on guarding the turn's snapshots.
-        points = [
-            at for at in turn.snapshot_points if at < len(tokens) and turn.prompt[:at] == tuple(tokens[:at])
-        ]
+        earlier = turn.keys(turn.prompt)
+        points = [at for at in turn.snapshot_points if at < len(keys) and earlier[:at] == keys[:at]]
         generation = self._generation(f"prewarm-{turn.id}", request, tokens, plan)
-        return replace(generation, snapshot_points=tuple(points), is_prewarm=True)
+        return replace(generation, pictures=pictures, snapshot_points=tuple(points), is_prewarm=True)
 
     def _chat_prompt(self, request: ChatRequest) -> ChatPrompt:
         thinking = request.thinking.enabled
@@ -99,7 +115,15 @@ class Frontend:
             thinking = self.model.settings.thinking
         if thinking is None and request.thinking.off_unless_asked:
             thinking = False
-        return ChatPrompt(request, thinking, self.template, self.model.vocabulary, self._book, self._context)
+        return ChatPrompt(
+            request,
+            thinking,
+            self.template,
+            self.model.vocabulary,
+            self._book,
+            self._context,
+            self._processor,
+        )
 
     def _generation(
         self, request_id: str, request: ChatRequest, tokens: list[int], plan: ThinkingPlan

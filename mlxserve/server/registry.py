@@ -16,7 +16,7 @@ from mlxserve.models.drafters.choice import choose_drafter, has_a_published_draf
 from mlxserve.models.drafters.fit import check_vocabulary
 from mlxserve.models.fetch import fetch_default_model
 from mlxserve.models.names import closest_names, without_tag
-from mlxserve.server.frontend import Frontend
+from mlxserve.server.frontend import Frontend, OpenProcessor
 from mlxserve.server.request_log import note_once
 
 log = logging.getLogger(__name__)
@@ -30,10 +30,12 @@ class Registry:
         settings: Settings,
         read_tokenizer: Callable[[Checkpoint, Settings], Any],
         can_load: Callable[[Checkpoint], bool],
+        open_processor: OpenProcessor,
     ) -> None:
         self._settings = settings
         self._read_tokenizer = read_tokenizer
         self._can_load = can_load
+        self._open_processor = open_processor
         self._frontends: dict[str, Frontend] = {}
         self._opening = asyncio.Lock()
         self.default: Checkpoint | None = None
@@ -124,7 +126,9 @@ class Registry:
                 check_vocabulary(
                     drafter, checkpoint, tokenizer, lambda small: self._read_tokenizer(small, settings)
                 )
-            return Frontend(checkpoint, with_mode(settings, drafter), tokenizer, drafter)
+            return Frontend(
+                checkpoint, with_mode(settings, drafter), tokenizer, self._open_processor, drafter
+            )
         except MlxserveError:
             raise
         except Exception as error:

@@ -11,6 +11,7 @@ from mlxserve.core.request import ChatRequest, Message, ThinkingOptions
 from mlxserve.errors import MlxserveError
 from mlxserve.models.checkpoint import Checkpoint
 from mlxserve.runner.loading import read_tokenizer
+from mlxserve.runner.vision.families import open_family
 from mlxserve.server.frontend import Frontend
 
 TURNS = "{% for m in messages %}[{{ m.role }}]BODY{% endfor %}"
@@ -29,7 +30,7 @@ def frontend_of(folder, template=None, **settings):
     if template:
         (folder / "chat_template.jinja").write_text(template)
     checkpoint, settings = Checkpoint.read("toy", folder), Settings(**settings)
-    return Frontend(checkpoint, settings, read_tokenizer(checkpoint, settings))
+    return Frontend(checkpoint, settings, read_tokenizer(checkpoint, settings), open_family)
 
 
 def prompt_of(frontend, **thinking):

@@ -14,6 +14,7 @@ from mlxserve.models import catalog
 from mlxserve.models.checkpoint import Checkpoint
 from mlxserve.models.drafters.choice import how_to_get_one, with_mode
 from mlxserve.runner.loading import can_load, read_tokenizer
+from mlxserve.runner.vision.families import open_family
 from mlxserve.server.registry import Registry
 
 
@@ -135,7 +136,7 @@ def test_a_drafter_is_no_chat_model(tmp_path):
     settings = Settings(model="team/assistant", models_dir=[tmp_path])
     assert list(catalog.scan(settings, lambda _: True)) == ["team/chat"]
     with pytest.raises(MlxserveError, match=r"not a chat model. It is a Gemma 4 assistant.*--draft-model"):
-        Registry(settings, read_tokenizer, can_load).open_default()
+        Registry(settings, read_tokenizer, can_load, open_family).open_default()
 
 
 def test_the_advice_for_gemma_names_its_assistant(tmp_path):
@@ -154,7 +155,10 @@ def test_only_the_default_model_is_held_to_speculate_model(small_toy, tmp_path, 
     def registry(model):
         settings = Settings(model=model, models_dir=[tmp_path], speculate="model")
         return Registry(
-            settings, lambda _, own: read_tokenizer(Checkpoint.read("", small_toy()), own), can_load
+            settings,
+            lambda _, own: read_tokenizer(Checkpoint.read("", small_toy()), own),
+            can_load,
+            open_family,
         )
 
     with pytest.raises(MlxserveError, match="--speculate model needs a drafter"):

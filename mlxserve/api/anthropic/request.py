@@ -1,7 +1,6 @@
 """Anthropic's Messages API: the request side."""
 
 import functools
-import itertools
 import re
 from dataclasses import replace
 from typing import Annotated, Any, Literal
@@ -14,7 +13,16 @@ from mlxserve.api.anthropic.reply import MessagesTranslator
 from mlxserve.api.limits import is_large
 from mlxserve.api.opaque_thought import decode_thought
 from mlxserve.api.schemas.body import Body, Items, at_most, read_body, validate
-from mlxserve.api.schemas.content import Part, as_parts, flatten, joined_around_calls, newest_user
+from mlxserve.api.schemas.content import (
+    Flattened,
+    Part,
+    as_parts,
+    flatten,
+    flatten_part,
+    joined,
+    joined_around_calls,
+    newest_user,
+)
 from mlxserve.api.schemas.fields import SamplingFields, Stops, ThinkingFields
 from mlxserve.api.schemas.tools import Function, ToolObjects, answer_schema, log_hosted, tool_call, tool_use
 from mlxserve.api.streaming import ReplyResponse
@@ -35,11 +43,10 @@ class _Block(Part):
     content: Any = ""
     is_error: bool = False
     signature: str = ""
-    source: Any = None
     title: str = ""
     tool_name: str = ""
 
-    def readable(self) -> Part:
+    def readable(self, param: str) -> Part | Flattened:
         """Documents, search results and tool references are text too."""
         source = self.source if isinstance(self.source, dict) else {}
         inner = {"text": source.get("data"), "content": source.get("content")}.get(str(source.get("type")))
@@ -52,7 +59,7 @@ class _Block(Part):
         if self.type not in ("document", "search_result") or inner is None:
             return self
         parts = validate({"content": inner}, _Result, self.type).content
-        return Part(text=flatten([Part(text=self.title), *parts], self.type))
+        return flatten([Part(text=self.title), *parts], param)
 
     def thought(self) -> str:
         return self.thinking or decode_thought(self.signature)
@@ -75,22 +82,30 @@ class _Message(Body):
         ]
         calls = tuple(tool_call(b.id, b.name, b.input) for b in self.content if b.type == "tool_use")
         thoughts = [block.thought() for block in self.content if block.type == "thinking"]
-        rest = [block for block in self.content if block.type != "tool_result"]
-        texts = (
-            flatten([block.readable() for block in run], param, newest=newest and not results)
-            for is_call, run in itertools.groupby(rest, lambda block: block.type == "tool_use")
-            if not is_call
-        )
-        text = functools.reduce(joined_around_calls, texts, "")
+        content = self._without_results(param, newest and not results)
+        said = Message(self.role, content.text, pictures=content.pictures)
         if self.role == "assistant":
-            return [Message("assistant", text, "\n\n".join(thoughts) if thoughts else None, calls), *results]
-        return [*results, *([Message(self.role, text)] if text or not results else [])]
+            reasoning = "\n\n".join(thoughts) if thoughts else None
+            return [replace(said, reasoning=reasoning, tool_calls=calls), *results]
+        return [*results, *([said] if said.content or not results else [])]
+
+    def _without_results(self, param: str, newest: bool) -> Flattened:
+        runs: list[list[Flattened]] = [[]]
+        for index, block in enumerate(self.content):
+            if block.type == "tool_use":
+                runs.append([])
+            elif block.type != "tool_result":
+                runs[-1].append(flatten_part(block.readable(param), param, f"{param}[{index}]", newest))
+        texts = [joined(run) for run in runs]
+        text = functools.reduce(joined_around_calls, (each.text for each in texts), "")
+        return Flattened(text, tuple(picture for each in texts for picture in each.pictures))
 
     @staticmethod
     def _result(block: _Block, param: str) -> Message:
         parts = validate({"content": block.content}, _Result, param).content
-        text = flatten([part.readable() for part in parts], param)
-        return Message("tool", f"Error: {text}" if block.is_error else text, tool_call_id=block.tool_use_id)
+        result = flatten([part.readable(param) for part in parts], f"{param}.content")
+        text = f"Error: {result.text}" if block.is_error else result.text
+        return Message("tool", text, tool_call_id=block.tool_use_id, pictures=result.pictures)
 
 
 class _OutputConfig(Body):
@@ -111,7 +126,8 @@ class _Prompt(SamplingFields, ThinkingFields):
         instructions = [
             block.model_copy(update={"text": _BILLING_LINE.sub("", block.text)}) for block in self.system
         ]
-        messages = [Message("system", text)] if (text := flatten(instructions, "system")) else []
+        system = flatten(instructions, "system")
+        messages = [Message("system", system.text, pictures=system.pictures)] if system.text else []
         newest = newest_user([message.role for message in self.messages])
         for index, message in enumerate(self.messages):
             messages += message.messages(f"messages[{index}].content", index == newest)

@@ -16,7 +16,7 @@ from starlette.types import Receive, Scope, Send
 from mlxserve.api.ollama.errors import error_body
 from mlxserve.api.schemas.body import read_body, unsupported
 from mlxserve.api.schemas.chat_messages import ChatMessages, to_messages
-from mlxserve.api.schemas.content import image_refusal
+from mlxserve.api.schemas.content import Flattened, joined, listed_pictures
 from mlxserve.api.schemas.fields import SamplingFields, Stops, ThinkingFields
 from mlxserve.api.schemas.tools import ANY_OBJECT, ToolEntries, arguments_as_object, function_tools, tool_use
 from mlxserve.api.streaming import ReplyResponse, Translator, logprob_entries, report, to_json
@@ -113,14 +113,17 @@ def _generated_reply(body: _Generate) -> Response:
     for name in ("suffix", "template", "context"):
         if getattr(body, name):
             raise unsupported(name, "Leave it out.")
-    if body.images:
-        raise image_refusal("images", code="unsupported_parameter")
-    if not body.prompt:
+    pictures = listed_pictures(body.images, "images", "images", newest=True)
+    question = joined([*pictures, Flattened(body.prompt)])
+    if not question.text:
         return _load_or_unload(body, _GenerateTranslator())
+    if body.raw and question.pictures:
+        raise question.pictures[0].refusal("a raw prompt has no place for it.", "unsupported_parameter")
     if body.raw:
         return body.reply(_GenerateTranslator(), raw_prompt=body.prompt)
     system = [Message("system", body.system)] if body.system else []
-    return body.reply(_GenerateTranslator(), messages=(*system, Message("user", body.prompt)))
+    messages = (*system, Message("user", question.text, pictures=question.pictures))
+    return body.reply(_GenerateTranslator(), messages=messages)
 
 
 def _load_or_unload(body: _Generation, translator: "_OllamaTranslator") -> Response:

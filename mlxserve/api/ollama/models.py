@@ -60,7 +60,9 @@ async def show(http: Request) -> Response:
             "template": "",
             "parameters": f"num_ctx {context}",
             "model_info": {"general.architecture": family, f"{family}.context_length": context},
-            "capabilities": capabilities(thinks=frontend.template.facts.style.declared),
+            "capabilities": capabilities(
+                thinks=frontend.template.facts.style.declared, sees=frontend.model.vision is not None
+            ),
         }
     )
 

@@ -1,12 +1,21 @@
 """Messages as OpenAI's chat API and Ollama's both spell them."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Annotated, Any, Literal
 
 from pydantic import AliasChoices, BeforeValidator, Field
 
 from mlxserve.api.schemas.body import Body, Items, at_most
-from mlxserve.api.schemas.content import ROLES, Content, Part, flatten, newest_user, reasoning_in
+from mlxserve.api.schemas.content import (
+    ROLES,
+    Content,
+    flatten,
+    joined,
+    listed_pictures,
+    newest_user,
+    reasoning_in,
+)
 from mlxserve.api.schemas.tools import CallEntry
 from mlxserve.core.limits import MAX_MESSAGES
 from mlxserve.core.request import Message
@@ -25,13 +34,16 @@ class ChatMessage(Body):
     tool_call_id: str | None = None
     name: str | None = Field(None, validation_alias=AliasChoices("tool_name", "name"))
 
-    def message(self, param: str, newest: bool) -> Message:
-        content = flatten(self.content + [Part(type="image")] * len(self.images), param, newest=newest)
+    def message(self, place: str, newest: bool) -> Message:
+        param = f"{place}.content"
+        listed = listed_pictures(self.images, param, f"{place}.images", newest=newest)
+        content = joined([*listed, flatten(self.content, param, newest=newest)])
+        said = Message(ROLES[self.role], content.text, pictures=content.pictures)
         if self.role != "assistant":
-            return Message(ROLES[self.role], content, tool_call_id=self.tool_call_id, name=self.name)
+            return replace(said, tool_call_id=self.tool_call_id, name=self.name)
         echoes = [self.reasoning_content, self.reasoning, self.thinking, reasoning_in(self.content)]
         reasoning = max((echo for echo in echoes if echo is not None), key=bool, default=None)
-        return Message("assistant", content, reasoning, tuple(entry.call() for entry in self.tool_calls))
+        return replace(said, reasoning=reasoning, tool_calls=tuple(entry.call() for entry in self.tool_calls))
 
 
 ChatMessages = Annotated[Items[ChatMessage], at_most(MAX_MESSAGES)]
@@ -39,4 +51,4 @@ ChatMessages = Annotated[Items[ChatMessage], at_most(MAX_MESSAGES)]
 
 def to_messages(given: Sequence[ChatMessage]) -> tuple[Message, ...]:
     newest = newest_user([message.role for message in given])
-    return tuple(message.message(f"messages[{i}].content", i == newest) for i, message in enumerate(given))
+    return tuple(message.message(f"messages[{i}]", i == newest) for i, message in enumerate(given))

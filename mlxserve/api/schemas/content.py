@@ -1,12 +1,16 @@
-"""A message's content, flattened to text."""
+"""A message's content, flattened to text with a mark for each picture."""
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from typing import Annotated, Any
 
 from pydantic import BeforeValidator
 
 from mlxserve.api.schemas.body import Body, Items
-from mlxserve.api.schemas.files import PdfFile, UnreadableFile, file_text
+from mlxserve.api.schemas.files import PdfFile, file_text
+from mlxserve.core.inline_data import UnreadableFile
+from mlxserve.core.pictures import Picture, with_notes
 from mlxserve.core.request import Role
 from mlxserve.errors import RequestError
 
@@ -32,6 +36,40 @@ class Part(Body):
     file_data: Any = None
     file: Any = None
     """Chat nests the fields that Responses puts in the part. Other parts may use these names freely."""
+    image_url: Any = None
+    source: Any = None
+
+    @property
+    def file_fields(self) -> tuple[str, str | None]:
+        """Its name and data."""
+        fields = self.file if isinstance(self.file, dict) else vars(self)
+        name, data = (
+            value if isinstance(value := fields.get(key), str) else None for key in ("filename", "file_data")
+        )
+        return name or "", data
+
+    @property
+    def picture_data(self) -> str | None:
+        """None if it is no picture, and empty if it only names one."""
+        if self.type in _FILE_TYPES:
+            _, data = self.file_fields
+            return data if data and data.startswith("data:image/") else None
+        if "image" not in self.type:
+            return None
+        given = self.image_url or self.source
+        data = given.get("url") or given.get("data") if isinstance(given, dict) else given
+        return data if isinstance(data, str) else ""
+
+
+@dataclass(frozen=True)
+class Flattened:
+    text: str = ""
+    pictures: tuple[Picture, ...] = ()
+
+    @property
+    def text_with_notes(self) -> str:
+        """For where no picture can go."""
+        return with_notes(self.text, {picture.mark for picture in self.pictures})
 
 
 def as_parts(content: object) -> object:
@@ -51,23 +89,48 @@ def _typed(part: object) -> object:
 Content = Annotated[Items[Part], BeforeValidator(as_parts)]
 
 
-def flatten(parts: Sequence[Part], param: str, *, newest: bool = False) -> str:
-    """The model reads only text. Anything else is refused if it is the question, and noted otherwise."""
-    texts = []
-    for part in parts:
-        if part.type in _TEXT_TYPES:
-            texts.append(part.text or part.refusal)
-        elif part.type in _FILE_TYPES:
-            texts += _file_texts(part, param, newest=newest)
-        elif part.type not in _REASONING_TYPES:
-            texts.append(_omitted(part.type, param, newest=newest))
-    return "\n".join(filter(None, texts))
+def flatten(
+    parts: Sequence[Part | Flattened], param: str, *, newest: bool = False, place: str = ""
+) -> Flattened:
+    """`place` names the list of parts, where `param` does not."""
+    return joined(flatten_part(part, param, f"{place or param}[{i}]", newest) for i, part in enumerate(parts))
 
 
-def image_refusal(param: str, code: str = "unsupported_content") -> RequestError:
-    # Claude Code drops the image when it finds these first words. After any others it resends it for ever.
-    message = f"Could not process image in {param}: this server reads only text. Remove it."
-    return RequestError(message, param=param, code=code)
+def flatten_part(part: Part | Flattened, param: str, place: str, newest: bool) -> Flattened:
+    """What is neither text nor a picture is refused if it is in the newest question, and noted otherwise."""
+    if isinstance(part, Flattened):
+        return part
+    if part.type in _TEXT_TYPES:
+        return Flattened(part.text or part.refusal)
+    if (data := part.picture_data) is not None:
+        return _as_content(Picture(data, param, place, newest))
+    if part.type in _FILE_TYPES:
+        return joined(map(Flattened, _file_texts(part, param, newest=newest)))
+    return Flattened("" if part.type in _REASONING_TYPES else _omitted(part.type, param, newest=newest))
+
+
+def listed_pictures(images: Sequence[Any], param: str, place: str, *, newest: bool) -> list[Flattened]:
+    """Ollama's, which come apart from the text and go before it."""
+    return [
+        _as_content(Picture(data if isinstance(data, str) else "", param, f"{place}[{index}]", newest))
+        for index, data in enumerate(images)
+    ]
+
+
+def _as_content(picture: Picture) -> Flattened:
+    return Flattened(picture.mark, (picture,))
+
+
+def joined(given: Iterable[Flattened]) -> Flattened:
+    """Two texts have a line break between them. A picture has markers of its own, and needs none."""
+    pieces = [piece for piece in given if piece.text]
+    texts = [piece.text for piece in pieces[:1]]
+    for before, piece in itertools.pairwise(pieces):
+        touches_picture = (before.pictures and before.text.endswith(before.pictures[-1].mark)) or (
+            piece.pictures and piece.text.startswith(piece.pictures[0].mark)
+        )
+        texts += [piece.text] if touches_picture else ["\n", piece.text]
+    return Flattened("".join(texts), tuple(picture for piece in pieces for picture in piece.pictures))
 
 
 def joined_around_calls(first: str, second: str) -> str:
@@ -77,29 +140,23 @@ def joined_around_calls(first: str, second: str) -> str:
 
 
 def _file_texts(part: Part, param: str, *, newest: bool) -> list[str]:
-    fields = part.file if isinstance(part.file, dict) else vars(part)
-    name, data = (
-        value if isinstance(value := fields.get(key), str) else None for key in ("filename", "file_data")
-    )
+    name, data = part.file_fields
     try:
-        return [name or "", file_text(data)]
+        return [name, file_text(data)]
     except UnreadableFile as reason:
-        is_image = (data or "").startswith("data:image/")
-        if newest and not is_image:
-            # As with an image, Claude Code drops a PDF only after these words.
+        if newest:
+            # As with a picture, Claude Code drops a PDF only after these words.
             lead = "The PDF specified was not valid: " if isinstance(reason, PdfFile) else ""
             message = f"{lead}{param} holds a file that {reason}. Send its text instead."
             raise RequestError(message, param=param, code="unsupported_content") from None
-        return [_omitted("image" if is_image else "file", param, newest=newest)]
+        return [_omitted("file", param, newest=False)]
 
 
 def _omitted(kind: str, param: str, *, newest: bool) -> str:
-    kind = "image" if "image" in kind else kind.removeprefix("input_")[:40]
+    kind = kind.removeprefix("input_")[:40]
     if not newest:
         return f"[{kind} omitted: this model reads only text]"
-    if kind == "image":
-        raise image_refusal(param)
-    message = f"{param} holds {kind} content, and this server reads only text. Remove it."
+    message = f"{param} holds {kind} content, which this server cannot read. Remove it."
     raise RequestError(message, param=param, code="unsupported_content")
 
 

@@ -10,6 +10,7 @@ from mlxserve.chat.probe.stops import find_stops
 from mlxserve.chat.probe.template import opening_of, probe
 from mlxserve.chat.render.escaping import Escaper
 from mlxserve.chat.render.messages import fit_to_template
+from mlxserve.chat.render.parts import taking_parts
 from mlxserve.chat.render.tool_loops import fit_tool_loops, tool_instructions
 from mlxserve.chat.render.tool_schemas import fit_schema
 from mlxserve.config.settings import Settings
@@ -182,5 +183,5 @@ def _renderer(wrapper: Any, tokenizer: Any, defaults: Json) -> tuple[Render, str
         return str(owner.apply_chat_template(messages, tokenize=False, **defaults | variables))
 
     if is_jinja:
-        return render, str(tokenizer.chat_template)
+        return taking_parts(render), str(tokenizer.chat_template)
     return render, f"{wrapper.think_start or ''} {wrapper.think_end or ''}"

@@ -8,6 +8,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from mlxserve.chat.pictures import PromptPictures
 from mlxserve.chat.render.escaping import unescape
 from mlxserve.chat.render.template import ChatTemplate
 from mlxserve.chat.turns.book import Turn, TurnBook, turn_keys
@@ -17,11 +18,17 @@ from mlxserve.models.vocabulary import Vocabulary
 
 class History:
     def __init__(
-        self, messages: Sequence[Message], template: ChatTemplate, vocabulary: Vocabulary, book: TurnBook
+        self,
+        messages: Sequence[Message],
+        template: ChatTemplate,
+        vocabulary: Vocabulary,
+        book: TurnBook,
+        pictures: PromptPictures,
     ) -> None:
         self.messages = list(messages)
         self._template = template
         self._vocabulary = vocabulary
+        self._pictures = pictures
         self._stretches: dict[str, list[int]] = {}
         self._ours: dict[int, Turn] = {}
         for index, (message, key) in enumerate(zip(messages[:-1], turn_keys(messages), strict=False)):
@@ -35,8 +42,7 @@ class History:
         return list(self._ours.values())
 
     def encode(self, text: str) -> list[int]:
-        """`text` is a rendering of the messages. Our turns in it become the ids that were generated."""
-        encode = self._template.escaper.encode
+        """The keys of a rendering of the messages. Our turns in it become the ids that were generated."""
         tokens: list[int] = []
         digest, digested, encoded = hashlib.sha256(), 0, 0
         for index, turn in self._ours.items():
@@ -49,9 +55,9 @@ class History:
                 continue
             end = self._template.turn_end.search(text, start)
             if end and self._is_whole(turn, index, unescape(text[start : end.start()])):
-                tokens += encode(text[encoded:start], self._stretches) + turn.tokens.tolist()
+                tokens += self._encode_new(text[encoded:start]) + turn.tokens.tolist()
                 encoded = end.start()
-        return tokens + encode(text[encoded:], self._stretches)
+        return tokens + self._encode_new(text[encoded:])
 
     def shared_length(self, tokens: list[int], other_text: str) -> int:
         pairs = zip(tokens, self.encode(other_text), strict=False)
@@ -61,6 +67,11 @@ class History:
         *_, key = turn_keys([*self.messages, reply])
         digest = hashlib.sha256(prompt_text.encode()).digest()
         return Turn(key, len(prompt_text), digest, reply.reasoning is not None, np.array(tokens, np.int32))
+
+    def _encode_new(self, text: str) -> list[int]:
+        return self._pictures.encode(
+            text, lambda piece: self._template.escaper.encode(piece, self._stretches)
+        )
 
     def _is_whole(self, turn: Turn, index: int, rendered: str) -> bool:
         """False where the template dropped the reasoning: the model must see history as in training."""

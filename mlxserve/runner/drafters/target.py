@@ -1,7 +1,5 @@
 """The parts of the served model that its own drafter borrows."""
 
-from typing import Any
-
 import mlx.core as mx
 
 from mlxserve.errors import MlxserveError
@@ -11,11 +9,10 @@ from mlxserve.runner.model import Model
 class Target:
     def __init__(self, model: Model) -> None:
         self.model = model
-        modules = model.module.modules()
-        self.trunk: Any = next((each for each in modules if {"embed_tokens", "layers"} <= each.keys()), None)
+        self.trunk = model.trunk
         if self.trunk is None:
             raise MlxserveError(f"{model.checkpoint.name} has no embedding that a drafter could borrow")
-        heads = (each.lm_head for each in modules if "lm_head" in each)
+        heads = (each.lm_head for each in model.module.modules() if "lm_head" in each)
         self.logits = next(heads, self.trunk.embed_tokens.as_linear)
 
     @property

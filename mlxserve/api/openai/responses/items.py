@@ -48,12 +48,14 @@ def to_messages(entries: list[Json]) -> list[Message]:
             continue
         item = validate(entry, _Item, param)
         if kind in _RESULTS:
-            messages.append(Message("tool", flatten(item.output, param), tool_call_id=item.call_id))
+            output = flatten(item.output, f"{param}.output")
+            messages.append(Message("tool", output.text, tool_call_id=item.call_id, pictures=output.pictures))
         elif kind != "message" or item.role == "assistant":
             turn = messages.pop() if messages and _continues(messages[-1], kind) else Message("assistant")
             messages.append(_with_item(turn, kind, item, param))
         elif item.role in ROLES:
-            messages.append(Message(ROLES[item.role], flatten(item.content, param, newest=index == newest)))
+            content = flatten(item.content, param, newest=index == newest, place=f"{param}.content")
+            messages.append(Message(ROLES[item.role], content.text, pictures=content.pictures))
         else:
             raise RequestError(
                 f"{param}.role must be user, assistant, system or developer.", param=f"{param}.role"
@@ -78,10 +80,14 @@ def _continues(last: Message, kind: str) -> bool:
 
 def _with_item(turn: Message, kind: str, item: _Item, param: str) -> Message:
     if kind == "reasoning":
-        thought = flatten(item.content or item.summary, param) or decode_thought(item.encrypted_content)
+        thought = flatten(item.content or item.summary, param).text_with_notes or decode_thought(
+            item.encrypted_content
+        )
         return replace(turn, reasoning="\n\n".join(filter(None, [turn.reasoning, thought])))
     if kind == "message":
-        return replace(turn, content=joined_around_calls(turn.content, flatten(item.content, param)))
+        content = flatten(item.content, param, place=f"{param}.content")
+        text = joined_around_calls(turn.content, content.text)
+        return replace(turn, content=text, pictures=turn.pictures + content.pictures)
     arguments = {"input": item.input} if kind == "custom_tool_call" else item.arguments
     call = tool_call(item.call_id, flat_name(item.namespace, item.name), arguments)
     return replace(turn, tool_calls=(*turn.tool_calls, call))

@@ -110,5 +110,6 @@ def _with_reply(messages: list[Message], reply: Message) -> list[Message]:
     """A reply goes on from a final assistant message, and so is one turn with it."""
     if not messages or (start := messages[-1]).role != "assistant" or start.tool_calls:
         return [*messages, reply]
+    reply = replace(reply, pictures=start.pictures)
     reasoning = (start.reasoning or "") + (reply.reasoning or "") or None
     return [*messages[:-1], replace(reply, content=start.content + reply.content, reasoning=reasoning)]

@@ -7,7 +7,7 @@ always more recent than its children, so the oldest is a leaf, and dropping it f
 import threading
 from collections import OrderedDict
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from mlxserve.core.limits import MAX_STORED_RESPONSE_BYTES
 from mlxserve.core.request import Message
@@ -53,7 +53,7 @@ class ResponseStore:
         with self._lock:
             path: list[_Node] = []
             for message in conversation:
-                path.append(self._child(path[-1] if path else None, message))
+                path.append(self._child(path[-1] if path else None, _as_earlier_turn(message)))
             path[-1].response_ids.append(response_id)
             self._by_id[response_id] = path[-1]
             self.size += _BYTES_PER_RECORD
@@ -76,10 +76,18 @@ class ResponseStore:
             del self._by_id[response_id]
 
 
+def _as_earlier_turn(message: Message) -> Message:
+    pictures = tuple(replace(picture, is_asked_about=False) for picture in message.pictures)
+    return replace(message, pictures=pictures) if pictures else message
+
+
 def _size_of(message: Message) -> int:
     texts = [message.content, message.reasoning, message.tool_call_id]
+    texts += [picture.data for picture in message.pictures]
     texts += [text for call in message.tool_calls for text in (call.id, call.name, call.arguments)]
-    return _BYTES_PER_RECORD * (1 + len(message.tool_calls)) + sum(map(_text_size, filter(None, texts)))
+    return _BYTES_PER_RECORD * (1 + len(message.tool_calls) + len(message.pictures)) + sum(
+        map(_text_size, filter(None, texts))
+    )
 
 
 def _text_size(text: str) -> int:

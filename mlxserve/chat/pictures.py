@@ -1,0 +1,116 @@
+"""The pictures of a conversation: which of them the model sees, and what stands for each in its prompt."""
+
+import hashlib
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Protocol
+
+import numpy as np
+
+from mlxserve.core.limits import MAX_PICTURES
+from mlxserve.core.pictures import (
+    MARK,
+    MARK_START,
+    TEXT_ONLY_NOTE,
+    Picture,
+    PictureLayout,
+    PlacedPicture,
+    with_notes,
+)
+from mlxserve.core.request import Message
+from mlxserve.errors import RequestError
+from mlxserve.models.vision import NoVision
+
+_NOT_INLINE = "this server fetches nothing and opens no path. Send the picture itself, in base64."
+_NOT_INLINE_NOTE = "[image omitted: only pictures that are sent inline can be seen]"
+
+
+class PictureProcessor(Protocol):
+    """One model's. Any thread may ask."""
+
+    @property
+    def fingerprint(self) -> str:
+        """Of all that shapes a picture's features, beside its bytes and the model's weights."""
+
+    def measure(self, picture: Picture) -> PictureLayout:
+        """Raises the refusal of one that is broken."""
+
+
+class PromptPictures:
+    def __init__(self, messages: Sequence[Message], processor: PictureProcessor | NoVision) -> None:
+        given = [picture for message in messages for picture in message.pictures]
+        unseen = {picture.mark for picture in given if not _can_see(picture, processor)}
+        note = TEXT_ONLY_NOTE if isinstance(processor, NoVision) else _NOT_INLINE_NOTE
+        self.messages = [
+            replace(message, content=with_notes(message.content, unseen, note))
+            if message.pictures
+            else message
+            for message in messages
+        ]
+        """With a note for each picture that the model cannot see."""
+        self._by_mark: dict[str, PlacedPicture] = {}
+        if not isinstance(processor, NoVision):
+            seen = [picture for picture in given if picture.mark not in unseen]
+            _check_count(len(seen))
+            for picture in seen:
+                if picture.mark not in self._by_mark:
+                    self._by_mark[picture.mark] = _with_keys(picture, processor)
+
+    def check_rendering(self, text: str) -> None:
+        marks = [mark for mark in MARK.findall(text) if mark in self._by_mark]
+        _check_count(len(marks))
+        if lost := self._by_mark.keys() - set(marks):
+            raise self._by_mark[min(lost)].picture.refusal("the model's chat template leaves it out.")
+
+    def encode(self, text: str, encode_text: Callable[[str], list[int]]) -> list[int]:
+        """The keys of a rendering: its tokens, except within pictures."""
+        if not self._by_mark or MARK_START not in text:
+            return encode_text(text)
+        keys: list[int] = []
+        for piece in MARK.split(text):
+            if seen := self._by_mark.get(piece):
+                keys += [*seen.layout.opening, *seen.keys, *seen.layout.closing]
+            else:
+                keys += encode_text(piece)
+        return keys
+
+    def place(self, keys: list[int]) -> tuple[list[int], tuple[PlacedPicture, ...]]:
+        """The tokens that `keys` stand for, and the pictures among them."""
+        if not self._by_mark:
+            return keys, ()
+        tokens, placed = list(keys), []
+        for start in np.flatnonzero(np.diff(np.array(keys) < 0, prepend=False))[::2].tolist():
+            picture = next(
+                replace(each, start=start)
+                for each in self._by_mark.values()
+                if each.keys[0] == keys[start] and each.keys == tuple(keys[start : start + len(each.keys)])
+            )
+            tokens[start : picture.end] = picture.layout.tokens
+            placed.append(picture)
+        return tokens, tuple(placed)
+
+
+def _can_see(picture: Picture, processor: PictureProcessor | NoVision) -> bool:
+    """Raises for one that it cannot see and that the question is about."""
+    if not isinstance(processor, NoVision) and picture.is_inline:
+        return True
+    if picture.is_asked_about:
+        reason = processor.reason if isinstance(processor, NoVision) else _NOT_INLINE
+        # Ollama's generate route has its pictures in a parameter of their own.
+        raise picture.refusal(
+            reason, "unsupported_parameter" if picture.param == "images" else "unsupported_content"
+        )
+    return False
+
+
+def _check_count(count: int) -> None:
+    if count > MAX_PICTURES:
+        raise RequestError(f"There are {count} pictures; the limit is {MAX_PICTURES}.", param="messages")
+
+
+def _with_keys(picture: Picture, processor: PictureProcessor) -> PlacedPicture:
+    """Keys are negative, so none is a token. Each is another 31 bits of one hash, so no two runs collide."""
+    layout = processor.measure(picture)
+    seed = hashlib.shake_256(f"{picture.mark} {processor.fingerprint}".encode())
+    words = np.frombuffer(seed.digest(4 * len(layout.tokens)), "<i4") | np.int32(-(2**31))
+    return PlacedPicture(picture, layout, tuple(words.tolist()))

@@ -1,0 +1,95 @@
+"""Whether a checkpoint can see, and which of its tensors do the seeing. This comes from its files alone."""
+
+import math
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from mlxserve.config.settings import Settings
+from mlxserve.core.request import Json
+from mlxserve.models.checkpoint import Checkpoint, read_json
+from mlxserve.models.tensorfile import TensorLocation, read_header
+from mlxserve.system import extras
+
+FamilyName = Literal["qwen", "gemma", "smolvlm"]
+
+_FAMILIES: dict[str, FamilyName] = {
+    "qwen3_5": "qwen",
+    "qwen3_5_moe": "qwen",
+    "gemma4": "gemma",
+    "idefics3": "smolvlm",
+}
+_FAMILIES_IN_WORDS = "Qwen3.5, 3.6 and 3.8, Gemma 4 and SmolVLM"
+_TOWER_TENSOR = re.compile(
+    r"(?:model\.)?(?:language_model\.)?((?:visual|vision_tower|embed_vision|vision_model|connector)\..+)"
+)
+_FLOATS = ("F32", "F16", "BF16")
+
+
+@dataclass(frozen=True, eq=False)
+class VisionSpec:
+    checkpoint: Checkpoint
+    family: FamilyName
+    image_tokens: int | None
+    """The setting."""
+    tensors: dict[str, TensorLocation]
+    """The tower's, by their names in the files."""
+    files: tuple[Path, ...]
+
+    def weight_bytes(self, float_size: int) -> int:
+        """Once the tower is in its language model's precision."""
+        tensors = self.tensors.values()
+        return sum(math.prod(at.shape) * float_size if at.dtype in _FLOATS else at.size for at in tensors)
+
+    @property
+    def processor_config(self) -> Json:
+        """Older checkpoints have a file for the image processor, and newer ones a section."""
+        whole = read_json(self.checkpoint.folder / "processor_config.json")
+        own = read_json(self.checkpoint.folder / "preprocessor_config.json")
+        return own | (whole.get("image_processor") or {})
+
+
+@dataclass(frozen=True)
+class NoVision:
+    reason: str
+    """It completes the refusal of a picture."""
+
+
+def find_vision(checkpoint: Checkpoint, settings: Settings) -> VisionSpec | NoVision:
+    name, model_type = checkpoint.name, str(checkpoint.config.get("model_type"))
+    if not checkpoint.config.get("vision_config"):
+        return NoVision(f"{name} reads only text. Remove it.")
+    if settings.no_vision:
+        return NoVision("the server runs with --no-vision. Remove it.")
+    if model_type not in _FAMILIES or checkpoint.config.get("model_file"):
+        return NoVision(
+            f"mlxserve serves only text with {name}, whose type is {model_type}. "
+            f"Pictures work with {_FAMILIES_IN_WORDS}."
+        )
+    by_file = {file: tensors for file in checkpoint.weight_files if (tensors := _tower_tensors(file))}
+    if not by_file:
+        return NoVision(f"{name} was converted without its vision weights. Use a conversion that has them.")
+    if extras.lacks_mlx_vlm():
+        return NoVision(
+            "pictures need mlxserve's vision extra. "
+            f"Run `{extras.mlx_vlm_install_command()}`, and restart the server."
+        )
+    tensors = {name: at for found in by_file.values() for name, at in found.items()}
+    return VisionSpec(checkpoint, _FAMILIES[model_type], settings.image_tokens, tensors, tuple(by_file))
+
+
+def name_in_tower(tensor: str) -> str:
+    """Publishers and converters name the same tensors differently."""
+    found = _TOWER_TENSOR.fullmatch(tensor)
+    assert found
+    return re.sub(r"^visual\.", "vision_tower.", found[1])
+
+
+def _tower_tensors(path: Path) -> dict[str, TensorLocation]:
+    try:
+        with path.open("rb") as file:
+            _, tensors = read_header(file)
+    except (OSError, ValueError):  # loading the model says what is wrong with the file
+        return {}
+    return {name: at for name, at in tensors.items() if _TOWER_TENSOR.fullmatch(name)}

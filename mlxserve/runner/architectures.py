@@ -1,0 +1,40 @@
+"""The mlx-lm classes for a checkpoint. It lacks SmolVLM, whose language model is a Llama by other names."""
+
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from mlx_lm.models import llama
+from mlx_lm.utils import _get_classes
+
+from mlxserve.cache.adapters import Arrays
+from mlxserve.core.request import Json
+
+# As published, and as mlx-vlm converts it.
+_TEXT_TENSOR = re.compile(r"(?:model\.text_model\.|language_model\.|(?=lm_head\.))(.+)")
+
+
+@dataclass
+class _SmolVlmArgs(llama.ModelArgs):  # type: ignore[misc]
+    @classmethod
+    def from_dict(cls, params: Json) -> Any:
+        return llama.ModelArgs.from_dict({"tie_word_embeddings": False} | params["text_config"])
+
+
+class _SmolVlmText(llama.Model):  # type: ignore[misc]
+    def sanitize(self, weights: Arrays) -> Any:
+        names = {name: found[1] for name in weights if (found := _TEXT_TENSOR.fullmatch(name))}
+        return super().sanitize(
+            {
+                new if new.startswith("lm_head.") else f"model.{new}": weights[old]
+                for old, new in names.items()
+            }
+        )
+
+
+def model_classes(config: Json) -> Any:
+    """The model's class and that of its arguments. Raises for an architecture that cannot run."""
+    text_type = (config.get("text_config") or {}).get("model_type")
+    if (config.get("model_type"), text_type) == ("idefics3", "llama"):
+        return _SmolVlmText, _SmolVlmArgs
+    return _get_classes(config)

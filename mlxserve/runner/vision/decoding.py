@@ -1,0 +1,63 @@
+"""From the bytes that a client sent to an upright RGB image."""
+
+import io
+import threading
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
+
+from mlxserve.core.inline_data import UnreadableFile, bytes_of
+from mlxserve.core.limits import MAX_PIXELS
+from mlxserve.core.pictures import Picture
+from mlxserve.errors import first_line
+
+if TYPE_CHECKING:  # Pillow comes with the extra
+    from PIL.Image import Image
+
+_FORMATS = ("PNG", "JPEG", "WEBP", "GIF")
+_TOO_LARGE = f"it has over {MAX_PIXELS:,} pixels. Scale it down."
+_one_at_a_time = threading.Lock()  # a small file can hold hundreds of megabytes of pixels
+
+
+@contextmanager
+def decoded(picture: Picture) -> Iterator["Image"]:
+    """Raises the refusal of a picture that is broken, too large, or of another format."""
+    from PIL import Image, UnidentifiedImageError
+
+    warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # our own limit is lower
+    with _one_at_a_time:
+        try:
+            image = Image.open(io.BytesIO(bytes_of(picture.data)), formats=_FORMATS)
+            if image.width * image.height > MAX_PIXELS:
+                raise Image.DecompressionBombError
+            upright = _on_white(_turned(image))
+        except UnreadableFile as reason:
+            raise picture.refusal(f"it {reason}.") from None
+        except UnidentifiedImageError:
+            raise picture.refusal("it is not a PNG, JPEG, WebP or GIF picture.") from None
+        except Image.DecompressionBombError:
+            raise picture.refusal(_TOO_LARGE) from None
+        except Exception as error:  # each decoder has errors of its own
+            raise picture.refusal(f"it is damaged ({first_line(error)}).") from None
+        del image
+        yield upright
+
+
+def _turned(image: "Image") -> "Image":
+    from PIL import ImageOps
+
+    ImageOps.exif_transpose(image, in_place=True)
+    return image
+
+
+def _on_white(image: "Image") -> "Image":
+    from PIL import Image
+
+    if image.mode.startswith("I"):  # 16 bits of grey, which converting would clip to white
+        image = image.point(lambda level: level / 257).convert("L")
+    if not image.has_transparency_data:
+        return image.convert("RGB")
+    front, white = image.convert("RGBA"), Image.new("RGB", image.size, "white")
+    white.paste(front, mask=front)
+    return white

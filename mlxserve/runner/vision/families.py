@@ -1,0 +1,14 @@
+"""Each family's adapter."""
+
+from mlxserve.models.vision import FamilyName, VisionSpec
+from mlxserve.models.vocabulary import Vocabulary
+from mlxserve.runner.vision.family import Family
+from mlxserve.runner.vision.gemma import Gemma
+from mlxserve.runner.vision.qwen import Qwen
+from mlxserve.runner.vision.smolvlm import SmolVlm
+
+_ADAPTERS: dict[FamilyName, type[Family]] = {"qwen": Qwen, "gemma": Gemma, "smolvlm": SmolVlm}
+
+
+def open_family(spec: VisionSpec, vocabulary: Vocabulary) -> Family:
+    return _ADAPTERS[spec.family](spec, vocabulary)

@@ -1,0 +1,112 @@
+"""What each family that sees must supply. mlx-vlm is imported only once a picture has come."""
+
+import contextlib
+import json
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import mlx.core as mx
+
+from mlxserve.cache.adapters import Arrays
+from mlxserve.core.pictures import Picture, PictureLayout, PlacedPicture
+from mlxserve.core.request import Json
+from mlxserve.errors import first_line
+from mlxserve.models.vision import VisionSpec
+from mlxserve.models.vocabulary import Vocabulary
+from mlxserve.runner.vision.decoding import decoded
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
+DEFAULT_IMAGE_TOKENS = 2048
+_MOST_LAYOUTS = 512
+
+
+class Row(NamedTuple):
+    """One sequence's part of a forward pass."""
+
+    pictures: tuple[PlacedPicture, ...]
+    start: int
+    width: int
+
+    @property
+    def picture(self) -> PlacedPicture | None:
+        """The one that its tokens belong to. Such a row has the pass to itself."""
+        return next((each for each in self.pictures if each.start <= self.start < each.end), None)
+
+
+class Family(ABC):
+    def __init__(self, spec: VisionSpec, vocabulary: Vocabulary) -> None:
+        self.spec, self.vocabulary = spec, vocabulary
+        self.config: Json = spec.checkpoint.config
+        self._layouts: dict[str, PictureLayout] = {}
+
+    @property
+    def image_token(self) -> int:
+        return int(self.config["image_token_id"])
+
+    @property
+    @abstractmethod
+    def patches_per_token(self) -> int: ...
+
+    # The image processor. It makes no MLX array, so any thread may use it.
+
+    @cached_property
+    def fingerprint(self) -> str:
+        return json.dumps([self.spec.processor_config, self.spec.image_tokens], sort_keys=True)
+
+    def measure(self, picture: Picture) -> PictureLayout:
+        """Agents send every screenshot again with each turn, so one is decoded only the first time."""
+        if layout := self._layouts.get(picture.mark):
+            return layout
+        with decoded(picture) as image:
+            width, height = image.size
+        try:
+            layout = self.layout(width, height)
+        except ValueError as error:
+            raise picture.refusal(
+                f"the model cannot take {width} by {height} pixels: {first_line(error)}."
+            ) from None
+        if len(self._layouts) >= _MOST_LAYOUTS:
+            self._layouts.clear()
+        self._layouts[picture.mark] = layout
+        return layout
+
+    @abstractmethod
+    def layout(self, width: int, height: int) -> PictureLayout: ...
+
+    @abstractmethod
+    def tiles(self, image: "Image") -> Sequence[Any]:
+        """The input of each pass of the tower, in NumPy arrays."""
+
+    # The tower
+
+    @abstractmethod
+    def build_tower(self) -> dict[str, Any]:
+        """Its modules, by the names that its tensors begin with."""
+
+    @abstractmethod
+    def fit_tensors(self, tower: Any, tensors: Arrays) -> Arrays:
+        """From the layout of a publisher or a converter to mlx-vlm's."""
+
+    @abstractmethod
+    def blocks(self, tower: Any) -> Sequence[Any]:
+        """The layers after each of which other work gets a turn."""
+
+    @abstractmethod
+    def features(self, tower: Any, tile: Any, dtype: mx.Dtype) -> mx.array:
+        """A lazy row for each image token."""
+
+    # The language model
+
+    def embed(
+        self, trunk: Any, tokens: mx.array, is_image: mx.array, features: mx.array
+    ) -> tuple[mx.array, mx.array]:
+        """The tokens and embeddings to feed. `features` has a row for each token, whether image or not."""
+        return tokens, mx.where(is_image[..., None], features, trunk.embed_tokens(tokens))
+
+    def attending(self, trunk: Any, rows: list[Row]) -> contextlib.AbstractContextManager[None]:
+        """Around every pass in which a row has pictures anywhere in its prompt."""
+        return contextlib.nullcontext()

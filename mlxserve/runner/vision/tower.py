@@ -1,0 +1,108 @@
+"""A vision tower in memory. It turns a picture into features in slices, and keeps those of recent ones."""
+
+import logging
+from collections import OrderedDict
+from collections.abc import Generator, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
+from typing import Any
+
+import mlx.core as mx
+import mlx.nn as nn
+from mlx_lm.utils import infer_quant_config
+
+from mlxserve.cache.adapters import Arrays, flatten
+from mlxserve.cache.arrays import eval_sync
+from mlxserve.core.pictures import Picture, PlacedPicture
+from mlxserve.errors import MlxserveError, first_line
+from mlxserve.models.vision import name_in_tower
+from mlxserve.runner import hooks
+from mlxserve.runner.model import read_in_slices
+from mlxserve.runner.vision.decoding import decoded
+from mlxserve.runner.vision.family import Family
+
+log = logging.getLogger(__name__)
+
+_PREPROCESSING = ThreadPoolExecutor(1, "pictures")
+_SECONDS_IN_A_WAIT = 0.01
+
+
+class Tower:
+    def __init__(self, family: Family, dtype: mx.Dtype, kept_bytes: int) -> None:
+        """Its weights stay on disk until the first picture. `kept_bytes` is for features."""
+        self._family, self._dtype, self._kept_bytes = family, dtype, kept_bytes
+        self._recent: OrderedDict[str, mx.array] = OrderedDict()
+        name = family.spec.checkpoint.name
+        log.info("Loading the vision tower of %s", name)
+        try:
+            self._module = self._build()
+        except Exception as error:
+            raise MlxserveError(f"Cannot load the vision tower of {name}: {first_line(error)}") from error
+        self._blocks = family.blocks(self._module)
+        hooks.install_taps(self._blocks)
+        self._loading = read_in_slices(flatten(self._module.parameters()).values())
+
+    def encode(self, placed: PlacedPicture) -> Generator[None, None, mx.array]:
+        """A row for each image token. It yields after each layer, so other requests wait for only one."""
+        mark = placed.picture.mark
+        if mark in self._recent:
+            self._recent.move_to_end(mark)
+            return self._recent[mark]
+        tiles = _PREPROCESSING.submit(self._tiles, placed.picture)
+        for _ in self._loading:  # shared by all who wait, so `yield from` would let one of them close it
+            yield
+        while not wait([tiles], _SECONDS_IN_A_WAIT).done:
+            yield
+        parts = []
+        for tile in tiles.result():
+            with hooks.tapping(self._blocks) as outputs:
+                parts.append(self._family.features(self._module, tile, self._dtype).astype(self._dtype))
+            yield from _evaluate_in_turn(outputs)
+            eval_sync(parts[-1])
+        eval_sync(features := mx.concatenate(parts))
+        mx.clear_cache()
+        if len(features) != (expected := placed.layout.tokens.count(self._family.image_token)):
+            raise MlxserveError(f"The vision tower gave {len(features)} features for {expected} tokens.")
+        self._keep(mark, features)
+        return features
+
+    def _tiles(self, picture: Picture) -> Sequence[Any]:
+        with decoded(picture) as image:
+            return self._family.tiles(image)
+
+    def _keep(self, mark: str, features: mx.array) -> None:
+        self._recent[mark] = features
+        while sum(each.nbytes for each in self._recent.values()) > self._kept_bytes:
+            self._recent.popitem(last=False)
+
+    def _build(self) -> Any:
+        module = nn.Module()
+        for name, part in self._family.build_tower().items():
+            setattr(module, name, part)
+        tensors = self._family.fit_tensors(module, self._read_tensors())
+
+        def as_stored(path: str, layer: Any) -> Any:
+            return f"{path}.scales" in tensors and infer_quant_config(path, layer, tensors)
+
+        nn.quantize(module, class_predicate=as_stored)
+        module.load_weights(list(tensors.items()))
+        module.eval()
+        mx.eval(mx.random.state)  # see `Model`
+        return module
+
+    def _read_tensors(self) -> Arrays:
+        """They are lazy, and are cast on the CPU, since macOS kills GPU work that waits for a slow disk."""
+        spec, tensors = self._family.spec, {}
+        for file in spec.files:
+            for name, tensor in flatten(mx.load(str(file))).items():
+                if name in spec.tensors:
+                    is_float = mx.issubdtype(tensor.dtype, mx.floating)
+                    tensors[name_in_tower(name)] = (
+                        tensor.astype(self._dtype, stream=mx.cpu) if is_float else tensor
+                    )
+        return tensors
+
+
+def _evaluate_in_turn(outputs: list[mx.array]) -> Iterator[None]:
+    while outputs:  # each is let go of, or every layer's would stay in memory
+        eval_sync(outputs.pop(0))
+        yield
