@@ -216,6 +216,14 @@ def until(condition, timeout=60):
     return result
 
 
+def prewarmed(server):
+    """Whether some entry ends in the header of a user's turn that follows an answer."""
+    piece = server.spec.vocabulary.piece
+    nodes = list(server.runner.transfers.share.tree._parts)
+    endings = (b"".join(piece(key) for key in node.tokens.tolist() if key >= 0) for node in nodes)
+    return any(ending.endswith(b"<|im_end|>\n<|im_start|>user") for ending in endings)
+
+
 def deltas(chunks, field):
     found = (chunk["choices"][0]["delta"].get(field) for chunk in chunks if chunk.get("choices"))
     return [delta for delta in found if delta]

@@ -17,6 +17,7 @@ from mlxserve.models.context import context_length
 from mlxserve.models.drafters.choice import how_to_get_one
 from mlxserve.models.drafters.formats import drafter_format
 from mlxserve.models.preview import preview
+from mlxserve.models.vision import NoVision, find_vision
 from mlxserve.system.host import format_bytes
 
 _VERDICTS = {"fits": "fits", "needs_stream_experts": "needs --stream-experts", "too_large": "too large"}
@@ -105,6 +106,7 @@ def _report(found: Checkpoint, shared: Settings, *, is_downloaded: bool) -> Json
             "weight_bytes": sizes.weight_bytes - model.weight_bytes,
             "explanation": drafter_note,
         },
+        "vision": _vision(found, settings, model.dtype),
         "cache_layers": Counter(adapter.kind for adapter in model.example_state.adapters),
         "context_length": context,
         "dtype": model.dtype,
@@ -113,6 +115,15 @@ def _report(found: Checkpoint, shared: Settings, *, is_downloaded: bool) -> Json
         "context_bytes": {"per_1000_tokens": sizes.context.of(1000), "full": sizes.context.of(context)},
         "fit": asdict(assessment.fit),
     }
+
+
+def _vision(checkpoint: Checkpoint, settings: Settings, dtype: str) -> Json:
+    vision = find_vision(checkpoint, settings)
+    if isinstance(vision, NoVision):
+        return {"sees": False, "weight_bytes": 0, "explanation": f"no: {vision.reason}"}
+    size = vision.weight_bytes(4 if dtype == "float32" else 2)
+    explanation = f"yes; its vision tower takes {format_bytes(size)} more, from the first picture on"
+    return {"sees": True, "weight_bytes": size, "explanation": explanation}
 
 
 def _is_default(target: Checkpoint, settings: Settings) -> bool:
@@ -138,6 +149,7 @@ def _lines(report: Json) -> dict[str, str]:
         "Tool format": tools["format"]
         + ("" if tools["in_template"] else ", described in the system message"),
         "Drafter": drafter["explanation"],
+        "Pictures": report["vision"]["explanation"],
         "Cache": ", ".join(f"{count} {kind}" for kind, count in report["cache_layers"].items()),
         "Context": f"{report['context_length']:,} tokens",
         "Weights": f"{format_bytes(report['weight_bytes'])} in {report['dtype']}"

@@ -53,15 +53,15 @@ class VisionSpec:
 @dataclass(frozen=True)
 class NoVision:
     reason: str
-    """It completes the refusal of a picture."""
+    """It follows a colon."""
 
 
 def find_vision(checkpoint: Checkpoint, settings: Settings) -> VisionSpec | NoVision:
     name, model_type = checkpoint.name, str(checkpoint.config.get("model_type"))
     if not checkpoint.config.get("vision_config"):
-        return NoVision(f"{name} reads only text. Remove it.")
+        return NoVision(f"{name} reads only text.")
     if settings.no_vision:
-        return NoVision("the server runs with --no-vision. Remove it.")
+        return NoVision("the server runs with --no-vision.")
     if model_type not in _FAMILIES or checkpoint.config.get("model_file"):
         return NoVision(
             f"mlxserve serves only text with {name}, whose type is {model_type}. "

@@ -104,7 +104,7 @@ class Transfers:
                 state.snapshots[hit.length] = hit.snapshot
             self._states[request.id] = state
             self._restored[request.id] = CacheHit(hit.length, hit.shared)
-        except Exception as error:  # such as nonsense in a model's generation_config.json
+        except Exception as error:
             self._restored[request.id] = error
             self.recover(error)
         finally:

@@ -155,13 +155,13 @@ def test_a_number_that_overflows_is_refused(number):
         parse_json(b'{"a": [{"b": %b}]}' % number.encode())
 
 
-def test_hosted_tools_cost_one_log_line(shared_thinker, caplog):
+def test_hosted_tools_cost_a_few_log_lines_and_only_once(shared_thinker, caplog):
     caplog.set_level("INFO", "mlxserve")
     hosted = [{"type": f"hosted{number}"} for number in range(1000)]
     for path in ("/v1/chat/completions", "/v1/messages", "/v1/responses"):
         fields = {"tools": hosted, "input": [*hosted, *QUESTION], "thinking_budget": 0}
         assert shared_thinker.http.post(path, json=body_of(fields)).status_code == 200
-    assert caplog.text.count("Dropping") == 3
+        assert caplog.text.count("Dropping") == 8
 
 
 def test_a_full_queue_refuses_whatever_would_take_work(serve, small_toy):

@@ -6,7 +6,7 @@ import threading
 
 import pytest
 
-from harness import ANSWER, KINDS, TOLERANCE, assert_matches_mlx_lm, filler, until, user
+from harness import ANSWER, KINDS, TOLERANCE, assert_matches_mlx_lm, filler, prewarmed, until, user
 from mlxserve.engine.pool import ModelPool
 from mlxserve.runner.model import Model
 
@@ -129,15 +129,6 @@ def test_prewarming_leaves_only_the_new_message(serve, toy, arch, template):
     until(lambda: prewarmed(server))
     second = assert_matches_mlx_lm(server, folder, [SYSTEM, NEXT, PLAIN_ANSWER, NEXT])
     assert second.prompt_tokens - second.cached == len("\n1 2 3") + 2 + 6  # and its end, and the suffix
-
-
-def prewarmed(server):
-    """Whether some entry ends in the header of a user's turn that follows an answer."""
-    piece = server.spec.vocabulary.piece
-    nodes = list(server.runner.transfers.share.tree._parts)
-    return any(
-        b"".join(map(piece, node.tokens.tolist())).endswith(b"<|im_end|>\n<|im_start|>user") for node in nodes
-    )
 
 
 @every_kind

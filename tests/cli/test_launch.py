@@ -239,7 +239,11 @@ def test_no_server_is_started_in_vain(cli, models, monkeypatch):
 )
 def test_the_exit_status_is_the_agents(agents, script, status):
     agents(script)
-    assert run_in_foreground(["claude"], os.environ) == status
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
+    try:
+        assert run_in_foreground(["claude"], os.environ) == status
+    finally:
+        signal.signal(signal.SIGINT, before)
 
 
 def test_its_own_server_outlives_ctrl_c_and_ends_with_the_agent(agents, small_toy, tmp_path):

@@ -124,11 +124,13 @@ def test_speculation_is_exact_at_every_offset(serve, toy, arch, drafter):
         else {"draft_model": str(toy(drafter, SHUFFLED_SCRIPT))}
     )
     server, messages = serve(toy(arch), **settings), [user(b"".join(SHUFFLED).decode())]
+    rejected = 0  # over all replies, since the depths are measured, and may happen to suit one
     for budget in [*range(5, 16, 1 if drafter in ("lookup", arch) else 5), 500]:
         reply = server.chat(messages, thinking_budget=budget)
+        rejected += reply["timings"]["draft_n"] - reply["timings"]["draft_n_accepted"]
         assert reply.content == ANSWER
         assert budget == 500 or (reply.reasoning, reply.reasoning_tokens) == first_thoughts(budget)
-    assert reply["timings"]["draft_n"] > reply["timings"]["draft_n_accepted"] > 40
+    assert rejected > 0 and reply["timings"]["draft_n_accepted"] > 40
     later = assert_matches_mlx_lm(server, toy(arch), [*messages, reply.message, user("Why?")])
     assert later.cached == reply.total_tokens - 1
 

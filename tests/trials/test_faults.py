@@ -110,12 +110,13 @@ def test_a_failure_that_metal_reports_late_is_not_stored_and_not_fatal(thinker, 
     assert assert_matches_mlx_lm(thinker, toy(), LONG).cached == 0
 
 
-def test_nonsense_in_a_models_defaults_fails_requests_and_not_the_engine(serve, toy, tmp_path):
-    folder = shutil.copytree(toy(), tmp_path / "model")
-    (folder / "generation_config.json").write_text('{"repetition_penalty": -1}')
-    server = serve(folder)
-    assert "penalty" in server.post().text
-    assert server.chat(thinking_budget=0, repetition_penalty=1).content == ANSWER
+def test_a_sampler_that_cannot_be_made_fails_its_request_and_not_the_engine(thinker, monkeypatch):
+    def refuse(*_):
+        raise ValueError("no such penalty")
+
+    monkeypatch.setattr("mlxserve.runner.sampling.make_repetition_penalty", refuse)
+    assert "no such penalty" in thinker.post(repetition_penalty=1.1).text
+    assert thinker.chat(thinking_budget=0).content == ANSWER
 
 
 def test_a_kill_during_a_cache_write(serve, toy):

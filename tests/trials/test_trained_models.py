@@ -3,7 +3,9 @@
 import json
 
 import pytest
+from PIL import Image, ImageDraw, ImageFont
 
+import vision_toys
 from harness import CITY, TOOLS, ServerProcess, user
 
 pytestmark = pytest.mark.models
@@ -54,3 +56,15 @@ def test_a_model_that_does_not_reason_is_served_as_if_there_were_no_budget():
         reply = server.chat([user("What is the capital of France?")], max_tokens=12)
     assert "Paris" in reply.content
     assert reply["thinking"] == {"budget": None, "tokens": 0, "ended_by": None}
+
+
+def test_a_model_that_sees_reads_a_word_and_answers_again_from_the_cache():
+    image = Image.new("RGB", (512, 128), "white")
+    ImageDraw.Draw(image).text((256, 64), "BANANA", "black", ImageFont.load_default(80), anchor="mm")
+    opening = [vision_toys.user(vision_toys.saved(image), "What word is written in the image?")]
+    with ServerProcess("HuggingFaceTB/SmolVLM-256M-Instruct", timeout=900) as server:
+        first = server.chat(opening, max_tokens=24)
+        second = server.chat([*opening, first.message, user("What color is the text?")], max_tokens=24)
+    print(first, second)
+    assert "BANANA" in first.content and "black" in second.content.lower()
+    assert second.cached >= first.total_tokens - 1

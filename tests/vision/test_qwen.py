@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from harness import ANSWER, TOOLS, filler, until
+from harness import ANSWER, TOOLS, filler, prewarmed, until
 from mlxserve.runner.vision.qwen import Qwen
 from vision_toys import picture, user
 from vision_toys.qwen import assert_is_reference, assert_matches_mlx_vlm
@@ -46,10 +46,10 @@ def test_another_picture_of_the_same_size_is_never_a_hit(shared, seer):
 
 def test_requests_that_arrive_together_share_only_what_is_the_same(shared, seer):
     server = shared(seer())
-    asked = [
-        [user(filler(40, "Together"), *map(picture, seeds), "Look.")] for seeds in [(), (4,), (5,), (5, 6, 7)]
-    ]
-    replies = server.at_once(lambda n: server.chat(asked[n], enable_thinking=False, top_logprobs=5), len(asked))
+    asked = [[user(filler(40, "Together"), *map(picture, seeds))] for seeds in [(), (4,), (5,), (5, 6, 7)]]
+    replies = server.at_once(
+        lambda n: server.chat(asked[n], enable_thinking=False, top_logprobs=5), len(asked)
+    )
     for reply, messages in zip(replies, asked, strict=True):
         assert_is_reference(reply, seer(), messages)
 
@@ -75,7 +75,7 @@ def test_prewarming_prepares_the_next_turn(serve, seer, encodings):
     opening = [user(picture(1), "What is it?")]
     first = (server := serve(folder)).chat(opening, thinking_budget=9)
     following = [*opening, {"role": "assistant", "content": ANSWER}, user("Sure?")]
-    until(lambda: server.runner.transfers.share.tree.path(keys)[1] > first.prompt_tokens and server.is_idle)
+    until(lambda: prewarmed(server))
     assert assert_matches_mlx_vlm(server, folder, following).cached > first.prompt_tokens
     assert len(encodings) == 1
 
