@@ -5,6 +5,7 @@ import { renderMarkdown } from "./server.js";
 import { updateChildren } from "./trees.js";
 
 const SHORTEST_PAUSE_MS = 50;
+const [FIRST_RETRY_MS, LONGEST_RETRY_MS] = [1000, 30_000];
 const COPIED_MS = 1500;
 
 async function copyCode({ target: button }) {
@@ -32,6 +33,7 @@ export class AnswerView {
   #settled = { blocks: 0, length: 0 };
   #next = null;
   #isRendering = false;
+  #retry = { timer: 0, pause: FIRST_RETRY_MS };
 
   // `around` is called with each change to the page, and makes it.
   constructor(around) {
@@ -39,6 +41,7 @@ export class AnswerView {
   }
 
   async show(text, isWhole) {
+    clearTimeout(this.#retry.timer);
     this.#next = { text, isWhole };
     if (this.#isRendering) return;
     this.#isRendering = true;
@@ -55,18 +58,26 @@ export class AnswerView {
 
   // A whole answer is rendered once from its start, for a formula that closed several blocks after it opened.
   async #render({ text, isWhole }) {
-    const rendering = await this.#renderFrom(isWhole ? { blocks: 0, length: 0 } : this.#settled, text);
+    const start = isWhole ? { blocks: 0, length: 0 } : this.#settled;
+    // If the server is gone or refuses, the text is shown as it was written.
+    const rendering = await this.#renderFrom(start, text).catch((error) => {
+      if (error.status !== 400 && !this.#next) this.#showLater(text, isWhole);
+    });
     const unrendered = ["p", {}, text.slice(this.#settled.length)];
     const blocks = rendering ?? [...this.#blocks.slice(0, this.#settled.blocks), unrendered];
     this.#around(() => updateChildren(this.node, this.#blocks, blocks));
     this.#blocks = blocks;
   }
 
-  // Null if the server is gone or refuses: the text is then shown as it was written.
+  #showLater(text, isWhole) {
+    const { pause } = this.#retry;
+    const timer = setTimeout(() => this.node.isConnected && this.show(text, isWhole), pause);
+    this.#retry = { timer, pause: Math.min(2 * pause, LONGEST_RETRY_MS) };
+  }
+
   async #renderFrom(start, text) {
     const rest = text.slice(start.length);
-    const rendering = await renderMarkdown(rest).catch(() => null);
-    if (!rendering) return null;
+    const rendering = await renderMarkdown(rest);
     this.#settled = {
       blocks: start.blocks + rendering.settled_blocks,
       length: start.length + lengthOfLines(rest, rendering.settled_lines),

@@ -24,7 +24,7 @@ function askForKey() {
 // A server that is hung accepts the connection, and then says nothing.
 const PATIENCE_MS = 4000;
 
-const serverError = ({ error }) => Object.assign(new Error(error.message), { code: error.code });
+const serverError = ({ error }, status) => Object.assign(new Error(error.message), { code: error.code, status });
 
 // The browser's own words for a lost connection, such as "network error", help nobody.
 const explainAs = (message) => (error) => {
@@ -39,7 +39,7 @@ async function send(path, { signal, ...options } = {}) {
     const all = { ...options, headers, signal: signal ?? AbortSignal.timeout(PATIENCE_MS) };
     const response = await fetch(path, all).catch(noAnswer);
     if (response.ok) return response;
-    if (response.status !== 401) throw serverError(await response.json().catch(noAnswer));
+    if (response.status !== 401) throw serverError(await response.json().catch(noAnswer), response.status);
     await askForKey();
   }
 }

@@ -37,12 +37,44 @@ def texts(markdown, tag):
         "[this](javascript:alert(1))",
         "[1]: Smith",
         "one\n  two",
+        "θ**2 + φ**2 and é*2*π",
+        "Edit __init__.py if __name__ == '__main__'",
+        "*.py or src/**/*.js, **/*.md or a/* and b/*",
+        r"C:\Users\me\_temp\.config",
+        "From 5 $ to 10 $ or 5 $ a day and 30 $ a week",
+        "From $ 5 to $ 10",
+        "391.",
+        "1234567.",
+        "1234567. That is all.",
     ],
 )
 def test_text_that_only_looks_like_markup_is_kept(text):
     [paragraph] = render(text).blocks
     assert paragraph[0] == "p" and all(isinstance(part, str) for part in paragraph[2:])
     assert text_of(paragraph) == text
+
+
+@pytest.mark.parametrize(
+    ("text", "bold"),
+    [
+        ("**17*23 = 391**", ["17*23 = 391"]),
+        ("**f(x) = x**2**", ["f(x) = x**2"]),
+        ("**2*(3+θ)*π**", ["2*(3+θ)*π"]),
+        ("这是**重点**内容。これは**GPU**です", ["重点", "GPU"]),
+        ("**src/**, **/api**, **.env** and **a**/**b**", ["src/", "/api", ".env", "a", "b"]),
+        (r"**__init__.py**, **C:\a\_b** and __two words__", ["__init__.py", r"C:\a\_b", "two words"]),
+    ],
+)
+def test_emphasis_keeps_what_is_inside_it(text, bold):
+    assert (texts(text, "strong"), texts(text, "em")) == (bold, [])
+
+
+def test_a_list_may_begin_on_the_line_after_its_number():
+    assert texts("1.\n   a\n2. b", "li") == ["a", "b"]
+
+
+def test_a_table_may_begin_on_the_line_of_a_lists_marker():
+    assert texts("- | a | b |\n  |---|---|\n  | 1 | 2 |", "tr") == ["ab", "12"]
 
 
 def test_code_keeps_its_indentation():
@@ -77,11 +109,52 @@ def test_a_table_splits_cells_only_between_them(row, cells):
         (r"It is \(391\).", "inline"),
         ("It is $391$.", "inline"),
         ("It is $ 391 $.", "inline"),
+        (r"It is \boxed{391}.", "inline"),
+        (r"So \begin{equation}391\end{equation}", "block"),
     ],
 )
 def test_maths_is_typeset(text, display):
     [formula] = elements(render(text).blocks, "math")
     assert (formula[1], text_of(formula)) == ({"display": display}, "391")
+
+
+@pytest.mark.parametrize(
+    ("text", "formulas", "shown"),
+    [
+        (r"$$\boxed{\$18}$$ and $$x$$", ["$18", "x"], "$18 and x"),
+        (r"$ \$18 $ and $\$5$", ["$18", "$5"], "$18 and $5"),
+        ("Let $ n $ 2-digit numbers with $ k $", ["n", "k"], "Let n 2-digit numbers with k"),
+        ("Step 1 $ x = 2 $", ["x=2"], "Step 1 x=2"),
+        ("\\[\na\n=\nb\n\\].", ["a=b"], "a=b."),
+        ("So \\[\na\n= b\n+ c\n\\]", ["a=b+c"], "So a=b+c"),
+        ("- So $$\n  a\n  =\n  b $$ and \\(c\n  + d\\).", ["a=b", "c+d"], "So a=b and c+d."),
+        ("> $$\n> a\n>\n> + b\n> $$", ["a+b"], "a+b"),
+        ("\\begin{align}\na &= b\n+ c\n\\end{align}", ["a=b+c"], "a=b+c"),
+        (r"So \boxed{\frac{1}{2^{n}}} it is}", ["12n"], "So 12n it is}"),
+        ("- Cheap: $$\n- Dear: $$", [], "Cheap: $$Dear: $$"),
+        ("Run `echo $$`\n- or `kill $$`", [], "Run echo $$or kill $$"),
+    ],
+)
+def test_a_formula_ends_where_it_should(text, formulas, shown):
+    assert texts(text, "math") == formulas
+    assert "".join(map(text_of, render(text).blocks)) == shown
+
+
+@pytest.mark.parametrize(
+    ("latex", "tag", "parts"),
+    [
+        (r"a = 1 \\ b = 2 \\", "mtr", ["a=1", "b=2"]),
+        (r"\text{25\%} \text{(\$)} \text{50%}", "mtext", ["25%", "($)", "50%"]),
+        (r"\sin x \log_2 n", "mo", ["sin", "log"]),
+    ],
+)
+def test_a_formula_is_set_out_as_a_browser_can_draw_it(latex, tag, parts):
+    assert texts(rf"\[ {latex} \]", tag) == parts
+
+
+def test_a_bar_covers_all_of_its_digits():
+    rows = elements(render(r"$0.\overline{142857}$").blocks, "mrow")
+    assert [text_of(row) for row in rows if row[1] == {"class": "overline"}] == ["142857"]
 
 
 def test_aligned_rows_are_set_out_and_per_cent_is_no_comment():

@@ -16,6 +16,7 @@ MARKDOWN = r"""## Steps
 
 \[ 17 \times 23 = \boxed{391} \]
 $$\begin{aligned} a &= \frac{1}{2} \\ b^2 &= \sqrt{x+1} \end{aligned}$$
+\[ 1/7 = 0.\overline{142857} \\ 2\sin^2 x + \ln(y) = \text{25\%} \]
 
 | Language | Year | What the operator `a || b` is short for, in a sentence of some length |
 |---|---|---|
@@ -102,3 +103,14 @@ def test_an_answer_that_cannot_be_rendered_is_shown_as_written(page, thinker, mo
     page.goto(thinker.url)
     say_and_wait(page, "Quote it.")
     expect(page.locator(".answer")).to_have_text(ANSWER.replace("The", ">" * 40))
+
+
+def test_an_answer_is_rendered_once_the_server_answers_again(page, thinker, monkeypatch):
+    respell(thinker, monkeypatch, {b"The": "**The**"})
+    page.route("**/markdown", lambda route: route.abort())
+    page.goto(thinker.url)
+    say_and_wait(page, "Be bold.")
+    expect(page.locator(".answer")).to_have_text(ANSWER.replace("The", "**The**"))
+    page.wait_for_timeout(300)
+    page.unroute("**/markdown")
+    expect(page.locator(".answer strong")).to_have_text("The")

@@ -2,9 +2,11 @@
 
 import html
 import re
+from itertools import groupby
 from typing import Any
 from xml.etree.ElementTree import Element
 
+from latex2mathml.commands import FUNCTIONS
 from latex2mathml.converter import convert_to_element
 
 from mlxserve.core.limits import MAX_FORMULA_LENGTH
@@ -18,10 +20,14 @@ _RESPELLINGS = (
 )
 # Only what sets out a formula: none of these links, styles or loads anything.
 _ATTRIBUTES = frozenset({
-    "accent", "columnalign", "display", "displaystyle", "fence", "form", "largeop", "linebreak",
+    "accent", "columnalign", "display", "displaystyle", "fence", "form", "largeop",
     "linethickness", "lspace", "mathvariant", "maxsize", "minsize", "movablelimits", "notation", "rspace",
     "scriptlevel", "stretchy", "width",
 })  # fmt: skip
+_ESCAPE_IN_TEXT = re.compile(r"\\([%$&#_])")
+_BAR = "\N{HORIZONTAL BAR}"
+_LINES = {"mover": "overline", "munder": "underline"}
+_THIN_SPACE = "0.17em"
 
 
 def formula_tree(latex: str, *, is_displayed: bool) -> list[Any] | None:
@@ -37,6 +43,20 @@ def formula_tree(latex: str, *, is_displayed: bool) -> list[Any] | None:
 
 
 def _tree(element: Element) -> list[Any]:
+    """Also respells what browsers do not draw: a break, a long bar, and the space around sin."""
     attributes = {name: value for name, value in element.attrib.items() if name in _ATTRIBUTES}
-    text = [html.unescape(element.text)] if element.text else []
-    return [element.tag, attributes, *text, *map(_tree, element)]
+    text = html.unescape(element.text or "")
+    if element.tag == "mtext":
+        text = _ESCAPE_IN_TEXT.sub(r"\1", text)
+    elif element.tag == "mi" and f"\\{text}" in FUNCTIONS:
+        return ["mo", {"lspace": _THIN_SPACE, "rspace": _THIN_SPACE}, text]
+    elif element.tag in _LINES and html.unescape(element[-1].text or "") == _BAR:
+        return ["mrow", {"class": _LINES[element.tag]}, _tree(element[0])]
+    elif element.tag == "mrow" and any(map(_is_break, element)):
+        rows = (map(_tree, row) for is_break, row in groupby(element, _is_break) if not is_break)
+        return ["mtable", {"displaystyle": "true"}, *(["mtr", {}, ["mtd", {}, *row]] for row in rows)]
+    return [element.tag, attributes, *([text] if text else []), *map(_tree, element)]
+
+
+def _is_break(element: Element) -> bool:
+    return element.get("linebreak") == "newline"

@@ -3,34 +3,31 @@
 import re
 
 from markdown_it import MarkdownIt
-from markdown_it.rules_block import StateBlock
+from markdown_it.rules_block import StateBlock, paragraph
 from markdown_it.rules_block.table import escapedSplit
 from markdown_it.rules_core import StateCore
 from markdown_it.rules_inline import StateInline, emphasis
 from markdown_it.token import Token
 
-from mlxserve.core.limits import MAX_FORMULA_LENGTH, MAX_MARKDOWN_DEPTH
+from mlxserve.api.native.markdown.formulas import CODE_OR_FORMULA, inline_formula, paragraph_with_long_formula
+from mlxserve.core.limits import MAX_MARKDOWN_DEPTH
 
-_SOME = f"{{1,{MAX_FORMULA_LENGTH}}}?"
-_FORMULA = re.compile(
-    rf"""
-      \$\$ (?P<dollars> [^$`]{_SOME} ) \$\$
-    | \\\[ (?P<brackets> (?: (?!\\\[) [^`] | \\\\\[ ){_SOME} ) \\\]
-    | \\\( (?P<parentheses> (?: (?!\\\() [^`] ){_SOME} ) \\\)
-    # One dollar may be money or a shell's variable. Maths has a space inside both ends, or neither.
-    | (?<![\w$]) \$ (?![\s)]) (?P<tight> (?: \\\$ | [^$`\n] ){_SOME} ) (?<![\s\\]) \$ (?![\w{{])
-    | (?<![\w$]) (?<!\d[ ]) \$ [ ] (?![|\s]) (?P<spaced> [^$`\n]{_SOME} ) (?<!\|) [ ] \$ (?![ ]?\d|\w)
+# Digits, and Latin, Greek and mathematical letters. Scripts without spaces have emphasis between letters.
+_SYMBOL = (
+    r"0-9A-Za-z\u00b2\u00b3\u00b5\u00c0-\u024f\u0370-\u03ff\u2070-\u209c\u2100-\u214f\U0001d400-\U0001d7ff"
+)
+_OPERAND_END = re.compile(rf"[{_SYMBOL})\]]")
+_OPERAND_START = re.compile(rf"[{_SYMBOL}(]")
+_NAME_OR_PATH = re.compile(
+    r"""
+      __ [a-z] \w{0,40}? __                       # __init__
+    | (?: \*\*/ )? \* (?= \.\w )                  # *.py and **/*.py
+    | (?<= / ) \*\* (?= / ) | (?<= \w/ ) \* (?! \* )  # src/**/ and src/*
+    | (?<= \b[A-Za-z] ) : \\ [^\s`*]*             # C:\me\.config, from its colon
     """,
     re.VERBOSE | re.ASCII,
 )
-_DISPLAYED = ("dollars", "brackets")
-_CODE_OR_FORMULA = re.compile(
-    rf"(?<!`) (?P<ticks> `{{1,3}} ) (?!`) [^\n]{_SOME} (?<!`) (?P=ticks) (?!`) | {_FORMULA.pattern}",
-    _FORMULA.flags,
-)
-_BLOCK_CLOSERS = {"$$": "$$", "\\[": "\\]"}
-_MAX_FORMULA_LINES = 100
-_OPERAND_END = re.compile(r"[A-Za-z0-9)\]]")
+_NUMBER_AND_NO_LIST = re.compile(r"\d{4,}[.)]|\d+[.)] *(\n\n|\n?\Z)")
 _HIDDEN_PIPE = "\0"  # the parser has replaced any that the text had
 
 
@@ -42,8 +39,10 @@ def create_parser() -> MarkdownIt:
     parser.linkify.set({"fuzzy_link": False, "fuzzy_email": False})  # main.py is not an address
     parser.validateLink = _is_web_address  # type: ignore[method-assign]
     parser.inline.ruler.at("emphasis", _emphasis_unless_operator)
-    parser.inline.ruler.before("escape", "formula", _inline_formula)
-    parser.block.ruler.before("table", "formula", _block_formula, {"alt": ["paragraph"]})
+    parser.inline.ruler.before("escape", "formula", inline_formula)
+    parser.inline.ruler.before("escape", "name_or_path", _name_or_path)
+    parser.block.ruler.before("list", "number", _number_as_paragraph)
+    parser.block.ruler.before("lheading", "formula", paragraph_with_long_formula, {"alt": ["paragraph"]})
     parser.core.ruler.before("block", "hide_pipes", _hide_pipes)
     parser.core.ruler.after("block", "keep_extra_cells", _keep_extra_cells)
     parser.core.ruler.after("keep_extra_cells", "show_pipes", _show_pipes)
@@ -55,48 +54,30 @@ def _is_web_address(url: str) -> bool:
 
 
 def _emphasis_unless_operator(state: StateInline, silent: bool) -> bool:
-    """Asterisks straight after an operand, as in x**2 + y**2, may end emphasis but never begin it."""
+    """Asterisks after an operand never begin emphasis. Between two, as in x**2, they do not end it either."""
     follows_operand = state.pos > 0 and _OPERAND_END.match(state.src, state.pos - 1)
     known = len(state.delimiters)
     is_delimiter = emphasis.tokenize(state, silent)
     if follows_operand:
         for delimiter in state.delimiters[known:]:
             delimiter.open = False
+            delimiter.close &= not _OPERAND_START.match(state.src, state.pos)
     return is_delimiter
 
 
-def _inline_formula(state: StateInline, silent: bool) -> bool:
-    if not (found := _FORMULA.match(state.src, state.pos, state.posMax)):
+def _name_or_path(state: StateInline, silent: bool) -> bool:
+    if not (found := _NAME_OR_PATH.match(state.src, state.pos, state.posMax)):
         return False
     if not silent:
-        assert found.lastgroup
-        token = state.push("formula", "math", 0)
-        token.content, token.markup = found[found.lastgroup], found[0]
-        token.block = found.lastgroup in _DISPLAYED
-    # A displayed formula ends its line, so the line break after it would show as an empty one.
-    ends_line = found.lastgroup in _DISPLAYED and state.src.startswith("\n", found.end(), state.posMax)
-    state.pos = found.end() + ends_line
+        state.pending += found[0]
+    state.pos = found.end()
     return True
 
 
-def _block_formula(state: StateBlock, first: int, end: int, silent: bool) -> bool:
-    """One over several lines, which might otherwise be read as a list or a heading."""
-
-    def line(number: int) -> str:
-        return state.src[state.bMarks[number] + state.tShift[number] : state.eMarks[number]].rstrip()
-
-    closer = _BLOCK_CLOSERS.get(line(first)[:2])
-    if not closer or closer in line(first)[2:] or state.is_code_block(first):
-        return False
-    later = range(first + 1, min(end, first + _MAX_FORMULA_LINES))
-    last = next((number for number in later if closer in line(number)), None)
-    if last is None or not line(last).endswith(closer):
-        return False
-    if not silent:
-        token = state.push("formula", "math", 0)
-        token.markup, token.map = "\n".join(map(line, range(first, last + 1))), [first, last + 1]
-        token.content, state.line = token.markup[2:-2], last + 1
-    return True
+def _number_as_paragraph(state: StateBlock, first: int, end: int, silent: bool) -> bool:
+    """A long number, or one that nothing follows, is an answer and not the marker of a list."""
+    is_number = _NUMBER_AND_NO_LIST.match(state.src, state.bMarks[first] + state.tShift[first])
+    return bool(is_number) and paragraph(state, first, end, silent)
 
 
 def _hide_pipes(state: StateCore) -> None:
@@ -110,19 +91,22 @@ def _hide_pipes(state: StateCore) -> None:
         return found[0] if spans_cells else found[0].replace("|", _HIDDEN_PIPE)
 
     lines = state.src.split("\n")
-    state.src = "\n".join(_CODE_OR_FORMULA.sub(hidden, line) if "|" in line else line for line in lines)
+    state.src = "\n".join(CODE_OR_FORMULA.sub(hidden, line) if "|" in line else line for line in lines)
 
 
 def _keep_extra_cells(state: StateCore) -> None:
     """A table would drop the cells of a row that has more than its head. They join the last one."""
     lines = state.src.split("\n")
     cells: list[Token] = []
+    is_in_body = False  # the head has no extra cells, and its line may begin with a list's marker
     for token in state.tokens:
-        if token.type == "tr_open":
+        if token.tag == "tbody":
+            is_in_body = token.nesting > 0
+        elif token.type == "tr_open":
             cells = []
         elif token.type == "inline":
             cells.append(token)
-        elif token.type == "tr_close" and cells[-1].map:
+        elif token.type == "tr_close" and is_in_body and cells[-1].map:
             row = lines[cells[-1].map[0]].lstrip("> \t").rstrip().removeprefix("|")
             if extra := "|".join(escapedSplit(row)[len(cells) :]).removesuffix("|"):
                 cells[-1].content += f" |{extra.rstrip()}"
