@@ -39,10 +39,19 @@ function showConversation() {
   if (losesFocus) box.focus();
 }
 
+const drawReply = (turn) => follower.around(() => viewOf(turn).reply.draw(turn.reply));
+
 function hurry() {
-  if (running?.id) answerNow(running.id).catch(() => {}); // the stream says if the server is gone
-  else if (running) running.wantsAnswer = true; // it has no id until the server takes it
   box.focus();
+  if (!running) return;
+  const { id, turn } = running;
+  const note = (text, isError) => {
+    turn.reply.hurried = { text, isError };
+    drawReply(turn);
+  };
+  note("Asked to answer…");
+  // It has no id until the server takes it, and is asked then.
+  if (id) answerNow(id).catch((error) => error.code === "request_not_found" || note(error.message, true));
 }
 
 function figures({ usage, timings }, reply, wasCut) {
@@ -64,7 +73,7 @@ async function receive(reply, request, onChange) {
   for await (const chunk of streamChat({ ...requestFields(), messages: messages() }, request.aborter.signal)) {
     const isFirst = !request.id;
     request.id = chunk.id;
-    if (isFirst && request.wantsAnswer) hurry();
+    if (isFirst && reply.hurried) hurry();
     const [choice] = chunk.choices;
     reply.model = chunk.model;
     reply.progress = chunk.progress ?? reply.progress;
@@ -86,7 +95,7 @@ function endingOf(error) {
 
 async function ask(question) {
   const turn = { question, reply: newReply() };
-  const request = { aborter: new AbortController(), id: null };
+  const request = { aborter: new AbortController(), id: null, turn };
   turns.push(turn);
   running = request;
   showConversation();
@@ -96,7 +105,7 @@ async function ask(question) {
   let frame = 0;
   const draw = () => {
     frame = 0;
-    follower.around(() => viewOf(turn).reply.draw(turn.reply));
+    drawReply(turn);
   };
   try {
     turn.reply.ending = { text: await receive(turn.reply, request, () => (frame ||= requestAnimationFrame(draw))) };

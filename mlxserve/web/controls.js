@@ -51,7 +51,8 @@ export async function refreshModels(signal) {
 
 export const requestFields = () => ({
   model: byId("model").value,
-  thinking_budget: typedBudget(),
+  // The server keeps room for the answer only under a budget that nobody chose.
+  thinking_budget: chosen.budget === undefined ? null : typedBudget(),
   pace_thinking: byId("pace").checked,
 });
 

@@ -8,6 +8,7 @@ export const newReply = () => ({
   answer: "",
   progress: { state: "waiting", thinking_tokens: 0, thinking_budget: null, has_budget: false },
   endedBy: null,
+  hurried: null, // { text, isError } once Answer now is pressed
   ending: null, // { text, isError } once it is over
 });
 

@@ -39,8 +39,9 @@ export class ReplyView {
     this.#model.textContent = reply.model ?? "";
     this.#drawThought(reply);
     if (reply.answer) this.#answer.show(reply.answer, Boolean(ending));
-    this.#footer.textContent = ending?.text ?? STATES[progress.state] ?? "";
-    this.#footer.classList.toggle("error", Boolean(ending?.isError));
+    const note = ending ?? (progress.state === "answering" ? null : reply.hurried);
+    this.#footer.textContent = note?.text ?? STATES[progress.state] ?? "";
+    this.#footer.classList.toggle("error", Boolean(note?.isError));
   }
 
   #drawThought({ thought, progress, endedBy, ending }) {

@@ -6,8 +6,15 @@ import { answerNow, cancel } from "./server.js";
 
 const STATES = { waiting: "Waiting", reading: "Reading the prompt", thinking: "Thinking", answering: "Answering" };
 const LINGER_MS = 2000;
+const TOUCH_LINGER_MS = 60_000;
 
 const rows = new Map();
+let touchedAt = 0;
+
+// A finger does not hover, so it counts as over the list until it touches something else.
+addEventListener("pointerdown", ({ pointerType, target }) => {
+  touchedAt = pointerType !== "mouse" && byId("requests").contains(target) ? Date.now() : 0;
+});
 
 // It is updated in place, or its buttons would lose the keyboard's focus each second.
 class Row {
@@ -72,7 +79,8 @@ class Row {
 export function showRequests(requests, word) {
   const list = byId("requests");
   // Taking a row away would slide another app's Cancel under the pointer.
-  const isAiming = list.matches(":hover") && matchMedia("(hover: hover)").matches;
+  const isHovering = list.matches(":hover") && matchMedia("(hover: hover)").matches;
+  const isAiming = isHovering || Date.now() - touchedAt < TOUCH_LINGER_MS;
   for (const [id, row] of rows) {
     if (requests.some((request) => request.id === id)) continue;
     row.end(word);

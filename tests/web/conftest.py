@@ -20,8 +20,8 @@ def browser():
 
 
 @pytest.fixture
-def page(browser):
-    page = browser.new_page(viewport={"width": 1000, "height": 680})
+def page(browser, request):
+    page = browser.new_page(viewport={"width": 1000, "height": 680}, **getattr(request, "param", {}))
     problems = []
     page.on("pageerror", lambda error: problems.append(error))
     page.on("dialog", lambda dialog: problems.append(dialog))

@@ -93,6 +93,43 @@ def test_cancel_says_so_and_a_second_click_spares_the_next_row(page, runaway):
     assert [entry["id"] for entry in runaway.http.get("/v1/requests").json()["data"]] == [streams[1][1]]
 
 
+@pytest.mark.parametrize("page", [{"has_touch": True, "is_mobile": True}], indirect=True)
+def test_a_second_tap_spares_the_next_row(page, runaway):
+    streams = [runaway.start_thinking() for _ in range(2)]
+    page.goto(f"{runaway.url}/#status")
+    expect(rows := page.locator("#requests li")).to_have_count(2)
+    place = button(page, "Cancel").first.bounding_box()
+    page.touchscreen.tap(place["x"] + 9, place["y"] + 9)
+    expect(rows.first).to_contain_text("Cancelled")
+    page.wait_for_timeout(4000)
+    page.touchscreen.tap(place["x"] + 9, place["y"] + 9)
+    page.get_by_role("heading", name="Memory").tap()
+    expect(rows).to_have_count(1)
+    assert [entry["id"] for entry in runaway.http.get("/v1/requests").json()["data"]] == [streams[1][1]]
+
+
+def test_answer_now_says_what_became_of_it(page, runaway):
+    page.route("**/answer-now", lambda _: None)  # as a server that hangs
+    page.goto(runaway.url)
+    think_for_ever(page)
+    page.keyboard.press("Escape")
+    expect(page.locator(".reply footer")).to_have_text("Asked to answer…")
+    expect(page.locator(".reply footer.error")).to_have_text("The server does not answer.")
+
+
+def test_only_a_budget_that_the_user_set_is_sent(page, serve, toy):
+    page.goto(serve(toy(), max_thinking_budget=64).url)
+    expect(page.locator("#budget")).to_have_value("64")
+    budgets = []
+    page.on(
+        "request", lambda sent: "chat/" in sent.url and budgets.append(sent.post_data_json["thinking_budget"])
+    )
+    say_and_wait(page, "One.")
+    page.locator("#budget").fill("8")
+    say_and_wait(page, "Two.")
+    assert budgets == [None, 8]
+
+
 def test_a_thought_can_be_read_while_it_grows(page, runaway):
     page.goto(runaway.url)
     think_for_ever(page)
