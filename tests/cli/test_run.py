@@ -8,7 +8,9 @@ from click.testing import CliRunner
 
 from harness import ANSWER, first_thoughts, run_cli
 from mlxserve.cli.app import mlxserve
+from mlxserve.cli.client import Client
 from mlxserve.errors import MlxserveError
+from vision_toys import picture, user
 
 
 @pytest.fixture
@@ -52,6 +54,44 @@ def test_input_as_editors_save_it(asked, cli, encoding):
 )
 def test_a_failure_names_its_cause(asked, words, piped, cause):
     result = CliRunner().invoke(mlxserve, ["run", *words], piped)
+    assert isinstance(result.exception, MlxserveError) and cause in str(result.exception)
+
+
+@pytest.mark.parametrize("prompt", [["Which?"], []])
+def test_pictures_go_before_the_text(serve, seer, cli, tmp_path, monkeypatch, prompt):
+    monkeypatch.setenv("MLXSERVE_PORT", str(httpx.URL(serve(seer()).url).port))
+    bodies, stream = [], Client.stream
+    monkeypatch.setattr(Client, "stream", lambda client, body: bodies.append(body) or stream(client, body))
+    files = [tmp_path / "a.png", tmp_path / "b"]
+    for seed, file in enumerate(files):
+        file.write_bytes(picture(seed))
+    assert cli("run", "--no-thinking", "--image", files[0], "--image", files[1], *prompt).stdout
+    assert bodies[0]["messages"] == [user(picture(0), picture(1), *prompt)]
+
+
+@pytest.mark.parametrize("file_format", ["PNG", "JPEG", "WEBP", "GIF"])
+def test_each_kind_of_picture_reaches_a_model_that_then_refuses(asked, tmp_path, file_format):
+    (file := tmp_path / "picture").write_bytes(picture(1, file_format=file_format))
+    result = CliRunner().invoke(mlxserve, ["run", "--image", str(file)])
+    assert isinstance(result.exception, MlxserveError) and "Could not process image" in str(result.exception)
+
+
+@pytest.mark.parametrize(
+    ("names", "cause"),
+    [
+        (["absent.png"], "Cannot read absent.png: No such file"),
+        (["."], "Is a directory"),
+        (["notes.png"], "notes.png is not a PNG"),
+        (["large.png"] * 2, "large.png is too large"),
+        (["large.png"] * 101, "the limit is 100"),
+    ],
+)
+def test_a_bad_picture_is_named_before_a_server_starts(tmp_path, monkeypatch, names, cause):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.delattr("mlxserve.cli.run.running_or_own_server")
+    (tmp_path / "notes.png").write_text("Notes")
+    (tmp_path / "large.png").write_bytes(picture(1) + bytes(25 * 2**20))
+    result = CliRunner().invoke(mlxserve, ["run", *(f"--image={name}" for name in names)])
     assert isinstance(result.exception, MlxserveError) and cause in str(result.exception)
 
 
