@@ -4,11 +4,14 @@ import { refreshModels, requestFields } from "./controls.js";
 import { messages, newReply, save, turns } from "./conversation.js";
 import { byId, element, setEnabled, tokens } from "./dom.js";
 import { Follower } from "./following.js";
+import { pictureNode } from "./pictures.js";
 import { ReplyView } from "./reply.js";
 import { answerNow, streamChat } from "./server.js";
+import { Tray } from "./tray.js";
 
 const [transcript, box] = [byId("transcript"), byId("message")];
 const follower = new Follower(transcript);
+const tray = new Tray(follower.around);
 const views = new WeakMap();
 let running = null;
 
@@ -17,7 +20,8 @@ export const resumeChat = () => follower.resume();
 function viewOf(turn) {
   if (!views.has(turn)) {
     const reply = new ReplyView(hurry, follower.around);
-    views.set(turn, { question: element("article", { className: "question" }, turn.question), reply });
+    const pictures = element("div", { className: "pictures" }, ...turn.pictures.map(pictureNode));
+    views.set(turn, { question: element("article", { className: "question" }, pictures, turn.question), reply });
     reply.draw(turn.reply);
   }
   return views.get(turn);
@@ -93,8 +97,8 @@ function endingOf(error) {
   return { text: error.message, isError: true };
 }
 
-async function ask(question) {
-  const turn = { question, reply: newReply() };
+async function ask({ question, pictures }) {
+  const turn = { question, pictures, reply: newReply() };
   const request = { aborter: new AbortController(), id: null, turn };
   turns.push(turn);
   running = request;
@@ -120,12 +124,14 @@ async function ask(question) {
   showConversation();
 }
 
-byId("composer").onsubmit = (event) => {
+byId("composer").onsubmit = async (event) => {
   event.preventDefault();
-  const text = box.value.trim();
-  if (running || !text) return;
+  if (!(await tray.isReady())) return;
+  const [question, { pictures }] = [box.value.trim(), tray];
+  if (running || !(question || pictures.length)) return;
   box.value = "";
-  ask(text);
+  tray.set([]);
+  ask({ question, pictures });
 };
 box.onkeydown = (event) => {
   if (event.key !== "Enter" || event.shiftKey || event.isComposing || event.keyCode === 229) return;
@@ -134,16 +140,19 @@ box.onkeydown = (event) => {
 };
 document.addEventListener("keydown", (event) => event.key === "Escape" && running && hurry());
 byId("stop").onclick = () => running?.aborter.abort();
-byId("try-again").onclick = () => ask(turns.pop().question);
+byId("try-again").onclick = () => ask(turns.pop());
 byId("edit").onclick = () => {
-  box.value = [turns.pop().question, box.value].filter(Boolean).join("\n\n");
-  showConversation();
+  const { question, pictures } = turns.pop();
+  box.value = [question, box.value].filter(Boolean).join("\n\n");
+  showConversation(); // first, since it frees the storage that the pictures took
+  tray.set([...pictures, ...tray.pictures]);
   box.focus();
 };
 byId("new-chat").onclick = () => {
   running?.aborter.abort();
   turns.length = 0;
   showConversation();
+  tray.set(tray.pictures); // there may be room to keep them now
   location.hash = "#chat";
   box.focus();
 };

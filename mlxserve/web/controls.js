@@ -9,7 +9,7 @@ const chosen = JSON.parse(sessionStorage.controls ?? "{}");
 let models = [];
 
 // A chosen model that the server no longer has gives way to the default, which is listed first.
-const currentModel = () => models.find(({ id }) => id === chosen.model) ?? models[0];
+export const currentModel = () => models.find(({ id }) => id === chosen.model) ?? models[0];
 
 function serverBudget() {
   const limits = [currentModel()?.thinking_budget, currentModel()?.max_thinking_budget].filter(Number.isInteger);
@@ -33,6 +33,7 @@ function show() {
   if (byId("budget").value !== budget) byId("budget").value = budget;
   byId("budget").placeholder = serverBudget() ?? "none";
   moveSlider();
+  dispatchEvent(new Event("modelchange"));
 }
 
 function choose(choice) {

@@ -12,21 +12,32 @@ export const newReply = () => ({
   ending: null, // { text, isError } once it is over
 });
 
-for (const { reply } of turns) reply.ending ??= { text: "Stopped by a reload." };
+for (const turn of turns) {
+  turn.reply.ending ??= { text: "Stopped by a reload." };
+  turn.pictures ??= []; // the tab may be older than the server
+}
+
+function contentOf(text, pictures) {
+  if (!pictures.length) return text;
+  const parts = pictures.map(({ url }) => ({ type: "image_url", image_url: { url } }));
+  return text ? [...parts, { type: "text", text }] : parts;
+}
 
 // Every question goes, answered or not, and so does an answer that was cut.
 export const messages = () =>
-  turns.flatMap(({ question, reply }) => [
-    { role: "user", content: question },
+  turns.flatMap(({ question, pictures, reply }) => [
+    { role: "user", content: contentOf(question, pictures) },
     ...(reply.answer ? [{ role: "assistant", content: reply.answer, reasoning_content: reply.thought }] : []),
   ]);
 
 // False if the browser has no room for it.
-export function save() {
+export function keep(name, value) {
   try {
-    sessionStorage.turns = JSON.stringify(turns);
+    sessionStorage[name] = JSON.stringify(value);
     return true;
   } catch {
     return false;
   }
 }
+
+export const save = () => keep("turns", turns);
