@@ -4,11 +4,14 @@ import { refreshModels, requestFields } from "./controls.js";
 import { messages, newReply, save, turns } from "./conversation.js";
 import { byId, element, setEnabled, tokens } from "./dom.js";
 import { Follower } from "./following.js";
+import { pictureNode } from "./pictures.js";
 import { ReplyView } from "./reply.js";
 import { answerNow, streamChat } from "./server.js";
+import { Tray } from "./tray.js";
 
 const [transcript, box] = [byId("transcript"), byId("message")];
 const follower = new Follower(transcript);
+const tray = new Tray(follower.around);
 const views = new WeakMap();
 let running = null;
 
@@ -17,7 +20,8 @@ export const resumeChat = () => follower.resume();
 function viewOf(turn) {
   if (!views.has(turn)) {
     const reply = new ReplyView(hurry, follower.around);
-    views.set(turn, { question: element("article", { className: "question" }, turn.question), reply });
+    const pictures = element("div", { className: "pictures" }, ...turn.pictures.map(pictureNode));
+    views.set(turn, { question: element("article", { className: "question" }, pictures, turn.question), reply });
     reply.draw(turn.reply);
   }
   return views.get(turn);
@@ -39,10 +43,19 @@ function showConversation() {
   if (losesFocus) box.focus();
 }
 
+const drawReply = (turn) => follower.around(() => viewOf(turn).reply.draw(turn.reply));
+
 function hurry() {
-  if (running?.id) answerNow(running.id).catch(() => {}); // the stream says if the server is gone
-  else if (running) running.wantsAnswer = true; // it has no id until the server takes it
   box.focus();
+  if (!running) return;
+  const { id, turn } = running;
+  const note = (text, isError) => {
+    turn.reply.hurried = { text, isError };
+    drawReply(turn);
+  };
+  note("Asked to answer…");
+  // It has no id until the server takes it, and is asked then.
+  if (id) answerNow(id).catch((error) => error.code === "request_not_found" || note(error.message, true));
 }
 
 function figures({ usage, timings }, reply, wasCut) {
@@ -64,7 +77,7 @@ async function receive(reply, request, onChange) {
   for await (const chunk of streamChat({ ...requestFields(), messages: messages() }, request.aborter.signal)) {
     const isFirst = !request.id;
     request.id = chunk.id;
-    if (isFirst && request.wantsAnswer) hurry();
+    if (isFirst && reply.hurried) hurry();
     const [choice] = chunk.choices;
     reply.model = chunk.model;
     reply.progress = chunk.progress ?? reply.progress;
@@ -84,9 +97,9 @@ function endingOf(error) {
   return { text: error.message, isError: true };
 }
 
-async function ask(question) {
-  const turn = { question, reply: newReply() };
-  const request = { aborter: new AbortController(), id: null };
+async function ask({ question, pictures }) {
+  const turn = { question, pictures, reply: newReply() };
+  const request = { aborter: new AbortController(), id: null, turn };
   turns.push(turn);
   running = request;
   showConversation();
@@ -96,7 +109,7 @@ async function ask(question) {
   let frame = 0;
   const draw = () => {
     frame = 0;
-    follower.around(() => viewOf(turn).reply.draw(turn.reply));
+    drawReply(turn);
   };
   try {
     turn.reply.ending = { text: await receive(turn.reply, request, () => (frame ||= requestAnimationFrame(draw))) };
@@ -111,12 +124,14 @@ async function ask(question) {
   showConversation();
 }
 
-byId("composer").onsubmit = (event) => {
+byId("composer").onsubmit = async (event) => {
   event.preventDefault();
-  const text = box.value.trim();
-  if (running || !text) return;
+  if (!(await tray.isReady())) return;
+  const [question, { pictures }] = [box.value.trim(), tray];
+  if (running || !(question || pictures.length)) return;
   box.value = "";
-  ask(text);
+  tray.set([]);
+  ask({ question, pictures });
 };
 box.onkeydown = (event) => {
   if (event.key !== "Enter" || event.shiftKey || event.isComposing || event.keyCode === 229) return;
@@ -125,16 +140,19 @@ box.onkeydown = (event) => {
 };
 document.addEventListener("keydown", (event) => event.key === "Escape" && running && hurry());
 byId("stop").onclick = () => running?.aborter.abort();
-byId("try-again").onclick = () => ask(turns.pop().question);
+byId("try-again").onclick = () => ask(turns.pop());
 byId("edit").onclick = () => {
-  box.value = [turns.pop().question, box.value].filter(Boolean).join("\n\n");
-  showConversation();
+  const { question, pictures } = turns.pop();
+  box.value = [question, box.value].filter(Boolean).join("\n\n");
+  showConversation(); // first, since it frees the storage that the pictures took
+  tray.set([...pictures, ...tray.pictures]);
   box.focus();
 };
 byId("new-chat").onclick = () => {
   running?.aborter.abort();
   turns.length = 0;
   showConversation();
+  tray.set(tray.pictures); // there may be room to keep them now
   location.hash = "#chat";
   box.focus();
 };
