@@ -90,7 +90,7 @@ class EngineClient:
 
     async def submit(self, chat: ChatRequest, id_prefix: str, arrival: Arrival) -> Reply:
         request_id = id_prefix + secrets.token_hex(12)
-        arrival = replace(arrival, is_large=arrival.is_large or _is_long(chat))
+        arrival = replace(arrival, is_large=arrival.is_large or _is_slow_to_prepare(chat))
         with self._place_in_queue():
             frontend = await self.frontend(chat.model)
             request, prompt = await off_the_loop(
@@ -109,7 +109,7 @@ class EngineClient:
         with self._place_in_queue():
             frontend = await self.frontend(chat.model)
             return await off_the_loop(
-                lambda: frontend.count_tokens(chat), is_large=is_large or _is_long(chat)
+                lambda: frontend.count_tokens(chat), is_large=is_large or _is_slow_to_prepare(chat)
             )
 
     def cancel(self, reply_id: str) -> None:
@@ -217,5 +217,5 @@ class EngineClient:
             off_the_loop(prewarm, is_large=reply.arrival.is_large)
 
 
-def _is_long(chat: ChatRequest) -> bool:
-    return chat.length > _LONGEST_QUICK_CONVERSATION
+def _is_slow_to_prepare(chat: ChatRequest) -> bool:
+    return chat.length > _LONGEST_QUICK_CONVERSATION or bool(chat.pictures)

@@ -262,3 +262,12 @@ def test_its_own_server_outlives_ctrl_c_and_ends_with_the_agent(agents, small_to
     assert (process.returncode, output) == (7, "") and not server.is_running()
     assert "INFO" not in notes and "finish stop" in (tmp_path / "home/logs/mlxserve.log").read_text()
     assert list((tmp_path / "home/cache").rglob("span-*"))
+
+
+def test_opencode_is_told_whether_the_model_sees(given, cli, serve, seer):
+    def inputs(variables):
+        return opencode_config(variables)["provider"]["mlxserve"]["models"]["local"]["modalities"]["input"]
+
+    assert inputs(given("opencode")[1]) == ["text"]
+    cli("--port", httpx.URL(serve(seer()).url).port, "launch", "opencode")
+    assert inputs(recorded("opencode")[1]) == ["text", "image"]

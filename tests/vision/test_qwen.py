@@ -3,9 +3,13 @@
 import json
 import shutil
 
+import mlx.core as mx
 import pytest
+from mlx.utils import tree_flatten
+from mlx_lm.models.qwen3_5 import TextModelArgs
 
 from harness import ANSWER, TOOLS, filler, prewarmed, until
+from mlxserve.runner.drafters.mtp import _Head
 from mlxserve.runner.vision.qwen import Qwen
 from vision_toys import picture, user
 from vision_toys.qwen import assert_is_reference, assert_matches_mlx_vlm
@@ -86,6 +90,20 @@ def test_drafts_change_nothing(serve, seer, mode):
     messages = [user(picture(1), f"Say:\n\n{ANSWER}. {ANSWER}", picture(2))]
     reply = assert_matches_mlx_vlm(serve(seer(), **settings), seer(), messages)
     assert reply["timings"]["draft_n_accepted"] > 0
+
+
+def test_a_models_own_head_changes_nothing(serve, seer, tmp_path):
+    """Its weights are random, so each of its drafts is fed at a picture's distance and then taken back."""
+    folder = shutil.copytree(seer(), tmp_path / "headed")
+    config = json.loads((folder / "config.json").read_text())
+    config["text_config"]["mtp_num_hidden_layers"] = 1
+    (folder / "config.json").write_text(json.dumps(config))
+    head = _Head(TextModelArgs.from_dict(config["text_config"]))
+    mx.save_safetensors(str(folder / "mtp.safetensors"), dict(tree_flatten({"mtp": head.parameters()})))
+    server = serve(folder, speculate="model", prefill_size=16)
+    first = assert_matches_mlx_vlm(server, seer(), TWO)
+    second = assert_matches_mlx_vlm(server, seer(), [*TWO, first.message, user(picture(3))])
+    assert first["timings"]["draft_n"] > 0 and second.cached >= first.prompt_tokens - 8
 
 
 def test_budgets_tools_schemas_and_penalties_hold(serve, seer):

@@ -105,6 +105,7 @@ _OPENCODE_PROVIDER = {
             "name": "$model",
             "reasoning": True,
             "tool_call": True,
+            "modalities": {"input": ["text", "$image_input"], "output": ["text"]},
             "limit": {"context": Number("context"), "output": Number("max_output")},
         }
     },

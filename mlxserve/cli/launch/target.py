@@ -1,6 +1,7 @@
 """The server and model that an agent will use, and the limits that follow from the model's context."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Literal
 
 from mlxserve.cli.client import Client
 from mlxserve.cli.connection import served_model
@@ -8,6 +9,7 @@ from mlxserve.config.settings import Settings
 from mlxserve.errors import MlxserveError
 from mlxserve.models.checkpoint import Checkpoint
 from mlxserve.models.context import context_length
+from mlxserve.models.summary import sees
 
 MIN_CONTEXT = 16_384
 _MIN_OUTPUT = 4096
@@ -24,17 +26,21 @@ class Target:
     """The one on the command line."""
     budget_in_force: int | None
     """That, or else the server's."""
+    image_input: Literal["image"] | None = None
+    """OpenCode withholds pictures from a model that is not said to take them."""
 
 
 def served_target(client: Client, settings: Settings, model: str | None, budget: int | None) -> Target:
     entry = served_model(client, settings, model)
-    return _fitted(client.url, entry["id"], entry["context_length"], budget, entry["thinking_budget"])
+    target = _fitted(client.url, entry["id"], entry["context_length"], budget, entry["thinking_budget"])
+    return replace(target, image_input="image" if entry.get("vision") else None)
 
 
 def planned_target(url: str, settings: Settings, checkpoint: Checkpoint, budget: int | None) -> Target:
     """For a server that is yet to start with these settings."""
     own = settings.for_model(checkpoint.name)
-    return _fitted(url, checkpoint.name, context_length(checkpoint, own), budget, own.thinking_budget)
+    target = _fitted(url, checkpoint.name, context_length(checkpoint, own), budget, own.thinking_budget)
+    return replace(target, image_input="image" if sees(checkpoint, own) else None)
 
 
 def _fitted(url: str, model: str, context: int, budget: int | None, server_budget: int | None) -> Target:
