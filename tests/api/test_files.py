@@ -19,7 +19,7 @@ def test_the_bytes_decide_and_every_character_is_kept():
 
 
 def test_only_a_file_part_needs_a_file_and_a_pdf_is_refused_in_claude_codes_words():
-    assert flatten([Part(text="x", file="a.py"), Part(type="file", file="id")], "content").startswith(
+    assert flatten([Part(text="x", file="a.py"), Part(type="file", file="id")], "content").text.startswith(
         "x\n[file"
     )
     with pytest.raises(RequestError, match=r"^The PDF specified was not valid"):
