@@ -39,6 +39,13 @@ class ModelCache:
     def resumable(self, entry: CacheEntry) -> CacheEntry:
         return entry.prefix(max(entry.snapshots, default=0)) if self.needs_snapshots else entry
 
+    def reach(self, tokens: np.ndarray) -> int:
+        """How many tokens `read` would give, if every file can be read."""
+        stored = self.tree.find(tokens)
+        return max(
+            len(self.resumable(stored)), self.disk.reach(tokens, len(stored), set()) if self.disk else 0
+        )
+
     def read(self, tokens: np.ndarray, capacity: int) -> Generator[None, None, Hit]:
         """The longest stored prefix of `tokens`, in buffers for `capacity` tokens. It pauses after each file.
 

@@ -1,6 +1,7 @@
 """The pictures of a conversation: which of them the model sees, and what stands for each in its prompt."""
 
 import hashlib
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Protocol
@@ -23,6 +24,8 @@ from mlxserve.models.vision import NoVision
 
 _NOT_INLINE = "this server fetches nothing and opens no path. Send the picture itself, in base64."
 _NOT_INLINE_NOTE = "[image omitted: only pictures that are sent inline can be seen]"
+_TOO_OLD_NOTE = "[image omitted: only the latest pictures can be seen]"
+_DROPPED_AT_ONCE = MAX_PICTURES // 2  # each drop changes the start of the prompt, and so misses the cache
 
 
 class PictureProcessor(Protocol):
@@ -38,6 +41,8 @@ class PictureProcessor(Protocol):
 
 class PromptPictures:
     def __init__(self, messages: Sequence[Message], processor: PictureProcessor | NoVision) -> None:
+        if not isinstance(processor, NoVision):
+            messages = _without_the_oldest_pictures(messages)
         given = [picture for message in messages for picture in message.pictures]
         unseen = {picture.mark for picture in given if not _can_see(picture, processor)}
         note = TEXT_ONLY_NOTE if isinstance(processor, NoVision) else _NOT_INLINE_NOTE
@@ -90,6 +95,22 @@ class PromptPictures:
         return tokens, tuple(placed)
 
 
+def _without_the_oldest_pictures(messages: Sequence[Message]) -> list[Message]:
+    """Refusing would end an agent's run for good, since even its request for a summary holds them all."""
+    kept = list(messages)
+    holders = [index for index, message in enumerate(kept) if message.pictures]
+    excess = sum(len(kept[index].pictures) for index in holders) - MAX_PICTURES
+    to_drop = math.ceil(excess / _DROPPED_AT_ONCE) * _DROPPED_AT_ONCE
+    for index in holders[:-1]:
+        message = kept[index]
+        if to_drop <= 0 or any(picture.is_asked_about for picture in message.pictures):
+            break
+        marks = {picture.mark for picture in message.pictures}
+        kept[index] = replace(message, content=with_notes(message.content, marks, _TOO_OLD_NOTE), pictures=())
+        to_drop -= len(message.pictures)
+    return kept
+
+
 def _can_see(picture: Picture, processor: PictureProcessor | NoVision) -> bool:
     """Raises for one that it cannot see and that the question is about."""
     if not isinstance(processor, NoVision) and picture.is_inline:
@@ -105,7 +126,8 @@ def _can_see(picture: Picture, processor: PictureProcessor | NoVision) -> bool:
 
 def _check_count(count: int) -> None:
     if count > MAX_PICTURES:
-        raise RequestError(f"There are {count} pictures; the limit is {MAX_PICTURES}.", param="messages")
+        message = f"Could not process images: there are {count}; the limit is {MAX_PICTURES}."
+        raise RequestError(message, param="messages")
 
 
 def _with_keys(picture: Picture, processor: PictureProcessor) -> PlacedPicture:

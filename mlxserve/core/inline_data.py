@@ -4,6 +4,7 @@ import base64
 from urllib.parse import unquote_to_bytes
 
 _LONGEST_PERCENT_ENCODING = 256 * 2**10  # decoding it takes up to 80 times its size
+_TO_PLAIN_BASE64 = str.maketrans("-_", "+/", " \t\r\n")
 
 
 class UnreadableFile(Exception):
@@ -19,7 +20,7 @@ def bytes_of(data: str) -> bytes:
                     "is not in base64, as one of over 256 KB must be" if comma else "has no data"
                 )
             return unquote_to_bytes(data)
-    data = data.replace("\n", "").replace("\r", "")
+    data = data.translate(_TO_PLAIN_BASE64)
     try:
         return base64.b64decode(data + "=" * (-len(data) % 4), validate=True)
     except ValueError:

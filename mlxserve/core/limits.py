@@ -28,8 +28,8 @@ MAX_MESSAGES = 20_000
 """Calls count too."""
 
 MAX_PICTURES = 100
-MAX_PIXELS = 50_000_000
-"""A phone's largest photograph has 48 million."""
+MAX_PIXELS = 65_000_000
+"""Room for the photographs of phones with 48, 50 and 64 megapixels."""
 
 MAX_TOOLS = 1024
 

@@ -63,7 +63,7 @@ def next_claim(models: list[PooledModel]) -> tuple[PooledModel, Sequence] | None
 
 def _has_idle_tower(model: PooledModel, wanting: Sequence) -> bool:
     users = [*model.scheduler.running.values(), *([wanting] if model.scheduler.find(wanting.id) else [])]
-    return model.has_tower and not any(sequence.next_picture for sequence in users)
+    return model.has_tower and not any(sequence.needs_tower for sequence in users)
 
 
 def _may_be_resident(model: PooledModel, models: list[PooledModel], capacity: int) -> bool:

@@ -79,7 +79,7 @@ def unreserved_bytes(models: list[PooledModel], capacity: int, wanting: Sequence
         lengths = {sequence: sequence.reserved for sequence in model.scheduler.running.values()}
         if wanting and model.scheduler.find(wanting.id):
             lengths[wanting] = wanting.wanted
-            weights += model.weight_bytes_to_serve(pictures=bool(wanting.next_picture)) - model.weight_bytes
+            weights += model.weight_bytes_to_serve(pictures=wanting.needs_tower) - model.weight_bytes
         reserved += _reserved_bytes(model, lengths)
     return room_beside(capacity, weights) - reserved
 
@@ -139,7 +139,7 @@ def _reserved_bytes(model: PooledModel, lengths: dict[Sequence, int]) -> int:
         grows = sequence.request.max_tokens > RESERVED_AT_ONCE
         snapshots = max(sequence.num_snapshots, sequence.request.max_snapshots)
         total += _request_bytes(sizes, settings, length, snapshots, grows=grows)
-        total += _picture_bytes(sizes, sequence.request) if sequence.next_picture else 0
+        total += _picture_bytes(sizes, sequence.request) if sequence.needs_tower else 0
     if len(lengths) < 2 or not abilities.batches:
         return total
     # A shared buffer pads its rows. When a batch changes it is copied, and for a moment both copies exist.

@@ -29,6 +29,9 @@ class Runner(Protocol):
     def take_restored(self) -> dict[str, CacheHit | Exception]:
         """The restores that the prompt cache has finished."""
 
+    def cached_length(self, request: GenerationRequest) -> int:
+        """How much of its prompt the cache could restore now."""
+
     def is_worth_prewarming(self, request: GenerationRequest, room: int) -> bool:
         """Whether it would add something that the prompt cache would keep, if that had `room`."""
 

@@ -62,16 +62,14 @@ class ModelPool:
         fitted = budget.fit_alone(model, request, self._device.capacity)
         if fitted.max_tokens < min(request.max_tokens, _NOTABLY_SHORT_REPLY):
             log.info("%s: memory has room for %d tokens of reply.", request.id, fitted.max_tokens)
-        output = output_processor_for(fitted, spec.vocabulary, spec.tool_format)
-        model.scheduler.add(fitted, output, next(self._arrivals))
+        self._enqueue(fitted, spec)
 
     def prewarm(self, request: GenerationRequest, spec: ModelSpec) -> None:
         """Queue it only if its model is loaded, and it would cost nothing that the cache values more."""
         model = self.models.get(spec.name)
         if not model or model.residency is not Residency.LOADED or model.is_released:
             return
-        output = output_processor_for(request, spec.vocabulary, spec.tool_format)
-        sequence = model.scheduler.add(request, output, next(self._arrivals))
+        sequence = self._enqueue(request, spec)
         if not self.runners[model.name].is_worth_prewarming(request, self.cache_manager.room(sequence)):
             model.scheduler.cancel(sequence)
 
@@ -97,7 +95,7 @@ class ModelPool:
             if action.kind == "admit" and not self._cache.held_bytes:  # a context needs room to be stored
                 scheduler.admit(sequence)
                 self._mark_used(action.model)
-                if sequence.next_picture and not action.model.has_tower:
+                if sequence.needs_tower and not action.model.has_tower:
                     self._allot_tower(action.model, is_wanted=True)
             elif action.kind == "drop_tower":
                 self.runners[action.model.name].drop_tower()
@@ -136,6 +134,13 @@ class ModelPool:
         if not (self.cache_manager.advance() or self._cache.save_slice(model.name)):
             self._drop_runner(model)
             log.info("Unloaded %s", model.name)
+
+    def _enqueue(self, request: GenerationRequest, spec: ModelSpec) -> Sequence:
+        output = output_processor_for(request, spec.vocabulary, spec.tool_format)
+        runner, pictures = self.runners.get(spec.name), request.pictures
+        are_cached = bool(pictures and runner and runner.cached_length(request) >= pictures[-1].end)
+        scheduler = self.models[spec.name].scheduler
+        return scheduler.add(request, output, next(self._arrivals), has_cached_pictures=are_cached)
 
     def _load_slice(self, model: PooledModel) -> None:
         try:

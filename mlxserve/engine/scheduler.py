@@ -97,8 +97,16 @@ class Scheduler:
 
     # Commands
 
-    def add(self, request: GenerationRequest, output: OutputProcessor, arrival: int) -> Sequence:
+    def add(
+        self,
+        request: GenerationRequest,
+        output: OutputProcessor,
+        arrival: int,
+        *,
+        has_cached_pictures: bool = False,
+    ) -> Sequence:
         sequence = self.waiting[request.id] = Sequence(request, output, arrival, list(request.prompt))
+        sequence.expects_cached_pictures = has_cached_pictures
         return sequence
 
     def admit(self, sequence: Sequence) -> None:
@@ -116,6 +124,10 @@ class Scheduler:
 
     def start(self, sequence: Sequence, hit: CacheHit) -> None:
         """The prompt cache has restored it."""
+        if sequence.expects_cached_pictures and hit.num_cached < sequence.request.pictures[-1].end:
+            sequence.expects_cached_pictures = False  # they were evicted, so it asks again for more memory
+            self.park(sequence)
+            return
         sequence.status, sequence.leader = Status.RUNNING, None
         sequence.num_computed = sequence.num_stored = hit.num_cached
         sequence.snapshot_points = {point for point in sequence.snapshot_points if point > hit.num_cached}

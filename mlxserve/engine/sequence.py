@@ -92,6 +92,8 @@ class Sequence:
     leader: "Leader | None" = None
     encoded: PlacedPicture | None = None
     """The one whose features the runner holds for it."""
+    expects_cached_pictures: bool = False
+    """The prompt cache held them all when it arrived, so it is given no memory to encode them."""
 
     draft: Draft | None = None
     """What it would draft after its last token."""
@@ -124,6 +126,10 @@ class Sequence:
             if picture.end > self.num_computed:
                 return picture
         return None
+
+    @property
+    def needs_tower(self) -> bool:
+        return self.next_picture is not None and not self.expects_cached_pictures
 
     @property
     def current_picture(self) -> PlacedPicture | None:

@@ -74,6 +74,9 @@ class ModelRunner:
     def take_restored(self) -> dict[str, CacheHit | Exception]:
         return self.transfers.take_restored()
 
+    def cached_length(self, request: GenerationRequest) -> int:
+        return self.transfers.cached_length(request)
+
     def is_worth_prewarming(self, request: GenerationRequest, room: int) -> bool:
         return self.transfers.is_worth_prewarming(request, room)
 
@@ -177,6 +180,7 @@ class ModelRunner:
     def _free(self, sequence_id: str) -> None:
         self.transfers.abandon(sequence_id)
         if state := self._states.pop(sequence_id, None):
+            state.encoding = None  # it refers to the state, and the cycle would keep both in memory
             self._batches.release(state)
 
     def _load(self) -> Generator[None, None, None]:

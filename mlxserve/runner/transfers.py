@@ -69,6 +69,9 @@ class Transfers:
         if restoring := self._restoring.pop(sequence_id, None):
             restoring.close()
 
+    def cached_length(self, request: GenerationRequest) -> int:
+        return self.share.reach(np.array(request.keys(request.prompt[:-1]), np.int32))
+
     def is_worth_prewarming(self, request: GenerationRequest, room: int) -> bool:
         tokens = np.array(request.keys(request.prompt[:-1]), np.int32)  # as in any prompt, the last is left
         if (shared := self.share.tree.path(tokens)[1]) == len(tokens):

@@ -3,6 +3,7 @@
 import json
 
 import pytest
+from safetensors.numpy import load_file, save_file
 
 from vision_toys import gemma
 
@@ -55,3 +56,14 @@ def test_conversations_at_once_each_see_their_own_pictures(serve, folder, varian
     replies = server.at_once(lambda number: ask(server, NAMES[number]), len(NAMES))
     for name, reply in zip(NAMES, replies, strict=True):
         assert_matches(reply, RECORDED[variant][name])
+
+
+def test_a_tower_with_large_activations_works_in_float16(serve, tmp_path):
+    folder = gemma.build(tmp_path / "loud", "large")
+    weights = load_file(folder / "model.safetensors")
+    last_norm = max(name for name in weights if "vision_tower" in name and "post_feedforward" in name)
+    weights[last_norm][:] = 15_000
+    weights[next(name for name in weights if name.endswith("std_scale"))] /= 15_000
+    save_file(weights, folder / "model.safetensors", {"format": "pt"})
+    wide, narrow = (ask(serve(folder, dtype=dtype), "one picture") for dtype in ("float32", "float16"))
+    assert narrow.top_logprobs[:5] == pytest.approx(wide.top_logprobs[:5], abs=0.1)

@@ -1,20 +1,25 @@
 """Pictures as people save them, on every API, and the refusal of what cannot be seen."""
 
 import base64
+import io
 import json
 import shutil
 import socket
+import struct
 import subprocess
 import sys
 import tomllib
 from pathlib import Path
+from unittest import mock
 
 import pytest
-from PIL import Image
+from PIL import Image, ImageOps
 
 from harness import ANSWER, QUESTION
+from mlxserve.chat.pictures import PromptPictures
+from mlxserve.core.inline_data import bytes_of
 from mlxserve.core.limits import MAX_PICTURES
-from mlxserve.core.pictures import Picture
+from mlxserve.core.pictures import MARK, Picture
 from mlxserve.runner.vision.decoding import decoded
 from mlxserve.system import extras
 from vision_toys import data_url, drawing, picture, saved, user
@@ -122,6 +127,27 @@ def test_pictures_are_read_as_they_look():
         assert pixels(data) == (looks.size, looks.convert("RGB").tobytes())
 
 
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_every_orientation_is_turned_as_pillow_turns_it(orientation):
+    (exif := Image.Exif())[0x0112] = orientation
+    data = saved(drawing(1), exif=exif)
+    upright = ImageOps.exif_transpose(Image.open(io.BytesIO(data)))
+    assert pixels(data) == (upright.size, upright.convert("RGB").tobytes())
+
+
+def test_odd_exif_data_does_not_spoil_sound_pixels():
+    plain = drawing(1)
+    orientation = struct.pack("<HHII", 0x0112, 3, 1, 6)
+    resolution_as_text = struct.pack("<HHI4s", 0x011A, 2, 3, b"72")
+    mistyped = b"Exif\0\0II*\0" + struct.pack("<IH", 8, 2) + orientation + resolution_as_text + bytes(4)
+    assert pixels(saved(plain, "JPEG", exif=mistyped))[0] == plain.size[::-1]
+    assert pixels(saved(plain, exif=b"Exif\0\0nonsense")) == pixels(saved(plain))
+
+
+def test_base64_may_be_url_safe_or_spaced():
+    assert bytes_of(f"data:image/png;base64, {base64.urlsafe_b64encode(picture(1)).decode()} ") == picture(1)
+
+
 def test_a_large_picture_is_scaled_to_the_setting(serve, server, seer):
     def cost(server):
         large, none = (server.chat([user(*p, "Hi")], max_tokens=1) for p in ([picture(1, (2000, 2000))], []))
@@ -145,8 +171,8 @@ def test_a_typed_placeholder_is_text(server, seer):
         (data_url(saved(drawing(1), "BMP")), "not a PNG, JPEG, WebP or GIF"),
         (data_url(picture(1)[:200]), "damaged"),
         ("data:image/png;base64,!!", "not valid base64"),
-        (data_url(saved(Image.new("1", (8000, 8000)))), "over 50,000,000 pixels"),
-        (data_url(saved(Image.new("1", (20_000, 10_000)))), "over 50,000,000 pixels"),
+        (data_url(saved(Image.new("1", (9000, 8000)))), "over 65,000,000 pixels"),
+        (data_url(saved(Image.new("1", (20_000, 10_000)))), "over 65,000,000 pixels"),
         (data_url(saved(Image.new("RGB", (3000, 2)))), "3000 by 2 pixels"),
     ],
     ids=lambda value: value[:30],
@@ -176,6 +202,17 @@ def test_no_address_is_followed(server, seer, tmp_path):
 def test_the_number_of_pictures_is_limited(server):
     response = server.post([user(*[picture(1)] * (MAX_PICTURES + 1))])
     assert f"the limit is {MAX_PICTURES}" in response.json()["error"]["message"]
+
+
+def test_the_oldest_of_too_many_screenshots_become_notes_in_blocks(server):
+    def num_seen(count):
+        messages = tool_result(ANTHROPIC)["messages"] * count
+        body = {"messages": [*messages, turn("assistant", "Done."), turn("user", "Sum it up.")]}
+        with mock.patch.object(PromptPictures, "check_rendering") as check:
+            assert server.http.post("/v1/messages/count_tokens", json=body).status_code == 200
+        return len(MARK.findall(check.call_args.args[0]))
+
+    assert [num_seen(count) for count in (100, 101, 102, 151)] == [100, 51, 52, 51]
 
 
 def can_see(server):

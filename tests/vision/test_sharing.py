@@ -1,12 +1,15 @@
 """Pictures share the thread and the memory with everything else."""
 
+import gc
 import itertools
+import weakref
 
 import mlx.core as mx
 import pytest
 
 from harness import ANSWER, filler, until
 from mlxserve.engine import budget
+from mlxserve.engine.commands import Cancel
 from mlxserve.runner.runner import ModelRunner
 from mlxserve.runner.vision.qwen import Qwen
 from vision_toys import picture, user
@@ -95,3 +98,47 @@ def test_a_request_that_is_parked_with_no_cache_sees_its_picture_again(serve, se
     monkeypatch.setattr(server.scheduler, "take_outputs", parking_once)
     reply = assert_matches_mlx_vlm(server, seer(), ASKED)
     assert parked and reply["timings"]["forward_tokens"] > 2 * reply.prompt_tokens
+
+
+def test_a_turn_whose_pictures_are_cached_takes_no_memory_for_them(serve, seer):
+    opening = [user(filler(600), picture(4, (512, 512)), "What is it?")]
+    server = serve(seer(), prewarm=False)
+    first = server.chat(opening, thinking_budget=0)
+    server.stop()
+    server = serve(seer(), prewarm=False)
+    without = loaded_bytes(server)
+    assert server.chat([*opening, first.message, user("And?")], thinking_budget=0).cached > 800
+    assert loaded_bytes(server) == without
+
+
+def test_a_picture_that_left_the_cache_after_all_is_given_its_memory(serve, seer, monkeypatch):
+    server = serve(seer(), prewarm=False)
+    without = loaded_bytes(server)
+    monkeypatch.setattr(ModelRunner, "cached_length", lambda _, request: len(request.prompt))
+    assert_matches_mlx_vlm(server, seer(), ASKED)
+    assert loaded_bytes(server) == without + server.runner.sizes.tower.weight_bytes
+
+
+def test_cancelling_in_mid_picture_frees_its_state_at_once(serve, seer, monkeypatch):
+    server, states, execute = serve(seer(), cache_size=0), [], ModelRunner.execute
+
+    def cancelling(runner, step):
+        if step.encode and not states:
+            states.append(weakref.ref(runner._states[step.encode.id]))
+            server.daemon.core.send(Cancel(step.encode.id))
+        return execute(runner, step)
+
+    monkeypatch.setattr(ModelRunner, "execute", cancelling)
+    gc.disable()
+    try:
+        assert server.post(ASKED).status_code == 499
+        until(lambda: server.is_idle)
+        assert states[0]() is None
+    finally:
+        gc.enable()
+
+
+def test_features_that_are_not_finite_never_reach_the_model(serve, seer, monkeypatch):
+    features = Qwen.features
+    monkeypatch.setattr(Qwen, "features", lambda *given: features(*given) * mx.inf)
+    assert "not finite" in serve(seer()).post(ASKED).json()["error"]["message"]

@@ -16,6 +16,11 @@ if TYPE_CHECKING:  # Pillow comes with the extra
     from PIL.Image import Image
 
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF")
+_TURNS = {
+    2: "FLIP_LEFT_RIGHT", 3: "ROTATE_180", 4: "FLIP_TOP_BOTTOM", 5: "TRANSPOSE", 6: "ROTATE_270",
+    7: "TRANSVERSE", 8: "ROTATE_90",
+}  # fmt: skip
+"""By EXIF's orientation."""
 _TOO_LARGE = f"it has over {MAX_PIXELS:,} pixels. Scale it down."
 _one_at_a_time = threading.Lock()  # a small file can hold hundreds of megabytes of pixels
 
@@ -45,10 +50,15 @@ def decoded(picture: Picture) -> Iterator["Image"]:
 
 
 def _turned(image: "Image") -> "Image":
-    from PIL import ImageOps
+    """Not by `ImageOps.exif_transpose`, which also rewrites the other tags, and fails on any odd one."""
+    from PIL import ExifTags, Image
 
-    ImageOps.exif_transpose(image, in_place=True)
-    return image
+    image.load()
+    try:
+        turn = _TURNS.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+    except Exception:  # viewers show such a picture as it is stored
+        return image
+    return image.transpose(Image.Transpose[turn]) if turn else image
 
 
 def _on_white(image: "Image") -> "Image":

@@ -75,7 +75,12 @@ class Gemma(Family):
         return list(tower.vision_tower.encoder.layers)
 
     def features(self, tower: Any, tile: Any, dtype: mx.Dtype) -> mx.array:
-        features: mx.array = tower.embed_vision(tower.vision_tower(mx.array(tile)))[0]
+        patches, pooler = tower.vision_tower.patch_embedder, tower.vision_tower.pooler
+        with (
+            hooks.wrapping([patches], "_position_embeddings", partial(_look_up_positions, patches)),
+            hooks.wrapping([pooler], "_avg_pool_by_positions", _pool_in_float32),
+        ):
+            features: mx.array = tower.embed_vision(tower.vision_tower(mx.array(tile)))[0]
         return features
 
     def embed(
@@ -91,6 +96,17 @@ class Gemma(Family):
         if not (self._is_bidirectional and rows[0].picture):
             return contextlib.nullcontext()
         return hooks.wrapping([trunk], "_make_masks", partial(_masks_for_a_picture, trunk))
+
+
+def _look_up_positions(embedder: Any, _original: Any, positions: mx.array, _padding: mx.array) -> mx.array:
+    """mlx-vlm multiplies the table by a one-hot array, which takes up to 2 GB. Our tiles have no padding."""
+    table: mx.array = embedder.position_embedding_table
+    return table[0, positions[..., 0]] + table[1, positions[..., 1]]
+
+
+def _pool_in_float32(pool: Callable[..., Any], hidden: mx.array, *arguments: Any) -> Any:
+    """The scaling that follows can pass float16's range."""
+    return pool(hidden.astype(mx.float32), *arguments)
 
 
 def _masks_for_a_picture(

@@ -62,6 +62,8 @@ class Tower:
         mx.clear_cache()
         if len(features) != (expected := placed.layout.tokens.count(self._family.image_token)):
             raise MlxserveError(f"The vision tower gave {len(features)} features for {expected} tokens.")
+        if not mx.isfinite(features).all().item():
+            raise MlxserveError("The vision tower gave numbers that are not finite. Try --dtype bfloat16.")
         self._keep(mark, features)
         return features
 
