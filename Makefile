@@ -50,9 +50,9 @@ $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
 $(VENV)/.installed: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --editable '.[vision]'
+	$(BIN)/python -m pip install --quiet --editable '.[vision,embeddings]'
 	@touch $@
 
 $(VENV)/.installed-dev: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --editable '.[dev,vision]'
+	$(BIN)/python -m pip install --quiet --editable '.[dev,vision,embeddings]'
 	@touch $@ $(VENV)/.installed

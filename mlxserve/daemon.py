@@ -14,6 +14,7 @@ from mlxserve.api.transport.sockets import listen, url_of
 from mlxserve.config.settings import Settings
 from mlxserve.engine.core import EngineCore
 from mlxserve.errors import EngineFailure, MlxserveError, first_line
+from mlxserve.server.encoders.registry import EncoderRegistry
 from mlxserve.server.engine_client import EngineClient
 from mlxserve.server.registry import Registry
 from mlxserve.system import host
@@ -35,14 +36,15 @@ class Daemon:
         host.load_fast_blas()
         # Only now, after the BLAS that MLX should use.
         from mlxserve.runner.device import MlxDevice
-        from mlxserve.runner.loading import can_load, read_tokenizer
+        from mlxserve.runner.loading import can_load, read_encoder_tokenizer, read_tokenizer
         from mlxserve.runner.vision.families import open_family
 
         host.raise_file_limit()
         self._loop = asyncio.new_event_loop()
         self.device = MlxDevice(settings)
         self.core = EngineCore(self.device, lambda outputs: self._call_on_loop(self.engine.receive, outputs))
-        self.registry = Registry(settings, read_tokenizer, can_load, open_family)
+        encoders = EncoderRegistry(settings, read_encoder_tokenizer)
+        self.registry = Registry(settings, read_tokenizer, can_load, open_family, encoders)
         self.engine: EngineClient = EngineClient(
             settings, self.registry, self.core.send, lambda: self.core.heartbeat
         )

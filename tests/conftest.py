@@ -18,6 +18,7 @@ os.environ["MLX_ENABLE_TF32"] = "0"  # newer Macs would round float32 far beyond
 with mock.patch.dict(os.environ, OPENBLAS_NUM_THREADS="1"):  # on toys, more threads only spin
     load_fast_blas()  # before anything imports MLX
 
+import encoder_toys
 import toys
 from harness import Server, until
 from mlxserve.cli.app import mlxserve
@@ -76,6 +77,15 @@ def seer(tmp_path_factory):
         return qwen.build(tmp_path_factory.mktemp("seer"), *recipe, **options)
 
     return build
+
+
+@pytest.fixture(scope="session")
+def encoders(tmp_path_factory):
+    """A models folder with each toy encoder, as toy/KIND."""
+    root = tmp_path_factory.mktemp("encoders")
+    for kind in (*encoder_toys.EMBEDDERS, *encoder_toys.RERANKERS):
+        encoder_toys.build(root / "toy" / kind, kind)
+    return root
 
 
 @pytest.fixture

@@ -6,7 +6,7 @@ from starlette.middleware import Middleware
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 
-from mlxserve.api import anthropic, native, ollama, openai
+from mlxserve.api import anthropic, native, ollama, openai, rerank
 from mlxserve.api.access import AccessControl
 from mlxserve.api.client_name import NameTheClient
 from mlxserve.api.errors import error_response
@@ -18,7 +18,7 @@ from mlxserve.server.engine_client import EngineClient
 
 def create_app(engine: EngineClient, settings: Settings) -> Starlette:
     app = Starlette(
-        routes=[*native.ROUTES, *openai.ROUTES, *anthropic.ROUTES, *ollama.ROUTES],
+        routes=[*native.ROUTES, *openai.ROUTES, *anthropic.ROUTES, *ollama.ROUTES, *rerank.ROUTES],
         middleware=[
             Middleware(NameTheClient),
             Middleware(AccessControl, settings),

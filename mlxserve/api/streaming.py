@@ -4,7 +4,7 @@ import asyncio
 import logging
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from dataclasses import asdict
 from typing import Any, ClassVar
 
@@ -48,6 +48,24 @@ def logprob_entries(logprobs: Sequence[TokenLogprob]) -> list[Json]:
         return {"token": token.text, "logprob": token.logprob or 0.0, "bytes": list(token.piece)}
 
     return [entry(token) | {"top_logprobs": list(map(entry, token.alternatives))} for token in logprobs]
+
+
+def arrival_of(scope: Scope) -> Arrival:
+    return Arrival(scope["arrived_at"], client_name(scope), is_large(scope))
+
+
+async def unless_client_leaves(serving: Coroutine[None, None, None], receive: Receive) -> None:
+    async def until_client_leaves() -> None:
+        while (await receive())["type"] != "http.disconnect":
+            pass
+
+    tasks = [asyncio.create_task(work) for work in (serving, until_client_leaves())]
+    try:
+        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        done.pop().result()
+    finally:
+        for task in tasks:
+            task.cancel()
 
 
 class Translator(ABC):
@@ -95,19 +113,7 @@ class ReplyResponse(Response):
         self._streams = stream
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async def until_client_leaves() -> None:
-            while (await receive())["type"] != "http.disconnect":
-                pass
-
-        tasks = [
-            asyncio.create_task(work) for work in (self._serve(scope, receive, send), until_client_leaves())
-        ]
-        try:
-            done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-            done.pop().result()
-        finally:
-            for task in tasks:
-                task.cancel()
+        await unless_client_leaves(self._serve(scope, receive, send), receive)
 
     async def _serve(self, scope: Scope, receive: Receive, send: Send) -> None:
         engine: EngineClient = scope["app"].state.engine
@@ -115,9 +121,8 @@ class ReplyResponse(Response):
         translator.reply_id = f"{translator.id_prefix}refused"
         translator.model = self._request.model or "default"
         try:
-            arrival = Arrival(scope["arrived_at"], client_name(scope), is_large(scope))
             request = with_header_budget(self._request, Headers(scope=scope))
-            reply = await engine.submit(request, translator.id_prefix, arrival)
+            reply = await engine.submit(request, translator.id_prefix, arrival_of(scope))
         except Exception as error:
             if not isinstance(error, MlxserveError):
                 log.exception("Could not prepare a request")

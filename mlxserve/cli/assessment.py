@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from mlxserve.config.settings import Settings
+from mlxserve.core.encoding import Task
 from mlxserve.engine.budget import least_capacity
 from mlxserve.engine.sizes import ModelSizes
 from mlxserve.errors import MlxserveError
@@ -18,15 +19,18 @@ from mlxserve.models.drafters import DrafterSpec, mtp
 from mlxserve.models.drafters.choice import choose_drafter, named_drafter
 from mlxserve.models.drafters.download import published_companion
 from mlxserve.models.drafters.fit import check_vocabulary
+from mlxserve.models.encoders.spec import EncoderSpec, read_encoder
 from mlxserve.models.preview import preview
 from mlxserve.runner import memory
 from mlxserve.runner.drafters.drafting import Drafting
 from mlxserve.runner.drafters.opening import open_drafter
+from mlxserve.runner.encoders.runner import MlxEncoder
 from mlxserve.runner.experts.layout import locate_experts
-from mlxserve.runner.loading import can_load, read_tokenizer
+from mlxserve.runner.loading import can_load, read_encoder_tokenizer, read_tokenizer
 from mlxserve.runner.model import Model
 from mlxserve.runner.sizing import check_fit, sizes_of
 from mlxserve.runner.vision.families import open_family
+from mlxserve.server.encoders.frontend import EncoderFrontend
 from mlxserve.server.frontend import Frontend
 from mlxserve.system.host import format_bytes
 
@@ -80,6 +84,25 @@ def assess(checkpoint: Checkpoint, settings: Settings, *, is_downloaded: bool) -
                 drafting, refusal = None, f"There is no memory for {drafter.description}."
         sizes = sizes_of(model, drafting)
         return Assessment(model, frontend, drafter, refusal, sizes, _fit(model, drafting, sizes, settings))
+
+
+def assess_encoder(
+    checkpoint: Checkpoint, task: Task, settings: Settings
+) -> tuple[EncoderSpec, MlxEncoder, Fit]:
+    """`settings` are the model's own. Raises for one that cannot run."""
+    spec = read_encoder(checkpoint, task, settings.dtype)
+    encoder = MlxEncoder(EncoderFrontend(spec, read_encoder_tokenizer(spec)).model)
+    weights, available = encoder.sizes.weight_bytes, memory.capacity(settings)
+    explanation = (
+        f"It needs {format_bytes(weights)} of memory beside the chat model, and "
+        f"{format_bytes(encoder.sizes.pass_bytes(spec.max_tokens, spec.max_tokens))} more for a text of full "
+        f"length. {format_bytes(available)} can be used."
+    )
+    return (
+        spec,
+        encoder,
+        Fit("fits" if weights < available else "too_large", weights, None, available, explanation),
+    )
 
 
 def _choose_drafter(

@@ -55,11 +55,11 @@ def served_model(client: Client, settings: Settings, typed: str | None) -> Json:
     return entry
 
 
-def served_name(client: Client, settings: Settings, typed: str) -> str:
+def served_name(client: Client, settings: Settings, typed: str, task: str = "chat") -> str:
     """Stricter than the server, which takes an unknown name for its default and would hide a mistake."""
     folder = catalog.locate(typed, settings) if Path(typed).expanduser().is_dir() else None
     name = folder.name if folder else without_tag(typed)
-    served = [str(entry["id"]) for entry in client.call("/v1/models")["data"]]
+    served = [str(entry["id"]) for entry in client.call(f"/v1/models?task={task}")["data"]]
     if name == "default":
         return served[0]
     close = closest_names(settings.model_with_alias(name) or name, served)

@@ -17,6 +17,7 @@ from mlxserve.models.checkpoint import Checkpoint
 from mlxserve.models.drafters import mtp
 from mlxserve.models.drafters.download import fetch_head
 from mlxserve.models.drafters.formats import drafter_format
+from mlxserve.models.encoders.task import task_of
 from mlxserve.models.names import closest_names, may_stand_for
 from mlxserve.models.preview import preview
 from mlxserve.system.host import format_bytes
@@ -101,7 +102,7 @@ def _download(name: str, here: Checkpoint | None, settings: Settings) -> Checkpo
 
 def _warn_if_it_cannot_run(listing: hub.Listing, shared: Settings) -> None:
     """Only a warning: the model may be meant for another machine, or for other settings."""
-    from mlxserve.cli.assessment import assess
+    from mlxserve.cli.assessment import assess, assess_encoder
 
     name = listing.model
     settings = shared.for_model(name, is_default=name == shared.model)
@@ -112,6 +113,11 @@ def _warn_if_it_cannot_run(listing: hub.Listing, shared: Settings) -> None:
             if drafter := drafter_format(hollow.config):
                 if not drafter.kind:
                     log.warning("%s is %s.", name, drafter.purpose)
+                return
+            if task := task_of(hollow, settings):
+                _, _, fit = assess_encoder(hollow, task, settings)
+                if fit.verdict == "too_large":
+                    log.warning("%s", fit.explanation)
                 return
             assessment = assess(hollow, settings, is_downloaded=False)
     except MlxserveError as error:

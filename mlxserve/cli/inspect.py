@@ -9,6 +9,7 @@ import click
 
 from mlxserve.cli.options import current_settings, given_flags, json_option, with_settings
 from mlxserve.config.settings import Settings
+from mlxserve.core.encoding import Task, purpose_of
 from mlxserve.core.request import Json
 from mlxserve.errors import MlxserveError
 from mlxserve.models import catalog, hub
@@ -16,6 +17,7 @@ from mlxserve.models.checkpoint import Checkpoint
 from mlxserve.models.context import context_length
 from mlxserve.models.drafters.choice import how_to_get_one
 from mlxserve.models.drafters.formats import drafter_format
+from mlxserve.models.encoders.task import task_of
 from mlxserve.models.preview import preview
 from mlxserve.models.vision import NoVision, find_vision
 from mlxserve.system.host import format_bytes
@@ -25,6 +27,8 @@ _VERDICTS = {"fits": "fits", "needs_stream_experts": "needs --stream-experts", "
 
 @with_settings(
     "models_dir",
+    "embedding_model",
+    "rerank_model",
     "chat_template",
     "chat_template_kwargs",
     "think_start",
@@ -68,6 +72,8 @@ def _report(found: Checkpoint, shared: Settings, *, is_downloaded: bool) -> Json
     }
     if drafter := drafter_format(found.config):
         return report | {"kind": "drafter", "purpose": drafter.purpose}
+    if task := task_of(found, shared):
+        return report | _encoder_report(found, task, shared.for_model(found.name, is_default=False))
     settings = shared.for_model(found.name)
     # The config file's draft_model is the default model's alone, but a flag here is meant for this one.
     is_default = "draft_model" in given_flags() or _is_default(found, shared)
@@ -117,6 +123,22 @@ def _report(found: Checkpoint, shared: Settings, *, is_downloaded: bool) -> Json
     }
 
 
+def _encoder_report(checkpoint: Checkpoint, task: Task, settings: Settings) -> Json:
+    from mlxserve.cli.assessment import assess_encoder
+
+    spec, encoder, fit = assess_encoder(checkpoint, task, settings)
+    return {
+        "kind": "encoder",
+        "task": task,
+        "pooling": spec.pooling,
+        "dimensions": encoder.dimensions if spec.pooling else None,
+        "context_length": spec.max_tokens,
+        "dtype": str(encoder.dtype).rpartition(".")[2],
+        "weight_bytes": encoder.sizes.weight_bytes,
+        "fit": asdict(fit),
+    }
+
+
 def _vision(checkpoint: Checkpoint, settings: Settings, dtype: str) -> Json:
     vision = find_vision(checkpoint, settings)
     if isinstance(vision, NoVision):
@@ -139,6 +161,8 @@ def _lines(report: Json) -> dict[str, str]:
         lines["Download"] = f"{size}, with: mlxserve pull {report['name']}"
     if report["kind"] == "drafter":
         return lines | {"Drafter": f"This is {report['purpose']}.", "Weights": size}
+    if report["kind"] == "encoder":
+        return lines | _encoder_lines(report)
     if not report["has_chat_template"]:
         lines["Chat template"] = "none, so it serves only /v1/completions; --chat-template gives it one"
     tools, drafter, fit = report["tools"], report["drafter"], report["fit"]
@@ -158,6 +182,17 @@ def _lines(report: Json) -> dict[str, str]:
         "Memory for context": f"{format_bytes(context['per_1000_tokens'])} for 1,000 tokens, "
         f"{format_bytes(context['full'])} when full",
         "On this machine": f"{_VERDICTS[fit['verdict']]}. {fit['explanation']}",
+    }
+
+
+def _encoder_lines(report: Json) -> dict[str, str]:
+    vectors = f"{report['dimensions']} dimensions, by {report['pooling']} pooling"
+    return {
+        "Task": f"This is {purpose_of(report['task'])}.",
+        **({"Vectors": vectors} if report["pooling"] else {}),
+        "Context": f"{report['context_length']:,} tokens",
+        "Weights": f"{format_bytes(report['weight_bytes'])} in {report['dtype']}",
+        "On this machine": f"{_VERDICTS[report['fit']['verdict']]}. {report['fit']['explanation']}",
     }
 
 

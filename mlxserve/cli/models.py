@@ -28,11 +28,11 @@ class _Listing:
     default_problem: str | None = None
 
 
-@with_settings("model", "models_dir", "context_size", *CONNECTION_FLAGS)
+@with_settings("model", "models_dir", "embedding_model", "rerank_model", "context_size", *CONNECTION_FLAGS)
 @click.command("list", short_help="List the models, and which are loaded.")
 @json_option
 def list_models(as_json: bool, **_flags: object) -> None:
-    """List the chat models on this disk and on the running server, the default first."""
+    """List the models on this disk and on the running server, the default first."""
     settings = current_settings()
     catalog.warn_of_missing_folders(settings)
     listing = _local_listing(settings)
@@ -66,7 +66,7 @@ def load(typed: str, **_flags: object) -> None:
     """Have the running server load a model; with no name, its default."""
     settings = current_settings()
     client = Client.of(settings)
-    name = served_name(client, settings, typed)
+    name = served_name(client, settings, typed, "all")
     client.load(name)
     click.echo(f"{name} is loaded.")
 
@@ -79,7 +79,7 @@ def unload(typed: str | None, **_flags: object) -> None:
     settings = current_settings()
     client = Client.of(settings)
     loaded = client.loaded_models()
-    names = [typed if typed in loaded else served_name(client, settings, typed)] if typed else loaded
+    names = [typed if typed in loaded else served_name(client, settings, typed, "all")] if typed else loaded
     for name in names:
         if name not in loaded:
             click.echo(f"{name} is not loaded.")
@@ -100,6 +100,7 @@ def _local_listing(settings: Settings) -> _Listing:
     except MlxserveError as error:
         problem = str(error).rstrip(".")
     listing = _Listing({}, default.name if default else settings.model, loaded=[])
+    found |= {name: checkpoint for name, (checkpoint, _) in catalog.scan_encoders(settings).items()}
     if not default or drafter_format(default.config):
         listing.default_problem = "a drafter and no chat model" if default else problem
     else:
@@ -113,7 +114,7 @@ def _local_listing(settings: Settings) -> _Listing:
 
 def _add_served(listing: _Listing, client: Client) -> None:
     """The server may have other folders and another --context-size, and what it says is what apps get."""
-    served, listing.loaded = client.call("/api/tags")["models"], client.loaded_models()
+    served, listing.loaded = client.call("/api/tags?task=all")["models"], client.loaded_models()
     if served and "model" not in given_flags():
         listing.default = served[0]["name"]
     for entry in served:

@@ -11,7 +11,7 @@ from click.shell_completion import CompletionItem
 
 from mlxserve.cli.help import GroupedOption
 from mlxserve.config import values
-from mlxserve.config.settings import NAMES, Settings, flag_name, is_repeatable
+from mlxserve.config.settings import MODEL_SETTINGS, NAMES, Settings, flag_name, is_repeatable
 from mlxserve.config.sources import load_configuration
 
 C = TypeVar("C", bound=click.Command)
@@ -28,8 +28,7 @@ _HEADINGS = {
     "host": "Network",
 }
 _METAVARS_BY_NAME = {
-    "model": "MODEL",
-    "draft_model": "MODEL",
+    **dict.fromkeys(MODEL_SETTINGS, "MODEL"),
     "host": "ADDRESS",
     "allow_host": "NAME",
     "allow_origin": "URL",

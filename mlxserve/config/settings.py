@@ -18,6 +18,7 @@ from mlxserve.config.values import (
     Temperature,
     Variables,
 )
+from mlxserve.core.encoding import Task
 from mlxserve.core.request import Cut, Json, Sampling
 from mlxserve.system.host import is_apple_silicon, state_folder
 
@@ -39,6 +40,10 @@ class Settings(BaseModel):
     models_dir: tuple[Location, ...] = Field(
         (), description="A folder of models, each as name or publisher/name. Repeatable."
     )
+    embedding_model: str | None = Field(
+        None, min_length=1, description="The default for embeddings. Unset, a sole one on this disk serves."
+    )
+    rerank_model: str | None = Field(None, min_length=1, description="The same for reranking.")
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = Field(
         "auto", description="auto is the checkpoint's own, or on a CPU float32 where memory allows."
     )
@@ -193,6 +198,9 @@ class Settings(BaseModel):
     def sampling(self) -> Sampling:
         return Sampling(**{name: getattr(self, name) for name in vars(Sampling()) if name in NAMES})
 
+    def encoder_for(self, task: Task) -> str | None:
+        return self.embedding_model if task == "embedding" else self.rerank_model
+
     def model_with_alias(self, name: str) -> str | None:
         for model, section in self.per_model.items():
             aliases = (alias.removesuffix(":latest").casefold() for alias in section.get("aliases", ()))
@@ -210,7 +218,10 @@ NAMES = frozenset(name for name, field in Settings.model_fields.items() if field
 SERVER_WIDE = frozenset({
     "model", "models_dir", "idle_unload", "cache_dir", "disk_cache_size", "wired_memory", "memory_limit",
     "host", "port", "allow_host", "allow_origin", "api_key", "allow_no_api_key", "max_queue",
+    "embedding_model", "rerank_model",
 })  # fmt: skip
+MODEL_SETTINGS = ("model", "draft_model", "embedding_model", "rerank_model")
+"""Each is a folder, a Hugging Face id, or the name of a model that is here."""
 # These would be wrong or unsafe for whatever other model a request names.
 _DEFAULT_MODEL_ONLY = (
     "trust_remote_code",

@@ -13,7 +13,7 @@ from typing import Any
 import tomlkit
 from pydantic import ValidationError
 
-from mlxserve.config.settings import NAMES, SERVER_WIDE, Settings, flag_name, is_repeatable
+from mlxserve.config.settings import MODEL_SETTINGS, NAMES, SERVER_WIDE, Settings, flag_name, is_repeatable
 from mlxserve.core.request import Json
 from mlxserve.errors import MlxserveError
 from mlxserve.system.host import decode_text, state_folder
@@ -21,7 +21,6 @@ from mlxserve.system.host import decode_text, state_folder
 FORMAT_VERSION = 1
 _PREFIX = "MLXSERVE_"
 _PATHS = ("cache_dir", "chat_template", "models_dir")
-_FOLDER_OR_ID = ("model", "draft_model")
 
 
 @dataclass(frozen=True)
@@ -160,7 +159,7 @@ def _known(table: Json, names: Iterable[str], path: Path, text: str, model: str 
 def _absolute(name: str, value: Any, base: Path) -> Any:
     if isinstance(value, list):
         return [_absolute(name, item, base) for item in value]
-    if isinstance(value, str) and name in (*_PATHS, *_FOLDER_OR_ID):
+    if isinstance(value, str) and name in (*_PATHS, *MODEL_SETTINGS):
         located = base / os.path.expanduser(value)  # noqa: PTH111 (it does not raise for an unknown user)
         return os.path.normpath(located) if name in _PATHS or (value and located.is_dir()) else value
     return value

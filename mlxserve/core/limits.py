@@ -31,6 +31,11 @@ MAX_PICTURES = 100
 MAX_PIXELS = 65_000_000
 """Room for the photographs of phones with 48, 50 and 64 megapixels."""
 
+MAX_TEXTS = 2048
+"""To embed or rerank. It is OpenAI's limit, so clients already keep to it."""
+MAX_TOKENS_TO_ENCODE = 4_000_000
+"""Of all of them. A query counts again with each document."""
+
 MAX_TOOLS = 1024
 
 MAX_TOOL_NAME_LENGTH = 256

@@ -1,5 +1,5 @@
-"""Who gets memory next. It comes from the prompt cache, then from idle vision towers and models, then from
-younger requests.
+"""Who gets memory next. It comes from the prompt cache and the encoders, then from idle vision towers and
+models, then from younger requests.
 
 These functions only read.
 """

@@ -7,14 +7,21 @@ import numpy as np
 from mlxserve.engine import budget
 from mlxserve.engine.budget import PooledModel
 from mlxserve.engine.device import Device, Runner
+from mlxserve.engine.encoders.pool import EncoderPool
 from mlxserve.engine.sequence import Sequence, Status
 
 
 class CacheManager:
-    def __init__(self, device: Device, models: dict[str, PooledModel], runners: dict[str, Runner]) -> None:
-        """`models` and `runners` are the pool's own, and change as it does."""
+    def __init__(
+        self,
+        device: Device,
+        models: dict[str, PooledModel],
+        runners: dict[str, Runner],
+        encoders: EncoderPool,
+    ) -> None:
+        """All but `device` are the pool's own, and change as it does."""
         self._device, self._cache = device, device.cache
-        self._models, self._runners = models, runners
+        self._models, self._runners, self._encoders = models, runners, encoders
 
     @property
     def cached_bytes(self) -> int:
@@ -57,4 +64,5 @@ class CacheManager:
             yield model.name, np.array(sequence.request.keys(sequence.tokens[:-1]), np.int32)
 
     def _unreserved_bytes(self, wanting: Sequence | None = None) -> int:
-        return budget.unreserved_bytes(list(self._models.values()), self._device.capacity, wanting)
+        unreserved = budget.unreserved_bytes(list(self._models.values()), self._device.capacity, wanting)
+        return unreserved - self._encoders.held_bytes

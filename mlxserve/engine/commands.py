@@ -2,9 +2,12 @@
 
 from dataclasses import dataclass, field
 
+import numpy as np
+
 from mlxserve.core.events import EndedBy, Event, Progress
+from mlxserve.engine.encoders.jobs import EncoderRequest
 from mlxserve.engine.request import GenerationRequest, ModelSpec
-from mlxserve.errors import MlxserveError
+from mlxserve.errors import MlxserveError, RequestError
 from mlxserve.models.checkpoint import Checkpoint
 
 
@@ -19,6 +22,11 @@ class LoadModel:
 class AddRequest:
     request: GenerationRequest
     model: ModelSpec
+
+
+@dataclass(frozen=True)
+class AddEncoderRequest:
+    request: EncoderRequest
 
 
 @dataclass(frozen=True)
@@ -59,7 +67,9 @@ class Stop:
     pass
 
 
-Command = LoadModel | AddRequest | Cancel | EndThinking | GrammarAnswer | Save | Unload | Stop
+Command = (
+    LoadModel | AddRequest | AddEncoderRequest | Cancel | EndThinking | GrammarAnswer | Save | Unload | Stop
+)
 
 
 @dataclass(slots=True)
@@ -68,6 +78,15 @@ class RequestEvent:
     event: Event | Progress
     time: float
     """By `time.monotonic`."""
+
+
+@dataclass(frozen=True, eq=False)
+class EncoderResult:
+    request_id: str
+    outcome: np.ndarray | RequestError
+    """A row for each text, in their given order."""
+    started_at: float | None
+    """Of its first pass, by `time.monotonic`."""
 
 
 @dataclass(frozen=True)
@@ -91,4 +110,4 @@ class Died:
     error: MlxserveError
 
 
-EngineOutput = RequestEvent | EngineStatus | Died
+EngineOutput = RequestEvent | EncoderResult | EngineStatus | Died

@@ -6,10 +6,12 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable
+from enum import Enum, auto
 
 from mlxserve.core.events import Failed, Finished
 from mlxserve.engine.budget import PooledModel
 from mlxserve.engine.commands import (
+    AddEncoderRequest,
     AddRequest,
     Cancel,
     Command,
@@ -37,6 +39,11 @@ log = logging.getLogger(__name__)
 _MAX_PREWARMS = 4
 
 
+class _Party(Enum):
+    MEMORY = auto()
+    ENCODERS = auto()
+
+
 class EngineCore:
     def __init__(self, device: Device, deliver: Callable[[list[EngineOutput]], None]) -> None:
         self.heartbeat: int | None = None
@@ -48,7 +55,7 @@ class EngineCore:
         self._grammars = Grammars(self.send)
         self._prewarms: deque[AddRequest] = deque(maxlen=_MAX_PREWARMS)
         self._prewarming: AddRequest | None = None
-        self._time_share = TimeShare[str | None]()  # by model, and None for moving memory
+        self._time_share = TimeShare[str | _Party]()  # a string is a chat model's name
         self._turns = 0
         self._save_is_due = self._is_stopping = False
         self._thread = threading.Thread(target=self._run, name="mlx", daemon=True)
@@ -80,17 +87,23 @@ class EngineCore:
             self._device.close()
 
     def _serve(self) -> bool:
-        """One model's step, or one slice of moving weights or the prompt cache. False if there was none."""
+        """One model's step, or one slice of encoding or of moving memory. False if there was none."""
         self._turns += 1
         self.heartbeat = self._turns
         self._route_outputs()
         self.pool.allot_memory()
-        for name in self._time_share.in_order([None, *(model.name for model in self.pool.loaded())]):
+        parties: list[str | _Party] = [_Party.MEMORY, *(model.name for model in self.pool.loaded())]
+        for party in self._time_share.in_order([*parties, _Party.ENCODERS]):
             began = time.perf_counter()
-            if self._step(self.pool.models[name]) if name else self._move_memory():
-                self._time_share.charge(name, time.perf_counter() - began)
+            if self._give_turn_to(party):
+                self._time_share.charge(party, time.perf_counter() - began)
                 return True
         return False
+
+    def _give_turn_to(self, party: str | _Party) -> bool:
+        if isinstance(party, str):
+            return self._step(self.pool.models[party])
+        return self._move_memory() if party is _Party.MEMORY else self._encode()
 
     def _step(self, model: PooledModel) -> bool:
         scheduler, runner = model.scheduler, self.pool.runners[model.name]
@@ -124,6 +137,18 @@ class EngineCore:
             return False
         self._outbox.put(self.pool.status())
         self._route_outputs()
+        return True
+
+    def _encode(self) -> bool:
+        was_in_a_pass = self.pool.encoders.is_in_a_pass
+        if was_in_a_pass:
+            self._outbox.flush()  # a layer may be slow
+        if not self.pool.encode_slice():
+            return False
+        if not (was_in_a_pass and self.pool.encoders.is_in_a_pass):
+            self._outbox.put(self.pool.status())
+        for result in self.pool.encoders.take_results():
+            self._outbox.put(result)
         return True
 
     def _route_outputs(self) -> None:
@@ -166,6 +191,11 @@ class EngineCore:
                 self._device.wake()
                 self._suspend_prewarming()
                 self._add(command)
+            case AddEncoderRequest():
+                self._device.wake()
+                self.pool.encoders.add(command.request)
+            case Cancel(request_id) if request_id in self.pool.encoders.jobs:
+                self.pool.encoders.cancel(request_id)
             case Cancel() | EndThinking() | GrammarAnswer():
                 self._steer(command)
             case Save():
@@ -208,7 +238,7 @@ class EngineCore:
 
     @property
     def _is_idle(self) -> bool:
-        return not any(self.pool.sequences())
+        return not any(self.pool.sequences()) and not self.pool.encoders.jobs
 
     def _do_chore(self) -> bool:
         """One slice of what waits for a quiet moment. False if there is none."""

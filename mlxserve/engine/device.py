@@ -1,10 +1,11 @@
 """What the engine needs of the side that holds the arrays. `mlxserve.runner` provides it."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Generator, Iterable
 from typing import Protocol
 
 import numpy as np
 
+from mlxserve.engine.encoders.jobs import EncoderModel, TokenizedText
 from mlxserve.engine.request import GenerationRequest, ModelSpec
 from mlxserve.engine.sizes import ModelSizes
 from mlxserve.engine.step import Abilities, CacheHit, Step, StepResult
@@ -40,6 +41,15 @@ class Runner(Protocol):
 
     def recover(self, error: Exception) -> None:
         """After a step has failed. Raises if the device itself is gone."""
+
+
+class EncoderRunner(Protocol):
+    """One embedding or reranking model."""
+
+    sizes: ModelSizes
+
+    def encode(self, texts: list[TokenizedText]) -> Generator[None, None, np.ndarray]:
+        """A vector or a score for each text. It yields after each layer. The first call reads the weights."""
 
 
 class Cache(Protocol):
@@ -79,6 +89,12 @@ class Device(Protocol):
 
     def reclaim(self, model: ModelSpec, all_weight_bytes: int) -> None:
         """After `model`'s runner was dropped."""
+
+    def open_encoder(self, model: EncoderModel) -> EncoderRunner:
+        """Reads no weights."""
+
+    def reclaim_encoder(self) -> None:
+        """After an encoder's runner was dropped. Raises if the device itself is gone."""
 
     def wake(self) -> None: ...
 

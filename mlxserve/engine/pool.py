@@ -9,6 +9,7 @@ from mlxserve.engine.budget import PooledModel, Residency
 from mlxserve.engine.cache_manager import CacheManager
 from mlxserve.engine.commands import EngineStatus, LoadedModel
 from mlxserve.engine.device import Device, Runner
+from mlxserve.engine.encoders.pool import EncoderPool
 from mlxserve.engine.request import GenerationRequest, ModelSpec, output_processor_for
 from mlxserve.engine.scheduler import Scheduler, SchedulerOutput
 from mlxserve.engine.sequence import Sequence
@@ -25,7 +26,8 @@ class ModelPool:
         self.models: dict[str, PooledModel] = {}
         """The least recently used first."""
         self.runners: dict[str, Runner] = {}
-        self.cache_manager = CacheManager(device, self.models, self.runners)
+        self.encoders = EncoderPool(device)
+        self.cache_manager = CacheManager(device, self.models, self.runners, self.encoders)
         self._specs: dict[str, ModelSpec] = {}
         self._arrivals = itertools.count()
         self._has_ever_loaded = False
@@ -35,6 +37,7 @@ class ModelPool:
             model.name: LoadedModel(self._specs[model.name].checkpoint, model.weight_bytes)
             for model in self.loaded()
         }
+        loaded |= self.encoders.loaded()
         return EngineStatus(loaded, self._device.active_bytes, self._cache.size, self._device.capacity)
 
     def loaded(self) -> list[PooledModel]:
@@ -77,6 +80,7 @@ class ModelPool:
         for model in self.models.values():
             if name in (None, model.name):
                 model.is_released = True
+        self.encoders.release(name)
 
     def take_outputs(self) -> list[tuple[str, SchedulerOutput]]:
         """A model on disk is forgotten once nobody waits for it and all is said."""
@@ -112,6 +116,7 @@ class ModelPool:
         """A slice of the prompt cache's transfers, or else of loading or unloading. False if none is due."""
         action = self._next_action()
         if wanting := action.sequence if action and action.kind == "evict" else None:
+            self.encoders.shrink(self._unreserved_bytes(wanting))
             self.cache_manager.shrink(wanting)
         if self.cache_manager.advance() or wanting:
             return True
@@ -123,8 +128,27 @@ class ModelPool:
         elif model := next(filter(_is_due_to_unload, self.models.values()), None):
             self.unload_slice(model)
         else:
-            return False
+            return self.encoders.unload_released()
         return True
+
+    def encode_slice(self) -> bool:
+        """A slice of an encoder's work. False if there is none, or if it must wait for memory."""
+        if not self.encoders.jobs:
+            return False
+        if self.encoders.is_in_a_pass:
+            if self._cache.is_busy and self.cache_manager.free_bytes() < 0:  # it is still making room
+                return False
+            self.encoders.advance_pass()
+            return True
+        # What is being freed for a chat request is not to be had, or the two would evict each other for ever.
+        action = self._next_action()
+        wanting = action.sequence if action and action.kind in ("evict", "load", "admit", "extend") else None
+        has_begun = self.encoders.begin_pass(
+            self._unreserved_bytes(wanting), budget.room_beside(self._device.capacity, self._weight_bytes)
+        )
+        if has_begun:
+            self.cache_manager.shrink()
+        return has_begun
 
     def save_slice(self) -> bool:
         return self._cache.save_slice()
@@ -163,7 +187,11 @@ class ModelPool:
         models = list(self.models.values())
         if not admission.next_claim(models):  # as in most steps, which are spared the sums
             return None
-        return admission.next_action(models, self._device.capacity, self.cache_manager.cached_bytes)
+        evictable = self.cache_manager.cached_bytes + self.encoders.held_bytes
+        return admission.next_action(models, self._device.capacity, evictable)
+
+    def _unreserved_bytes(self, wanting: Sequence | None) -> int:
+        return budget.unreserved_bytes(list(self.models.values()), self._device.capacity, wanting)
 
     def _allot_tower(self, model: PooledModel, *, is_wanted: bool) -> None:
         model.has_tower = is_wanted

@@ -1,4 +1,4 @@
-"""The chat models on this disk. A request can choose among them, but never download or name a path."""
+"""The models on this disk. A request can choose among them, but never download or name a path."""
 
 import contextlib
 import logging
@@ -6,10 +6,13 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from mlxserve.config.settings import Settings
+from mlxserve.core.encoding import TASKS, Task
 from mlxserve.errors import MlxserveError
 from mlxserve.models import hub_cache
 from mlxserve.models.checkpoint import Checkpoint
 from mlxserve.models.drafters.formats import drafter_format
+from mlxserve.models.encoders.spec import max_tokens, why_unsupported
+from mlxserve.models.encoders.task import task_of
 from mlxserve.models.hub import find_local, obtain
 from mlxserve.models.names import closest_names, may_stand_for
 
@@ -21,12 +24,24 @@ _LAYOUTS = ("*/*/config.json", "*/config.json", "config.json")
 def scan(
     settings: Settings, can_load: Callable[[Checkpoint], bool], *, named: str | None = None
 ) -> dict[str, Checkpoint]:
-    """With `named`, only the models that it may stand for are read."""
+    """The chat models. With `named`, only those that it may stand for are read."""
     found: dict[str, Checkpoint] = {}
-    for checkpoint in _whole_checkpoints(settings, named):
+    for checkpoint in whole_checkpoints(settings, named):
         with contextlib.suppress(MlxserveError):
-            if checkpoint.name not in found and _is_chat_model(checkpoint) and can_load(checkpoint):
+            if checkpoint.name not in found and _is_chat_model(checkpoint, settings) and can_load(checkpoint):
                 found[checkpoint.name] = checkpoint
+    return dict(sorted(found.items()))
+
+
+def scan_encoders(settings: Settings) -> dict[str, tuple[Checkpoint, Task]]:
+    """The embedding and reranking models of the kinds that can run."""
+    named = filter(None, (_located_encoder(task, settings) for task in TASKS))
+    found: dict[str, tuple[Checkpoint, Task]] = {}
+    for checkpoint in [*named, *whole_checkpoints(settings, None)]:
+        with contextlib.suppress(MlxserveError):
+            if (task := task_of(checkpoint, settings)) and not why_unsupported(checkpoint, task):
+                max_tokens(checkpoint)  # listings give it, and must not fail for one broken file
+                found.setdefault(checkpoint.name, (checkpoint, task))
     return dict(sorted(found.items()))
 
 
@@ -47,7 +62,7 @@ def full_name(model: str, settings: Settings) -> str:
     """The name of the model on this disk that `model` stands for, or else `model` itself."""
     if Path(model).expanduser().exists():
         return model
-    names = closest_names(model, (checkpoint.name for checkpoint in _whole_checkpoints(settings, model)))
+    names = closest_names(model, (checkpoint.name for checkpoint in whole_checkpoints(settings, model)))
     if len(names) > 1:
         raise MlxserveError(f"{model} could be {' or '.join(sorted(names))}. Give the whole name.")
     return names[0] if names else model
@@ -63,7 +78,7 @@ def warn_of_unused_sections(settings: Settings, default: Checkpoint) -> None:
     for section in settings.per_model:
         if section in (settings.model, default.name):
             continue
-        here = [default.name, *(checkpoint.name for checkpoint in _whole_checkpoints(settings, section))]
+        here = [default.name, *(checkpoint.name for checkpoint in whole_checkpoints(settings, section))]
         if section not in (close := closest_names(section, here)):
             advice = f"Did you mean {close[0]}?" if close else "`mlxserve list` shows the names."
             log.warning(
@@ -71,7 +86,7 @@ def warn_of_unused_sections(settings: Settings, default: Checkpoint) -> None:
             )
 
 
-def _whole_checkpoints(settings: Settings, named: str | None) -> Iterator[Checkpoint]:
+def whole_checkpoints(settings: Settings, named: str | None) -> Iterator[Checkpoint]:
     for name, folder in _candidates(settings):
         if named is None or may_stand_for(named, name):
             try:
@@ -82,9 +97,19 @@ def _whole_checkpoints(settings: Settings, named: str | None) -> Iterator[Checkp
                 yield checkpoint
 
 
-def _is_chat_model(checkpoint: Checkpoint) -> bool:
-    """Some drafters ship their target's template."""
-    return checkpoint.has_chat_template and not drafter_format(checkpoint.config)
+def _is_chat_model(checkpoint: Checkpoint, settings: Settings) -> bool:
+    """Some drafters and encoders ship a chat model's template."""
+    is_other = drafter_format(checkpoint.config) or task_of(checkpoint, settings)
+    return checkpoint.has_chat_template and not is_other
+
+
+def _located_encoder(task: Task, settings: Settings) -> Checkpoint | None:
+    """It may be a folder that no scan would find."""
+    name = settings.encoder_for(task)
+    try:
+        return locate(name, settings) if name else None
+    except MlxserveError:
+        return None
 
 
 def _in_models_dir(model: str, settings: Settings) -> Checkpoint | None:

@@ -104,10 +104,13 @@ class Checkpoint:
 def read_json(file: Path) -> Json:
     if not file.exists():
         return {}
-    try:
-        content = json.loads(file.read_bytes())
-    except (OSError, ValueError) as error:
-        raise MlxserveError(f"Cannot read {file}: {error}") from error
-    if not isinstance(content, dict):
+    if not isinstance(content := read_any_json(file), dict):
         raise MlxserveError(f"Cannot read {file}: it is not a JSON object.")
     return content
+
+
+def read_any_json(file: Path) -> object:
+    try:
+        return json.loads(file.read_bytes())
+    except (OSError, ValueError) as error:
+        raise MlxserveError(f"Cannot read {file}: {error}") from error

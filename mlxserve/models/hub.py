@@ -17,7 +17,7 @@ from mlxserve.errors import MlxserveError, first_line
 from mlxserve.models import hub_cache
 from mlxserve.models.checkpoint import Checkpoint, read_json
 from mlxserve.models.drafters.formats import drafter_format
-from mlxserve.models.hub_cache import FileSizes, lacking_files, top_level
+from mlxserve.models.hub_cache import FileSizes, lacking_files, matching
 from mlxserve.models.shards import WEIGHTS
 from mlxserve.system.host import format_bytes
 
@@ -87,7 +87,7 @@ def fetch_listing(model: str) -> Listing:
         commit = str(huggingface_hub.model_info(model).sha)
         entries = huggingface_hub.list_repo_tree(model, revision=commit, recursive=True)
         files = {file.path: file.size for file in entries if isinstance(file, huggingface_hub.RepoFile)}
-    if not top_level(files, [WEIGHTS]):
+    if not matching(files, [WEIGHTS]):
         if any(name.endswith(".gguf") for name in files):
             raise MlxserveError(
                 f"{model} has only GGUF weights, which are for llama.cpp and Ollama. "
@@ -106,7 +106,7 @@ def download(listing: Listing, *, with_code: bool = False) -> Checkpoint:
         hub_cache.delete_abandoned_parts(model)
         with_code = with_code and not drafter_format(fetch_config(model))
         patterns = [*_MODEL_FILES, CODE] if with_code else list(_MODEL_FILES)
-        if lacking := lacking_files(listing.snapshot, top_level(listing.files, patterns)):
+        if lacking := lacking_files(listing.snapshot, matching(listing.files, patterns)):
             size = sum(listing.files[name] for name in lacking)
             log.info("Downloading %s (%s)", model, format_bytes(size))
         with contextlib.nullcontext() if lacking else disable_progress_bars():
@@ -114,7 +114,7 @@ def download(listing: Listing, *, with_code: bool = False) -> Checkpoint:
         # The hub's client takes any file that is there for whole, and returns what it has if the hub goes.
         files = hub_cache.published_files(model, snapshot) or listing.files
         present = {name: size for name, size in files.items() if (snapshot / name).exists()}
-        for name in lacking_files(snapshot, top_level(files, patterns) | present):
+        for name in lacking_files(snapshot, matching(files, patterns) | present):
             log.info("Downloading %s again, since it is damaged", name)
             huggingface_hub.hf_hub_download(model, name, revision=snapshot.name, force_download=True)
         hub_cache.clear_old_marker(model)
@@ -156,7 +156,7 @@ def _needs_code(checkpoint: Checkpoint) -> bool:
     """We never run the code that comes with a drafter."""
     if not revision_of(checkpoint) or drafter_format(checkpoint.config):
         return False
-    code = top_level(hub_cache.published_files(checkpoint.name, checkpoint.folder), [CODE])
+    code = matching(hub_cache.published_files(checkpoint.name, checkpoint.folder), [CODE])
     has_only_some = 0 < len(lacking_files(checkpoint.folder, code)) < len(code)
     return checkpoint.lacks_code or has_only_some
 

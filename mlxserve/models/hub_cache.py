@@ -24,7 +24,9 @@ _VOCABULARIES = (
 NEEDED_FILES = (
     WEIGHTS, *_VOCABULARIES, "config.json", "generation_config.json", "hf_quant_config.json",
     "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "merges.txt",
-    "chat_template.jinja", "chat_template.json",
+    "chat_template.jinja", "chat_template.json", "modules.json", "sentence_bert_config.json",
+    "config_sentence_transformers.json", "*_Pooling/config.json", "*_Dense/config.json",
+    "*_Dense/model.safetensors",
 )  # fmt: skip
 """Those that loading reads, if the repository has them. Other programs may leave the rest out."""
 
@@ -71,11 +73,12 @@ def published_files(model: str, snapshot: Path) -> FileSizes:
     return {file.path: file.size for file in files}
 
 
-def top_level(files: FileSizes, patterns: Iterable[str]) -> FileSizes:
+def matching(files: FileSizes, patterns: Iterable[str]) -> FileSizes:
+    """A star stays within one folder."""
     return {
         name: size
         for name, size in files.items()
-        if "/" not in name and any(fnmatchcase(name, pattern) for pattern in patterns)
+        if any(name.count("/") == pattern.count("/") and fnmatchcase(name, pattern) for pattern in patterns)
     }
 
 
@@ -139,7 +142,7 @@ def _is_whole(model: str, snapshot: Path) -> bool:
     if missing_weights(snapshot):
         return False
     if files := published_files(model, snapshot):
-        return not lacking_files(snapshot, top_level(files, NEEDED_FILES))
+        return not lacking_files(snapshot, matching(files, NEEDED_FILES))
     has_vocabulary = any(file.is_file() for pattern in _VOCABULARIES for file in snapshot.glob(pattern))
     # A drafter uses its target's tokenizer.
     return has_vocabulary or bool(drafter_format(read_json(snapshot / "config.json")))

@@ -19,7 +19,7 @@ from huggingface_hub.utils.tqdm import disable_progress_bars
 from mlxserve.models import hub
 from mlxserve.models.checkpoint import Checkpoint
 from mlxserve.models.drafters import mtp
-from mlxserve.models.hub_cache import NEEDED_FILES, top_level
+from mlxserve.models.hub_cache import NEEDED_FILES, matching
 from mlxserve.models.shards import WEIGHTS
 
 _REQUESTS_AT_ONCE = 8
@@ -27,8 +27,8 @@ _REQUESTS_AT_ONCE = 8
 
 @contextlib.contextmanager
 def preview(listing: hub.Listing, *, with_code: bool = False) -> Iterator[Checkpoint]:
-    weights = top_level(listing.files, [WEIGHTS])
-    wanted = top_level(listing.files, [*NEEDED_FILES, hub.CODE] if with_code else NEEDED_FILES)
+    weights = matching(listing.files, [WEIGHTS])
+    wanted = matching(listing.files, [*NEEDED_FILES, hub.CODE] if with_code else NEEDED_FILES)
     with tempfile.TemporaryDirectory(prefix="mlxserve-preview-") as scratch:
         folder = Path(scratch)
         with hub.explaining_failure(listing.model), disable_progress_bars():

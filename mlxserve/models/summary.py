@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from mlxserve.config.settings import Settings
 from mlxserve.models.checkpoint import Checkpoint
 from mlxserve.models.context import context_length
+from mlxserve.models.encoders.spec import max_tokens
+from mlxserve.models.encoders.task import task_of
 from mlxserve.models.vision import VisionSpec, find_vision
 from mlxserve.thinking.protocols import PROTOCOLS
 
@@ -24,6 +26,9 @@ class ModelSummary:
 
 def summarize(checkpoint: Checkpoint, settings: Settings) -> ModelSummary:
     """`settings` are the model's own."""
+    if task := task_of(checkpoint, settings):
+        quantization = _quantization(checkpoint)
+        return ModelSummary(checkpoint.name, checkpoint.size, quantization, max_tokens(checkpoint), (task,))
     return ModelSummary(
         checkpoint.name,
         checkpoint.size,

@@ -20,7 +20,7 @@ _BYTE_FALLBACK = re.compile(r"<0x([0-9A-F]{2})>")
 
 
 @contextmanager
-def _refusing_on_panic() -> Iterator[None]:
+def refusing_on_panic() -> Iterator[None]:
     """The tokenizer's pattern gives up on millions of like characters, and Rust's panic is no Exception."""
     try:
         yield
@@ -56,12 +56,12 @@ class Vocabulary:
         """Models pad their output layer, so a token may have no text."""
         return self._pieces[token] if token < len(self._pieces) else b""
 
-    @_refusing_on_panic()
+    @refusing_on_panic()
     def encode(self, text: str, *, with_bos: bool = False) -> list[int]:
         """Control tokens spelled in `text` become those tokens."""
         return list(self.tokenizer.encode(text, add_special_tokens=with_bos, verbose=False))
 
-    @_refusing_on_panic()
+    @refusing_on_panic()
     def encode_text(self, text: str) -> list[int]:
         """Control tokens spelled in `text` stay text."""
         if self._plain is None:

@@ -8,8 +8,10 @@ from mlxserve.cache.index import DiskIndex
 from mlxserve.cache.prompt_cache import PromptCache
 from mlxserve.config.settings import Settings
 from mlxserve.engine.budget import slack_bytes
+from mlxserve.engine.encoders.jobs import EncoderModel
 from mlxserve.engine.request import ModelSpec
 from mlxserve.runner import memory
+from mlxserve.runner.encoders.runner import MlxEncoder
 from mlxserve.runner.runner import ModelRunner
 from mlxserve.system import host, macos
 from mlxserve.system.host import format_bytes
@@ -46,6 +48,13 @@ class MlxDevice:
         self.cache.remove_model(model.name)
         memory.release(collect=True)
         self._follow_weights(model, all_weight_bytes)
+
+    def open_encoder(self, model: EncoderModel) -> MlxEncoder:
+        return MlxEncoder(model)
+
+    def reclaim_encoder(self) -> None:
+        memory.release(collect=True)
+        memory.probe()
 
     def wake(self) -> None:
         self.awake.hold()

@@ -1,9 +1,12 @@
 """What mlx-lm reads of a checkpoint without making an array, so that any thread may ask."""
 
 import dataclasses
+import importlib
 from typing import Any, get_args
 
 from mlx_lm.utils import load_tokenizer
+from tokenizers import Tokenizer
+from transformers import AutoTokenizer
 
 from mlxserve.chat.render.template import stops_of_template
 from mlxserve.chat.template_files import given_template, overlooked_template
@@ -11,7 +14,9 @@ from mlxserve.config.settings import Settings
 from mlxserve.core.request import Json
 from mlxserve.errors import MlxserveError, RequestError, first_line
 from mlxserve.models.checkpoint import Checkpoint
+from mlxserve.models.encoders.spec import EncoderSpec
 from mlxserve.runner.architectures import model_classes
+from mlxserve.system import extras
 from mlxserve.thinking.protocols import PROTOCOLS
 
 
@@ -34,6 +39,23 @@ def read_tokenizer(checkpoint: Checkpoint, settings: Settings) -> Any:
     for stop in (stops_of_template(tokenizer, settings) | call_ends) & tokenizer.get_added_vocab().keys():
         tokenizer.add_eos_token(stop)
     return tokenizer
+
+
+def read_encoder_tokenizer(spec: EncoderSpec) -> Tokenizer:
+    """It also imports mlx-vlm, which would hold up every stream for a second on the engine's thread."""
+    if extras.lacks_mlx_vlm():
+        message = (
+            f"{spec.name} needs mlxserve's embeddings extra. "
+            f"Run `{extras.mlx_vlm_install_command()}`, and restart the server."
+        )
+        raise RequestError(message, param="model", code="unsupported_model")
+    importlib.import_module("mlx_vlm.models.pooling")
+    try:
+        return AutoTokenizer.from_pretrained(
+            spec.checkpoint.folder, trust_remote_code=False
+        ).backend_tokenizer
+    except Exception as error:
+        raise MlxserveError(f"Cannot load the tokenizer of {spec.name}: {first_line(error)}") from error
 
 
 def can_load(checkpoint: Checkpoint) -> bool:

@@ -11,6 +11,7 @@ from mlxserve.config.settings import Settings
 from mlxserve.engine.budget import least_capacity
 from mlxserve.engine.sizes import ModelSizes
 from mlxserve.errors import RequestError
+from mlxserve.models.encoders.spec import EncoderSpec
 from mlxserve.runner import hooks, memory
 from mlxserve.runner.drafters.drafting import MAX_BACKLOG, Drafting
 from mlxserve.runner.model import Model
@@ -19,6 +20,7 @@ from mlxserve.system.host import format_bytes
 
 _FUSED_HEAD_SIZES = (64, 80, 128)  # on every Mac; the newest fuse more
 _SCORE_COPIES = 2  # before and after the mask
+_MASK_COPIES = 4  # of a window's, as it is built
 _LOGIT_COPIES = 3  # in float32, as a sampler shapes them
 _ACTIVATION_COPIES = 8  # of the widest, that one layer has at a time
 _HIDDEN_COPIES = 2  # that a drafter reads: as the layers gave them, and joined
@@ -45,6 +47,18 @@ def sizes_of(model: Model, drafting: Drafting | None = None) -> ModelSizes:
         logit_bytes=_LOGIT_COPIES * mx.float32.size * model.vocabulary_size,
         score_bytes=max(map(_score_bytes, models)),
         fuses_attention=all(map(_fuses_attention, models)),
+    )
+
+
+def sizes_of_encoder(spec: EncoderSpec, weight_bytes: int, dtype: mx.Dtype) -> ModelSizes:
+    config = spec.checkpoint.config
+    hidden, heads = config["hidden_size"], config["num_attention_heads"]
+    is_fused = macos.runs_on_gpu() and (config.get("head_dim") or hidden // heads) in _FUSED_HEAD_SIZES
+    has_window = spec.family in ("modernbert", "gemma3_text")
+    return ModelSizes(
+        weight_bytes=weight_bytes,
+        activation_bytes=_ACTIVATION_COPIES * max(hidden, config["intermediate_size"]) * dtype.size,
+        score_bytes=has_window * _MASK_COPIES + (0 if is_fused else _SCORE_COPIES * heads * dtype.size + 1),
     )
 
 

@@ -9,13 +9,16 @@ from dataclasses import replace
 from typing import Literal
 
 from mlxserve.config.settings import Settings
+from mlxserve.core.encoding import Encoded, EncodeRequest, Task
 from mlxserve.core.events import EndedBy, Event, Failed, Finished, Progress
 from mlxserve.core.request import ChatRequest
 from mlxserve.engine.commands import (
+    AddEncoderRequest,
     AddRequest,
     Cancel,
     Command,
     Died,
+    EncoderResult,
     EndThinking,
     EngineOutput,
     EngineStatus,
@@ -48,6 +51,7 @@ class EngineClient:
         self.metrics = Metrics()
         self.status = EngineStatus()
         self.replies: dict[str, Reply] = {}
+        self._encodings: dict[str, asyncio.Future[EncoderResult]] = {}
         self.failure: MlxserveError | None = None
         self.started = asyncio.Event()
         """Set once the default model has loaded, or never will."""
@@ -55,7 +59,7 @@ class EngineClient:
         self.registry = registry
         self._send_to_core = send
         self._idle_timers = IdleTimers(self._send, settings.idle_unload)
-        self._stall_watch = StallWatch(heartbeat, lambda: bool(self.replies), self._stalled)
+        self._stall_watch = StallWatch(heartbeat, lambda: bool(self.num_requests), self._stalled)
         self._preparing = 0
         self._draining = False
         self._idle = asyncio.Event()
@@ -66,25 +70,33 @@ class EngineClient:
             return "stopping" if self._draining else "dead"
         return "ok" if self.started.is_set() else "loading"
 
+    @property
+    def num_requests(self) -> int:
+        """That the engine has."""
+        return len(self.replies) + len(self._encodings)
+
     def load(self, model: ModelSpec) -> None:
         self._send(LoadModel(model))
 
     async def unload(self, asked: str | None) -> str:
         """Free a model as soon as its requests have ended. Returns its name."""
-        await self.started.wait()
-        self._check_open()
-        name = await self.registry.resolve(asked)
+        encoder = await self.find_encoder(asked)
+        name = encoder[0].name if encoder else await self.registry.resolve(asked)
         self._send(Unload(name))
         return name
 
-    async def checkpoints(self) -> list[Checkpoint]:
+    async def checkpoints(self, *, with_encoders: bool = False) -> list[Checkpoint]:
         if not self.registry.default:
             await self.started.wait()
-        return await self.registry.checkpoints()
+        encoders = await self.registry.encoders.checkpoints() if with_encoders else []
+        return [*await self.registry.checkpoints(), *encoders]
+
+    async def find_encoder(self, asked: str | None) -> tuple[Checkpoint, Task] | None:
+        await self._until_open()
+        return await self.registry.encoders.find(asked)
 
     async def frontend(self, name: str | None = None) -> Frontend:
-        await self.started.wait()
-        self._check_open()
+        await self._until_open()
         in_use = {*self.status.loaded, *(reply.model for reply in self.replies.values())}
         return await self.registry.frontend(name, in_use)
 
@@ -96,14 +108,38 @@ class EngineClient:
             request, prompt = await off_the_loop(
                 lambda: frontend.build(request_id, chat), is_large=arrival.is_large
             )
-        self._check_open()
-        self._idle.clear()
-        self._idle_timers.cancel()
+        self._note_arrival()
         reply = self.replies[request.id] = Reply(request, frontend, prompt, arrival)
         self._send(AddRequest(request, frontend.model))
         if chat.unloads_model:
             self._send(Unload(request.model))
         return reply
+
+    async def encode(self, asked: EncodeRequest, arrival: Arrival) -> Encoded:
+        """Cancelling this stops the work."""
+        request_id = f"{asked.task}-{secrets.token_hex(12)}"
+        with self._place_in_queue():
+            await self._until_open()
+            frontend = await self.registry.encoders.frontend(asked.model, asked.task, self.status.loaded)
+            request = await off_the_loop(lambda: frontend.build(request_id, asked), is_large=arrival.is_large)
+        self._note_arrival()
+        pending = self._encodings[request_id] = asyncio.get_running_loop().create_future()
+        self._send(AddEncoderRequest(request))
+        if asked.unloads_model:
+            self._send(Unload(request.model_name))
+        try:
+            result = await pending
+        except asyncio.CancelledError:
+            self._send(Cancel(request_id))
+            raise
+        finally:
+            del self._encodings[request_id]
+            self._note_departure()
+        self.metrics.encoded(request, arrival, result)
+        if isinstance(result.outcome, RequestError):
+            raise result.outcome
+        waited = (result.started_at or arrival.time) - arrival.time
+        return Encoded(request.model_name, result.outcome, request.num_tokens, waited)
 
     async def count_tokens(self, chat: ChatRequest, *, is_large: bool) -> int:
         with self._place_in_queue():
@@ -126,7 +162,7 @@ class EngineClient:
         for reply_id in self.replies:
             self.end_thinking(reply_id, "shutdown")
         with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(self._idle.wait(), seconds if self.replies else 0)
+            await asyncio.wait_for(self._idle.wait(), seconds if self.num_requests else 0)
 
     def receive(self, outputs: list[EngineOutput]) -> None:
         for output in outputs:
@@ -136,6 +172,8 @@ class EngineClient:
                         self._record_progress(reply, event, at)
                     else:
                         self._pass_on(reply, event, at)
+                case EncoderResult():
+                    self._end_encoding(output)
                 case EngineStatus():
                     self.status = output
                     if output.loaded and not self.started.is_set():
@@ -148,12 +186,14 @@ class EngineClient:
         self.failure = self.failure or error
         for reply in list(self.replies.values()):
             self._pass_on(reply, Failed(self._unavailable()), time.monotonic())
+        for request_id in self._encodings:
+            self._end_encoding(EncoderResult(request_id, self._unavailable(), None))
         self.started.set()
         self.dead.set()
 
     @contextlib.contextmanager
     def _place_in_queue(self) -> Iterator[None]:
-        if len(self.replies) + self._preparing >= (most := self.settings.max_queue):
+        if self.num_requests + self._preparing >= (most := self.settings.max_queue):
             message = f"{most} requests are running or waiting (--max-queue). Try again shortly."
             raise RequestError(message, code="queue_full", status=429)
         self._preparing += 1
@@ -168,6 +208,24 @@ class EngineClient:
 
     def _stalled(self) -> None:
         self.die(EngineFailure("The engine has stalled."))
+
+    async def _until_open(self) -> None:
+        await self.started.wait()
+        self._check_open()
+
+    def _note_arrival(self) -> None:
+        self._check_open()
+        self._idle.clear()
+        self._idle_timers.cancel()
+
+    def _note_departure(self) -> None:
+        if not self.num_requests:
+            self._idle.set()
+            self._idle_timers.start()
+
+    def _end_encoding(self, result: EncoderResult) -> None:
+        if (pending := self._encodings.get(result.request_id)) and not pending.done():
+            pending.set_result(result)
 
     def _check_open(self) -> None:
         if self.failure or self._draining:
@@ -193,9 +251,7 @@ class EngineClient:
         if reply.time_limit:
             reply.time_limit.cancel()
         del self.replies[reply.id]
-        if not self.replies:
-            self._idle.set()
-            self._idle_timers.start()
+        self._note_departure()
         if isinstance(event, Failed):
             self.metrics.failed(reply, event.error)
         else:

@@ -1,13 +1,16 @@
 """What is said about finished requests: a log line and Prometheus metrics. Never any of their text."""
 
 import logging
+import time
 from collections import deque
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest
 
 from mlxserve.core.events import Finished, ThinkingReport
+from mlxserve.engine.commands import EncoderResult
+from mlxserve.engine.encoders.jobs import EncoderRequest
 from mlxserve.errors import RequestError
-from mlxserve.server.reply import Reply
+from mlxserve.server.reply import Arrival, Reply
 from mlxserve.server.request_log import client_label
 from mlxserve.system.host import format_bytes
 
@@ -65,6 +68,18 @@ class Metrics:
     def failed(self, reply: Reply, error: RequestError) -> None:
         self._requests.labels(reply.model, "error").inc()
         log.error("%s: %s %s: %s", _label(reply), error.status, error.code, error)
+
+    def encoded(self, request: EncoderRequest, arrival: Arrival, result: EncoderResult) -> None:
+        """A failure is logged where it is refused."""
+        model, has_failed = request.model_name, isinstance(result.outcome, RequestError)
+        self._requests.labels(model, "error" if has_failed else "encoded").inc()
+        if not has_failed:
+            self._tokens.labels(model, "encoded").inc(request.num_tokens)
+            label = f"{request.id} from {client_label(arrival.client)} for {model}"
+            seconds = time.monotonic() - arrival.time
+            log.info(
+                "%s: texts %d, tokens %d, in %.2f s", label, len(request.texts), request.num_tokens, seconds
+            )
 
     def exposition(self, gauges: dict[str, float]) -> bytes:
         for name, value in gauges.items():

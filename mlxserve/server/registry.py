@@ -16,6 +16,7 @@ from mlxserve.models.drafters.choice import choose_drafter, has_a_published_draf
 from mlxserve.models.drafters.fit import check_vocabulary
 from mlxserve.models.fetch import fetch_default_model
 from mlxserve.models.names import closest_names, without_tag
+from mlxserve.server.encoders.registry import EncoderRegistry, not_for_chat
 from mlxserve.server.frontend import Frontend, OpenProcessor
 from mlxserve.server.request_log import note_once
 
@@ -31,8 +32,10 @@ class Registry:
         read_tokenizer: Callable[[Checkpoint, Settings], Any],
         can_load: Callable[[Checkpoint], bool],
         open_processor: OpenProcessor,
+        encoders: EncoderRegistry,
     ) -> None:
         self._settings = settings
+        self.encoders = encoders
         self._read_tokenizer = read_tokenizer
         self._can_load = can_load
         self._open_processor = open_processor
@@ -46,6 +49,7 @@ class Registry:
         self.default = fetch_default_model(self._settings)
         catalog.warn_of_unused_sections(self._settings, self.default)
         frontend = self._frontends[self.default.name] = self._open(self.default)
+        self.encoders.open_defaults(self.default)
         return frontend
 
     async def checkpoints(self) -> list[Checkpoint]:
@@ -73,6 +77,8 @@ class Registry:
         close = closest_names(name, [self.default_name, *on_disk])
         if len(close) == 1:
             return close[0]
+        if not close and (encoder := await self.encoders.find(name)):
+            raise not_for_chat(*encoder)
         if "/" in name:
             raise await self._not_found(name)
         problem = f"could be {' or '.join(close)}" if close else "is not a model here"

@@ -1,4 +1,4 @@
-"""mlx-vlm, which only the `vision` extra installs."""
+"""mlx-vlm, which only the `vision` and `embeddings` extras install."""
 
 import importlib.metadata
 import importlib.util

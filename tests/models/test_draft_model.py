@@ -15,6 +15,7 @@ from mlxserve.models.checkpoint import Checkpoint
 from mlxserve.models.drafters.choice import how_to_get_one, with_mode
 from mlxserve.runner.loading import can_load, read_tokenizer
 from mlxserve.runner.vision.families import open_family
+from mlxserve.server.encoders.registry import EncoderRegistry
 from mlxserve.server.registry import Registry
 
 
@@ -136,7 +137,9 @@ def test_a_drafter_is_no_chat_model(tmp_path):
     settings = Settings(model="team/assistant", models_dir=[tmp_path])
     assert list(catalog.scan(settings, lambda _: True)) == ["team/chat"]
     with pytest.raises(MlxserveError, match=r"not a chat model. It is a Gemma 4 assistant.*--draft-model"):
-        Registry(settings, read_tokenizer, can_load, open_family).open_default()
+        Registry(
+            settings, read_tokenizer, can_load, open_family, EncoderRegistry(settings, None)
+        ).open_default()
 
 
 def test_the_advice_for_gemma_names_its_assistant(tmp_path):
@@ -159,6 +162,7 @@ def test_only_the_default_model_is_held_to_speculate_model(small_toy, tmp_path, 
             lambda _, own: read_tokenizer(Checkpoint.read("", small_toy()), own),
             can_load,
             open_family,
+            EncoderRegistry(settings, None),
         )
 
     with pytest.raises(MlxserveError, match="--speculate model needs a drafter"):

@@ -165,3 +165,20 @@ def test_inspect_says_the_same_before_a_download_as_after(hub, cli, small_toy, t
     after = json.loads(cli("inspect", NAME, "--json", *flags).stdout)
     assert before == after | {"downloaded": False, "folder": None}
     assert before["drafter"]["weight_bytes"] > 0
+
+
+def test_an_embedder_comes_with_its_pooling_and_its_dense_layers(hub, encoders, cli, caplog):
+    hub.publish_copy(NAME, encoders / "toy/gemma")
+    assert json.loads(cli("inspect", NAME, "--json").stdout)["dimensions"] == 64
+    cli("pull", NAME)
+    assert not [record for record in caplog.records if record.levelname == "WARNING"]
+    (find_local(NAME).folder / "3_Dense/model.safetensors").unlink()
+    assert find_local(NAME) is None
+    cli("pull", NAME)
+    assert json.loads(cli("inspect", NAME, "--json").stdout)["downloaded"]
+
+
+def test_pull_warns_of_an_embedder_that_cannot_run(hub, encoders, cli, caplog):
+    hub.publish_copy(NAME, encoders / "toy/bert", model_type="mpnet")
+    cli("pull", NAME)
+    assert "its type is mpnet" in caplog.text

@@ -45,7 +45,7 @@ async def metrics(http: Request) -> Response:
 
 def _gauges(engine: EngineClient) -> dict[str, float]:
     return {
-        "active_requests": len(engine.replies),
+        "active_requests": engine.num_requests,
         "memory_bytes": engine.status.memory_bytes,
         "memory_capacity_bytes": engine.status.capacity_bytes,
         "cache_bytes": engine.status.cache_bytes,

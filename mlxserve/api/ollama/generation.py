@@ -1,6 +1,5 @@
 """Ollama's chat and generate routes."""
 
-import re
 import time
 from abc import abstractmethod
 from collections.abc import Sequence
@@ -13,7 +12,9 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 from starlette.types import Receive, Scope, Send
 
+from mlxserve.api.encoding import EncodedResponse
 from mlxserve.api.ollama.errors import error_body
+from mlxserve.api.ollama.keep_alive import KeepAlive
 from mlxserve.api.schemas.body import read_body, unsupported
 from mlxserve.api.schemas.chat_messages import ChatMessages, to_messages
 from mlxserve.api.schemas.content import Flattened, joined, listed_pictures
@@ -21,18 +22,19 @@ from mlxserve.api.schemas.fields import SamplingFields, Stops, ThinkingFields
 from mlxserve.api.schemas.tools import ANY_OBJECT, ToolEntries, arguments_as_object, function_tools, tool_use
 from mlxserve.api.streaming import ReplyResponse, Translator, logprob_entries, report, to_json
 from mlxserve.config.values import Integer
+from mlxserve.core.encoding import EncodeRequest
 from mlxserve.core.events import AnswerDelta, Event, Failed, Finished, ReasoningDelta, TokenLogprob
 from mlxserve.core.limits import MAX_TOP_LOGPROBS
 from mlxserve.core.request import EFFORTS, ChatRequest, Json, Message, ToolCall
 from mlxserve.errors import RequestError
+from mlxserve.server.engine_client import EngineClient
 
-_NO_TIME = re.compile(r"0[0.a-zµ]*")  # such as 0, 0.0, 0s and 0h0m0s
 _OPTIONS = {"num_predict", "stop", "repeat_penalty"}.union(
     SamplingFields.model_fields, ThinkingFields.model_fields
 )
 
 
-class _Generation(SamplingFields, ThinkingFields):
+class _Generation(SamplingFields, ThinkingFields, KeepAlive):
     model: str | None = None
     options: Json = Field(default_factory=dict)
     num_predict: Integer = -1
@@ -42,7 +44,6 @@ class _Generation(SamplingFields, ThinkingFields):
     logprobs: bool = False
     top_logprobs: Integer = Field(0, ge=0, le=MAX_TOP_LOGPROBS)
     stream: bool = True
-    keep_alive: float | str | None = None
 
     @model_validator(mode="before")
     @classmethod
@@ -50,11 +51,6 @@ class _Generation(SamplingFields, ThinkingFields):
         if not isinstance(data, dict) or not isinstance(options := data.get("options"), dict):
             return data
         return data | {name: options[name] for name in _OPTIONS if options.get(name) is not None}
-
-    @property
-    def unloads_model(self) -> bool:
-        """Other durations are left to --idle-unload."""
-        return bool(_NO_TIME.fullmatch(str(self.keep_alive)))
 
     def reply(self, translator: "_OllamaTranslator", **particular: Any) -> Response:
         level = self.think if isinstance(self.think, str) else None
@@ -104,7 +100,7 @@ async def generate(http: Request) -> Response:
 
 def _chat_reply(body: _Chat) -> Response:
     if not body.messages:
-        return _load_or_unload(body, _ChatTranslator())
+        return _LoadOrUnload(body, _ChatTranslator())
     tools = tool_use(function_tools(body.tools), "auto")
     return body.reply(_ChatTranslator(), messages=to_messages(body.messages), tool_use=tools)
 
@@ -116,7 +112,7 @@ def _generated_reply(body: _Generate) -> Response:
     pictures = listed_pictures(body.images, "images", "images", newest=True)
     question = joined([*pictures, Flattened(body.prompt)])
     if not question.text:
-        return _load_or_unload(body, _GenerateTranslator())
+        return _LoadOrUnload(body, _GenerateTranslator())
     if body.raw and question.pictures:
         raise question.pictures[0].refusal("a raw prompt has no place for it.", "unsupported_parameter")
     if body.raw:
@@ -126,25 +122,32 @@ def _generated_reply(body: _Generate) -> Response:
     return body.reply(_GenerateTranslator(), messages=messages)
 
 
-def _load_or_unload(body: _Generation, translator: "_OllamaTranslator") -> Response:
-    """Apps send an empty request to have a model ready, or to free it."""
-    if body.unloads_model:
-        return _UnloadResponse(body.model, translator)
-    translator.only_loads = True
-    return ReplyResponse(
-        ChatRequest(raw_prompt=(0,), model=body.model, max_tokens=0), translator, stream=False
-    )
+class _LoadOrUnload(Response):
+    """Apps send an empty request to have a model of any kind ready, or to free it."""
 
-
-class _UnloadResponse(Response):
-    def __init__(self, model: str | None, translator: "_OllamaTranslator") -> None:
+    def __init__(self, body: _Generation, translator: "_OllamaTranslator") -> None:
         super().__init__()
-        self._model, self._translator = model, translator
+        self._body, self._translator = body, translator
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        self._translator.model = await scope["app"].state.engine.unload(self._model)
-        line = self._translator.line(Message("assistant")) | {"done": True, "done_reason": "unload"}
-        await JSONResponse(line)(scope, receive, send)
+        response = await self._response(scope["app"].state.engine)
+        await response(scope, receive, send)
+
+    async def _response(self, engine: EngineClient) -> Response:
+        asked = self._body.model
+        if self._body.unloads_model:
+            return JSONResponse(self._done(await engine.unload(asked), "unload"))
+        if encoder := await engine.find_encoder(asked):
+            request = EncodeRequest(encoder[1], asked)
+            return EncodedResponse(request, lambda encoded: self._done(encoded.model, "load"))
+        self._translator.only_loads = True
+        return ReplyResponse(
+            ChatRequest(raw_prompt=(0,), model=asked, max_tokens=0), self._translator, stream=False
+        )
+
+    def _done(self, model: str, reason: str) -> Json:
+        self._translator.model = model
+        return self._translator.line(Message("assistant")) | {"done": True, "done_reason": reason}
 
 
 class _OllamaTranslator(Translator):

@@ -9,6 +9,7 @@ from pydantic import AliasChoices, Field
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 
+from mlxserve.api.listing import listed_checkpoints
 from mlxserve.api.schemas.body import Body, read_body
 from mlxserve.core.request import Json
 from mlxserve.errors import RequestError
@@ -33,7 +34,7 @@ async def version(_http: Request) -> Response:
 
 async def tags(http: Request) -> Response:
     engine: EngineClient = http.app.state.engine
-    return JSONResponse({"models": [await _entry(engine, each) for each in await engine.checkpoints()]})
+    return JSONResponse({"models": [await _entry(engine, each) for each in await listed_checkpoints(http)]})
 
 
 async def running(http: Request) -> Response:
@@ -50,8 +51,15 @@ async def running(http: Request) -> Response:
 
 async def show(http: Request) -> Response:
     engine: EngineClient = http.app.state.engine
-    frontend = await engine.frontend(await _model_named(http))
-    entry = await _entry(engine, frontend.model.checkpoint)
+    name = await _model_named(http)
+    if encoder := await engine.find_encoder(name):
+        entry = await _entry(engine, encoder[0])
+    else:
+        frontend = await engine.frontend(name)
+        entry = await _entry(engine, frontend.model.checkpoint)
+        entry["capabilities"] = capabilities(
+            thinks=frontend.template.facts.style.declared, sees=frontend.model.vision is not None
+        )
     family, context = entry["details"]["family"], entry["details"]["context_length"]
     return JSONResponse(
         {
@@ -60,9 +68,7 @@ async def show(http: Request) -> Response:
             "template": "",
             "parameters": f"num_ctx {context}",
             "model_info": {"general.architecture": family, f"{family}.context_length": context},
-            "capabilities": capabilities(
-                thinks=frontend.template.facts.style.declared, sees=frontend.model.vision is not None
-            ),
+            "capabilities": entry["capabilities"],
         }
     )
 

@@ -18,10 +18,13 @@ from mlxserve.cli.client import Client
 from mlxserve.cli.help import CommandWithHeadings
 from mlxserve.cli.options import current_settings, with_settings
 from mlxserve.cli.temporary_server import temporary_server
+from mlxserve.config.settings import Settings
+from mlxserve.core.encoding import SUGGESTED_MODELS
 from mlxserve.core.request import Json
 from mlxserve.errors import MlxserveError
 from mlxserve.models.drafters.choice import choose_drafter
-from mlxserve.models.fetch import fetch_default_model
+from mlxserve.models.encoders.spec import EncoderSpec, read_encoder
+from mlxserve.models.fetch import fetch_default_encoder, fetch_default_model
 from mlxserve.system import host
 
 _UNDISTURBED: Json = {"disk_cache_size": 0, "idle_unload": 0}
@@ -35,13 +38,18 @@ _SCORED: Json = {
     "prewarm": False,
     **_UNDISTURBED,
 }
+_EMBED = "embed"
 _SWEEP_ROW = "{:<20}{:>7}{:>19}{:>17}{:>9}"
 
 
 @with_settings()
 @click.command(cls=CommandWithHeadings, short_help="Time this machine and model.")
 @click.option(
-    "--work", "works", multiple=True, type=click.Choice(list(WORKS)), help="Repeatable. By default, all."
+    "--work",
+    "works",
+    multiple=True,
+    type=click.Choice([*WORKS, _EMBED]),
+    help="Repeatable. By default all, and embed only with --embedding-model.",
 )
 @click.option("--url", "urls", multiple=True, help="Another server to time, as URL or URL#MODEL. Repeatable.")
 @click.option("--rounds", default=5, type=click.IntRange(1), show_default=True, help="After one to warm up.")
@@ -83,20 +91,24 @@ def bench(
 
     settings = current_settings()
     found = fetch_default_model(settings)
+    chat_works = [name for name in works or WORKS if name in WORKS]
+    embedder = _embedder(settings) if _EMBED in works or (settings.embedding_model and not works) else None
     drafter = choose_drafter(found, settings.for_model(found.name), may_download=True)
     logging.getLogger("mlxserve").setLevel(logging.WARNING)
     peers = {url: _peer(url, found.name) for url in urls}
-    bare = bare_loop(found, settings.for_model(found.name))
-    if not bare:
+    bare = bare_loop(found, settings.for_model(found.name)) if chat_works else None
+    if chat_works and not bare:
         click.echo("The bare loop is left out: a second copy of the model would not fit.", err=True)
     if drafter:
         click.echo(f"The drafter is {drafter.description}.", err=True)
     results = []
     with temporary_server(settings.key, **_TIMED) as client:
-        for name in works or WORKS:
+        for name in chat_works:
             rivals = peers if WORKS[name].has_peers else {}
             rivals = rivals | ({"bare loop": bare} if bare and WORKS[name].has_bare_loop else {})
             results += race(name, client.stream, rivals, rounds, tokens)
+        if embedder:
+            results += _embedding_rows(client, embedder, rounds)
     if drafter:
         results += _without_drafter(results, rounds, tokens, settings.key)
     about = {
@@ -108,6 +120,23 @@ def bench(
     }
     versions = {name: version(name) for name in ("mlxserve", "mlx", "mlx-lm")}
     click.echo(json.dumps(about | versions | {"results": results}, indent=1))
+
+
+def _embedder(settings: Settings) -> EncoderSpec:
+    if not (checkpoint := fetch_default_encoder("embedding", settings)):
+        raise MlxserveError(
+            f"--work embed needs a model, as in --embedding-model {SUGGESTED_MODELS['embedding']}"
+        )
+    return read_encoder(checkpoint, "embedding", settings.for_model(checkpoint.name, is_default=False).dtype)
+
+
+def _embedding_rows(client: Client, embedder: EncoderSpec, rounds: int) -> list[Json]:
+    from mlxserve.cli.bench.embedding import race_embedding
+
+    try:
+        return race_embedding(client, embedder, rounds)
+    except MlxserveError as error:
+        return [failure(_EMBED, error)]
 
 
 def _without_drafter(results: list[Json], rounds: int, tokens: int, key: str | None) -> list[Json]:

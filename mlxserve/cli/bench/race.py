@@ -35,18 +35,22 @@ class CountedStream:
 
 
 def race(name: str, ours: Stream, rivals: dict[str, Stream], rounds: int, tokens: int) -> list[Json]:
-    work = WORKS[name]
     try:
         values, counts = _measure(name, ours, rivals, rounds, tokens)
     except MlxserveError as error:
         return [failure(name, error)]
+    return compare(name, WORKS[name].unit, values, counts)
+
+
+def compare(name: str, unit: str, values: dict[str, list[float]], counts: Json) -> list[Json]:
+    """`values` has each contender's figure for each round."""
     rows = []
     for who, theirs in values.items():
         speedup = statistics.median(
-            (our / their) ** (-1 if work.unit == "ms" else 1)
+            (our / their) ** (-1 if unit == "ms" else 1)
             for our, their in zip(values[US], theirs, strict=True)
         )
-        rows.append(_report(name, who, theirs, speedup, counts if who == US else {}))
+        rows.append(_report(name, unit, who, theirs, speedup, counts if who == US else {}))
     return rows
 
 
@@ -57,7 +61,8 @@ def rerun_without_drafter(drafted: Json, plain: Stream, rounds: int, tokens: int
         values, counts = _measure(name, plain, {}, rounds, tokens)
     except MlxserveError as error:
         return failure(name, error, NO_DRAFTER)
-    return _report(name, NO_DRAFTER, values[US], drafted["median"] / statistics.median(values[US]), counts)
+    speedup = drafted["median"] / statistics.median(values[US])
+    return _report(name, drafted["unit"], NO_DRAFTER, values[US], speedup, counts)
 
 
 def failure(name: str, error: MlxserveError, who: str | None = None) -> Json:
@@ -82,8 +87,7 @@ def _measure(
     return values, counted.counts() if work.gains_by_drafts else {}
 
 
-def _report(name: str, who: str, values: list[float], speedup: float, counts: Json) -> Json:
-    unit = WORKS[name].unit
+def _report(name: str, unit: str, who: str, values: list[float], speedup: float, counts: Json) -> Json:
     median, low, high = (round(value, 2) for value in (statistics.median(values), min(values), max(values)))
     remark = "" if who == US else f"mlxserve is {speedup:.2f} times as fast"
     if who == US and counts:

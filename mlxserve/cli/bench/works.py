@@ -14,12 +14,12 @@ Stream = Callable[[Json], Iterable[Json]]
 
 PARALLEL = 4
 STORY = "Write a very long story about a beekeeper."
-_PASSAGE = (
+PASSAGE = (
     "The hives stood in a row behind the mill. Each May the beekeeper lifted their lids, counted the "
     "frames of brood and marked the young queens with a dot of paint. Clover gave pale honey in June, and "
     "chestnut gave a dark and bitter one in August. What the market did not take she traded for flour. "
 )
-COPY = f"Repeat the following text word for word:\n\n{_PASSAGE}"
+COPY = f"Repeat the following text word for word:\n\n{PASSAGE}"
 
 
 @dataclass(frozen=True)
@@ -81,14 +81,14 @@ def _parallel(stream: Stream, tokens: int) -> float:
 
 
 def _prefill(stream: Stream, _tokens: int) -> float:
-    reply = timed(stream, fresh(_PASSAGE * 8), 4)
+    reply = timed(stream, fresh(PASSAGE * 8), 4)
     if not reply.prompt_tokens:
         raise MlxserveError("A server did not report its usage.")
     return reply.prompt_tokens / reply.first
 
 
 def _next_turn(stream: Stream, tokens: int) -> float:
-    opening = fresh(_PASSAGE * 8 + "Sum this up.")
+    opening = fresh(PASSAGE * 8 + "Sum this up.")
     turn = timed(stream, opening, tokens, reasoning={"max_tokens": tokens // 2}).turn
     time.sleep(1)  # the user reads
     return 1000 * timed(stream, [*opening, turn, {"role": "user", "content": "Why?"}], 4).first

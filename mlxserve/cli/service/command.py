@@ -18,7 +18,7 @@ from mlxserve.cli.options import current_settings, given_flags, with_settings
 from mlxserve.cli.serve import serve
 from mlxserve.cli.service import launchctl
 from mlxserve.cli.service.plist import agent_path, render_plist
-from mlxserve.config.settings import Settings
+from mlxserve.config.settings import MODEL_SETTINGS, Settings
 from mlxserve.config.sources import config_file, environment, load_configuration, save_settings
 from mlxserve.errors import MlxserveError
 from mlxserve.models import catalog
@@ -152,7 +152,7 @@ def describe_service() -> str:
 
 def _with_full_names(settings: Settings) -> Settings:
     """A short name could stop being unique, and then the service would not start."""
-    names = {key: getattr(settings, key) for key in ("model", "draft_model")}
+    names = {key: getattr(settings, key) for key in MODEL_SETTINGS}
     return settings.model_copy(
         update={key: catalog.full_name(name, settings) for key, name in names.items() if name}
     )

@@ -8,7 +8,6 @@ from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
-from mlx_lm.utils import infer_quant_config
 
 from mlxserve.cache.adapters import Arrays, flatten
 from mlxserve.cache.arrays import eval_sync
@@ -16,6 +15,7 @@ from mlxserve.core.pictures import Picture, PlacedPicture
 from mlxserve.errors import MlxserveError, first_line
 from mlxserve.models.vision import name_in_tower
 from mlxserve.runner import hooks
+from mlxserve.runner.lazy_weights import cast_floats, fill
 from mlxserve.runner.model import read_in_slices
 from mlxserve.runner.vision.decoding import decoded
 from mlxserve.runner.vision.family import Family
@@ -80,28 +80,18 @@ class Tower:
         module = nn.Module()
         for name, part in self._family.build_tower().items():
             setattr(module, name, part)
-        tensors = self._family.fit_tensors(module, self._read_tensors())
-
-        def as_stored(path: str, layer: Any) -> Any:
-            return f"{path}.scales" in tensors and infer_quant_config(path, layer, tensors)
-
-        nn.quantize(module, class_predicate=as_stored)
-        module.load_weights(list(tensors.items()))
-        module.eval()
-        mx.eval(mx.random.state)  # see `Model`
+        fill(module, self._family.fit_tensors(module, self._read_tensors()))
         return module
 
     def _read_tensors(self) -> Arrays:
-        """They are lazy, and are cast on the CPU, since macOS kills GPU work that waits for a slow disk."""
-        spec, tensors = self._family.spec, {}
-        for file in spec.files:
-            for name, tensor in flatten(mx.load(str(file))).items():
-                if name in spec.tensors:
-                    is_float = mx.issubdtype(tensor.dtype, mx.floating)
-                    tensors[name_in_tower(name)] = (
-                        tensor.astype(self._dtype, stream=mx.cpu) if is_float else tensor
-                    )
-        return tensors
+        spec = self._family.spec
+        tensors = {
+            name_in_tower(name): tensor
+            for file in spec.files
+            for name, tensor in flatten(mx.load(str(file))).items()
+            if name in spec.tensors
+        }
+        return cast_floats(tensors, self._dtype)
 
 
 def _evaluate_in_turn(outputs: list[mx.array]) -> Iterator[None]:

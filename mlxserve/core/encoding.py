@@ -1,0 +1,58 @@
+"""What a client asks of an embedding or reranking model, whichever API it came through, and what it gets."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+Task = Literal["embedding", "rerank"]
+
+TASKS: tuple[Task, ...] = ("embedding", "rerank")
+TASK_NAMES: dict[Task, str] = {"embedding": "an embedding model", "rerank": "a reranking model"}
+SUGGESTED_MODELS: dict[Task, str] = {
+    "embedding": "sentence-transformers/all-MiniLM-L6-v2",
+    "rerank": "cross-encoder/ms-marco-MiniLM-L6-v2",
+}
+_ROUTES: dict[Task, str] = {"embedding": "/v1/embeddings and /api/embed", "rerank": "/v1/rerank"}
+
+
+@dataclass(frozen=True)
+class EncodeRequest:
+    task: Task
+    model: str | None
+    texts: tuple[str, ...] = ()
+    """For a reranker, the documents. With none, the model is only loaded."""
+    query: str = ""
+    may_cut: bool = True
+    """Otherwise a text that is too long is refused."""
+    param: str = "input"
+    """The field that holds the texts."""
+    unloads_model: bool = False
+
+
+@dataclass(frozen=True)
+class Encoded:
+    model: str
+    values: np.ndarray
+    """For each text, a vector of length 1 or a score from 0 to 1. All are finite."""
+    num_tokens: int
+    waiting_seconds: float
+    """Until its first pass."""
+
+
+def purpose_of(task: Task) -> str:
+    """It follows "is"."""
+    return f"{TASK_NAMES[task]}, for {_ROUTES[task]}"
+
+
+def shortened(vectors: np.ndarray, dimensions: int | None) -> np.ndarray:
+    """Their first components, scaled to length 1 again."""
+    if not dimensions or dimensions >= vectors.shape[-1]:
+        return vectors
+    return normalized(vectors[:, :dimensions])
+
+
+def normalized(vectors: np.ndarray) -> np.ndarray:
+    lengths = np.linalg.norm(vectors.astype(np.float64), axis=-1, keepdims=True)
+    scaled: np.ndarray = vectors / np.maximum(lengths, 1e-12)
+    return scaled.astype(np.float32)

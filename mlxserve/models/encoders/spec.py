@@ -1,0 +1,234 @@
+"""What an encoder's makers chose: its pooling, its dense layers and its length."""
+
+import logging
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from pydantic import BaseModel, PositiveInt, TypeAdapter, ValidationError
+
+from mlxserve.core.encoding import SUGGESTED_MODELS, TASK_NAMES, Task
+from mlxserve.core.request import Json
+from mlxserve.errors import MlxserveError, RequestError
+from mlxserve.models.checkpoint import Checkpoint, read_any_json, read_json
+from mlxserve.models.config_check import check_config
+from mlxserve.models.encoders.task import is_classifier, num_labels
+from mlxserve.models.tensorfile import read_header
+
+log = logging.getLogger(__name__)
+
+Pooling = Literal["cls", "mean", "max", "lasttoken"]
+
+_FAMILIES: dict[Task, dict[str, str]] = {
+    "embedding": {
+        "bert": "BERT",
+        "xlm-roberta": "XLM-RoBERTa",
+        "modernbert": "ModernBERT",
+        "qwen3": "Qwen3-Embedding",
+        "gemma3_text": "EmbeddingGemma",
+    },
+    "rerank": {
+        "bert": "BERT",
+        "xlm-roberta": "XLM-RoBERTa",
+        "modernbert": "ModernBERT",
+        "qwen3": "Qwen3-Reranker",
+    },
+}
+_POOLING_OF_FAMILY: dict[str, Pooling] = {"qwen3": "lasttoken", "gemma3_text": "mean"}
+_POOLINGS: dict[str, Pooling] = {
+    "cls": "cls",
+    "cls_token": "cls",
+    "mean": "mean",
+    "mean_tokens": "mean",
+    "max": "max",
+    "max_tokens": "max",
+    "lasttoken": "lasttoken",
+}
+_KNOWN_MODULES = ("Transformer", "Pooling", "Dense", "Normalize")
+_UNSTATED_LENGTH = 512
+
+
+@dataclass(frozen=True)
+class DenseLayer:
+    """One that follows the pooling."""
+
+    file: Path
+    has_tanh: bool
+
+
+@dataclass(frozen=True, eq=False)
+class EncoderSpec:
+    checkpoint: Checkpoint
+    task: Task
+    max_tokens: int
+    """Of one text, or of a query and a document, special tokens included."""
+    dtype: str
+    """The setting."""
+    lowercases: bool
+    pooling: Pooling | None = None
+    """None for a reranker."""
+    dense_layers: tuple[DenseLayer, ...] = ()
+
+    @property
+    def name(self) -> str:
+        return self.checkpoint.name
+
+    @property
+    def family(self) -> str:
+        return str(self.checkpoint.config["model_type"])
+
+
+class _Module(BaseModel):
+    """An entry of sentence-transformers' modules.json."""
+
+    path: str
+    type: str
+
+    @property
+    def kind(self) -> str:
+        return self.type.rpartition(".")[2]
+
+
+class _TextOptions(BaseModel):
+    max_seq_length: PositiveInt | None = None
+    do_lower_case: bool = False
+
+
+def read_encoder(checkpoint: Checkpoint, task: Task, dtype: str = "auto") -> EncoderSpec:
+    """Raises for one that we would not compute as its makers do."""
+    if problem := why_unsupported(checkpoint, task):
+        raise _refusal(checkpoint, task, problem)
+    check_config(checkpoint)
+    length, lowercases = max_tokens(checkpoint), _text_options(checkpoint).do_lower_case
+    if task == "rerank":
+        return EncoderSpec(checkpoint, task, length, dtype, lowercases)
+    modules = _modules(checkpoint)
+    if unknown := next((module for module in modules if module.kind not in _KNOWN_MODULES), None):
+        raise _refusal(checkpoint, task, f"it has a {unknown.kind} module")
+    return EncoderSpec(
+        checkpoint,
+        task,
+        length,
+        dtype,
+        lowercases,
+        _pooling(checkpoint, modules),
+        _dense(checkpoint, modules),
+    )
+
+
+def why_unsupported(checkpoint: Checkpoint, task: Task) -> str | None:
+    """By config.json alone, which is quick enough for a listing."""
+    config, families = checkpoint.config, _FAMILIES[task]
+    if (family := str(config.get("model_type"))) not in families:
+        *others, last = families.values()
+        return f"its type is {family}, and mlxserve runs {', '.join(others)} and {last}"
+    if (positions := config.get("position_embedding_type") or "absolute") not in ("absolute", "sans_pos"):
+        return f"its positions are of the kind {positions}"
+    if "AutoModel" in (config.get("auto_map") or {}):
+        return "it has layers of its own, in Python code"
+    if family == "gemma3_text" and not config.get("use_bidirectional_attention"):
+        return "it is a Gemma whose attention is not bidirectional"
+    if task == "rerank" and (is_classifier(checkpoint) == (family == "qwen3") or num_labels(checkpoint) != 1):
+        return "it is neither a BERT-like classifier with one label nor a Qwen3 language model"
+    return None
+
+
+def max_tokens(checkpoint: Checkpoint) -> int:
+    """sentence-transformers' own setting comes first, since the vectors differ with the cut."""
+    config = checkpoint.config
+    positions = config.get("max_position_embeddings")
+    positions = int(positions) if isinstance(positions, int | float) else _UNSTATED_LENGTH
+    if config.get("model_type") == "xlm-roberta":  # its positions begin after the padding token's
+        positions -= config.get("pad_token_id", 1) + 1
+    by_tokenizer = read_json(checkpoint.folder / "tokenizer_config.json").get("model_max_length")
+    stated = _text_options(checkpoint).max_seq_length or by_tokenizer
+    return int(min(stated, positions)) if isinstance(stated, int | float) else positions
+
+
+def _text_options(checkpoint: Checkpoint) -> _TextOptions:
+    file = checkpoint.folder / "sentence_bert_config.json"
+    try:
+        return _TextOptions.model_validate(read_json(file))
+    except ValidationError as failure:
+        error = failure.errors()[0]
+        raise MlxserveError(f"Cannot use {file}: {error['loc'][0]}: {error['msg']}.") from None
+
+
+def _modules(checkpoint: Checkpoint) -> list[_Module]:
+    file = checkpoint.folder / "modules.json"
+    if not file.exists():
+        return []
+    try:
+        return TypeAdapter(list[_Module]).validate_python(read_any_json(file))
+    except ValidationError:
+        raise MlxserveError(f"Cannot use {file}: it is not a list of paths and types.") from None
+
+
+def _pooling(checkpoint: Checkpoint, modules: list[_Module]) -> Pooling:
+    declared = next((module.path for module in modules if module.kind == "Pooling"), None)
+    file = checkpoint.folder / (declared or "1_Pooling") / "config.json"
+    if file.is_file():
+        modes = _pooling_modes(read_json(file))
+        if len(modes) != 1 or modes[0] not in _POOLINGS:
+            raise _refusal(checkpoint, "embedding", f"its pooling is {' and '.join(modes) or 'not stated'}")
+        return _POOLINGS[modes[0]]
+    if usual := _POOLING_OF_FAMILY.get(checkpoint.config["model_type"]):
+        return usual
+    if declared:  # BERTs differ in this, and a wrong guess would spoil an index without a sign
+        raise _incomplete(checkpoint, file)
+    log.warning("%s has no 1_Pooling/config.json, so it is given mean pooling.", checkpoint.name)
+    return "mean"
+
+
+def _pooling_modes(config: Json) -> list[str]:
+    """Older files have a switch for each mode."""
+    if mode := config.get("pooling_mode"):
+        return list(map(str, mode)) if isinstance(mode, list) else [str(mode)]
+    prefix = "pooling_mode_"
+    return [key.removeprefix(prefix) for key, is_on in config.items() if key.startswith(prefix) and is_on]
+
+
+def _dense(checkpoint: Checkpoint, modules: list[_Module]) -> tuple[DenseLayer, ...]:
+    if _has_dense_layers_inside(checkpoint):
+        return ()
+    layers = []
+    for folder in (checkpoint.folder / module.path for module in modules if module.kind == "Dense"):
+        for file in (folder / "config.json", folder / "model.safetensors"):
+            if not file.is_file():
+                raise _incomplete(checkpoint, file)
+        config = read_json(folder / "config.json")
+        activation = str(config.get("activation_function", "Tanh")).rpartition(".")[2]
+        if config.get("use_residual"):
+            raise _refusal(checkpoint, "embedding", "a dense layer of it has a residual connection")
+        if activation not in ("Identity", "Tanh"):
+            raise _refusal(checkpoint, "embedding", f"a dense layer of it ends in {activation}")
+        layers.append(DenseLayer(folder / "model.safetensors", has_tanh=activation == "Tanh"))
+    if not layers and checkpoint.config["model_type"] == "gemma3_text":
+        raise _incomplete(checkpoint, checkpoint.folder / ("2_Dense" if modules else "modules.json"))
+    return tuple(layers)
+
+
+def _has_dense_layers_inside(checkpoint: Checkpoint) -> bool:
+    """MLX conversions of EmbeddingGemma move them into the model's own weights."""
+    checkpoint.check_weights()
+    for path in checkpoint.weight_files:
+        with path.open("rb") as file:
+            if "dense.0.weight" in read_header(file)[1]:
+                return True
+    return False
+
+
+def _incomplete(checkpoint: Checkpoint, file: Path) -> RequestError:
+    message = (
+        f"{checkpoint.name} lacks {file.relative_to(checkpoint.folder)}, without which its vectors would be "
+        "wrong. `mlxserve pull` repairs a download; for a conversion, use the original model."
+    )
+    return RequestError(message, param="model", code="unsupported_model")
+
+
+def _refusal(checkpoint: Checkpoint, task: Task, problem: str) -> RequestError:
+    message = (
+        f"{checkpoint.name} cannot run as {TASK_NAMES[task]}: {problem}. "
+        f"For one that can, run: mlxserve pull {SUGGESTED_MODELS[task]}"
+    )
+    return RequestError(message, param="model", code="unsupported_model")

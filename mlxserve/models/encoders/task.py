@@ -1,0 +1,59 @@
+"""Whether a checkpoint embeds or reranks. Its model type cannot say: Qwen3 does both, and chats too."""
+
+from pathlib import Path
+
+from mlxserve.config.settings import Settings
+from mlxserve.core.encoding import TASKS, Task
+from mlxserve.models.checkpoint import Checkpoint, read_json
+from mlxserve.models.names import may_stand_for
+
+_BARE_ENCODERS = frozenset({
+    "BertModel", "XLMRobertaModel", "ModernBertModel", "Qwen3Model", "NomicBertModel", "MPNetModel",
+    "RobertaModel", "DistilBertModel",
+})  # fmt: skip
+
+
+def task_of(checkpoint: Checkpoint, settings: Settings) -> Task | None:
+    """None for any other model. A setting decides only where the files could be a chat model's."""
+    named = (task for task in TASKS if _is_named(checkpoint, settings.encoder_for(task)))
+    return _task_in_files(checkpoint) or next(named, None)
+
+
+def is_classifier(checkpoint: Checkpoint) -> bool:
+    return any(name.endswith("ForSequenceClassification") for name in _architectures(checkpoint))
+
+
+def num_labels(checkpoint: Checkpoint) -> int:
+    labels = checkpoint.config.get("id2label")
+    return len(labels) if isinstance(labels, dict) else checkpoint.config.get("num_labels", 1)
+
+
+def _task_in_files(checkpoint: Checkpoint) -> Task | None:
+    folder, config = checkpoint.folder, checkpoint.config
+    if is_classifier(checkpoint):
+        return "rerank" if num_labels(checkpoint) == 1 else None
+    if read_json(folder / "config_sentence_transformers.json").get("model_type") == "CrossEncoder":
+        return "rerank"
+    is_embedding_gemma = config.get("model_type") == "gemma3_text" and config.get(
+        "use_bidirectional_attention"
+    )
+    has_pooling = (folder / "modules.json").exists() or (folder / "1_Pooling").is_dir()
+    if has_pooling or is_embedding_gemma or _BARE_ENCODERS.intersection(_architectures(checkpoint)):
+        return "embedding"
+    return None
+
+
+def _architectures(checkpoint: Checkpoint) -> list[str]:
+    names = checkpoint.config.get("architectures")
+    return list(map(str, names)) if isinstance(names, list) else []
+
+
+def _is_named(checkpoint: Checkpoint, typed: str | None) -> bool:
+    if not typed:
+        return False
+    path = Path(typed).expanduser()
+    return (
+        path.resolve() == checkpoint.folder.resolve()
+        if path.is_dir()
+        else may_stand_for(typed, checkpoint.name)
+    )

@@ -1,0 +1,1 @@
+"""From a request for embeddings or scores to what the engine runs."""

@@ -1,0 +1,152 @@
+"""From the name in a request to an encoder. Where that is in doubt it refuses, to spoil no index."""
+
+import asyncio
+from collections.abc import Callable, Container
+
+from tokenizers import Tokenizer
+
+from mlxserve.config.settings import Settings
+from mlxserve.core.encoding import SUGGESTED_MODELS, TASK_NAMES, TASKS, Task, purpose_of
+from mlxserve.errors import RequestError
+from mlxserve.models import catalog
+from mlxserve.models.checkpoint import Checkpoint
+from mlxserve.models.encoders.spec import EncoderSpec, read_encoder
+from mlxserve.models.encoders.task import task_of
+from mlxserve.models.fetch import fetch_default_encoder
+from mlxserve.models.names import closest_names, without_tag
+from mlxserve.server.encoders.frontend import EncoderFrontend
+from mlxserve.server.request_log import note_once
+
+_MOST_UNUSED_TOKENIZERS = 2
+
+
+class EncoderRegistry:
+    def __init__(self, settings: Settings, read_tokenizer: Callable[[EncoderSpec], Tokenizer]) -> None:
+        self._settings = settings
+        self._read_tokenizer = read_tokenizer
+        self._frontends: dict[str, EncoderFrontend] = {}
+        self._opening = asyncio.Lock()
+        self._defaults: dict[Task, str] = {}
+        self._named_at_start: list[Checkpoint] = []
+        """The settings may name folders that no scan would find."""
+
+    def open_defaults(self, chat_model: Checkpoint) -> None:
+        """May download, so it runs once, on a thread of its own."""
+        self._named_at_start.append(chat_model)
+        for task in TASKS:
+            if checkpoint := fetch_default_encoder(task, self._settings):
+                self._frontends[checkpoint.name] = self._open(checkpoint, task)
+                self._defaults[task] = checkpoint.name
+                self._named_at_start.append(checkpoint)
+
+    async def checkpoints(self) -> list[Checkpoint]:
+        found = await asyncio.to_thread(catalog.scan_encoders, self._settings)
+        return [checkpoint for checkpoint, _ in found.values()]
+
+    async def find(self, asked: str | None) -> tuple[Checkpoint, Task] | None:
+        """The encoder of this name, unless another kind of model has it too. It never means a default."""
+        name = self._unaliased(asked)
+        if name in ("", "default") or name == self._named_at_start[0].name:
+            return None
+        match await asyncio.to_thread(self._named, name):
+            case [(checkpoint, task)] if task:
+                return checkpoint, task
+        return None
+
+    async def frontend(self, asked: str | None, task: Task, in_use: Container[str]) -> EncoderFrontend:
+        name = self._unaliased(asked)
+        if name in in_use and (known := self._frontends.get(name)) and known.model.spec.task == task:
+            return known
+        checkpoint = await asyncio.to_thread(self._choose, name, task)
+        async with self._opening:
+            known = self._frontends.get(checkpoint.name)
+            if known and (
+                checkpoint.name in in_use or known.model.spec.checkpoint.has_same_files(checkpoint)
+            ):
+                return known
+            frontend = await asyncio.to_thread(self._open, checkpoint, task)
+            for unused in [other for other in self._frontends if other not in in_use][
+                :-_MOST_UNUSED_TOKENIZERS
+            ]:
+                del self._frontends[unused]
+            self._frontends[checkpoint.name] = frontend
+            return frontend
+
+    def _unaliased(self, asked: str | None) -> str:
+        name = without_tag(asked or "")
+        return self._settings.model_with_alias(name) or name
+
+    def _choose(self, name: str, task: Task) -> Checkpoint:
+        if name in ("", "default", self._settings.encoder_for(task)):
+            return self._default(task)
+        named = self._named(name)
+        fitting = [checkpoint for checkpoint, its_task in named if its_task == task]
+        if len(fitting) == 1:
+            return fitting[0]
+        if fitting:
+            raise _bad_name(
+                f"{name} could be {' or '.join(each.name for each in fitting)}. Give the whole name."
+            )
+        if named:
+            raise _wrong_route(*named[0], wanted=task)
+        if "/" in name:
+            raise self._not_found(f"There is no model {name[:200]} here.", task)
+        default = self._default(task)
+        note_once(f"{name[:100]!r} is not a model here, so it means {default.name}.")
+        return default
+
+    def _named(self, name: str) -> list[tuple[Checkpoint, Task | None]]:
+        here: dict[str, Checkpoint] = {}
+        for checkpoint in [*catalog.whole_checkpoints(self._settings, name), *self._named_at_start]:
+            here.setdefault(checkpoint.name, checkpoint)
+        return [(here[close], task_of(here[close], self._settings)) for close in closest_names(name, here)]
+
+    def _default(self, task: Task) -> Checkpoint:
+        if name := self._defaults.get(task):
+            return self._named(name)[0][0]
+        match self._on_disk(task):
+            case []:
+                raise self._not_found(f"This route needs {TASK_NAMES[task]}.", task)
+            case [sole]:
+                return sole
+            case several:
+                names = " or ".join(checkpoint.name for checkpoint in several)
+                raise _bad_name(
+                    f"model must be {names}, unless the server has a default: see --{task}-model."
+                )
+
+    def _on_disk(self, task: Task) -> list[Checkpoint]:
+        found = catalog.scan_encoders(self._settings).values()
+        return [checkpoint for checkpoint, its_task in found if its_task == task]
+
+    def _not_found(self, problem: str, task: Task) -> RequestError:
+        if names := ", ".join(checkpoint.name for checkpoint in self._on_disk(task)):
+            advice = f"There is: {names}. `mlxserve pull` fetches others."
+        else:
+            advice = f"To get one, run: mlxserve pull {SUGGESTED_MODELS[task]}"
+        return RequestError(f"{problem} {advice}", param="model", code="model_not_found", status=404)
+
+    def _open(self, checkpoint: Checkpoint, task: Task) -> EncoderFrontend:
+        spec = read_encoder(
+            checkpoint, task, self._settings.for_model(checkpoint.name, is_default=False).dtype
+        )
+        return EncoderFrontend(spec, self._read_tokenizer(spec))
+
+
+def not_for_chat(checkpoint: Checkpoint, task: Task) -> RequestError:
+    message = f"{checkpoint.name} cannot chat or complete a text. It is {purpose_of(task)}."
+    return RequestError(message, param="model", code="wrong_task")
+
+
+def _wrong_route(checkpoint: Checkpoint, task: Task | None, *, wanted: Task) -> RequestError:
+    message = f"{checkpoint.name} is not {TASK_NAMES[wanted]}."
+    if task:
+        message += f" It is {purpose_of(task)}."
+    else:
+        message += " It is a chat model, for /v1/chat/completions." if checkpoint.has_chat_template else ""
+        message += f" If its files are wrong about that, start the server with it as --{wanted}-model."
+    return RequestError(message, param="model", code="wrong_task")
+
+
+def _bad_name(message: str) -> RequestError:
+    return RequestError(message, param="model", code="ambiguous_model")

@@ -1,0 +1,78 @@
+"""Each family gives what sentence-transformers and transformers give, as encoder_toys/record.py recorded."""
+
+import json
+import shutil
+
+import mlx.core as mx
+import numpy as np
+import pytest
+
+import encoder_toys
+from encoder_toys import EMBEDDERS, LONG_QUERY, RERANKERS, TEXTS
+from encoding import RECORDED, edit_json, embed, recorded_vectors, rerank, scores, vectors
+
+
+@pytest.fixture
+def server(shared, small_toy, encoders):
+    return shared(small_toy(), models_dir=[encoders], rerank_model="qwen3_reranker")
+
+
+@pytest.mark.parametrize("kind", EMBEDDERS)
+def test_vectors(server, kind):
+    reply = embed(server, kind)
+    assert reply["prompt_eval_count"] == sum(RECORDED[kind]["tokens"])
+    assert np.array(reply["embeddings"]) == pytest.approx(recorded_vectors(kind), abs=2e-5)
+
+
+@pytest.mark.parametrize("kind", EMBEDDERS)
+def test_even_much_padding_changes_nothing(server, kind, monkeypatch):
+    monkeypatch.setattr("mlxserve.engine.encoders.jobs._FREE_PADDING", 1000)
+    assert vectors(server, kind) == pytest.approx(recorded_vectors(kind), abs=2e-5)
+
+
+@pytest.mark.parametrize("kind", RERANKERS)
+def test_scores(server, kind):
+    reply, recorded = rerank(server, kind), RECORDED[kind]
+    assert reply["usage"]["total_tokens"] == sum(recorded["tokens"])
+    assert scores(reply) == pytest.approx(recorded["scores"], abs=2e-5)
+    if kind != "qwen3_reranker":
+        assert scores(rerank(server, kind, LONG_QUERY)) == pytest.approx(
+            recorded["long_query_scores"], abs=2e-5
+        )
+
+
+def test_a_special_token_in_a_text_is_text(server):
+    typed, spaced = (embed(server, "bert", [text]) for text in ("[SEP]", "[ SEP ]"))
+    assert typed["embeddings"] == spaced["embeddings"]
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_half_precision_is_close(serve, small_toy, encoders, dtype):
+    server = serve(small_toy(), models_dir=[encoders], dtype=dtype)
+    for kind in EMBEDDERS:
+        assert (vectors(server, kind) * recorded_vectors(kind)).sum(axis=1).min() > 0.99, kind
+
+
+def test_a_quantised_conversion_has_its_dense_layers_inside(serve, small_toy, tmp_path):
+    folder = encoder_toys.build(tmp_path / "converted", "gemma")
+    weights = {f"model.{name}": tensor for name, tensor in mx.load(str(folder / "model.safetensors")).items()}
+    for number, dense in enumerate(sorted(folder.glob("*_Dense"))):
+        weights[f"dense.{number}.weight"] = mx.load(str(dense / "model.safetensors"))["linear.weight"]
+    for name in [name for name, tensor in weights.items() if tensor.ndim == 2]:
+        parts = (name, name.replace(".weight", ".scales"), name.replace(".weight", ".biases"))
+        weights |= zip(parts, mx.quantize(weights[name], group_size=32, bits=8), strict=True)
+    mx.eval(weights)
+    mx.save_safetensors(str(folder / "model.safetensors"), weights)
+    for part in folder.glob("[0-9]_*"):
+        shutil.rmtree(part)
+    found = vectors(serve(small_toy(), embedding_model=str(folder)), "default")
+    assert (found * recorded_vectors("gemma")).sum(axis=1).min() > 0.999
+
+
+def test_the_newer_form_of_a_pooling_file(serve, small_toy, tmp_path):
+    folder = encoder_toys.build(tmp_path / "newer", "bert")
+    (folder / "1_Pooling/config.json").write_text(json.dumps({"pooling_mode": "cls"}))
+    edit_json(folder / "sentence_bert_config.json", max_seq_length=None)
+    edit_json(folder / "tokenizer_config.json", model_max_length=96)
+    server = serve(small_toy(), embedding_model=str(folder))
+    assert vectors(server, "default", TEXTS) == pytest.approx(recorded_vectors("bert"), abs=2e-5)

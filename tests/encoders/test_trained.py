@@ -1,0 +1,23 @@
+"""Trained encoders, downloaded as a user would. The scores are transformers' with torch."""
+
+import pytest
+
+from encoding import refusal, rerank, scores, vectors
+from mlxserve.core.encoding import SUGGESTED_MODELS
+
+pytestmark = pytest.mark.models
+
+QUESTION = "How do bees make honey?"
+DOCUMENTS = [
+    "The train to Lyon leaves at noon.",
+    "Workers collect nectar and dry it in the comb.",
+    "A sonnet has fourteen lines.",
+]
+
+
+def test_the_suggested_models_find_the_answer(serve, small_toy):
+    server = serve(small_toy(), embedding_model=SUGGESTED_MODELS["embedding"], rerank_model=SUGGESTED_MODELS["rerank"])
+    question, *documents = vectors(server, "default", [QUESTION, *DOCUMENTS])
+    assert [float(question @ document) for document in documents] == pytest.approx(COSINES, abs=1e-4)
+    assert scores(rerank(server, "default", QUESTION, DOCUMENTS)) == pytest.approx(SCORES, rel=1e-3)
+    assert "256 tokens" in refusal(server, "/v1/embeddings", input="honey " * 300)
