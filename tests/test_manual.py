@@ -16,6 +16,7 @@ import ollama
 import openai
 import pytest
 
+import encoder_toys
 from harness import ANSWER, QUESTION, Server, ServerProcess, run_cli, until
 from mlxserve.cli.app import mlxserve
 from mlxserve.cli.client import Client
@@ -28,7 +29,7 @@ ROOT = Path(__file__).parents[1]
 PAGES = {page: page.read_text() for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
 MANUAL = "\n".join(PAGES.values())
 FENCED = re.compile(r"```(\w*)\n(.*?)```", re.DOTALL)
-MODEL = re.compile(r"mlx-community/[\w.-]+|HuggingFaceTB/[\w.-]+|\bID$")
+MODEL = re.compile(r"(?:mlx-community|HuggingFaceTB|sentence-transformers)/[\w.-]+|\bID$")
 RUN_AGENT = "mlxserve.cli.launch.command.run_in_foreground"
 
 
@@ -107,11 +108,20 @@ def test_a_command_runs(command, shared_thinker, small_toy, cli, monkeypatch):
 
 @pytest.mark.skipif(not shutil.which("curl"), reason="no curl here")
 def test_the_readmes_request(serve, small_toy):
-    [command] = commands("curl")
+    [command] = [text for text in commands("curl") if text in PAGES[ROOT / "README.md"]]
     server = serve(small_toy(), thinking_budget=64, temperature=0)
     words = shlex.split(command.replace("http://127.0.0.1:8080", server.url))
     reply = json.loads(subprocess.run([*words, "--noproxy", "*"], capture_output=True, check=True).stdout)
     assert f'"thinking": {json.dumps(reply["thinking"])}' in PAGES[ROOT / "README.md"]
+
+
+@pytest.mark.skipif(not shutil.which("curl"), reason="no curl here")
+def test_the_request_for_embeddings(serve, small_toy, tmp_path):
+    [command] = [text for text in commands("curl") if "/v1/embeddings" in text]
+    server = serve(small_toy(), models_dir=[encoder_toys.build(tmp_path / "models" / "sole", "bert").parent])
+    words = shlex.split(command.replace("http://127.0.0.1:8080", server.url))
+    reply = json.loads(subprocess.run([*words, "--noproxy", "*"], capture_output=True, check=True).stdout)
+    assert (reply["model"], len(reply["data"])) == ("sole", 2)
 
 
 def test_the_python_examples(shared_thinker, small_toy, capsys, caplog, monkeypatch):

@@ -1,4 +1,4 @@
-"""Trained encoders, downloaded as a user would. The scores are transformers' with torch."""
+"""Trained encoders, downloaded as a user would. The expected figures are from sentence-transformers 6.3."""
 
 import pytest
 
@@ -13,10 +13,14 @@ DOCUMENTS = [
     "Workers collect nectar and dry it in the comb.",
     "A sonnet has fourteen lines.",
 ]
+COSINES = [-0.01636, 0.38014, 0.08979]
+SCORES = [1.2697e-05, 0.00050694, 1.3053e-05]
 
 
 def test_the_suggested_models_find_the_answer(serve, small_toy):
-    server = serve(small_toy(), embedding_model=SUGGESTED_MODELS["embedding"], rerank_model=SUGGESTED_MODELS["rerank"])
+    server = serve(
+        small_toy(), embedding_model=SUGGESTED_MODELS["embedding"], rerank_model=SUGGESTED_MODELS["rerank"]
+    )
     question, *documents = vectors(server, "default", [QUESTION, *DOCUMENTS])
     assert [float(question @ document) for document in documents] == pytest.approx(COSINES, abs=1e-4)
     assert scores(rerank(server, "default", QUESTION, DOCUMENTS)) == pytest.approx(SCORES, rel=1e-3)
