@@ -90,7 +90,7 @@ def assess_encoder(
     checkpoint: Checkpoint, task: Task, settings: Settings
 ) -> tuple[EncoderSpec, MlxEncoder, Fit]:
     """`settings` are the model's own. Raises for one that cannot run."""
-    spec = read_encoder(checkpoint, task, settings.dtype)
+    spec = read_encoder(checkpoint, task, settings)
     encoder = MlxEncoder(EncoderFrontend(spec, read_encoder_tokenizer(spec)).model)
     weights, available = encoder.sizes.weight_bytes, memory.capacity(settings)
     explanation = (

@@ -131,7 +131,7 @@ def _encoder_report(checkpoint: Checkpoint, task: Task, settings: Settings) -> J
         "kind": "encoder",
         "task": task,
         "pooling": spec.pooling,
-        "dimensions": encoder.dimensions if spec.pooling else None,
+        "dimensions": spec.dimensions,
         "context_length": spec.max_tokens,
         "dtype": str(encoder.dtype).rpartition(".")[2],
         "weight_bytes": encoder.sizes.weight_bytes,

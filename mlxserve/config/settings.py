@@ -18,7 +18,7 @@ from mlxserve.config.values import (
     Temperature,
     Variables,
 )
-from mlxserve.core.encoding import Task
+from mlxserve.core.encoding import Pooling, Task
 from mlxserve.core.request import Cut, Json, Sampling
 from mlxserve.system.host import is_apple_silicon, state_folder
 
@@ -161,7 +161,11 @@ class Settings(BaseModel):
     )
 
     aliases: tuple[str, ...] = ()
-    """Other names for one model. Only its section of the config file gives them."""
+    """Other names for one model. Only its section of the config file gives them, or the next two."""
+    task: Task | None = None
+    """For an encoder whose files look like a chat model's."""
+    pooling: Pooling | None = None
+    """For an embedder whose files do not state it."""
     per_model: dict[str, Json] = Field(default_factory=dict)
 
     @model_validator(mode="after")
@@ -220,6 +224,7 @@ SERVER_WIDE = frozenset({
     "host", "port", "allow_host", "allow_origin", "api_key", "allow_no_api_key", "max_queue",
     "embedding_model", "rerank_model",
 })  # fmt: skip
+SECTION_ONLY = ("aliases", "task", "pooling")
 MODEL_SETTINGS = ("model", "draft_model", "embedding_model", "rerank_model")
 """Each is a folder, a Hugging Face id, or the name of a model that is here."""
 # These would be wrong or unsafe for whatever other model a request names.

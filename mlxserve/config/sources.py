@@ -13,7 +13,15 @@ from typing import Any
 import tomlkit
 from pydantic import ValidationError
 
-from mlxserve.config.settings import MODEL_SETTINGS, NAMES, SERVER_WIDE, Settings, flag_name, is_repeatable
+from mlxserve.config.settings import (
+    MODEL_SETTINGS,
+    NAMES,
+    SECTION_ONLY,
+    SERVER_WIDE,
+    Settings,
+    flag_name,
+    is_repeatable,
+)
 from mlxserve.core.request import Json
 from mlxserve.errors import MlxserveError
 from mlxserve.system.host import decode_text, state_folder
@@ -54,7 +62,7 @@ def load_configuration(
     _checked(values, sources)
     per_model = {}
     for model, section in sections.items():
-        own = _known(section, [*(NAMES - SERVER_WIDE), "aliases"], path, text, model)
+        own = _known(section, [*(NAMES - SERVER_WIDE), *SECTION_ONLY], path, text, model)
         _checked(values | own, sources | {name: _place(path, text, name, model) for name in own})
         per_model[model] = {name: value for name, value in own.items() if name not in overriding}
     return Configuration(_checked(values | {"per_model": per_model}, sources), sources)

@@ -6,6 +6,7 @@ from typing import Literal
 import numpy as np
 
 Task = Literal["embedding", "rerank"]
+Pooling = Literal["cls", "mean", "max", "lasttoken"]
 
 TASKS: tuple[Task, ...] = ("embedding", "rerank")
 TASK_NAMES: dict[Task, str] = {"embedding": "an embedding model", "rerank": "a reranking model"}
@@ -25,6 +26,8 @@ class EncodeRequest:
     query: str = ""
     may_cut: bool = True
     """Otherwise a text that is too long is refused."""
+    least_dimensions: int = 0
+    """A model with shorter vectors is refused."""
     param: str = "input"
     """The field that holds the texts."""
     unloads_model: bool = False

@@ -59,7 +59,12 @@ class Unload:
     """Give back a model's memory once it has no requests, unless another request for it comes first."""
 
     model: str | None = None
-    """None is every model."""
+    """None is every chat model."""
+
+
+@dataclass(frozen=True)
+class UnloadEncoders:
+    """The same for every encoder."""
 
 
 @dataclass(frozen=True)
@@ -68,7 +73,16 @@ class Stop:
 
 
 Command = (
-    LoadModel | AddRequest | AddEncoderRequest | Cancel | EndThinking | GrammarAnswer | Save | Unload | Stop
+    LoadModel
+    | AddRequest
+    | AddEncoderRequest
+    | Cancel
+    | EndThinking
+    | GrammarAnswer
+    | Save
+    | Unload
+    | UnloadEncoders
+    | Stop
 )
 
 

@@ -23,6 +23,7 @@ from mlxserve.engine.commands import (
     Save,
     Stop,
     Unload,
+    UnloadEncoders,
 )
 from mlxserve.engine.device import Device
 from mlxserve.engine.grammars import Grammars
@@ -202,6 +203,8 @@ class EngineCore:
                 self._save_is_due = True
             case Unload(name):
                 self.pool.release(name)
+            case UnloadEncoders():
+                self.pool.encoders.release(None)
             case Stop():
                 self._is_stopping = True
 

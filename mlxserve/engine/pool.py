@@ -80,7 +80,8 @@ class ModelPool:
         for model in self.models.values():
             if name in (None, model.name):
                 model.is_released = True
-        self.encoders.release(name)
+        if name:
+            self.encoders.release(name)
 
     def take_outputs(self) -> list[tuple[str, SchedulerOutput]]:
         """A model on disk is forgotten once nobody waits for it and all is said."""

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import secrets
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sized
 from dataclasses import replace
 from typing import Literal
 
@@ -25,6 +25,7 @@ from mlxserve.engine.commands import (
     LoadModel,
     RequestEvent,
     Unload,
+    UnloadEncoders,
 )
 from mlxserve.engine.request import ModelSpec
 from mlxserve.errors import EngineFailure, MlxserveError, RequestError
@@ -58,7 +59,9 @@ class EngineClient:
         self.dead = asyncio.Event()
         self.registry = registry
         self._send_to_core = send
-        self._idle_timers = IdleTimers(self._send, settings.idle_unload)
+        # Apart, or an indexer at work would keep an unused chat model in memory.
+        self._chat_timers = IdleTimers(self._send, settings.idle_unload, Unload())
+        self._encoder_timers = IdleTimers(self._send, settings.idle_unload, UnloadEncoders())
         self._stall_watch = StallWatch(heartbeat, lambda: bool(self.num_requests), self._stalled)
         self._preparing = 0
         self._draining = False
@@ -108,7 +111,7 @@ class EngineClient:
             request, prompt = await off_the_loop(
                 lambda: frontend.build(request_id, chat), is_large=arrival.is_large
             )
-        self._note_arrival()
+        self._note_arrival(self._chat_timers)
         reply = self.replies[request.id] = Reply(request, frontend, prompt, arrival)
         self._send(AddRequest(request, frontend.model))
         if chat.unloads_model:
@@ -122,7 +125,7 @@ class EngineClient:
             await self._until_open()
             frontend = await self.registry.encoders.frontend(asked.model, asked.task, self.status.loaded)
             request = await off_the_loop(lambda: frontend.build(request_id, asked), is_large=arrival.is_large)
-        self._note_arrival()
+        self._note_arrival(self._encoder_timers)
         pending = self._encodings[request_id] = asyncio.get_running_loop().create_future()
         self._send(AddEncoderRequest(request))
         if asked.unloads_model:
@@ -134,7 +137,7 @@ class EngineClient:
             raise
         finally:
             del self._encodings[request_id]
-            self._note_departure()
+            self._note_departure(self._encodings, self._encoder_timers)
         self.metrics.encoded(request, arrival, result)
         if isinstance(result.outcome, RequestError):
             raise result.outcome
@@ -178,7 +181,7 @@ class EngineClient:
                     self.status = output
                     if output.loaded and not self.started.is_set():
                         self.started.set()
-                        self._idle_timers.start()
+                        self._chat_timers.start()
                 case Died(error):
                     self.die(error)
 
@@ -213,15 +216,16 @@ class EngineClient:
         await self.started.wait()
         self._check_open()
 
-    def _note_arrival(self) -> None:
+    def _note_arrival(self, idle_timers: IdleTimers) -> None:
         self._check_open()
         self._idle.clear()
-        self._idle_timers.cancel()
+        idle_timers.cancel()
 
-    def _note_departure(self) -> None:
+    def _note_departure(self, others_of_its_kind: Sized, idle_timers: IdleTimers) -> None:
+        if not len(others_of_its_kind):
+            idle_timers.start()
         if not self.num_requests:
             self._idle.set()
-            self._idle_timers.start()
 
     def _end_encoding(self, result: EncoderResult) -> None:
         if (pending := self._encodings.get(result.request_id)) and not pending.done():
@@ -251,7 +255,7 @@ class EngineClient:
         if reply.time_limit:
             reply.time_limit.cancel()
         del self.replies[reply.id]
-        self._note_departure()
+        self._note_departure(self.replies, self._chat_timers)
         if isinstance(event, Failed):
             self.metrics.failed(reply, event.error)
         else:

@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Callable
 
-from mlxserve.engine.commands import Command, Save, Unload
+from mlxserve.engine.commands import Command, Save, Unload, UnloadEncoders
 from mlxserve.system import host
 
 # Longer than an agent takes to run a quick tool, so that writing seldom meets a request.
@@ -13,17 +13,19 @@ STALL_SECONDS = 300.0 if host.is_apple_silicon() else 3600.0
 
 
 class IdleTimers:
-    def __init__(self, send: Callable[[Command], None], idle_unload: float) -> None:
-        self._send = send
-        self._idle_unload = idle_unload
+    def __init__(
+        self, send: Callable[[Command], None], idle_unload: float, unload: Unload | UnloadEncoders
+    ) -> None:
+        self._send, self._idle_unload, self._unload = send, idle_unload, unload
         self._timers: list[asyncio.TimerHandle] = []
 
     def start(self) -> None:
         self.cancel()
         call_later = asyncio.get_running_loop().call_later
-        self._timers.append(call_later(QUIET_SECONDS_BEFORE_SAVING, self._send, Save()))
+        if isinstance(self._unload, Unload):  # encoders have no cache
+            self._timers.append(call_later(QUIET_SECONDS_BEFORE_SAVING, self._send, Save()))
         if self._idle_unload:
-            self._timers.append(call_later(self._idle_unload, self._send, Unload()))
+            self._timers.append(call_later(self._idle_unload, self._send, self._unload))
 
     def cancel(self) -> None:
         while self._timers:

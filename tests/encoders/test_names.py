@@ -48,6 +48,10 @@ def test_an_unknown_name_means_a_sole_model_but_never_one_of_several(serve, smal
         server, "/api/embed", 404, model="nomic", input="a"
     )
     encoder_toys.build(root / "first", "bert")
+    shutil.rmtree(encoder_toys.build(root / "incomplete", "bert") / "1_Pooling")
+    edit_json(
+        encoder_toys.build(root / "odd", "xlm_roberta") / "config.json", pad_token_id=None, eos_token_id="2"
+    )
     encoder_toys.build(root / "ranker", "bert_reranker")
     assert (embed(server, "nomic", "a")["model"], rerank(server, "any")["model"]) == ("first", "ranker")
     assert "There is: first" in refusal(server, "/api/embed", 404, model="nomic-ai/nomic", input="a")

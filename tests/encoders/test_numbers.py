@@ -9,7 +9,8 @@ import pytest
 
 import encoder_toys
 from encoder_toys import EMBEDDERS, LONG_QUERY, RERANKERS, TEXTS
-from encoding import RECORDED, edit_json, embed, recorded_vectors, rerank, scores, vectors
+from encoding import RECORDED, edit_json, embed, loaded, recorded_vectors, rerank, scores, vectors
+from harness import until
 
 
 @pytest.fixture
@@ -76,3 +77,25 @@ def test_the_newer_form_of_a_pooling_file(serve, small_toy, tmp_path):
     edit_json(folder / "tokenizer_config.json", model_max_length=96)
     server = serve(small_toy(), embedding_model=str(folder))
     assert vectors(server, "default", TEXTS) == pytest.approx(recorded_vectors("bert"), abs=2e-5)
+
+
+def test_a_section_says_what_a_conversions_files_do_not(serve, small_toy, tmp_path):
+    shutil.rmtree(encoder_toys.build(tmp_path / "bge", "bert") / "1_Pooling")
+    encoder_toys.build(tmp_path / "ranker", "qwen3_reranker")
+    server = serve(
+        small_toy(),
+        models_dir=[tmp_path],
+        per_model={"bge": {"pooling": "cls"}, "ranker": {"task": "rerank"}},
+    )
+    assert vectors(server, "bge") == pytest.approx(recorded_vectors("bert"), abs=2e-5)
+    assert scores(rerank(server, "ranker")) == pytest.approx(RECORDED["qwen3_reranker"]["scores"], abs=2e-5)
+    assert len(server.http.get("/v1/models").json()["data"]) == 1
+
+
+def test_changed_files_count_from_the_next_load_and_a_default_prompt_is_written(serve, small_toy, tmp_path):
+    folder = encoder_toys.build(tmp_path / "gemma", "gemma")
+    server = serve(small_toy(), models_dir=[tmp_path])
+    typed = vectors(server, "gemma", ["query: bees"], keep_alive=0)
+    until(lambda: "gemma" not in loaded(server))
+    edit_json(folder / "config_sentence_transformers.json", default_prompt_name="query")
+    assert vectors(server, "gemma", ["bees"]) == pytest.approx(typed, abs=1e-6)

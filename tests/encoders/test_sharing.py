@@ -140,6 +140,13 @@ def test_idle_unloading_frees_encoders_too(serve, small_toy, encoders):
     assert vectors(server, "bert") == pytest.approx(recorded_vectors("bert"), abs=2e-5)
 
 
+def test_an_indexer_at_work_keeps_no_chat_model_loaded(serve, small_toy, encoders):
+    server = serve(small_toy(), models_dir=[encoders], idle_unload=2)
+    embed(server, "bert", "a")
+    server.chat(thinking_budget=0)
+    until(lambda: embed(server, "bert", "a") and list(loaded(server)) == ["toy/bert"])
+
+
 def test_an_encoder_gives_way_to_a_chat_that_needs_its_memory(serve, small_toy, encoders):
     server = serve(small_toy(), models_dir=[encoders], memory_limit="8MB", prewarm=False)
     embed(server, "modernbert")

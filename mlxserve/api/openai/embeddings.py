@@ -30,12 +30,12 @@ class _Embeddings(Body):
             raise RequestError(
                 f"input[{self.input.index('')}] is an empty string. Leave it out.", param="input"
             )
-        request = EncodeRequest("embedding", self.model, tuple(self.input), may_cut=False)
+        request = EncodeRequest(
+            "embedding", self.model, tuple(self.input), may_cut=False, least_dimensions=self.dimensions or 0
+        )
         return EncodedResponse(request, self._reply)
 
     def _reply(self, encoded: Encoded) -> Json:
-        if (self.dimensions or 0) > (size := encoded.values.shape[-1]):
-            raise RequestError(f"dimensions must be at most {size} for {encoded.model}.", param="dimensions")
         return {
             "object": "list",
             "model": encoded.model,

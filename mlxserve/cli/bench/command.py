@@ -127,7 +127,7 @@ def _embedder(settings: Settings) -> EncoderSpec:
         raise MlxserveError(
             f"--work embed needs a model, as in --embedding-model {SUGGESTED_MODELS['embedding']}"
         )
-    return read_encoder(checkpoint, "embedding", settings.for_model(checkpoint.name, is_default=False).dtype)
+    return read_encoder(checkpoint, "embedding", settings)
 
 
 def _embedding_rows(client: Client, embedder: EncoderSpec, rounds: int) -> list[Json]:

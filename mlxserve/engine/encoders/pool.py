@@ -154,8 +154,8 @@ class EncoderPool:
         for job, count in finished.counts.items():
             own, values = values[:count], values[count:]
             if not np.isfinite(own).all():
-                message = f"{finished.model} gave numbers that are not finite. Try --dtype float32."
-                self._fail(job, MlxserveError(message))
+                advice = 'Try dtype = "float32" in its section of the config file.'
+                self._fail(job, MlxserveError(f"{finished.model} gave numbers that are not finite. {advice}"))
                 continue
             job.record(own)
             if not job.pending:

@@ -1,23 +1,19 @@
 """What an encoder's makers chose: its pooling, its dense layers and its length."""
 
-import logging
-from dataclasses import dataclass
+import re
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Literal
 
 from pydantic import BaseModel, PositiveInt, TypeAdapter, ValidationError
 
-from mlxserve.core.encoding import SUGGESTED_MODELS, TASK_NAMES, Task
+from mlxserve.config.settings import Settings
+from mlxserve.core.encoding import SUGGESTED_MODELS, TASK_NAMES, Pooling, Task
 from mlxserve.core.request import Json
-from mlxserve.errors import MlxserveError, RequestError
+from mlxserve.errors import MlxserveError, RequestError, first_line
 from mlxserve.models.checkpoint import Checkpoint, read_any_json, read_json
 from mlxserve.models.config_check import check_config
 from mlxserve.models.encoders.task import is_classifier, num_labels
 from mlxserve.models.tensorfile import read_header
-
-log = logging.getLogger(__name__)
-
-Pooling = Literal["cls", "mean", "max", "lasttoken"]
 
 _FAMILIES: dict[Task, dict[str, str]] = {
     "embedding": {
@@ -56,9 +52,9 @@ class DenseLayer:
     has_tanh: bool
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True)
 class EncoderSpec:
-    checkpoint: Checkpoint
+    checkpoint: Checkpoint = field(compare=False)
     task: Task
     max_tokens: int
     """Of one text, or of a query and a document, special tokens included."""
@@ -66,8 +62,11 @@ class EncoderSpec:
     """The setting."""
     lowercases: bool
     pooling: Pooling | None = None
-    """None for a reranker."""
+    """This and the rest are an embedder's."""
+    is_pooling_assumed: bool = False
     dense_layers: tuple[DenseLayer, ...] = ()
+    dimensions: int | None = None
+    prefix: str = ""
 
     @property
     def name(self) -> str:
@@ -94,25 +93,31 @@ class _TextOptions(BaseModel):
     do_lower_case: bool = False
 
 
-def read_encoder(checkpoint: Checkpoint, task: Task, dtype: str = "auto") -> EncoderSpec:
+def read_encoder(checkpoint: Checkpoint, task: Task, settings: Settings) -> EncoderSpec:
     """Raises for one that we would not compute as its makers do."""
     if problem := why_unsupported(checkpoint, task):
         raise _refusal(checkpoint, task, problem)
     check_config(checkpoint)
-    length, lowercases = max_tokens(checkpoint), _text_options(checkpoint).do_lower_case
+    own = settings.for_model(checkpoint.name, is_default=False)
+    spec = EncoderSpec(
+        checkpoint, task, max_tokens(checkpoint), own.dtype, _text_options(checkpoint).do_lower_case
+    )
     if task == "rerank":
-        return EncoderSpec(checkpoint, task, length, dtype, lowercases)
+        return spec
     modules = _modules(checkpoint)
     if unknown := next((module for module in modules if module.kind not in _KNOWN_MODULES), None):
         raise _refusal(checkpoint, task, f"it has a {unknown.kind} module")
-    return EncoderSpec(
-        checkpoint,
-        task,
-        length,
-        dtype,
-        lowercases,
-        _pooling(checkpoint, modules),
-        _dense(checkpoint, modules),
+    pooling = own.pooling or _pooling(checkpoint, modules)
+    inner_sizes = _dense_sizes(checkpoint.weight_files, r"dense\.\d+\.weight")  # as MLX conversions have them
+    layers = () if inner_sizes else _dense_layers(checkpoint, modules)
+    sizes = inner_sizes or _dense_sizes([layer.file for layer in layers], r"linear\.weight")
+    return replace(
+        spec,
+        pooling=pooling or "mean",
+        is_pooling_assumed=not pooling,
+        dense_layers=layers,
+        dimensions=sizes[-1] if sizes else checkpoint.config.get("hidden_size"),
+        prefix=_default_prompt(checkpoint),
     )
 
 
@@ -139,7 +144,8 @@ def max_tokens(checkpoint: Checkpoint) -> int:
     positions = config.get("max_position_embeddings")
     positions = int(positions) if isinstance(positions, int | float) else _UNSTATED_LENGTH
     if config.get("model_type") == "xlm-roberta":  # its positions begin after the padding token's
-        positions -= config.get("pad_token_id", 1) + 1
+        padding = config.get("pad_token_id")
+        positions -= (padding if isinstance(padding, int) else 1) + 1
     by_tokenizer = read_json(checkpoint.folder / "tokenizer_config.json").get("model_max_length")
     stated = _text_options(checkpoint).max_seq_length or by_tokenizer
     return int(min(stated, positions)) if isinstance(stated, int | float) else positions
@@ -164,20 +170,22 @@ def _modules(checkpoint: Checkpoint) -> list[_Module]:
         raise MlxserveError(f"Cannot use {file}: it is not a list of paths and types.") from None
 
 
-def _pooling(checkpoint: Checkpoint, modules: list[_Module]) -> Pooling:
+def _pooling(checkpoint: Checkpoint, modules: list[_Module]) -> Pooling | None:
     declared = next((module.path for module in modules if module.kind == "Pooling"), None)
     file = checkpoint.folder / (declared or "1_Pooling") / "config.json"
     if file.is_file():
-        modes = _pooling_modes(read_json(file))
+        modes = _pooling_modes(config := read_json(file))
+        if not config.get("include_prompt", True) and _default_prompt(checkpoint):
+            raise _refusal(checkpoint, "embedding", "its pooling leaves out its prompt")
         if len(modes) != 1 or modes[0] not in _POOLINGS:
             raise _refusal(checkpoint, "embedding", f"its pooling is {' and '.join(modes) or 'not stated'}")
         return _POOLINGS[modes[0]]
     if usual := _POOLING_OF_FAMILY.get(checkpoint.config["model_type"]):
         return usual
     if declared:  # BERTs differ in this, and a wrong guess would spoil an index without a sign
-        raise _incomplete(checkpoint, file)
-    log.warning("%s has no 1_Pooling/config.json, so it is given mean pooling.", checkpoint.name)
-    return "mean"
+        setting = f'pooling = "cls" or "mean", as its model card says, under [models."{checkpoint.name}"]'
+        raise _incomplete(checkpoint, file, f"write {setting} in the config file")
+    return None
 
 
 def _pooling_modes(config: Json) -> list[str]:
@@ -188,9 +196,7 @@ def _pooling_modes(config: Json) -> list[str]:
     return [key.removeprefix(prefix) for key, is_on in config.items() if key.startswith(prefix) and is_on]
 
 
-def _dense(checkpoint: Checkpoint, modules: list[_Module]) -> tuple[DenseLayer, ...]:
-    if _has_dense_layers_inside(checkpoint):
-        return ()
+def _dense_layers(checkpoint: Checkpoint, modules: list[_Module]) -> tuple[DenseLayer, ...]:
     layers = []
     for folder in (checkpoint.folder / module.path for module in modules if module.kind == "Dense"):
         for file in (folder / "config.json", folder / "model.safetensors"):
@@ -208,20 +214,30 @@ def _dense(checkpoint: Checkpoint, modules: list[_Module]) -> tuple[DenseLayer, 
     return tuple(layers)
 
 
-def _has_dense_layers_inside(checkpoint: Checkpoint) -> bool:
-    """MLX conversions of EmbeddingGemma move them into the model's own weights."""
-    checkpoint.check_weights()
-    for path in checkpoint.weight_files:
-        with path.open("rb") as file:
-            if "dense.0.weight" in read_header(file)[1]:
-                return True
-    return False
+def _dense_sizes(files: list[Path], pattern: str) -> list[int]:
+    """The output size of each layer whose weight has such a name."""
+    sizes = []
+    for path in files:
+        try:
+            with path.open("rb") as file:
+                _, tensors = read_header(file)
+        except (OSError, ValueError) as error:
+            raise MlxserveError(f"Cannot read {path}: {first_line(error)}.") from None
+        sizes += [tensors[name].shape[0] for name in sorted(tensors) if re.fullmatch(pattern, name)]
+    return sizes
 
 
-def _incomplete(checkpoint: Checkpoint, file: Path) -> RequestError:
+def _default_prompt(checkpoint: Checkpoint) -> str:
+    """sentence-transformers writes it before every text, and no app would know to."""
+    config = read_json(checkpoint.folder / "config_sentence_transformers.json")
+    prompts, name = config.get("prompts"), config.get("default_prompt_name")
+    return str(prompts.get(name) or "") if isinstance(prompts, dict) and isinstance(name, str) else ""
+
+
+def _incomplete(checkpoint: Checkpoint, file: Path, advice: str = "use the original model") -> RequestError:
     message = (
         f"{checkpoint.name} lacks {file.relative_to(checkpoint.folder)}, without which its vectors would be "
-        "wrong. `mlxserve pull` repairs a download; for a conversion, use the original model."
+        f"wrong. `mlxserve pull` repairs a download; for a conversion, {advice}."
     )
     return RequestError(message, param="model", code="unsupported_model")
 

@@ -16,7 +16,8 @@ _BARE_ENCODERS = frozenset({
 def task_of(checkpoint: Checkpoint, settings: Settings) -> Task | None:
     """None for any other model. A setting decides only where the files could be a chat model's."""
     named = (task for task in TASKS if _is_named(checkpoint, settings.encoder_for(task)))
-    return _task_in_files(checkpoint) or next(named, None)
+    in_section: Task | None = settings.per_model.get(checkpoint.name, {}).get("task")
+    return _task_in_files(checkpoint) or in_section or next(named, None)
 
 
 def is_classifier(checkpoint: Checkpoint) -> bool:

@@ -45,7 +45,7 @@ class MlxEncoder:
             dense = {name: tensors.pop(name) for name in list(tensors) if name.startswith("dense.")}
             self._family = _FAMILIES[spec.family](model)
             fill(self._family.module, self._family.fit_tensors(tensors))
-            self._head, self.dimensions = _build_head(dense, spec.checkpoint.config["hidden_size"])
+            self._head = _build_head(dense, spec.checkpoint.config["hidden_size"])
         except Exception as error:
             raise MlxserveError(f"Cannot load {spec.name}: {first_line(error)}") from error
         weights = [
@@ -98,8 +98,8 @@ class MlxEncoder:
         return max(floats, key=lambda tensor: tensor.size).dtype if macos.runs_on_gpu() else mx.float32
 
 
-def _build_head(tensors: Arrays, width: int) -> tuple[Any, int]:
-    """The dense layers that follow the pooling, and the size of their output."""
+def _build_head(tensors: Arrays, width: int) -> Any:
+    """The dense layers that follow the pooling."""
     head = nn.Module()
     head.dense = []
     while (name := f"dense.{len(head.dense)}") + ".weight" in tensors:
@@ -107,7 +107,7 @@ def _build_head(tensors: Arrays, width: int) -> tuple[Any, int]:
         head.dense.append(nn.Linear(inputs, width, bias=f"{name}.bias" in tensors))
     if tensors:
         fill(head, tensors)
-    return head, width
+    return head
 
 
 def _to_numpy(values: mx.array) -> np.ndarray:

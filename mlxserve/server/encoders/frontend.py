@@ -37,6 +37,10 @@ class EncoderFrontend:
 
     @refusing_on_panic()
     def build(self, request_id: str, request: EncodeRequest) -> EncoderRequest:
+        if (size := self._spec.dimensions) and request.least_dimensions > size:
+            raise RequestError(
+                f"dimensions must be at most {size} for {self._spec.name}.", param="dimensions"
+            )
         texts, total = [], 0
         for text in self._pairs(request) if request.task == "rerank" else self._singles(request):
             if (total := total + len(text.tokens)) > MAX_TOKENS_TO_ENCODE:
@@ -75,7 +79,7 @@ class EncoderFrontend:
                 yield encoding.ids
 
     def _prepared(self, text: str, part: int) -> str:
-        text = text[: self._max_characters]
+        text = self._spec.prefix + text[: self._max_characters]
         return self._frame.part_formats[part].format(text.lower() if self._spec.lowercases else text)
 
     def _token_of(self, word: str) -> int:

@@ -1,13 +1,15 @@
 """From the name in a request to an encoder. Where that is in doubt it refuses, to spoil no index."""
 
 import asyncio
+import contextlib
+import logging
 from collections.abc import Callable, Container
 
 from tokenizers import Tokenizer
 
 from mlxserve.config.settings import Settings
 from mlxserve.core.encoding import SUGGESTED_MODELS, TASK_NAMES, TASKS, Task, purpose_of
-from mlxserve.errors import RequestError
+from mlxserve.errors import MlxserveError, RequestError
 from mlxserve.models import catalog
 from mlxserve.models.checkpoint import Checkpoint
 from mlxserve.models.encoders.spec import EncoderSpec, read_encoder
@@ -16,6 +18,8 @@ from mlxserve.models.fetch import fetch_default_encoder
 from mlxserve.models.names import closest_names, without_tag
 from mlxserve.server.encoders.frontend import EncoderFrontend
 from mlxserve.server.request_log import note_once
+
+log = logging.getLogger(__name__)
 
 _MOST_UNUSED_TOKENIZERS = 2
 
@@ -60,11 +64,9 @@ class EncoderRegistry:
         checkpoint = await asyncio.to_thread(self._choose, name, task)
         async with self._opening:
             known = self._frontends.get(checkpoint.name)
-            if known and (
-                checkpoint.name in in_use or known.model.spec.checkpoint.has_same_files(checkpoint)
-            ):
+            if known and checkpoint.name in in_use:
                 return known
-            frontend = await asyncio.to_thread(self._open, checkpoint, task)
+            frontend = await asyncio.to_thread(self._open, checkpoint, task, known)
             for unused in [other for other in self._frontends if other not in in_use][
                 :-_MOST_UNUSED_TOKENIZERS
             ]:
@@ -116,8 +118,13 @@ class EncoderRegistry:
                 )
 
     def _on_disk(self, task: Task) -> list[Checkpoint]:
-        found = catalog.scan_encoders(self._settings).values()
-        return [checkpoint for checkpoint, its_task in found if its_task == task]
+        """Those that can run."""
+        usable = []
+        for checkpoint, its_task in catalog.scan_encoders(self._settings).values():
+            with contextlib.suppress(MlxserveError):
+                if its_task == task:
+                    usable.append(read_encoder(checkpoint, task, self._settings).checkpoint)
+        return usable
 
     def _not_found(self, problem: str, task: Task) -> RequestError:
         if names := ", ".join(checkpoint.name for checkpoint in self._on_disk(task)):
@@ -126,10 +133,14 @@ class EncoderRegistry:
             advice = f"To get one, run: mlxserve pull {SUGGESTED_MODELS[task]}"
         return RequestError(f"{problem} {advice}", param="model", code="model_not_found", status=404)
 
-    def _open(self, checkpoint: Checkpoint, task: Task) -> EncoderFrontend:
-        spec = read_encoder(
-            checkpoint, task, self._settings.for_model(checkpoint.name, is_default=False).dtype
-        )
+    def _open(
+        self, checkpoint: Checkpoint, task: Task, known: EncoderFrontend | None = None
+    ) -> EncoderFrontend:
+        spec = read_encoder(checkpoint, task, self._settings)
+        if known and known.model.spec == spec and known.model.spec.checkpoint.has_same_files(checkpoint):
+            return known
+        if spec.is_pooling_assumed:
+            log.warning("%s has no 1_Pooling/config.json, so it is given mean pooling.", spec.name)
         return EncoderFrontend(spec, self._read_tokenizer(spec))
 
 
@@ -144,7 +155,10 @@ def _wrong_route(checkpoint: Checkpoint, task: Task | None, *, wanted: Task) -> 
         message += f" It is {purpose_of(task)}."
     else:
         message += " It is a chat model, for /v1/chat/completions." if checkpoint.has_chat_template else ""
-        message += f" If its files are wrong about that, start the server with it as --{wanted}-model."
+        message += (
+            f" If its files are wrong about that, start the server with it as --{wanted}-model, "
+            f'or write task = "{wanted}" in its section of the config file.'
+        )
     return RequestError(message, param="model", code="wrong_task")
 
 
