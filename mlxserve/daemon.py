@@ -7,6 +7,7 @@ import logging
 import signal
 import threading
 from collections.abc import Callable, Coroutine
+from typing import TYPE_CHECKING
 
 from mlxserve.api.app import create_app
 from mlxserve.api.transport.server import HttpServer
@@ -19,6 +20,10 @@ from mlxserve.server.engine_client import EngineClient
 from mlxserve.server.registry import Registry
 from mlxserve.system import host
 
+if TYPE_CHECKING:
+    from mlxserve.config.cluster import Topology
+    from mlxserve.runner.cluster.leader import ClusterDevice
+
 log = logging.getLogger(__name__)
 
 # Together they stay within the launchd agent's ExitTimeOut.
@@ -29,7 +34,8 @@ _EXAMPLE = {"messages": [{"role": "user", "content": "What is 17 * 23? Be brief.
 
 
 class Daemon:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, topology: "Topology | None" = None) -> None:
+        """With `topology`, it is rank 0 of several."""
         self._settings = settings
         self._listeners = listen(settings)
         self.url = url_of(*self._listeners[0].getsockname()[:2])
@@ -42,12 +48,17 @@ class Daemon:
         host.raise_file_limit()
         self._loop = asyncio.new_event_loop()
         self.device = MlxDevice(settings)
-        self.core = EngineCore(self.device, lambda outputs: self._call_on_loop(self.engine.receive, outputs))
+        self.cluster = self._lead(topology) if topology else None
+        self.core = EngineCore(
+            self.cluster or self.device, lambda outputs: self._call_on_loop(self.engine.receive, outputs)
+        )
         encoders = EncoderRegistry(settings, read_encoder_tokenizer)
         self.registry = Registry(settings, read_tokenizer, can_load, open_family, encoders)
         self.engine: EngineClient = EngineClient(
             settings, self.registry, self.core.send, lambda: self.core.heartbeat
         )
+        if self.cluster:
+            self.engine.ranks = self.cluster.ranks
         self._stop_asked = asyncio.Event()
 
     def run(self) -> None:
@@ -82,12 +93,22 @@ class Daemon:
         server.closing.set()
         await serving
         self.core.stop(_SAVE_SECONDS if has_loaded and not isinstance(failure, EngineFailure) else 0)
+        if self.cluster:
+            self.cluster.followers.close(failure)
         if failure:
             raise failure
 
+    def _lead(self, topology: "Topology") -> "ClusterDevice":
+        from mlxserve.runner.cluster.leader import ClusterDevice
+
+        return ClusterDevice(self.device, topology, lambda error: self._call_on_loop(self.engine.die, error))
+
     def _open_default_model(self) -> None:
         try:
-            self._call_on_loop(self.engine.load, self.registry.open_default().model)
+            model = self.registry.open_default().model
+            if self.cluster:
+                self.cluster.join(model)
+            self._call_on_loop(self.engine.load, model)
         except MlxserveError as error:
             self._call_on_loop(self.engine.die, error)
         except Exception as error:

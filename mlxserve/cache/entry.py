@@ -96,11 +96,6 @@ class CacheEntry:
     def attention_size(self) -> int:
         return sum(size_of(span.arrays) for span in self.spans)
 
-    def size_beyond(self, stored: "CacheEntry") -> int:
-        """What it adds to a prefix of itself."""
-        snapshots = (snapshot for at, snapshot in self.snapshots.items() if at not in stored.snapshots)
-        return self.attention_size - stored.attention_size + sum(snapshot.size for snapshot in snapshots)
-
     def prefix(self, length: int) -> "CacheEntry":
         spans = [span.cut(0, length) for span in self.spans if span.start < length]
         snapshots = {at: snapshot for at, snapshot in self.snapshots.items() if at <= length}

@@ -38,6 +38,8 @@ class _Transfer:
 class PromptCache:
     def __init__(self) -> None:
         self.default_limit = 0
+        self.is_sliced = True
+        """Otherwise `advance` reads no clock, and finishes every transfer."""
         self.models: dict[str, ModelCache] = {}
         self._transfers: deque[_Transfer] = deque()
         self._saving: dict[str | None, Iterator[None]] = {}  # they hold arrays, so a transfer ends them
@@ -83,7 +85,7 @@ class PromptCache:
         while self._transfers:
             if is_exhausted(self._transfers[0].slices):
                 self._transfers.popleft()
-            if time.perf_counter() >= deadline:
+            if self.is_sliced and time.perf_counter() >= deadline:
                 break
         return True
 
@@ -117,7 +119,7 @@ class PromptCache:
             cache.tree.supersede(entry.tokens)
         at_its_end = {end: snapshot for end, snapshot in entry.snapshots.items() if end == len(entry)}
         if not (yield from self._insert(cache, replace(entry, snapshots=at_its_end), conversation, rank)):
-            size = format_bytes(entry.attention_size + sum(each.size for each in at_its_end.values()))
+            size = format_bytes(cache.tree.measure.entry(replace(entry, snapshots=at_its_end)))
             fate = "They are on disk" if is_on_disk else "Nor does the disk cache take them"
             log.info("No room for %d tokens (%s) in memory. %s.", len(entry), size, fate)
 
@@ -135,7 +137,7 @@ class PromptCache:
         spare_rank = self._rank(cache, entry, SPARE_ODDS)
         cache.tree.use(entry.tokens, conversation.resume_points, rank, spare_rank)
         while True:  # until no pause lies between finding room and taking it
-            added = entry.size_beyond(cache.tree.find(entry.tokens))
+            added = cache.tree.measure.beyond(entry, cache.tree.find(entry.tokens))
             excess = self._excess(self._room - self.held_bytes, cache, added)
             victims = choose_victims(excess, self._awaited_prompts(), below=rank) if added else []
             if victims is None:

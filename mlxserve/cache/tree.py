@@ -12,8 +12,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mlxserve.cache.entry import CacheEntry, Snapshot, Span, compact, size_of
+from mlxserve.cache.entry import CacheEntry, Snapshot, Span, compact
 from mlxserve.cache.footprint import BLOCK
+from mlxserve.cache.measure import Measure
 from mlxserve.cache.policy import Conversation, thinned_out
 from mlxserve.cache.prefix import common_length
 
@@ -52,6 +53,7 @@ class PrefixTree:
     def __init__(self) -> None:
         self._root = Node(None, np.zeros(0, np.int32), Span(0, 0, {}), rank=0)
         self._parts: dict[Node, list[Part]] = {}
+        self.measure = Measure()
         self.size = 0
         self.num_arrays = 0
 
@@ -152,15 +154,16 @@ class PrefixTree:
 
     def _thin(self, path: list[Node], resume_points: Container[int]) -> None:
         by_end = {node.span.end: node for node in path}
-        sizes = {node.span.end: node.snapshot.size for node in path if node.snapshot}
+        sizes = {node.span.end: self._parts[node][1].size for node in path if node.snapshot}
         for end in thinned_out(sizes, sum(self._parts[node][0].size for node in path), resume_points):
             by_end[end].snapshot = None
             self._account(by_end[end])
 
     def _account(self, node: Node) -> None:
-        parts = [Part(node, False, size_of(node.span.arrays), len(node.span.arrays) + 1)]
+        size, num_arrays = self.measure.span(node.span)
+        parts = [Part(node, False, size, num_arrays + 1)]
         if node.snapshot:
-            parts.append(Part(node, True, node.snapshot.size, len(node.snapshot.arrays)))
+            parts.append(Part(node, True, *self.measure.snapshot(node.snapshot, node.span.end)))
         self._uncount(node)
         self._parts[node] = parts
         self.size += sum(part.size for part in parts)

@@ -26,6 +26,7 @@ _HEADINGS = {
     "kv_bits": "Memory",
     "cache_size": "Prompt cache",
     "host": "Network",
+    "shard": "Several Macs",
 }
 _METAVARS_BY_NAME = {
     **dict.fromkeys(MODEL_SETTINGS, "MODEL"),
@@ -33,6 +34,7 @@ _METAVARS_BY_NAME = {
     "allow_host": "NAME",
     "allow_origin": "URL",
     "api_key": "KEY",
+    "cluster_key": "KEY",
 }
 _METAVARS_BY_TYPE = {
     values.Size: "SIZE",

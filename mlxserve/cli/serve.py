@@ -6,6 +6,7 @@ import sys
 from typing import NoReturn
 
 from mlxserve.cli.options import given_flags
+from mlxserve.config.settings import Settings
 from mlxserve.config.sources import load_configuration
 from mlxserve.errors import EngineFailure, MlxserveError
 from mlxserve.system.logs import log_to_file
@@ -16,12 +17,10 @@ SERVICE_DEFAULTS = {"idle_unload": "15m"}
 
 
 def serve(*, as_service: bool) -> NoReturn:
-    from mlxserve.daemon import Daemon
-
     log_to_file(only=as_service)
     status = 0
     try:
-        Daemon(load_configuration(given_flags(), SERVICE_DEFAULTS if as_service else {}).settings).run()
+        _run(load_configuration(given_flags(), SERVICE_DEFAULTS if as_service else {}).settings)
     except MlxserveError as error:
         if as_service:
             log.critical("%s", error)
@@ -32,3 +31,19 @@ def serve(*, as_service: bool) -> NoReturn:
     logging.shutdown()
     sys.stderr.flush()
     os._exit(status)  # a usual exit would wait for a download in progress, or for a stalled GPU
+
+
+def _run(settings: Settings) -> None:
+    from mlxserve.daemon import Daemon
+
+    if not settings.shard:
+        Daemon(settings).run()
+        return
+    from mlxserve.config.cluster import read_topology
+    from mlxserve.follower import follow
+
+    topology, settings = read_topology(settings), settings.model_copy(update={"disk_cache_size": 0})
+    if topology.rank:
+        follow(settings, topology)
+    else:
+        Daemon(settings, topology).run()

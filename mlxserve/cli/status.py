@@ -29,6 +29,9 @@ def status(as_json: bool, **_flags: object) -> None:
     click.echo(f"Thinking  {_thinking(state)}")
     click.echo(f"Requests  {state['active_requests']} running or waiting")
     click.echo(f"Memory    {used} of {capacity}, with {cache} of prompt cache")
+    for rank in state.get("ranks", ()):
+        used, capacity = format_bytes(rank["memory_bytes"]), format_bytes(rank["capacity_bytes"])
+        click.echo(f"Rank {rank['rank']:<5}{used} of {capacity}, for {rank['share']}")
 
 
 def _thinking(state: Json) -> str:

@@ -14,7 +14,7 @@ from collections.abc import Iterator
 import click
 
 from mlxserve.cli.client import Client
-from mlxserve.cli.options import given_flags
+from mlxserve.cli.options import current_settings, given_flags
 from mlxserve.cli.serve import serve
 from mlxserve.core.request import Json
 from mlxserve.errors import MlxserveError
@@ -25,6 +25,10 @@ _SUBCOMMAND = "serve-for-parent"
 @contextlib.contextmanager
 def temporary_server(api_key: str | None, *, port: int = 0, **settings: object) -> Iterator[Client]:
     """It has this command's flags and the config file, then `settings`, on loopback. Port 0 is a free one."""
+    if current_settings().shard:
+        raise MlxserveError(
+            "With --shard, this command cannot start a server of its own. Start every rank first."
+        )
     port = port or _free_port()
     values: Json = given_flags() | settings | {"host": "127.0.0.1", "port": port}
     variables = {

@@ -160,6 +160,17 @@ class Settings(BaseModel):
         128, description="Requests running or waiting, beyond which the answer is 429."
     )
 
+    shard: Literal["auto", "pipeline", "tensor"] | None = Field(
+        None,
+        description="Split the model over several Macs. auto is a pipeline over TCP and tensors over JACCL, "
+        "where the model allows.",
+    )
+    rank: Count | None = Field(
+        None, description="This Mac's number, in place of MLX_RANK. Rank 0 serves HTTP."
+    )
+    hostfile: Location | None = Field(None, description="A JSON list of the Macs, in place of MLX_HOSTFILE.")
+    cluster_key: SecretStr | None = Field(None, min_length=1, description="A secret that all the Macs share.")
+
     aliases: tuple[str, ...] = ()
     """Other names for one model. Only its section of the config file gives them, or the next two."""
     task: Task | None = None
@@ -174,7 +185,7 @@ class Settings(BaseModel):
             raise ValueError("--think-start and --think-end must be given together")
         return self
 
-    @field_validator("api_key")
+    @field_validator("api_key", "cluster_key")
     @classmethod
     def _key_is_not_blank(cls, key: SecretStr | None) -> SecretStr | None:
         if key and not key.get_secret_value().strip():
@@ -192,7 +203,7 @@ class Settings(BaseModel):
 
     @property
     def wants_drafter(self) -> bool:
-        return self.speculation in ("auto", "model")
+        return self.speculation in ("auto", "model") and not self.shard
 
     @property
     def key(self) -> str | None:
@@ -222,8 +233,9 @@ NAMES = frozenset(name for name, field in Settings.model_fields.items() if field
 SERVER_WIDE = frozenset({
     "model", "models_dir", "idle_unload", "cache_dir", "disk_cache_size", "wired_memory", "memory_limit",
     "host", "port", "allow_host", "allow_origin", "api_key", "allow_no_api_key", "max_queue",
-    "embedding_model", "rerank_model",
+    "embedding_model", "rerank_model", "shard", "rank", "hostfile", "cluster_key",
 })  # fmt: skip
+SECRETS = ("api_key", "cluster_key")
 SECTION_ONLY = ("aliases", "task", "pooling")
 MODEL_SETTINGS = ("model", "draft_model", "embedding_model", "rerank_model")
 """Each is a folder, a Hugging Face id, or the name of a model that is here."""

@@ -16,6 +16,7 @@ from pydantic import ValidationError
 from mlxserve.config.settings import (
     MODEL_SETTINGS,
     NAMES,
+    SECRETS,
     SECTION_ONLY,
     SERVER_WIDE,
     Settings,
@@ -28,7 +29,7 @@ from mlxserve.system.host import decode_text, state_folder
 
 FORMAT_VERSION = 1
 _PREFIX = "MLXSERVE_"
-_PATHS = ("cache_dir", "chat_template", "models_dir")
+_PATHS = ("cache_dir", "chat_template", "hostfile", "models_dir")
 
 
 @dataclass(frozen=True)
@@ -82,7 +83,7 @@ def save_settings(values: Json, settings: Settings, model_name: str) -> None:
     typed = settings.model_dump(mode="json")
     for name, given in values.items():
         has_unit = name.endswith(("_size", "_unload")) and not str(given).isdigit()
-        keeps_spelling = has_unit or name in ("api_key", "chat_template_kwargs")
+        keeps_spelling = has_unit or name in (*SECRETS, "chat_template_kwargs")
         value = given if keeps_spelling else _absolute(name, typed[name], Path.cwd())
         # The model's own section would beat the top of the file, where the flag had beaten both.
         table = section if any(key.replace("-", "_") == name for key in section) else document
@@ -189,6 +190,6 @@ def _checked(values: Json, sources: Mapping[str, str]) -> Settings:
         if not error["loc"]:
             raise MlxserveError(f"{problem}.") from None
         name = str(error["loc"][0])
-        source, value = sources.get(name, name), "" if name == "api_key" else f" {error['input']}"
+        source, value = sources.get(name, name), "" if name in SECRETS else f" {error['input']}"
         label = source if source.startswith(("-", _PREFIX)) else f"{source}: {name}"
         raise MlxserveError(f"{label}{value}: {problem}.") from None

@@ -118,6 +118,15 @@ class EngineStatus:
 
 
 @dataclass(frozen=True)
+class RankStatus:
+    rank: int
+    share: str
+    """What it holds of the model, in words."""
+    memory_bytes: int
+    capacity_bytes: int
+
+
+@dataclass(frozen=True)
 class Died:
     """The engine can do no more."""
 

@@ -117,7 +117,7 @@ def _decode(sequences: list[Sequence], abilities: Abilities, workspace: Workspac
 
 def _may_run_ahead(sequence: Sequence, abilities: Abilities) -> bool:
     """A token that is fed and then not kept must be cheap to take back, and must not read experts."""
-    if abilities.rollback == "none" or abilities.streams_experts:
+    if abilities.rollback == "none" or abilities.streams_experts or not abilities.runs_ahead:
         return False
     is_first_token = not sequence.stats.draws  # someone is waiting for it, so it goes out at once
     return not (is_first_token or sequence.draft or sequence.output.tokens_left <= 1)

@@ -23,6 +23,8 @@ class Abilities:
     """How finely the last pass can be taken back."""
     streams_experts: bool = False
     """A pass waits for the disk in every layer, and a wide one reads all the experts however wide it is."""
+    runs_ahead: bool = True
+    """A pass may take a token that nobody has read yet. Other ranks must be told it first."""
     needs_snapshots: bool = False
     """The prompt cache can resume only where a snapshot was taken."""
     max_draft_depth: int = 0

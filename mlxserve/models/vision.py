@@ -62,6 +62,8 @@ def find_vision(checkpoint: Checkpoint, settings: Settings) -> VisionSpec | NoVi
         return NoVision(f"{name} reads only text.")
     if settings.no_vision:
         return NoVision("the server runs with --no-vision.")
+    if settings.shard:
+        return NoVision("pictures do not work with --shard.")
     if model_type not in _FAMILIES or checkpoint.config.get("model_file"):
         return NoVision(
             f"mlxserve serves only text with {name}, whose type is {model_type}. "

@@ -13,6 +13,7 @@ from mlxserve.engine.request import ModelSpec
 from mlxserve.runner import memory
 from mlxserve.runner.encoders.runner import MlxEncoder
 from mlxserve.runner.runner import ModelRunner
+from mlxserve.runner.share import Share
 from mlxserve.system import host, macos
 from mlxserve.system.host import format_bytes
 
@@ -36,8 +37,8 @@ class MlxDevice:
     def active_bytes(self) -> int:
         return mx.get_active_memory()
 
-    def open(self, model: ModelSpec) -> ModelRunner:
-        return ModelRunner(model, self.cache, self._disk_index)
+    def open(self, model: ModelSpec, share: Share | None = None) -> ModelRunner:
+        return ModelRunner(model, self.cache, self._disk_index, share)
 
     def make_room_for(self, model: ModelSpec, all_weight_bytes: int) -> None:
         pool = slack_bytes(self.capacity, all_weight_bytes)

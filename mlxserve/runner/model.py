@@ -22,6 +22,7 @@ from mlxserve.runner.architectures import model_classes
 from mlxserve.runner.experts.layout import expert_bytes, expert_parameters, locate_experts
 from mlxserve.runner.experts.streamer import ExpertStreamer, staging_bytes
 from mlxserve.runner.loading import check_architecture_config, refuse_untrusted_code
+from mlxserve.runner.share import Share
 from mlxserve.system.host import format_bytes
 
 log = logging.getLogger(__name__)
@@ -33,11 +34,12 @@ _BYTES_IN_A_SLICE = 64 * 2**20
 class Model:
     """A model whose weights stay on disk until `load`."""
 
-    def __init__(self, checkpoint: Checkpoint, settings: Settings) -> None:
+    def __init__(self, checkpoint: Checkpoint, settings: Settings, share: Share | None = None) -> None:
         refuse_untrusted_code(checkpoint, settings)
         check_architecture_config(checkpoint)
         self.checkpoint = checkpoint
         self._settings = settings
+        self.share = share or Share()
         try:
             self.module, _ = load_model(
                 checkpoint.folder,
@@ -47,10 +49,11 @@ class Model:
             )
         except Exception as error:
             raise MlxserveError(f"Cannot load {checkpoint.name}: {first_line(error)}") from error
-        # Each layer drew random weights that nobody evaluates, and the thread's key would keep that graph.
-        mx.eval(mx.random.state)
         if dtype := self._choose_dtype(settings):
             self._cast(dtype)
+        self.share.cut(self.module)
+        # Each layer drew random weights that nobody evaluates, and the thread's key would keep that graph.
+        mx.eval(mx.random.state)
         hooks.install(self.module)
         self._kv_group_size = self._choose_kv_group_size() if settings.kv_bits else None
         self.example_state = self.new_state()

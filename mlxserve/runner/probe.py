@@ -1,6 +1,7 @@
 """What kinds of batch a loaded model gets right, found by comparing a few with one plain pass."""
 
 import logging
+import math
 from collections.abc import Generator
 from dataclasses import dataclass
 
@@ -40,6 +41,7 @@ _REPLAY = _Trial([3], [[5, 5, 5]], rollback=[0, 0, 2])
 
 def probe(model: Model) -> Generator[None, None, Abilities]:
     """It yields between passes. Most models pass the first trial, and so need no other."""
+    model.share.all_agree(True)  # wait here for a slower rank: macOS kills GPU work that waits too long
     if model.example_state.is_opaque:
         return _logged(model, Abilities(batches=False, ragged=False, grouped=False, rollback="none"))
     try:
@@ -72,8 +74,9 @@ class _Reference:
             errors = yield from self._errors_of(trial)
             largest = float(mx.stack(errors).max())
         except Exception:  # an architecture raises all sorts at a cache that it does not expect
-            return False
-        return largest <= (_FLOAT32_TOLERANCE if self._model.dtype == "float32" else _TOLERANCE)
+            largest = math.inf
+        tolerance = _FLOAT32_TOLERANCE if self._model.dtype == "float32" else _TOLERANCE
+        return self._model.share.all_agree(largest <= tolerance)
 
     def _errors_of(self, trial: _Trial) -> Generator[None, None, list[mx.array]]:
         states, lengths = [self._model.new_state() for _ in range(_ROWS)], list(_HEAD_STARTS)

@@ -15,6 +15,7 @@ from mlxserve.engine.request import GenerationRequest, ModelSpec
 from mlxserve.engine.step import Abilities, CacheHit, Chunk, Step, StepResult, Store
 from mlxserve.errors import MlxserveError, first_line
 from mlxserve.runner import memory
+from mlxserve.runner.batch.attention import Windows
 from mlxserve.runner.batch.batch import Batch, Forward
 from mlxserve.runner.batch.batches import Batches
 from mlxserve.runner.drafters.opening import open_drafting
@@ -22,6 +23,7 @@ from mlxserve.runner.draws import LazyDraw
 from mlxserve.runner.model import Model
 from mlxserve.runner.probe import probe
 from mlxserve.runner.sequence_state import SequenceState
+from mlxserve.runner.share import Share
 from mlxserve.runner.sizing import check_fit, sizes_of
 from mlxserve.runner.transfers import Transfers
 from mlxserve.runner.vision.families import open_family
@@ -46,8 +48,10 @@ class PendingStep:
 
 
 class ModelRunner:
-    def __init__(self, spec: ModelSpec, cache: PromptCache, disk_index: DiskIndex) -> None:
-        self.model = Model(spec.checkpoint, spec.settings)
+    def __init__(
+        self, spec: ModelSpec, cache: PromptCache, disk_index: DiskIndex, share: Share | None = None
+    ) -> None:
+        self.model = Model(spec.checkpoint, spec.settings, share)
         check_fit(self.model, spec.settings)
         self._drafting = open_drafting(spec, self.model)
         self.sizes = sizes_of(self.model, self._drafting)
@@ -63,6 +67,13 @@ class ModelRunner:
         self._loading: Iterator[None] | None = None
         self._batches = Batches()
         self._num_passes = 0
+
+    @property
+    def lengths(self) -> dict[str, int]:
+        return {sequence_id: len(state.tokens) for sequence_id, state in self._states.items()}
+
+    def keep_step_with(self, other_windows: Windows) -> None:
+        self._batches.other_windows = other_windows
 
     def load_slice(self) -> Abilities | None:
         self._loading = self._loading or self._load()

@@ -31,9 +31,5 @@ class SequenceState:
     """Of the picture that it is being fed, once `encoding` is done."""
 
     @property
-    def size(self) -> int:
-        return self.context.size + sum(snapshot.size for snapshot in self.snapshots.values())
-
-    @property
     def num_drafted(self) -> int:
         return 0 if self.draft is None else len(self.draft)

@@ -78,9 +78,11 @@ def check_fit(model: Model, settings: Settings, drafting: Drafting | None = None
         )
     if drafting and least_capacity(sizes_of(model), settings) <= capacity:
         remedies.append(f"It fits without {'--draft-model' if settings.draft_model else 'the drafter'}.")
+    if settings.shard:
+        remedies.append(f"That is for {model.share.description}. Add a Mac, or choose a smaller model.")
     if model.experts and settings.expert_cache_size:
         remedies.append("Lower --expert-cache-size, or choose a smaller model.")
-    streamed = None if model.experts else model.bytes_if_streamed()
+    streamed = None if model.experts or settings.shard else model.bytes_if_streamed()
     if streamed and (if_streamed := needed - model.weight_bytes + streamed) <= capacity:
         remedies.append(f"With --stream-experts it needs about {format_bytes(if_streamed)}.")
     names = model.checkpoint.name + (f" with {drafting.description}" if drafting else "")

@@ -35,7 +35,7 @@ class Transfers:
     ) -> None:
         """A restored state is added to `states`."""
         self._model, self._drafting, self._cache, self._states = model, drafting, cache, states
-        self._sizes = sizes_of(model, drafting)
+        self.sizes = sizes_of(model, drafting)
         example, folder, disk = model.example_state, spec.cache_folder, None
         if folder and example.is_opaque:
             log.warning(
@@ -53,8 +53,9 @@ class Transfers:
         entry = CacheEntry.of(state.context, state.request.keys(state.tokens[:length]), snapshots)
         points = [*state.request.snapshot_points, state.resumed_at]
         storing = self._cache.store(self.share, entry, points, is_prewarm=state.request.is_prewarm)
-        held_bytes = state.size if is_freed else 0
-        self._cache.enqueue(self._guarded(storing, state.request.id), held_bytes)
+        measure = self.share.tree.measure
+        held_bytes = measure.context(state.context, len(state.tokens)) + measure.snapshots(state.snapshots)
+        self._cache.enqueue(self._guarded(storing, state.request.id), held_bytes if is_freed else 0)
 
     def restore(self, restore: Restore) -> None:
         restoring = self._restoring[restore.request.id] = self._restore(restore)
@@ -76,7 +77,7 @@ class Transfers:
         tokens = np.array(request.keys(request.prompt[:-1]), np.int32)  # as in any prompt, the last is left
         if (shared := self.share.tree.path(tokens)[1]) == len(tokens):
             return False
-        context, snapshot = self._sizes.context, self._sizes.snapshot
+        context, snapshot = self.sizes.context, self.sizes.snapshot
         size = context.of(len(tokens)) - context.of(shared) + snapshot.of(shared)
         return self._cache.would_keep(self.share, tokens, size, room)
 

@@ -23,6 +23,7 @@ from mlxserve.engine.commands import (
     EngineOutput,
     EngineStatus,
     LoadModel,
+    RankStatus,
     RequestEvent,
     Unload,
     UnloadEncoders,
@@ -51,6 +52,8 @@ class EngineClient:
         self.settings = settings
         self.metrics = Metrics()
         self.status = EngineStatus()
+        self.ranks: Callable[[], list[RankStatus]] = list
+        """Empty on a single Mac."""
         self.replies: dict[str, Reply] = {}
         self._encodings: dict[str, asyncio.Future[EncoderResult]] = {}
         self.failure: MlxserveError | None = None
@@ -91,6 +94,8 @@ class EngineClient:
     async def checkpoints(self, *, with_encoders: bool = False) -> list[Checkpoint]:
         if not self.registry.default:
             await self.started.wait()
+        if self.settings.shard and self.registry.default:
+            return [self.registry.default]
         encoders = await self.registry.encoders.checkpoints() if with_encoders else []
         return [*await self.registry.checkpoints(), *encoders]
 

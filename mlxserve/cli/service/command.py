@@ -58,6 +58,8 @@ def install(**_flags: object) -> None:
     if not settings.port:
         raise MlxserveError("A service needs a fixed --port.")
     found = fetch_default_model(settings)
+    if settings.shard:
+        _check_cluster(settings, found.name)
     choose_drafter(found, settings.for_model(found.name), may_download=True)  # refuse now what a start would
     _warn_of_guarded_folders(settings, found.folder)
     state = launchctl.state()
@@ -158,6 +160,15 @@ def _with_full_names(settings: Settings) -> Settings:
     )
 
 
+def _check_cluster(settings: Settings, model: str) -> None:
+    from mlxserve.config.cluster import check_features, read_topology
+
+    if settings.rank is None or not settings.hostfile:
+        raise MlxserveError("A service does not get MLX's variables, so --shard needs --rank and --hostfile.")
+    read_topology(settings)
+    check_features(settings.for_model(model))
+
+
 def _saved_settings() -> Settings:
     """What the service sees, which is not this shell's variables."""
     return load_configuration({}, variables={}).settings
@@ -175,6 +186,9 @@ def _start(settings: Settings) -> None:
         state, health = launchctl.state(), client.health()
         if state and health and (health["status"], health["pid"]) == ("ok", state.pid):
             click.echo(f"The service is running at {client.url}")
+            return
+        if settings.shard and state and state.pid:  # it is ready only once every Mac has started
+            click.echo("This rank has started. To see it join the others, run: mlxserve service logs")
             return
         if not state or (not state.pid and state.last_exit):
             raise MlxserveError(f"The service did not start: {_last_words(sizes, state)}")

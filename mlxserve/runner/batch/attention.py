@@ -13,17 +13,22 @@ import mlx.core as mx
 from mlxserve.cache.adapters import KeyValueAdapter
 from mlxserve.runner.batch.padded import Layout, PaddedCache
 
+Windows = tuple[int | None, ...]
+"""Of kinds of attention layer. None is full attention."""
+
 
 class Group:
     """Rows that lie next to each other in the batch. One row keeps its own cache; several share a buffer."""
 
-    def __init__(self, rows: slice, lengths: list[int], width: int) -> None:
+    def __init__(self, rows: slice, lengths: list[int], width: int, other_windows: Windows = ()) -> None:
         self.rows = rows
         self.width = width
         """Of the current pass."""
         self._first_lengths = lengths
         self._own: list[KeyValueAdapter] = []
         self._layouts: dict[int | None, Layout] = {}
+        if len(lengths) > 1:
+            self._layouts |= {window: Layout(lengths, window, width) for window in other_windows}
         self._padded: list[PaddedCache] = []
 
     def add_layer(self, adapters: list[KeyValueAdapter]) -> Any:

@@ -10,7 +10,7 @@ import mlx.core as mx
 from mlxserve.cache.adapters import KeyValueAdapter, RecurrentAdapter, flatten
 from mlxserve.cache.state import ModelState
 from mlxserve.runner import hooks
-from mlxserve.runner.batch.attention import Group, GroupedCache
+from mlxserve.runner.batch.attention import Group, GroupedCache, Windows
 from mlxserve.runner.batch.recurrent import Recurrence, StackedState
 
 Forward = Callable[[mx.array, list[Any]], mx.array]
@@ -19,12 +19,19 @@ Forward = Callable[[mx.array, list[Any]], mx.array]
 
 class Batch:
     def __init__(
-        self, states: list[ModelState], lengths: list[int], group_sizes: list[int], width: int
+        self,
+        states: list[ModelState],
+        lengths: list[int],
+        group_sizes: list[int],
+        width: int,
+        other_windows: Windows = (),
     ) -> None:
         """The batch holds `states` until `release`. `width` is that of its first pass."""
         self._lengths = lengths
         bounds = itertools.pairwise([0, *itertools.accumulate(group_sizes)])
-        self._groups = [Group(slice(start, end), lengths[start:end], width) for start, end in bounds]
+        self._groups = [
+            Group(slice(start, end), lengths[start:end], width, other_windows) for start, end in bounds
+        ]
         self._grouped: list[GroupedCache] = []
         self._stacked: list[StackedState] = []
         by_layer = zip(*(state.adapters for state in states), strict=True)

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from mlxserve.cache.grouping import group_sizes
+from mlxserve.runner.batch.attention import Windows
 from mlxserve.runner.batch.batch import Batch
 from mlxserve.runner.sequence_state import SequenceState
 
@@ -15,6 +16,8 @@ class Members(NamedTuple):
 class Batches:
     def __init__(self) -> None:
         self._holding: dict[SequenceState, Members] = {}
+        self.other_windows: Windows = ()
+        """Of other ranks' layers. A full batch is sorted anew, so it must fill on all ranks at once."""
 
     def gather(self, widths: dict[SequenceState, int], *, grouped: bool) -> Members:
         """A batch of exactly these sequences, with room for a pass of these widths."""
@@ -26,7 +29,13 @@ class Batches:
             self.release(state)
         rows = sorted(widths, key=lambda state: len(state.tokens) + widths[state])
         sizes = group_sizes([len(state.tokens) + widths[state] for state in rows]) if grouped else [len(rows)]
-        batch = Batch([state.context for state in rows], [len(state.tokens) for state in rows], sizes, widest)
+        batch = Batch(
+            [state.context for state in rows],
+            [len(state.tokens) for state in rows],
+            sizes,
+            widest,
+            self.other_windows,
+        )
         members = Members(batch, rows)
         self._holding |= dict.fromkeys(rows, members)
         return members

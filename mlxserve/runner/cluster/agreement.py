@@ -1,0 +1,87 @@
+"""The ranks' shares of a model, as the one model that the engine schedules for. These functions are pure.
+
+The engine has one memory budget: that of the rank with the least room. Another rank's sizes are scaled by
+how much more room it has, so that what fits the budget fits every rank.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from mlxserve.cache.footprint import Footprint, LayerFootprint
+from mlxserve.engine.sizes import ModelSizes
+from mlxserve.engine.step import Abilities
+from mlxserve.runner.batch.attention import Windows
+
+_ROLLBACKS = ("none", "pass", "token")
+
+
+@dataclass(frozen=True)
+class ShareFacts:
+    """One rank's."""
+
+    description: str
+    sizes: ModelSizes
+    capacity: int
+    default_cache_size: int
+    needs_snapshots: bool
+    windows: Windows
+    num_arrays: int
+    """In one context."""
+
+    @property
+    def room(self) -> int:
+        return max(1, self.capacity - self.sizes.weight_bytes)
+
+
+def combine(shares: list[ShareFacts]) -> ShareFacts:
+    """Its weights are rank 0's."""
+    room, first = min(share.room for share in shares), shares[0]
+
+    def most(size_of: Callable[[ModelSizes], int]) -> int:
+        return max(math.ceil(size_of(share.sizes) * room / share.room) for share in shares)
+
+    windows = tuple(dict.fromkeys(window for share in shares for window in share.windows))
+    snapshot_layers = [layer for share in shares for layer in share.sizes.snapshot.layers]
+    limits = [layer.max_tokens for layer in snapshot_layers if layer.bytes_per_token]
+    snapshot = (
+        LayerFootprint(fixed_bytes=most(lambda sizes: sizes.snapshot.of(0))),
+        LayerFootprint(
+            bytes_per_token=most(lambda sizes: sizes.snapshot.of(1) - sizes.snapshot.of(0)),
+            max_tokens=None if None in limits else max(filter(None, limits), default=None),
+        ),
+    )
+    # The budget asks for the largest layer too, so the attention stays in layers.
+    counts = (len(share.sizes.context.layers) - len(share.sizes.snapshot.layers) for share in shares)
+    num_layers = min((count for count in counts if count > 0), default=1)
+    per_token = most(lambda sizes: sizes.context.of(1) - sizes.snapshot.of(1))
+    attention = (LayerFootprint(bytes_per_token=math.ceil(per_token / num_layers)),) * num_layers
+    sizes = replace(
+        first.sizes,
+        context=Footprint((*attention, *snapshot)),
+        snapshot=Footprint(snapshot),
+        activation_bytes=most(lambda sizes: sizes.activation_bytes),
+        logit_bytes=most(lambda sizes: sizes.logit_bytes),
+        score_bytes=most(lambda sizes: sizes.score_bytes),
+        fuses_attention=all(share.sizes.fuses_attention for share in shares),
+    )
+    return ShareFacts(
+        description="",
+        sizes=sizes,
+        capacity=first.sizes.weight_bytes + room,
+        default_cache_size=min(share.default_cache_size * room // share.room for share in shares),
+        needs_snapshots=any(share.needs_snapshots for share in shares),
+        windows=windows,
+        num_arrays=max(share.num_arrays for share in shares),
+    )
+
+
+def common_abilities(each: list[Abilities]) -> Abilities:
+    return replace(
+        each[0],
+        batches=all(abilities.batches for abilities in each),
+        ragged=all(abilities.ragged for abilities in each),
+        grouped=all(abilities.grouped for abilities in each),
+        rollback=min((abilities.rollback for abilities in each), key=_ROLLBACKS.index),
+        runs_ahead=False,
+    )

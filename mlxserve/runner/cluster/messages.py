@@ -1,0 +1,129 @@
+"""What the ranks tell each other. All of it is plain data, and travels as JSON."""
+
+from dataclasses import dataclass
+from typing import Any, get_args
+
+from pydantic import TypeAdapter
+
+from mlxserve.core.request import Json
+from mlxserve.engine.step import Abilities, Step
+from mlxserve.runner.cluster.agreement import ShareFacts
+from mlxserve.runner.cluster.sharding import Method
+
+# In both directions
+
+
+@dataclass(frozen=True)
+class Heartbeat:
+    memory_bytes: int = 0
+
+
+@dataclass(frozen=True)
+class Farewell:
+    cause: str | None = None
+    """None is an orderly stop."""
+    is_permanent: bool = False
+    """Starting again would not help."""
+
+
+# From a rank to rank 0
+
+
+@dataclass(frozen=True)
+class Hello:
+    rank: int
+    identity: dict[str, str]
+    """All that must be the same on every rank."""
+    capacity: int
+
+
+@dataclass(frozen=True)
+class Opened:
+    facts: ShareFacts
+
+
+@dataclass(frozen=True)
+class Loaded:
+    abilities: Abilities
+
+
+# Rank 0's orders
+
+
+@dataclass(frozen=True)
+class Open:
+    """Cut the model, and say what this share takes."""
+
+    methods: tuple[Method, ...]
+    capacities: tuple[int, ...]
+    settings: Json
+    """Rank 0's, of those that shape a rank's work."""
+
+
+@dataclass(frozen=True)
+class Adopt:
+    facts: ShareFacts
+
+
+@dataclass(frozen=True)
+class Load:
+    pass
+
+
+@dataclass(frozen=True)
+class Connect:
+    abilities: Abilities
+
+
+@dataclass(frozen=True)
+class Run:
+    step: Step
+    state: int
+    """A checksum of what rank 0 holds before it."""
+
+
+@dataclass(frozen=True)
+class Shrink:
+    room: int
+
+
+@dataclass(frozen=True)
+class Advance:
+    room: int
+    awaited: tuple[tuple[int, ...], ...]
+    """Empty unless something is evicted."""
+
+
+@dataclass(frozen=True)
+class Rest:
+    pass
+
+
+@dataclass(frozen=True)
+class Reclaim:
+    pass
+
+
+PlainOrder = Adopt | Load | Connect | Shrink | Advance | Rest | Reclaim
+"""Those that give no result."""
+Order = Open | Run | PlainOrder
+Message = Heartbeat | Farewell | Hello | Opened | Loaded | Order
+
+_ADAPTERS: dict[bytes, TypeAdapter[Any]] = {
+    kind.__name__.encode(): TypeAdapter(kind) for kind in get_args(Message)
+}
+
+
+def encode(message: Message) -> bytes:
+    """A line: its kind, and then its fields."""
+    kind = type(message).__name__.encode()
+    return b"%b %b\n" % (kind, _ADAPTERS[kind].dump_json(message))
+
+
+def decode(line: bytes) -> Message:
+    """Raises ValueError for anything else."""
+    kind, _, fields = line.partition(b" ")
+    if kind not in _ADAPTERS:
+        raise ValueError("an unknown kind of message")
+    message: Message = _ADAPTERS[kind].validate_json(fields)
+    return message

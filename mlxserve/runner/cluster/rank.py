@@ -1,0 +1,102 @@
+"""One rank's share of the model, and what it does for each order. Rank 0 runs this too."""
+
+import logging
+import zlib
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from mlxserve.cache.adapters import KeyValueAdapter
+from mlxserve.cache.measure import MeasureByTokens
+from mlxserve.config.cluster import Topology
+from mlxserve.config.settings import Settings
+from mlxserve.engine.request import ModelSpec
+from mlxserve.runner import memory
+from mlxserve.runner.cluster.agreement import ShareFacts
+from mlxserve.runner.cluster.joining import connect_mlx
+from mlxserve.runner.cluster.messages import (
+    Adopt,
+    Advance,
+    Connect,
+    Load,
+    Open,
+    PlainOrder,
+    Reclaim,
+    Rest,
+    Shrink,
+)
+from mlxserve.runner.cluster.sharding import Shard
+from mlxserve.runner.device import MlxDevice
+from mlxserve.runner.runner import ModelRunner
+
+log = logging.getLogger(__name__)
+
+
+class Rank:
+    def __init__(self, topology: Topology, device: MlxDevice, spec: ModelSpec) -> None:
+        self._topology, self._device, self._spec = topology, device, spec
+        self._group: Any = None
+        self._runner: ModelRunner | None = None
+        self._default_cache_size = 0
+        device.cache.is_sliced = False
+
+    @property
+    def runner(self) -> ModelRunner:
+        assert self._runner
+        return self._runner
+
+    @property
+    def state(self) -> int:
+        """A checksum of its sequences and its prompt cache."""
+        return zlib.crc32(repr((self.runner.lengths, self._device.cache.size)).encode())
+
+    def open(self, order: Open) -> ShareFacts:
+        self._group = self._group or connect_mlx(self._topology)
+        spec = replace(self._spec, settings=Settings(**dict(self._spec.settings) | order.settings))
+        share = Shard(spec.checkpoint, self._group, order.methods, order.capacities)
+        runner = self._runner = self._device.open(spec, share)
+        example, capacity = runner.model.example_state, self._device.capacity
+        log.info("Rank %d of %d holds %s.", self._topology.rank, self._topology.size, share.description)
+        return ShareFacts(
+            share.description,
+            runner.sizes,
+            capacity,
+            memory.default_cache_size(capacity, runner.sizes.weight_bytes),
+            example.needs_snapshots,
+            tuple(
+                dict.fromkeys(each.window for each in example.adapters if isinstance(each, KeyValueAdapter))
+            ),
+            len(example.arrays()),
+        )
+
+    def obey(self, order: PlainOrder) -> None:
+        device = self._device
+        match order:
+            case Adopt(facts):
+                self._adopt(facts)
+            case Load():  # the slices that follow are each rank's own affair
+                device.make_room_for(self._spec, self.runner.sizes.weight_bytes)
+                device.cache.default_limit = self._default_cache_size
+            case Connect(abilities):
+                self.runner.abilities = abilities
+                self.runner.model.share.connect(self.runner.model.module)
+            case Shrink(room):
+                device.cache.shrink(room)
+            case Advance(room, awaited):
+                device.cache.advance(
+                    room, lambda: [(self._spec.name, np.array(keys, np.int32)) for keys in awaited]
+                )
+            case Rest():
+                device.rest()
+            case Reclaim():
+                self._runner = None
+                device.reclaim(self._spec, 0)
+
+    def _adopt(self, facts: ShareFacts) -> None:
+        transfers, sizes = self.runner.transfers, facts.sizes
+        transfers.sizes = sizes
+        transfers.share.needs_snapshots = facts.needs_snapshots
+        transfers.share.tree.measure = MeasureByTokens(sizes.context, sizes.snapshot, facts.num_arrays)
+        self.runner.keep_step_with(facts.windows)
+        self._default_cache_size = facts.default_cache_size
