@@ -3,10 +3,22 @@
 import json
 import os
 import subprocess
+import sys
 
 from harness import COMMAND, Client, free_port, until
 
 KEY = "a secret of this test"
+PIPELINE = ("--shard", "pipeline")
+
+
+def patched(statement):
+    """The command, after a statement of Python."""
+    return [sys.executable, "-c", f"{statement}\nfrom mlxserve.cli import main\nmain()"]
+
+
+IMPATIENT = patched(
+    "from mlxserve.runner.cluster import link\nlink.SILENCE_SECONDS, link.HEARTBEAT_SECONDS = 8, 0.5"
+)
 
 
 class Cluster(Client):
@@ -22,8 +34,15 @@ class Cluster(Client):
         for rank in range(size):
             self.start(rank, **(each or {}).get(rank, {}))
         if wait:
+            self._wait_until_ready()
+
+    def _wait_until_ready(self):
+        try:
             until(lambda: self.is_healthy() or any(each.poll() is not None for each in self.processes), 120)
             assert self.is_healthy(), self.log(0) + self.log(1)
+        except BaseException:
+            self.__exit__()
+            raise
 
     def start(self, rank, flags=(), variables=(), command=COMMAND, prefix=()):
         own = {"MLX_RANK": str(rank), "MLXSERVE_HOME": str(self._folder / str(rank)), **dict(variables)}
@@ -37,6 +56,9 @@ class Cluster(Client):
                     stderr=log,
                 )
             )
+
+    def wait_for_a_thought(self):
+        until(lambda: "thinking" in [each["state"] for each in self.http.get("/v1/requests").json()["data"]])
 
     def log(self, rank):
         return (self._folder / f"{rank}.log").read_text()

@@ -24,6 +24,7 @@ from mlxserve.cli.launch.agents import AGENTS
 from mlxserve.cli.options import current_settings, given_flags
 from mlxserve.config.sources import config_file, load_configuration
 from mlxserve.models.hub_cache import snapshot_folder
+from ranks import Cluster
 
 ROOT = Path(__file__).parents[1]
 PAGES = {page: page.read_text() for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
@@ -67,7 +68,7 @@ def test_links_lead_somewhere():
 
 
 def test_flags_and_make_targets_exist():
-    ours = re.sub(r"`uv tool [^`]*`", "", MANUAL)
+    ours = re.sub(r"`uv tool [^`]*`|mlx.launch .*", "", MANUAL)
     assert set(re.findall(r"(?<![\w-])--[a-z][a-z-]+(?![\w/-])", ours)) <= {"--help", *flags_of(mlxserve)}
     targets = re.findall(r"^([a-z-]+):", (ROOT / "Makefile").read_text(), re.MULTILINE)
     assert {command.split()[1] for command in commands("make")} <= set(targets)
@@ -75,7 +76,7 @@ def test_flags_and_make_targets_exist():
 
 # The service's commands would change the real launchd of a Mac. test_service.py runs them against a stand-in.
 @pytest.mark.parametrize("command", [text for text in commands("mlxserve") if " service" not in text])
-def test_a_command_runs(command, shared_thinker, small_toy, cli, monkeypatch):
+def test_a_command_runs(command, shared_thinker, small_toy, cli, monkeypatch, tmp_path):
     monkeypatch.setattr("mlxserve.cli.bench.command.temporary_server", server_in_this_process)
     monkeypatch.setenv("MLXSERVE_MODEL", str(small_toy()))
     monkeypatch.setenv("MLXSERVE_PORT", str(httpx.URL(shared_thinker.url).port))
@@ -89,6 +90,10 @@ def test_a_command_runs(command, shared_thinker, small_toy, cli, monkeypatch):
     elif words[0] in ("load", "unload"):
         assert cli(*words).stdout.endswith(f" is {words[0]}ed.\n")
         cli("load")
+    elif "--shard" in words:
+        each = {0: {"flags": words}}
+        with Cluster(tmp_path, small_toy(), "--shard", "auto", each=each) as cluster:
+            assert cluster.chat().content == ANSWER
     elif words[0].startswith("--"):
         with ServerProcess(small_toy(), *words) as server:
             assert server.chat().content == ANSWER

@@ -1,5 +1,6 @@
 """`mlxserve service`, against a stand-in launchctl that runs the real daemon in a bare environment."""
 
+import json
 import os
 import plistlib
 import shutil
@@ -16,6 +17,7 @@ from harness import ANSWER, Client, free_port, until
 from mlxserve.cli.app import mlxserve
 from mlxserve.cli.service.plist import agent_path
 from mlxserve.config.sources import config_file
+from mlxserve.system.logs import log_file
 
 
 def service(*words):
@@ -54,6 +56,17 @@ def test_a_short_name_is_saved_whole(launchd, small_toy, monkeypatch):
     monkeypatch.setattr("mlxserve.cli.service.command._start", lambda _settings: None)
     service("install", "--models-dir", launchd / "models", "--model", "toy", "--port", free_port())
     assert 'model = "team/Toy"' in config_file().read_text()
+
+
+def test_a_rank_keeps_its_place_in_the_config_file(launchd, small_toy, monkeypatch):
+    monkeypatch.chdir(launchd)
+    monkeypatch.setenv("MLXSERVE_CLUSTER_KEY", "sesame")
+    Path("hosts.json").write_text(json.dumps([[f"127.0.0.1:{free_port()}"] for _ in range(2)]))
+    flags = ["--model", small_toy(), "--port", free_port(), "--shard", "auto", "--hostfile", "hosts.json"]
+    assert "needs --rank and --hostfile" in service("install", *flags)[1]
+    assert "This rank has started" in service("install", *flags, "--rank", 1)[1]
+    until(lambda: log_file().exists() and "Rank 1 is joining rank 0" in log_file().read_text())
+    assert "sesame" not in CliRunner().invoke(mlxserve, ["config"]).output
 
 
 def test_a_services_life(launchd, small_toy):
