@@ -59,6 +59,7 @@ class Daemon:
         )
         if self.cluster:
             self.engine.ranks = self.cluster.ranks
+            self.engine.absent_ranks = self.cluster.followers.absent
         self._stop_asked = asyncio.Event()
 
     def run(self) -> None:

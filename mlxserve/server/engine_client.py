@@ -53,6 +53,7 @@ class EngineClient:
         self.metrics = Metrics()
         self.status = EngineStatus()
         self.ranks: Callable[[], list[RankStatus]] = list
+        self.absent_ranks: Callable[[], list[int]] = list
         """Empty on a single Mac."""
         self.replies: dict[str, Reply] = {}
         self._encodings: dict[str, asyncio.Future[EncoderResult]] = {}
@@ -218,6 +219,9 @@ class EngineClient:
         self.die(EngineFailure("The engine has stalled."))
 
     async def _until_open(self) -> None:
+        if absent := self.absent_ranks():  # unlike a load, that wait may have no end
+            message = f"Rank {absent[0]} has not joined yet. Start mlxserve on that Mac."
+            raise RequestError(message, code="unavailable", status=503)
         await self.started.wait()
         self._check_open()
 

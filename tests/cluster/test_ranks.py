@@ -1,5 +1,6 @@
 """Ranks as real processes on MLX's ring, held to what one process gives."""
 
+import json
 import shutil
 import signal
 from concurrent.futures import ThreadPoolExecutor
@@ -9,7 +10,7 @@ import pytest
 
 from drafter_toys import build_qwen3_5
 from encoding import edit_json, loaded, refusal
-from harness import ANSWER, QUESTION, TOLERANCE, TOOLS, assert_matches_mlx_lm, filler, user
+from harness import ANSWER, QUESTION, TOLERANCE, TOOLS, assert_matches_mlx_lm, filler, free_port, user
 from ranks import IMPATIENT, KEY, PIPELINE, Cluster, patched
 
 FOUR_LAYERS = {"num_hidden_layers": 4}
@@ -145,6 +146,7 @@ def test_only_a_rank_with_the_key_and_the_same_checkpoint_joins(toy, tmp_path):
     with Cluster(tmp_path, toy("hybrid"), *PIPELINE, each=stranger, wait=False) as cluster:
         assert cluster.processes[1].wait(120) == 1 and "another MLXSERVE_CLUSTER_KEY" in cluster.log(1)
         assert cluster.http.get("/health").json()["status"] == "loading"
+        assert "Rank 1 has not joined yet" in cluster.post().text
         other = shutil.copytree(toy("hybrid"), tmp_path / "other")
         edit_json(other / "config.json", rms_norm_eps=0.01)
         cluster.start(1, flags=["--model", other])
@@ -153,6 +155,41 @@ def test_only_a_rank_with_the_key_and_the_same_checkpoint_joins(toy, tmp_path):
             assert "Rank 1 has another checkpoint" in cluster.log(rank) and "Traceback" not in cluster.log(
                 rank
             )
+
+
+def test_a_rank_with_another_hostfile_does_not_join(toy, tmp_path):
+    addresses = [[f"127.0.0.1:{free_port()}"] for _ in range(3)]
+    (other := tmp_path / "other.json").write_text(json.dumps([addresses[0], addresses[2]]))
+    each = {1: {"variables": {"MLX_HOSTFILE": str(other)}}}
+    with Cluster(
+        tmp_path, toy("hybrid"), *PIPELINE, each=each, addresses=addresses[:2], wait=False
+    ) as cluster:
+        assert cluster.exit_codes() == [1, 1] and "Rank 1 has another hostfile" in cluster.log(0)
+
+
+def test_a_rank_does_not_reload_files_that_have_changed(toy, tmp_path, cli):
+    own = shutil.copytree(toy("hybrid"), tmp_path / "own")
+    with Cluster(tmp_path, toy("hybrid"), *PIPELINE, each={1: {"flags": ["--model", own]}}) as cluster:
+        cli("unload", "--port", httpx.URL(cluster.url).port)
+        shutil.copy(toy("hybrid", "runaway") / "model.safetensors", own)
+        assert "have changed since it joined" in cluster.post().text
+        assert cluster.exit_codes() == [1, 1]
+
+
+def test_a_load_that_fails_for_a_lost_rank_is_not_called_permanent(toy, tmp_path):
+    """Rank 1's load fails as MLX's link would make it, just before rank 0 hears that rank 2 has gone."""
+    gone = tmp_path / "gone"
+    start = "import os, pathlib, time\nfrom mlxserve.runner.model import Model\n"
+    start += f"gone = pathlib.Path({str(gone)!r})\n"
+    fails = "def load(_):\n  gone.touch()\n  raise RuntimeError('a peer was lost')\nModel.load = load"
+    dies = "def load(_):\n  while not gone.exists(): time.sleep(0.01)\n  time.sleep(0.2)\n  os._exit(9)"
+    each = {
+        1: {"command": patched(start + fails)},
+        2: {"command": patched(f"{start}{dies}\nModel.load = load")},
+    }
+    with Cluster(tmp_path, toy("hybrid", **FOUR_LAYERS), *PIPELINE, size=3, each=each, wait=False) as cluster:
+        assert cluster.exit_codes() == [1, 1, 9]
+        assert all("Rank 2 has gone away" in cluster.log(rank) for rank in (0, 1))
 
 
 def test_a_model_that_cannot_be_split_ends_every_rank_with_the_reason(toy, tmp_path):

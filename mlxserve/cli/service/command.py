@@ -188,7 +188,8 @@ def _start(settings: Settings) -> None:
             click.echo(f"The service is running at {client.url}")
             return
         if settings.shard and state and state.pid:  # it is ready only once every Mac has started
-            click.echo("This rank has started. To see it join the others, run: mlxserve service logs")
+            click.echo("This rank has started. Start the service on every other Mac too.")
+            click.echo("To see whether they join, run: mlxserve service logs")
             return
         if not state or (not state.pid and state.last_exit):
             raise MlxserveError(f"The service did not start: {_last_words(sizes, state)}")

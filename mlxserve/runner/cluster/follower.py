@@ -33,7 +33,7 @@ log = logging.getLogger(__name__)
 
 _RETRY_SECONDS = 1.0
 _CONNECT_SECONDS = 5.0
-_SECONDS_FOR_A_VERDICT = 1.0
+_SECONDS_FOR_A_VERDICT = 3.0
 
 
 class Follower:
@@ -67,14 +67,15 @@ class Follower:
             link = self._link = self._connect()
             link.send(hello)
             link.listen(self._receive, self._heartbeat)
+            self._device.wake()
             rank = Rank(self._topology, self._device, spec)
             while True:
                 self._carry_out(self._orders.get(), rank, link)
-        except MlxserveError as error:
-            self._endings.put(error)
         except Exception as error:
-            time.sleep(_SECONDS_FOR_A_VERDICT)  # if another rank was lost, rank 0 is about to say which
-            self._endings.put(EngineFailure(f"Its step failed: {first_line(error)}"))
+            if self._link and not isinstance(error, EngineFailure):
+                time.sleep(_SECONDS_FOR_A_VERDICT)  # if another rank was lost, rank 0 is about to say which
+            failure = EngineFailure(f"Its step failed: {first_line(error)}")
+            self._endings.put(error if isinstance(error, MlxserveError) else failure)
 
     def _connect(self) -> Link:
         host, port = address = self._topology.address
@@ -109,7 +110,6 @@ class Follower:
         if isinstance(order, Run):
             if order.state != rank.state:
                 raise EngineFailure("It disagrees with rank 0 about what has been computed.")
-            self._device.wake()
             rank.runner.execute(order.step).result()
         elif isinstance(order, Open):
             link.send(Opened(rank.open(order)))

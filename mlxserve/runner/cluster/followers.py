@@ -46,12 +46,14 @@ class Followers:
                 f"Rank 0 cannot listen on {host}:{port}, its address: {error.strerror}."
             ) from None
 
+    def absent(self) -> list[int]:
+        """Any thread may ask."""
+        return [rank for rank in range(1, self._topology.size) if rank not in self.by_rank]
+
     def wait_for_all(self, identity: dict[str, str]) -> None:
         with self._listener:
-            while missing := [
-                str(rank) for rank in range(1, self._topology.size) if rank not in self.by_rank
-            ]:
-                log.info("Waiting for rank %s", " and ".join(missing))
+            while absent := self.absent():
+                log.info("Waiting for rank %s", " and ".join(map(str, absent)))
                 while not self._admit(identity):
                     pass
         self.by_rank = dict(sorted(self.by_rank.items()))
@@ -102,7 +104,9 @@ class Followers:
         connection, (host, *_) = self._listener.accept()
         try:
             link = Link(connection, self._topology.key, is_leader=True)
-        except (OSError, WrongKey):
+        except OSError:  # such as a rank that tired of waiting while this one downloaded; it will call again
+            return False
+        except WrongKey:
             log.warning("Turned away %s, which did not prove that it has the cluster's key.", host)
             return False
         if not isinstance(hello := link.receive(), Hello):

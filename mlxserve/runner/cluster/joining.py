@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import logging
 import os
 import platform
 import signal
@@ -17,6 +18,8 @@ from mlxserve.errors import EngineFailure, first_line
 from mlxserve.models.checkpoint import Checkpoint
 from mlxserve.models.tensorfile import read_header
 
+log = logging.getLogger(__name__)
+
 _SAMPLE_BYTES = 256
 _CONNECTING_SECONDS = 55
 
@@ -26,7 +29,7 @@ def identity_of(checkpoint: Checkpoint, topology: Topology) -> dict[str, str]:
         **{f"version of {package}": version(package) for package in ("mlxserve", "mlx", "mlx-lm")},
         "build of mlxserve": _source_digest(),
         "kind of machine": f"{platform.system()} {platform.machine()}",
-        "hostfile": f"{topology.size} ranks on {topology.backend}",
+        "hostfile": " ".join(topology.files.values()),
         "checkpoint": _checkpoint_digest(checkpoint),
     }
 
@@ -44,6 +47,10 @@ def connect_mlx(topology: Topology) -> Any:
         for variable, content in topology.files.items():
             (file := Path(scratch, variable)).write_text(content)
             os.environ[variable] = str(file)
+        log.info(
+            "Starting MLX's link. If another rank cannot be reached, this one ends in %d seconds.",
+            _CONNECTING_SECONDS,
+        )
         signal.alarm(_CONNECTING_SECONDS)  # MLX waits for ever, and no thread of ours can run meanwhile
         try:
             return mx.distributed.init(strict=True, backend=topology.backend)

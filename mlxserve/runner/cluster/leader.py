@@ -128,12 +128,11 @@ class ClusterDevice:
         """Nothing can be tried again: the ranks are now out of step, and MLX's next collective would hang."""
         try:
             yield
-        except MlxserveError as error:
-            raise self.followers.fail(error) from None
         except Exception as error:
             # MLX's error for a lost peer names nobody, and our own link is about to.
             self.followers.has_failed.wait(_SECONDS_FOR_A_VERDICT)
-            raise self.followers.fail(EngineFailure(f"Rank 0 has failed: {first_line(error)}")) from error
+            failure = EngineFailure(f"Rank 0 has failed: {first_line(error)}")
+            raise self.followers.fail(error if isinstance(error, MlxserveError) else failure) from error
 
     def _methods(self, model: ModelSpec) -> tuple[Method, ...]:
         if (asked := model.settings.shard) in ("pipeline", "tensor"):

@@ -12,6 +12,8 @@ from mlxserve.cache.measure import MeasureByTokens
 from mlxserve.config.cluster import Topology
 from mlxserve.config.settings import Settings
 from mlxserve.engine.request import ModelSpec
+from mlxserve.errors import EngineFailure
+from mlxserve.models.checkpoint import Checkpoint
 from mlxserve.runner import memory
 from mlxserve.runner.cluster.agreement import ShareFacts
 from mlxserve.runner.cluster.joining import connect_mlx
@@ -52,6 +54,7 @@ class Rank:
         return zlib.crc32(repr((self.runner.lengths, self._device.cache.size)).encode())
 
     def open(self, order: Open) -> ShareFacts:
+        self._check_files()
         self._group = self._group or connect_mlx(self._topology)
         spec = replace(self._spec, settings=Settings(**dict(self._spec.settings) | order.settings))
         share = Shard(spec.checkpoint, self._group, order.methods, order.capacities)
@@ -87,11 +90,19 @@ class Rank:
                 device.cache.advance(
                     room, lambda: [(self._spec.name, np.array(keys, np.int32)) for keys in awaited]
                 )
+            case Rest() if self._topology.rank:
+                memory.release()  # it stays awake, since no request could wake it
             case Rest():
                 device.rest()
             case Reclaim():
                 self._runner = None
                 device.reclaim(self._spec, 0)
+
+    def _check_files(self) -> None:
+        """The ranks compared them only on joining, which they do again when they restart."""
+        joined_with = self._spec.checkpoint
+        if not Checkpoint.read(joined_with.name, joined_with.folder).has_same_files(joined_with):
+            raise EngineFailure(f"The files of {joined_with.name} have changed since it joined.")
 
     def _adopt(self, facts: ShareFacts) -> None:
         transfers, sizes = self.runner.transfers, facts.sizes
