@@ -6,7 +6,7 @@ PYTHON ?= $(shell for p in python3 python3.14 python3.13 python3.12 python3.11; 
 VENV ?= venv
 BIN := $(VENV)/bin
 
-.PHONY: run test test-browser test-models stress lint install-service uninstall-service clean
+.PHONY: run test test-browser test-models stress verify lint install-service uninstall-service clean
 # A half-made environment must not count as made.
 .DELETE_ON_ERROR:
 
@@ -28,6 +28,9 @@ stress: $(VENV)/.installed-dev
 		tests/output/test_reader.py tests/runner/test_experts.py
 	cd tests && $(abspath $(BIN))/python -m benchmarks.scale
 	cd tests && $(abspath $(BIN))/python -m benchmarks.long_reply
+
+verify: $(VENV)/.installed-dev
+	$(BIN)/python scripts/verify.py $(FLAGS)
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

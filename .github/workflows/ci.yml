@@ -15,13 +15,42 @@ jobs:
       matrix:
         os: [ubuntu-latest, macos-15] # macos-15 is Apple Silicon
     runs-on: ${{ matrix.os }}
-    timeout-minutes: 45
+    timeout-minutes: 60
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
         with:
           python-version: "3.11"
       - run: .ci/run
+
+  # What toys cannot show on Metal. SmolLM3 is left out, since it does not fit a runner's memory.
+  trained-models:
+    runs-on: macos-15
+    timeout-minutes: 90
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.11"
+      - name: The default model, under a budget and in the benchmark
+        run: make verify
+        env:
+          PYTEST_ADDOPTS: tests/thinking # the other job runs them all
+      - name: Pictures, embeddings, reranking and three ranks
+        run: make test-models
+        env:
+          PYTEST_ADDOPTS: -k "sees or suggested or three_ranks"
+
+  install:
+    runs-on: macos-15
+    timeout-minutes: 15
+    steps:
+      - uses: actions/checkout@v4
+      - name: Install and upgrade as the README says
+        run: |
+          pipx install '.[vision,embeddings]'
+          pipx reinstall mlxserve
+          mlxserve run --model HuggingFaceTB/SmolLM2-135M-Instruct "What is the capital of France?" </dev/null
 
   service:
     runs-on: macos-15

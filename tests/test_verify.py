@@ -1,0 +1,20 @@
+"""`make verify`, on a toy."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+from harness import ANSWER
+
+SCRIPT = Path(__file__).parents[1] / "scripts" / "verify.py"
+
+
+def test_a_failed_check_is_reported_and_the_others_still_run(small_toy, tmp_path, monkeypatch):
+    (tmp_path / "test_broken.py").write_text("def test_broken():\n    assert 1 == 2\n")
+    monkeypatch.setenv("MLXSERVE_MODEL", str(small_toy()))
+    briefly = ["--rounds", "1", "--tokens", "16", "--work", "decode"]
+    result = subprocess.run([sys.executable, SCRIPT, *briefly], cwd=tmp_path, capture_output=True, text=True)
+    summary = result.stdout.partition("paste all that follows.")[2]
+    assert result.returncode == 1 and "The tests: **FAILED**" in summary and "test_broken" in summary
+    assert summary.count("**passed**") == 4
+    assert "thought for 8 tokens of 8" in summary and ANSWER in summary and "times as fast" in summary
