@@ -10,7 +10,7 @@ MLX_VLM_VERSION = "0.8.6"
 
 
 def lacks_mlx_vlm() -> bool:
-    """It is not imported, since that takes a second."""
+    """True also for another version. This reads only the metadata, since importing it takes a second."""
     try:
         return importlib.metadata.version("mlx-vlm") != MLX_VLM_VERSION
     except importlib.metadata.PackageNotFoundError:
@@ -18,7 +18,7 @@ def lacks_mlx_vlm() -> bool:
 
 
 def mlx_vlm_install_command() -> str:
-    """For the very environment that the server runs in. One that uv made has no pip."""
+    """A command that installs it into the server's own environment, which has no pip if uv made it."""
     python, package = shlex.quote(sys.executable), f"mlx-vlm=={MLX_VLM_VERSION}"
     if importlib.util.find_spec("pip"):
         return f"{python} -m pip install {package}"

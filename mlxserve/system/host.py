@@ -11,7 +11,8 @@ from typing import Literal
 
 import platformdirs
 
-_M_MMAP_THRESHOLD, _LARGE_BLOCK = -3, 256 * 2**10
+_M_MMAP_THRESHOLD = -3  # from glibc's malloc.h
+_LARGE_BLOCK = 256 * 2**10
 
 
 def is_macos() -> bool:
@@ -45,13 +46,16 @@ def total_memory() -> int:
 
 
 def raise_file_limit() -> None:
-    """Room for idle connections. Call it after importing mlx-lm, which sets 2,048 and a ceiling of 4,096."""
+    """Allow as many open files as possible, since each idle connection takes one.
+
+    Call it after importing mlx-lm, which sets the limit to 2,048 and its ceiling to 4,096.
+    """
     _, ceiling = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (ceiling, ceiling))
 
 
 def decode_text(raw: bytes) -> str:
-    """A file as editors save it."""
+    """Decode UTF-8, with or without a byte order mark, or UTF-16 with one. Editors save all three."""
     return raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
 
 
@@ -74,12 +78,15 @@ def load_fast_blas() -> bool:
 
 
 def return_large_blocks_at_once() -> None:
-    """glibc keeps freed blocks of up to 32 MB in its heap, which can add a third to the peak."""
+    """Have glibc give large blocks back to the system as soon as they are freed.
+
+    Otherwise it keeps those of up to 32 MB in its heap, which can add a third to the peak.
+    """
     if set_option := getattr(ctypes.CDLL(None), "mallopt", None):
         set_option(_M_MMAP_THRESHOLD, _LARGE_BLOCK)
 
 
 def trim_heap() -> None:
-    """glibc keeps freed memory for itself unless it is told."""
+    """Have glibc give freed memory back to the system. Left alone, it keeps that for later."""
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)

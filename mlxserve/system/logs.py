@@ -17,7 +17,7 @@ def log_file() -> Path:
 
 
 def crash_log() -> Path:
-    """What launchd captures: only what is printed when logging itself is out of reach."""
+    """Where launchd sends the service's output. It gets only what bypasses logging, such as a crash."""
     return state_folder("logs") / "crashes.log"
 
 
@@ -27,6 +27,7 @@ def log_to_console() -> None:
 
 
 def log_to_file(*, only: bool = False) -> None:
+    """With `only`, the log no longer goes to the console too."""
     root = logging.getLogger()
     try:
         log_file().parent.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -37,7 +38,7 @@ def log_to_file(*, only: bool = False) -> None:
         root.warning("Cannot write the log in %s: %s.", log_file().parent, error.strerror)
         return
     handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s", "%Y-%m-%d %H:%M:%S"))
-    logging.raiseExceptions = False  # a full disk must not fill the console too
+    logging.raiseExceptions = False  # or a full disk would print a traceback for every line
     root.handlers = [handler] if only else [*root.handlers, handler]
     with contextlib.suppress(OSError):
         if crash_log().stat().st_size > _FILE_BYTES:  # launchd never rotates it

@@ -24,7 +24,11 @@ def gpu_working_set() -> int | None:
 
 
 def wire(weight_bytes: int) -> None:
-    """Keep about the weights resident: unwired they crawl, and wiring most of RAM has frozen Macs."""
+    """Keep a little more memory than the weights take from being paged out, which macOS calls wiring.
+
+    Weights that are not wired are slow to use. The limit is no higher, since wiring most of RAM has
+    frozen Macs.
+    """
     if (working_set := gpu_working_set()) is None:
         return
     mx.synchronize()  # the limit must not change during an evaluation
@@ -45,9 +49,9 @@ class KeepAwake:
 
     def hold(self) -> None:
         if host.is_macos() and not self._caffeinate:
-            # A full path and close_fds=False make it a posix_spawn, not a fork of all the weights.
+            # With a full path and close_fds=False, Python uses posix_spawn and does not fork the weights.
             program = shutil.which("caffeinate") or "/usr/bin/caffeinate"
-            with contextlib.suppress(OSError):  # -w ends it with us, even after a kill -9
+            with contextlib.suppress(OSError):  # -w ends it with this process, even after a kill -9
                 self._caffeinate = subprocess.Popen([program, "-i", "-w", str(os.getpid())], close_fds=False)
 
     def release(self) -> None:
