@@ -1,4 +1,5 @@
-// An answer's text, shown as Markdown. The server renders it, and while it streams, only its last blocks.
+// An answer's text, shown as Markdown. The server renders it. While the answer streams, the blocks that can no
+// longer change count as settled, and only the text after them is sent again.
 
 import { element } from "./dom.js";
 import { renderMarkdown } from "./server.js";
@@ -35,7 +36,7 @@ export class AnswerView {
   #isRendering = false;
   #retry = { timer: 0, pause: FIRST_RETRY_MS };
 
-  // `around` is called with each change to the page, and makes it.
+  // Every change to the page is passed to `around` as a function, so that the chat can keep its scroll position.
   constructor(around) {
     this.#around = around;
   }
@@ -56,7 +57,7 @@ export class AnswerView {
     this.#isRendering = false;
   }
 
-  // A whole answer is rendered once from its start, for a formula that closed several blocks after it opened.
+  // A finished answer is rendered again from its start, since a formula may span blocks that had seemed settled.
   async #render({ text, isWhole }) {
     const start = isWhole ? { blocks: 0, length: 0 } : this.#settled;
     // If the server is gone or refuses, the text is shown as it was written.

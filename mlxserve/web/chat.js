@@ -9,11 +9,14 @@ import { ReplyView } from "./reply.js";
 import { answerNow, streamChat } from "./server.js";
 import { Tray } from "./tray.js";
 
+// Safari gives this code to the Enter that confirms a word in an input method, such as Japanese.
+const INPUT_METHOD_KEY_CODE = 229;
+
 const [transcript, box] = [byId("transcript"), byId("message")];
 const follower = new Follower(transcript);
 const tray = new Tray(follower.around);
 const views = new WeakMap();
-let running = null;
+let running = null; // the request whose reply is streaming
 
 export const resumeChat = () => follower.resume();
 
@@ -27,7 +30,7 @@ function viewOf(turn) {
   return views.get(turn);
 }
 
-// After a turn is added, ended or taken back.
+// Call this after a turn is added, ended or taken back.
 function showConversation() {
   const losesFocus = document.activeElement.matches("body, #send, #stop, #last-turn button, .hurry");
   follower.around(() => {
@@ -45,6 +48,7 @@ function showConversation() {
 
 const drawReply = (turn) => follower.around(() => viewOf(turn).reply.draw(turn.reply));
 
+// Asks the server to end the thinking and answer now.
 function hurry() {
   box.focus();
   if (!running) return;
@@ -54,7 +58,7 @@ function hurry() {
     drawReply(turn);
   };
   note("Asked to answer…");
-  // It has no id until the server takes it, and is asked then.
+  // A request has no id until its first chunk arrives. `receive` calls this again then.
   if (id) answerNow(id).catch((error) => error.code === "request_not_found" || note(error.message, true));
 }
 
@@ -72,7 +76,7 @@ function figures({ usage, timings }, reply, wasCut) {
 
 // Fills in `reply` from the server's stream, and returns its figures.
 async function receive(reply, request, onChange) {
-  await refreshModels(request.aborter.signal); // the server may have restarted with another
+  await refreshModels(request.aborter.signal); // the server may have restarted with another model
   let wasCut = false;
   for await (const chunk of streamChat({ ...requestFields(), messages: messages() }, request.aborter.signal)) {
     const isFirst = !request.id;
@@ -111,8 +115,9 @@ async function ask({ question, pictures }) {
     frame = 0;
     drawReply(turn);
   };
+  const drawInNextFrame = () => (frame ||= requestAnimationFrame(draw));
   try {
-    turn.reply.ending = { text: await receive(turn.reply, request, () => (frame ||= requestAnimationFrame(draw))) };
+    turn.reply.ending = { text: await receive(turn.reply, request, drawInNextFrame) };
     byId("announcer").textContent = turn.reply.answer;
   } catch (error) {
     turn.reply.ending = endingOf(error);
@@ -134,7 +139,7 @@ byId("composer").onsubmit = async (event) => {
   ask({ question, pictures });
 };
 box.onkeydown = (event) => {
-  if (event.key !== "Enter" || event.shiftKey || event.isComposing || event.keyCode === 229) return;
+  if (event.key !== "Enter" || event.shiftKey || event.isComposing || event.keyCode === INPUT_METHOD_KEY_CODE) return;
   event.preventDefault();
   byId("composer").requestSubmit();
 };
@@ -156,7 +161,7 @@ byId("new-chat").onclick = () => {
   location.hash = "#chat";
   box.focus();
 };
-// Or the browser would break the stream, which looks like a fault of the server.
+// Stop the reply before leaving. Otherwise the browser breaks the stream, which looks like a fault of the server.
 addEventListener("beforeunload", () => running?.aborter.abort());
 addEventListener("pagehide", () => {
   save();

@@ -21,7 +21,8 @@ const typedBudget = () => (byId("budget").value === "" ? null : Number(byId("bud
 function moveSlider() {
   const budget = typedBudget() ?? serverBudget() ?? Infinity;
   const slider = byId("budget-slider");
-  slider.max = BUDGET_STEPS.length - (serverBudget() === null ? 1 : 2); // no number means the server's own
+  // The last step sends no budget. If the server has one, that would not mean "no limit", so the step is left out.
+  slider.max = BUDGET_STEPS.length - (serverBudget() === null ? 1 : 2);
   slider.value = BUDGET_STEPS.findIndex((step) => step === "" || step >= budget);
   slider.ariaValueText = budget === Infinity ? "No budget" : `A budget of ${budget}`;
 }
@@ -52,7 +53,7 @@ export async function refreshModels(signal) {
 
 export const requestFields = () => ({
   model: byId("model").value,
-  // The server keeps room for the answer only under a budget that nobody chose.
+  // Send a budget only if the user chose one, since the server does not lower an explicit one to keep room for the answer.
   thinking_budget: chosen.budget === undefined ? null : typedBudget(),
   pace_thinking: byId("pace").checked,
 });

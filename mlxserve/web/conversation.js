@@ -14,7 +14,7 @@ export const newReply = () => ({
 
 for (const turn of turns) {
   turn.reply.ending ??= { text: "Stopped by a reload." };
-  turn.pictures ??= []; // the tab may be older than the server
+  turn.pictures ??= []; // an older version of the page may have stored the turn
 }
 
 function contentOf(text, pictures) {
@@ -23,14 +23,14 @@ function contentOf(text, pictures) {
   return text ? [...parts, { type: "text", text }] : parts;
 }
 
-// Every question goes, answered or not, and so does an answer that was cut.
+// Every question is sent, answered or not, and so is an answer that was cut.
 export const messages = () =>
   turns.flatMap(({ question, pictures, reply }) => [
     { role: "user", content: contentOf(question, pictures) },
     ...(reply.answer ? [{ role: "assistant", content: reply.answer, reasoning_content: reply.thought }] : []),
   ]);
 
-// False if the browser has no room for it.
+// Stores a value for the life of the tab. Returns false if the browser has no room for it.
 export function keep(name, value) {
   try {
     sessionStorage[name] = JSON.stringify(value);

@@ -1,4 +1,4 @@
-// Keeps a growing box at its end, until its reader scrolls up, and again once they scroll back.
+// Keeps a growing box scrolled to its end. It stops when the reader scrolls up, and resumes when they scroll back.
 
 const NEAR_THE_END_PX = 40;
 
@@ -21,6 +21,7 @@ export class Follower {
     }
     change();
     if (!box.clientHeight) return; // hidden, and so without a position
+    // Scrolling would move a button away from the pointer that is about to click it.
     const isAiming = box.querySelector(":is(.copy, .hurry):hover") && matchMedia("(hover: hover)").matches;
     if (this.isFollowing && !isAiming) box.scrollTop = box.scrollHeight;
     this.#lastTop = box.scrollTop;
@@ -32,7 +33,7 @@ export class Follower {
     this.isFollowing = true;
   }
 
-  // After the box was hidden.
+  // Restores the position, which the box loses while it is hidden.
   resume() {
     this.#box.scrollTop = this.isFollowing ? this.#box.scrollHeight : this.#lastTop;
     this.#lastTop = this.#box.scrollTop;

@@ -16,7 +16,7 @@ async function refresh() {
     const status = await getStatus();
     if (!byId("status-view").hidden) await showStatus(status);
     byId("connection").hidden = true;
-    // Listing the models reads the disk, so it is done only when the server seems to be another.
+    // Listing the models reads the disk, so it is done only when the server's settings have changed.
     const settings = String([status.default_model, status.thinking_budget, status.max_thinking_budget, status.pace_thinking]);
     if (status.status === "ok" && settings !== knownSettings) {
       await refreshModels();

@@ -4,7 +4,8 @@ import { element } from "./dom.js";
 
 export const PICTURE_TYPES = ["image/png", "image/jpeg", "image/webp", "image/gif"];
 
-// The tab's storage holds about 5 MB, so a large picture is made smaller. By default a model sees fewer pixels still.
+// The tab's storage holds about 5 MB, so a large picture is made smaller.
+// That still leaves more pixels than a model sees by default.
 const LARGEST_KEPT_BYTES = 300_000;
 const MOST_PIXELS = 4_000_000;
 const JPEG_QUALITY = 0.85;

@@ -1,6 +1,8 @@
-// Recent thoughts against their budgets.
+// A bar chart of the lengths of recent thoughts, with a line at each one's budget.
 
 import { byId, count, drawing, tokens } from "./dom.js";
+
+const LEFT_PX = 48; // room for the axis labels
 
 function summary(thoughts) {
   if (!thoughts.length) return "Nothing has thought yet.";
@@ -12,31 +14,44 @@ function summary(thoughts) {
   return natural.length ? `${cut} ${share} ended within ${tokens(most)}.` : cut;
 }
 
+// About four steps, each a power of two, that reach at least `highest`.
+function axisFor(highest) {
+  const step = 2 ** Math.ceil(Math.log2(highest / 4));
+  return { step, top: Math.ceil(highest / step) * step };
+}
+
+function gridShapes({ step, top }, y, width) {
+  const shapes = [];
+  for (let level = 0; level <= top; level += step) {
+    shapes.push(drawing("line", { class: "grid", x1: LEFT_PX, x2: width, y1: y(level), y2: y(level) }));
+    shapes.push(drawing("text", { x: LEFT_PX - 8, y: y(level) + 4 }, count(level)));
+  }
+  return shapes;
+}
+
+function barShapes(thought, budget, x, slot, y) {
+  const box = { x: x + slot * 0.15, width: slot * 0.7, y: y(thought.tokens), height: y(0) - y(thought.tokens) + 1, rx: 2 };
+  const title = drawing("title", {}, `${tokens(thought.tokens)}, ended by ${thought.ended_by}`);
+  const bar = drawing("rect", { ...box, class: thought.ended_by === "model" ? "model" : "cut" }, title);
+  if (budget === null) return [bar];
+  return [bar, drawing("line", { class: "cap", x1: x, x2: x + slot, y1: y(budget), y2: y(budget) })];
+}
+
+function chartShapes(thoughts, { width, height }) {
+  const longest = Math.max(4, ...thoughts.map((thought) => thought.tokens));
+  // A budget far above every thought would flatten the bars, so it is left out.
+  const budgets = thoughts.map(({ budget }) => (budget !== null && budget <= 4 * longest ? budget : null));
+  const axis = axisFor(Math.max(longest, ...budgets));
+  const y = (level) => height - 8 - ((height - 20) * level) / axis.top;
+  const slot = (width - LEFT_PX) / Math.max(thoughts.length, 20);
+  const bars = thoughts.flatMap((thought, index) => barShapes(thought, budgets[index], LEFT_PX + index * slot, slot, y));
+  return [...gridShapes(axis, y, width), ...bars];
+}
+
 export function showPlot(thoughts) {
   const plot = byId("plot");
   byId("thoughts-summary").textContent = summary(thoughts);
   plot.toggleAttribute("hidden", !thoughts.length);
   byId("legend").hidden = !thoughts.length;
-  const { width, height } = plot.getBoundingClientRect();
-  const longest = Math.max(4, ...thoughts.map((thought) => thought.tokens));
-  // A budget far above every thought would flatten the bars, so it is left out.
-  const shownBudget = (thought) => (thought.budget !== null && thought.budget <= 4 * longest ? thought.budget : null);
-  const highest = Math.max(longest, ...thoughts.map(shownBudget));
-  const step = 2 ** Math.ceil(Math.log2(highest / 4));
-  const top = Math.ceil(highest / step) * step;
-  const [left, y] = [48, (level) => height - 8 - ((height - 20) * level) / top];
-  const slot = (width - left) / Math.max(thoughts.length, 20);
-  const shapes = [];
-  for (let level = 0; level <= top; level += step) {
-    shapes.push(drawing("line", { class: "grid", x1: left, x2: width, y1: y(level), y2: y(level) }));
-    shapes.push(drawing("text", { x: left - 8, y: y(level) + 4 }, count(level)));
-  }
-  thoughts.forEach((thought, index) => {
-    const [x, budget] = [left + index * slot, shownBudget(thought)];
-    const bar = { x: x + slot * 0.15, width: slot * 0.7, y: y(thought.tokens), height: y(0) - y(thought.tokens) + 1, rx: 2 };
-    const title = drawing("title", {}, `${tokens(thought.tokens)}, ended by ${thought.ended_by}`);
-    shapes.push(drawing("rect", { ...bar, class: thought.ended_by === "model" ? "model" : "cut" }, title));
-    if (budget !== null) shapes.push(drawing("line", { class: "cap", x1: x, x2: x + slot, y1: y(budget), y2: y(budget) }));
-  });
-  plot.replaceChildren(...(thoughts.length ? shapes : []));
+  plot.replaceChildren(...(thoughts.length ? chartShapes(thoughts, plot.getBoundingClientRect()) : []));
 }

@@ -16,7 +16,7 @@ addEventListener("pointerdown", ({ pointerType, target }) => {
   touchedAt = pointerType !== "mouse" && byId("requests").contains(target) ? Date.now() : 0;
 });
 
-// It is updated in place, or its buttons would lose the keyboard's focus each second.
+// A row is updated in place, or its buttons would lose the keyboard's focus each second.
 class Row {
   endedAt = null;
   #who = element("div");
@@ -24,13 +24,13 @@ class Row {
   #meter = newMeter();
   #hurry = element("button", { type: "button", className: "hurry" }, "Answer now");
   #cancel = element("button", { type: "button" }, "Cancel");
-  #order = null;
+  #pending = null; // "answer" or "cancel", from the click until the server has acted on it
   #failure = null;
   node = element("li", { role: "group" }, this.#who, element("div", {}, this.#doing, this.#meter), this.#hurry, this.#cancel);
 
   constructor(id) {
-    this.#hurry.onclick = () => isEnabled(this.#hurry) && this.#give("answer", () => answerNow(id));
-    this.#cancel.onclick = () => isEnabled(this.#cancel) && this.#give("cancel", () => cancel(id));
+    this.#hurry.onclick = () => isEnabled(this.#hurry) && this.#sendAction("answer", () => answerNow(id));
+    this.#cancel.onclick = () => isEnabled(this.#cancel) && this.#sendAction("cancel", () => cancel(id));
   }
 
   show(request) {
@@ -40,34 +40,34 @@ class Row {
     this.node.ariaLabel = `${client}, ${request.model}`;
     this.endedAt = null;
     const isThinking = request.state === "thinking";
-    if (this.#order === "answer" && request.state === "answering") this.#order = null;
+    if (this.#pending === "answer" && request.state === "answering") this.#pending = null;
     showProgress(this.#meter, { ...request, has_budget: isThinking && request.has_budget });
     this.#say(STATES[request.state] + (isThinking ? ` · ${describeProgress(request)}` : ""), request.state !== "answering");
   }
 
   end(word) {
     this.endedAt ??= Date.now();
-    this.#doing.textContent = word ?? (this.#order === "cancel" ? "Cancelled" : "Ended");
+    this.#doing.textContent = word ?? (this.#pending === "cancel" ? "Cancelled" : "Ended");
     this.#meter.hidden = true;
     for (const button of [this.#hurry, this.#cancel]) setEnabled(button, false);
   }
 
   #say(state, canHurry) {
-    const pending = { answer: "Asked to answer…", cancel: "Cancelling…" }[this.#order];
-    this.#doing.textContent = pending ?? this.#failure ?? state;
+    const pendingText = { answer: "Asked to answer…", cancel: "Cancelling…" }[this.#pending];
+    this.#doing.textContent = pendingText ?? this.#failure ?? state;
     this.#doing.classList.toggle("error", Boolean(this.#failure));
-    setEnabled(this.#hurry, canHurry && !this.#order);
-    setEnabled(this.#cancel, this.#order !== "cancel");
+    setEnabled(this.#hurry, canHurry && !this.#pending);
+    setEnabled(this.#cancel, this.#pending !== "cancel");
   }
 
-  async #give(order, send) {
-    [this.#order, this.#failure] = [order, null];
+  async #sendAction(action, send) {
+    [this.#pending, this.#failure] = [action, null];
     this.#say();
     byId("announcer").textContent = this.#doing.textContent;
     try {
       await send();
     } catch (error) {
-      this.#order = null;
+      this.#pending = null;
       if (error.code === "request_not_found") return this.end();
       this.#failure = error.message;
       if (!this.endedAt) this.#say(null, true);
@@ -75,7 +75,7 @@ class Row {
   }
 }
 
-// `word` says what became of the rows that are not listed.
+// A row whose request is no longer listed shows `word`, if one is given, in place of "Ended".
 export function showRequests(requests, word) {
   const list = byId("requests");
   // Taking a row away would slide another app's Cancel under the pointer.

@@ -22,7 +22,7 @@ function askForKey() {
 }
 
 // A server that is hung accepts the connection, and then says nothing.
-const PATIENCE_MS = 4000;
+const TIMEOUT_MS = 4000;
 
 const serverError = ({ error }, status) => Object.assign(new Error(error.message), { code: error.code, status });
 
@@ -36,7 +36,7 @@ const noAnswer = explainAs("The server does not answer.");
 async function send(path, { signal, ...options } = {}) {
   for (;;) {
     const headers = sessionStorage.apiKey ? { Authorization: `Bearer ${sessionStorage.apiKey}` } : {};
-    const all = { ...options, headers, signal: signal ?? AbortSignal.timeout(PATIENCE_MS) };
+    const all = { ...options, headers, signal: signal ?? AbortSignal.timeout(TIMEOUT_MS) };
     const response = await fetch(path, all).catch(noAnswer);
     if (response.ok) return response;
     if (response.status !== 401) throw serverError(await response.json().catch(noAnswer), response.status);

@@ -14,7 +14,7 @@ export class Tray {
   #reading = Promise.resolve();
   #unread = 0;
 
-  // `around` is called with each change to the page, and makes it.
+  // Every change to the page is passed to `around` as a function, so that the chat can keep its scroll position.
   constructor(around) {
     this.#around = around;
     const chooser = Object.assign(byId("chooser"), { accept: PICTURE_TYPES.join() });
