@@ -1,4 +1,4 @@
-"""Where this Mac stands among several, by MLX's own variables and hostfiles, or by our settings for them."""
+"""This Mac's place in a cluster, from MLX's own variables and hostfiles or from --rank and --hostfile."""
 
 import itertools
 import json
@@ -31,12 +31,12 @@ class Topology:
     size: int
     backend: Literal["ring", "jaccl"]
     address: tuple[str, int]
-    """Rank 0's. The ranks meet there first, and then MLX takes the port over."""
+    """Rank 0's host and port. The ranks first meet there, and then MLX takes the port over."""
     key: str = field(repr=False)
     variables: dict[str, str]
-    """For MLX."""
+    """The environment variables that MLX needs."""
     files: dict[str, str]
-    """The contents of those that MLX wants, by the variable that names each."""
+    """The content of each file that MLX needs, by the variable that must give its path."""
 
 
 class _Host(BaseModel):
@@ -77,7 +77,7 @@ def read_topology(settings: Settings) -> Topology:
 
 
 def check_features(settings: Settings) -> None:
-    """`settings` are the model's own."""
+    """Refuse the features that do not work with --shard. `settings` include the model's section."""
     given = [flag_name(name) for name in _NOT_WITH_SHARD if getattr(settings, name)]
     given += ["--speculate model"] if settings.speculate == "model" else []
     if given:
@@ -94,6 +94,7 @@ def _rank(settings: Settings) -> int:
 
 
 def _from_hostfile(path: Path, rank: int, key: str) -> Topology:
+    """The file is a ring's lists of addresses, a list of hosts, or mlx.launch's object that holds one."""
     content = _read(path, _HOSTFILE)
     if isinstance(content, list):
         if ring := [host for host in content if isinstance(host, list)]:
@@ -114,9 +115,9 @@ def _from_hostfile(path: Path, rank: int, key: str) -> Topology:
 def _ring(hosts: _RingHosts, rank: int, key: str) -> Topology:
     if [] in hosts:
         raise MlxserveError(f"The hostfile gives no address for rank {hosts.index([])}.")
-    first, *_ = [_split_address(address) for host in hosts for address in host]
+    addresses = [_split_address(address) for host in hosts for address in host]  # this checks them all
     files = {"MLX_HOSTFILE": json.dumps(hosts)}
-    return Topology(rank, len(hosts), "ring", first, key, {"MLX_RANK": str(rank)}, files)
+    return Topology(rank, len(hosts), "ring", addresses[0], key, {"MLX_RANK": str(rank)}, files)
 
 
 def _jaccl(devices: _Devices, coordinator: str, rank: int, key: str, variables: dict[str, str]) -> Topology:

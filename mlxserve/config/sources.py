@@ -1,4 +1,4 @@
-"""One configuration: flags over MLXSERVE_* variables over the TOML file over the defaults."""
+"""Reading and saving settings. A flag beats an MLXSERVE_* variable, which beats the config file."""
 
 import difflib
 import os
@@ -22,14 +22,15 @@ from mlxserve.config.settings import (
     Settings,
     flag_name,
     is_repeatable,
+    variable_name,
 )
 from mlxserve.core.request import Json
 from mlxserve.errors import MlxserveError
 from mlxserve.system.host import decode_text, state_folder
 
 FORMAT_VERSION = 1
-_PREFIX = "MLXSERVE_"
 _PATHS = ("cache_dir", "chat_template", "hostfile", "models_dir")
+_WITH_UNITS = ("cache_size", "disk_cache_size", "expert_cache_size", "memory_limit", "idle_unload")
 
 
 @dataclass(frozen=True)
@@ -46,52 +47,111 @@ def config_file() -> Path:
 def load_configuration(
     flags: Json, defaults: Json | None = None, variables: Json | None = None
 ) -> Configuration:
-    path = config_file()
-    text = _read_text(path)
-    stored = _parse(text, path)
-    sections = stored.pop("models", {})
-    if not isinstance(sections, dict) or not all(isinstance(section, dict) for section in sections.values()):
-        raise MlxserveError(
-            f'{_place(path, text, "models")}: a model\'s section is written [models."its/name"].'
-        )
-    from_file = _known(stored, NAMES, path, text)
+    """`defaults` replace the built-in ones, and `variables` replace this process's environment."""
+    file = _ConfigFile(config_file())
+    from_file = file.values()
     overriding = (environment() if variables is None else variables) | flags
-    sources = {name: _place(path, text, name) for name in from_file}
-    sources |= {name: flag_name(name) if name in flags else _PREFIX + name.upper() for name in overriding}
-
+    sources = {name: file.place_of(name) for name in from_file}
+    sources |= {name: flag_name(name) if name in flags else variable_name(name) for name in overriding}
     values = (defaults or {}) | from_file | overriding
-    _checked(values, sources)
+    _validate(values, sources)  # first alone, so that an error here is not blamed on a section
+
     per_model = {}
-    for model, section in sections.items():
-        own = _known(section, [*(NAMES - SERVER_WIDE), *SECTION_ONLY], path, text, model)
-        _checked(values | own, sources | {name: _place(path, text, name, model) for name in own})
+    for model in file.sections:
+        own = file.values(model)
+        _validate(values | own, sources | {name: file.place_of(name, model) for name in own})
         per_model[model] = {name: value for name, value in own.items() if name not in overriding}
-    return Configuration(_checked(values | {"per_model": per_model}, sources), sources)
+    return Configuration(_validate(values | {"per_model": per_model}, sources), sources)
 
 
 def environment() -> Json:
-    given = {name: value for name in NAMES if (value := os.environ.get(_PREFIX + name.upper()))}
+    """The settings that variables give. An empty variable counts as unset."""
+    given = {name: value for name in NAMES if (value := os.environ.get(variable_name(name)))}
     return {name: value.split(",") if is_repeatable(name) else value for name, value in given.items()}
 
 
 def save_settings(values: Json, settings: Settings, model_name: str) -> None:
-    """Add to the file, keeping its comments. Paths become absolute, since a service starts elsewhere."""
+    """Add `values` to the file, keeping its comments. `settings` has the same values, validated."""
     path = config_file().resolve()
-    document = tomlkit.parse(_straightened(_read_text(path)))
+    document = tomlkit.parse(_with_plain_quotes(_read_text(path)))
     document.setdefault("version", FORMAT_VERSION)
     section = document.get("models", {}).get(model_name, {})
-    typed = settings.model_dump(mode="json")
+    validated = settings.model_dump(mode="json")
     for name, given in values.items():
-        has_unit = name.endswith(("_size", "_unload")) and not str(given).isdigit()
-        keeps_spelling = has_unit or name in (*SECRETS, "chat_template_kwargs")
-        value = given if keeps_spelling else _absolute(name, typed[name], Path.cwd())
-        # The model's own section would beat the top of the file, where the flag had beaten both.
-        table = section if any(key.replace("-", "_") == name for key in section) else document
-        table[next((key for key in table if key.replace("-", "_") == name), name)] = value
+        # A section beats the top of the file, so a key that the model's section has is changed there.
+        table = section if _key_for(name, section) else document
+        table[_key_for(name, table) or name] = _value_to_save(name, given, validated[name])
+    _write_text(path, tomlkit.dumps(document))
+
+
+class _ConfigFile:
+    """The parsed file. It keeps the text too, so that an error can name its line."""
+
+    def __init__(self, path: Path) -> None:
+        self._path, self._text = path, _read_text(path)
+        self._top = _parse(self._text, path)
+        self.sections: dict[str, Json] = self._top.pop("models", {})
+        if not _is_table_of_tables(self.sections):
+            place = self.place_of("models")
+            raise MlxserveError(f'{place}: a model\'s section is written [models."its/name"].')
+
+    def values(self, model: str | None = None) -> Json:
+        """The settings in a model's section, or at the top of the file. Raises for an unknown key."""
+        table = self._top if model is None else self.sections[model]
+        allowed = NAMES if model is None else (NAMES - SERVER_WIDE).union(SECTION_ONLY)
+        values = {}
+        for key, value in table.items():
+            name = key.replace("-", "_")
+            if name not in allowed:
+                raise MlxserveError(f"{self.place_of(name, model)}: {_explain_bad_key(key, allowed)}")
+            if is_repeatable(name) and isinstance(value, str):
+                value = [value]
+            values[name] = _with_absolute_paths(name, value, self._path.parent)
+        return values
+
+    def place_of(self, name: str, model: str | None = None) -> str:
+        """The file and, if it can be found, the line on which a key stands."""
+        header = model and re.search(rf"^\s*\[models\..?{re.escape(model)}.?\]", self._text, re.MULTILINE)
+        either_spelling = re.escape(name).replace("_", "[-_]")
+        key = re.compile(rf"^[ \t\[]*{either_spelling}(?![\w-])", re.MULTILINE)
+        if not (found := key.search(self._text, header.end() if header else 0)):
+            return str(self._path)
+        line = self._text.count("\n", 0, found.start()) + 1
+        return f"{self._path}, line {line}"
+
+
+def _is_table_of_tables(value: object) -> bool:
+    return isinstance(value, dict) and all(isinstance(inner, dict) for inner in value.values())
+
+
+def _explain_bad_key(key: str, allowed: Iterable[str]) -> str:
+    name = key.replace("-", "_")
+    if name in NAMES:
+        return f"{key} belongs above the first [models] section."
+    nearest = difflib.get_close_matches(name.lower(), list(allowed), n=1, cutoff=0.5)
+    advice = f"Did you mean {nearest[0]}?" if nearest else "`mlxserve config` lists the keys."
+    return f"there is no key {key}. {advice}"
+
+
+def _key_for(name: str, table: Iterable[str]) -> str | None:
+    """The key as the file spells it, which may be with hyphens."""
+    return next((key for key in table if key.replace("-", "_") == name), None)
+
+
+def _value_to_save(name: str, given: Any, validated: Any) -> Any:
+    # "4GB" reads better than a count of bytes, a validated secret is masked, and TOML lacks JSON's null.
+    has_unit = name in _WITH_UNITS and not str(given).isdigit()
+    if has_unit or name in (*SECRETS, "chat_template_kwargs"):
+        return given
+    return _with_absolute_paths(name, validated, Path.cwd())  # the service starts in another folder
+
+
+def _write_text(path: Path, text: str) -> None:
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
+        # Only its owner can read a temporary file, which matters because it may hold the API key.
         with tempfile.NamedTemporaryFile("w", encoding="utf-8", dir=path.parent, delete=False) as file:
-            file.write(tomlkit.dumps(document))  # readable by the owner only, as it may hold the API key
+            file.write(text)
         Path(file.name).replace(path)
     except OSError as error:
         raise MlxserveError(f"Cannot write {path}: {error.strerror}.") from None
@@ -116,10 +176,10 @@ def _read_text(path: Path) -> str:
     return re.sub(r"\r\n?", "\n", text)
 
 
-def _straightened(text: str) -> str:
+def _with_plain_quotes(text: str) -> str:
     """Undo what a word processor does to quotes and spaces, but only on lines that TOML cannot read."""
     lines = text.split("\n")
-    for _ in lines:
+    for _ in lines:  # each round repairs one line
         try:
             tomllib.loads("\n".join(lines))
             break
@@ -136,7 +196,7 @@ def _straightened(text: str) -> str:
 
 def _parse(text: str, path: Path) -> Json:
     try:
-        stored = tomllib.loads(_straightened(text))
+        stored = tomllib.loads(_with_plain_quotes(text))
     except tomllib.TOMLDecodeError as error:
         hint = " Text needs quotes, and true and false are in lower case."
         raise MlxserveError(f"{path}: {error}.{hint if 'Invalid value' in str(error) else ''}") from None
@@ -147,49 +207,28 @@ def _parse(text: str, path: Path) -> Json:
     return stored
 
 
-def _known(table: Json, names: Iterable[str], path: Path, text: str, model: str | None = None) -> Json:
-    values, names = {}, list(names)
-    for key, value in table.items():
-        name = key.replace("-", "_")
-        if name in names:
-            listed = [value] if is_repeatable(name) and isinstance(value, str) else value
-            values[name] = _absolute(name, listed, path.parent)
-        elif name in NAMES:
-            raise MlxserveError(
-                f"{_place(path, text, name, model)}: {key} belongs above the first [models] section."
-            )
-        else:
-            nearest = difflib.get_close_matches(name.lower(), names, 1, 0.5)
-            advice = f"Did you mean {nearest[0]}?" if nearest else "`mlxserve config` lists the keys."
-            raise MlxserveError(f"{_place(path, text, name, model)}: there is no key {key}. {advice}")
-    return values
-
-
-def _absolute(name: str, value: Any, base: Path) -> Any:
+def _with_absolute_paths(name: str, value: Any, base: Path) -> Any:
+    """A model's name counts as a path only if there is such a folder."""
     if isinstance(value, list):
-        return [_absolute(name, item, base) for item in value]
-    if isinstance(value, str) and name in (*_PATHS, *MODEL_SETTINGS):
-        located = base / os.path.expanduser(value)  # noqa: PTH111 (it does not raise for an unknown user)
-        return os.path.normpath(located) if name in _PATHS or (value and located.is_dir()) else value
-    return value
+        return [_with_absolute_paths(name, item, base) for item in value]
+    if not isinstance(value, str) or name not in (*_PATHS, *MODEL_SETTINGS):
+        return value
+    path = base / os.path.expanduser(value)  # noqa: PTH111 (Path.expanduser raises for an unknown user)
+    is_path = name in _PATHS or (value and path.is_dir())
+    return os.path.normpath(path) if is_path else value
 
 
-def _place(path: Path, text: str, name: str, model: str | None = None) -> str:
-    section = model and re.search(rf"^\s*\[models\..?{re.escape(model)}.?\]", text, re.MULTILINE)
-    key = re.compile(rf"^[ \t\[]*{re.escape(name).replace('_', '[-_]')}\b", re.MULTILINE)
-    found = key.search(text, section.end() if section else 0)
-    return f"{path}, line {text.count(chr(10), 0, found.start()) + 1}" if found else str(path)
-
-
-def _checked(values: Json, sources: Mapping[str, str]) -> Settings:
+def _validate(values: Json, sources: Mapping[str, str]) -> Settings:
+    """Raises an error that names the flag, the variable or the line of the first bad value."""
     try:
         return Settings(**values)
     except ValidationError as failure:
         error = failure.errors()[0]
-        problem = error["msg"].removeprefix("Value error, ")
-        if not error["loc"]:
-            raise MlxserveError(f"{problem}.") from None
-        name = str(error["loc"][0])
-        source, value = sources.get(name, name), "" if name in SECRETS else f" {error['input']}"
-        label = source if source.startswith(("-", _PREFIX)) else f"{source}: {name}"
-        raise MlxserveError(f"{label}{value}: {problem}.") from None
+    problem = error["msg"].removeprefix("Value error, ")
+    if not error["loc"]:  # several settings disagree
+        raise MlxserveError(f"{problem}.")
+    name = str(error["loc"][0])
+    source = sources.get(name, name)
+    label = source if source in (flag_name(name), variable_name(name)) else f"{source}: {name}"
+    value = "" if name in SECRETS else f" {error['input']}"
+    raise MlxserveError(f"{label}{value}: {problem}.")

@@ -24,11 +24,20 @@ def _not_a_boolean(value: Any) -> Any:
     return value
 
 
-def _located(path: Path) -> Path:
+def _absolute(path: Path) -> Path:
     try:
         return path.expanduser().absolute()
     except RuntimeError:
         raise ValueError("There is no such user; a path in your home starts with ~/") from None
+
+
+def _parse_json(value: Any) -> Any:
+    return json.loads(value) if isinstance(value, str) else value
+
+
+def _bits_as_number(value: Any) -> Any:
+    """A flag's value is text, which pydantic does not convert for a Literal."""
+    return {"4": 4, "8": 8}.get(str(value), value)
 
 
 Integer = Annotated[int, BeforeValidator(_not_a_boolean)]
@@ -37,11 +46,9 @@ Count = Annotated[Integer, Field(ge=0, le=MAX_COUNT)]
 PositiveCount = Annotated[Integer, Field(ge=1, le=MAX_COUNT)]
 Size = Annotated[ByteSize, Field(ge=0), BeforeValidator(_not_a_boolean)]
 Duration = Annotated[Number, Field(ge=0, le=MAX_COUNT), BeforeValidator(_seconds)]
-Location = Annotated[Path, AfterValidator(_located)]
-Variables = Annotated[
-    dict[str, Any], BeforeValidator(lambda value: json.loads(value) if isinstance(value, str) else value)
-]
-Bits = Annotated[Literal[4, 8], BeforeValidator(lambda bits: {"4": 4, "8": 8}.get(str(bits), bits))]
+Location = Annotated[Path, AfterValidator(_absolute)]
+Variables = Annotated[dict[str, Any], BeforeValidator(_parse_json)]
+Bits = Annotated[Literal[4, 8], BeforeValidator(_bits_as_number)]
 
 Temperature = Annotated[Number, Field(ge=0, le=100)]
 Probability = Annotated[Number, Field(ge=0, le=1)]

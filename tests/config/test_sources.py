@@ -81,6 +81,7 @@ def test_files_as_editors_save_them(saved):
         ('idle_unload = "soon"', "such as 90s"),
         ("thinking_budget = true", "should be a number"),
         ('cache_dir = "~nobody-at-all"\nport = -1', "line 2: port"),
+        ('thinking-budget = 1\nthinking = "maybe"', "line 2: thinking maybe"),
         ("version = 2", "format version 2"),
         (b'\nmodel = "caf\xe9"', "line 2: this is not UTF-8"),
         (b"{\\rtf1", "Make Plain Text"),
@@ -117,3 +118,9 @@ def test_saving_keeps_the_rest_and_makes_paths_absolute(tmp_path, monkeypatch):
         'disk_cache_size = "1GB"' in config_file().read_text()
         and settings.api_key.get_secret_value() == "123"
     )
+
+
+def test_a_size_is_saved_with_its_unit():
+    flags = {"memory_limit": "24GB", "cache_size": "4096"}
+    save_settings(flags, load_configuration(flags).settings, "team/model")
+    assert config_file().read_text() == 'version = 1\nmemory_limit = "24GB"\ncache_size = 4096\n'
