@@ -1,4 +1,4 @@
-"""The command line."""
+"""The `mlxserve` command, its list of subcommands, and how an error ends it."""
 
 import os
 import sys

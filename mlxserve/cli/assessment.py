@@ -39,7 +39,7 @@ from mlxserve.system.host import format_bytes
 class Fit:
     verdict: Literal["fits", "needs_stream_experts", "too_large"]
     needed_bytes: int
-    """The least with which the model and its drafter can answer."""
+    """The least memory with which the model and its drafter can answer."""
     streamed_bytes: int | None
     """The same with --stream-experts. None for a model without experts."""
     available_bytes: int
@@ -57,13 +57,14 @@ class Assessment:
 
 
 def assess(checkpoint: Checkpoint, settings: Settings, *, is_downloaded: bool) -> Assessment:
-    """`settings` are the model's own. Raises for a model that no amount of memory would let us load."""
+    """`settings` include the model's section. Raises if no amount of memory would let the model load."""
     if not can_load(checkpoint):
         raise MlxserveError(
             f"{checkpoint.name} cannot run: mlx-lm lacks its architecture "
             f"({checkpoint.config.get('model_type')})."
         )
     check_config(checkpoint)
+    # `_fit` works out what streaming would save, so the model itself is opened without it.
     settings = settings.model_copy(update={"stream_experts": False})
     tokenizer = read_tokenizer(checkpoint, settings)
     frontend, model = Frontend(checkpoint, settings, tokenizer, open_family), Model(checkpoint, settings)
@@ -74,7 +75,7 @@ def assess(checkpoint: Checkpoint, settings: Settings, *, is_downloaded: bool) -
             if not drafter and not is_downloaded and settings.wants_drafter:
                 drafter = _published_head(checkpoint, previews)
             if drafter:
-                drafting = _open(drafter, frontend, model, tokenizer)
+                drafting = _open_checked_drafter(drafter, frontend, model, tokenizer)
         except MlxserveError as error:
             refusal = str(error)
         if drafter and drafting and not drafter.is_required:
@@ -89,20 +90,17 @@ def assess(checkpoint: Checkpoint, settings: Settings, *, is_downloaded: bool) -
 def assess_encoder(
     checkpoint: Checkpoint, task: Task, settings: Settings
 ) -> tuple[EncoderSpec, MlxEncoder, Fit]:
-    """`settings` are the model's own. Raises for one that cannot run."""
+    """`settings` include the model's section. Raises if the encoder cannot run."""
     spec = read_encoder(checkpoint, task, settings)
     encoder = MlxEncoder(EncoderFrontend(spec, read_encoder_tokenizer(spec)).model)
     weights, available = encoder.sizes.weight_bytes, memory.capacity(settings)
+    pass_bytes = encoder.sizes.pass_bytes(spec.max_tokens, spec.max_tokens)
     explanation = (
-        f"It needs {format_bytes(weights)} of memory beside the chat model, and "
-        f"{format_bytes(encoder.sizes.pass_bytes(spec.max_tokens, spec.max_tokens))} more for a text of full "
-        f"length. {format_bytes(available)} can be used."
+        f"It needs {format_bytes(weights)} of memory beside the chat model, and {format_bytes(pass_bytes)} "
+        f"more for a text of full length. {format_bytes(available)} can be used."
     )
-    return (
-        spec,
-        encoder,
-        Fit("fits" if weights < available else "too_large", weights, None, available, explanation),
-    )
+    fit = Fit("fits" if weights < available else "too_large", weights, None, available, explanation)
+    return spec, encoder, fit
 
 
 def _choose_drafter(
@@ -112,12 +110,12 @@ def _choose_drafter(
     name = settings.draft_model
     if not name or not settings.wants_drafter or catalog.locate(name, settings):
         return choose_drafter(target, settings, is_default=False)
-    hollow = previews.enter_context(preview(hub.fetch_listing(name), with_code=settings.trust_remote_code))
-    return named_drafter(hollow, target, settings)
+    remote = previews.enter_context(preview(hub.fetch_listing(name), with_code=settings.trust_remote_code))
+    return named_drafter(remote, target, settings)
 
 
 def _published_head(target: Checkpoint, previews: contextlib.ExitStack) -> DrafterSpec | None:
-    """The one that would be downloaded with the model."""
+    """The MTP head that would be downloaded with the model."""
     if not mtp.declares_head(target):
         return None
     with hub.explaining_failure(f"The MTP head of {target.name}"):
@@ -128,7 +126,7 @@ def _published_head(target: Checkpoint, previews: contextlib.ExitStack) -> Draft
     return DrafterSpec("mtp", head, tuple(head.weight_files), is_required=False)
 
 
-def _open(drafter: DrafterSpec, frontend: Frontend, model: Model, tokenizer: Any) -> Drafting:
+def _open_checked_drafter(drafter: DrafterSpec, frontend: Frontend, model: Model, tokenizer: Any) -> Drafting:
     spec = frontend.model
     check_vocabulary(drafter, spec.checkpoint, tokenizer, lambda small: read_tokenizer(small, spec.settings))
     if model.example_state.is_opaque:

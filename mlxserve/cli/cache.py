@@ -28,7 +28,8 @@ def list_(**_flags: object) -> None:
     for file in cached_files(root):
         by_model[Path(file).parent].append(file.stat())
     for folder, files in sorted(by_model.items()):
-        used = datetime.fromtimestamp(max(file.st_ctime for file in files))  # mtime is a rank
+        # The cache sets a file's mtime to order evictions, so only its ctime tells when it was used.
+        used = datetime.fromtimestamp(max(file.st_ctime for file in files))
         size = format_bytes(sum(file.st_size for file in files))
         name = folder.name.rpartition("-")[0].replace("--", "/")
         click.echo(f"{name}  {size} in {len(files)} files, last used {used:%Y-%m-%d %H:%M}")
@@ -42,12 +43,17 @@ def clear(**_flags: object) -> None:
     """Delete every stored conversation. It is safe while a server runs."""
     root = current_settings().cache_root
     files = {Path(file): file.stat().st_size for file in cached_files(root)}
-    for file in files:
+    click.echo(f"Deleted {format_bytes(delete_cache_files(files))} from {root}")
+
+
+def delete_cache_files(sizes: dict[Path, int]) -> int:
+    """Delete these files and the folders that they leave empty. Returns the bytes freed."""
+    for file in sizes:
         try:
             file.unlink(missing_ok=True)
         except OSError as error:
             raise MlxserveError(f"Cannot delete {file}: {error.strerror}.") from None
-    for folder in {file.parent for file in files}:
-        with contextlib.suppress(OSError):
+    for folder in {file.parent for file in sizes}:
+        with contextlib.suppress(OSError):  # it holds a file that is not ours
             folder.rmdir()
-    click.echo(f"Deleted {format_bytes(sum(files.values()))} from {root}")
+    return sum(sizes.values())

@@ -22,7 +22,7 @@ _COMMAND = re.compile(r"(/[\w?]*)(?:\s+(.*))?", re.DOTALL)  # a path such as /us
 @with_settings(*CONNECTION_FLAGS)
 @click.command("answer-now")
 def answer_now(**_flags: object) -> None:
-    """Make whatever is thinking answer now, in any app."""
+    """End the thinking of every running request, from any app."""
     client = Client.of(current_settings())
     thinking = [entry for entry in client.call("/v1/requests")["data"] if entry["state"] != "answering"]
     for entry in thinking:
@@ -40,7 +40,8 @@ def chat(system: str, **_flags: object) -> None:
     with contextlib.suppress(ImportError):
         import readline  # noqa: F401  (importing it gives input() line editing)
 
-    settings, is_piped, has_failed = current_settings(), not sys.stdin.isatty(), False
+    settings = current_settings()
+    is_piped, has_failed = not sys.stdin.isatty(), False
     with running_or_own_server(settings) as (client, model):
         conversation = _Conversation(client, settings, model, system)
         click.secho(f"{model} at {client.url}\n{_HELP}", dim=True)
@@ -48,10 +49,7 @@ def chat(system: str, **_flags: object) -> None:
             click.echo("Each line is a message. To send them as one, use: mlxserve run", err=True)
         while (line := keyboard.read_message()) not in (None, "/quit", "/bye"):
             try:
-                if line and (command := _COMMAND.fullmatch(line)):
-                    click.secho(conversation.run_command(command[1], command[2] or ""), dim=True)
-                elif line:
-                    conversation.ask(line)
+                conversation.handle(line or "")
             except MlxserveError as error:
                 click.secho(f"\n{error}", fg="red", err=True)
                 has_failed = True
@@ -67,16 +65,23 @@ class _Conversation:
         self._fields = replies.request_fields(settings, model)
         self._messages: list[Json] = []
 
-    def ask(self, text: str) -> None:
+    def handle(self, line: str) -> None:
+        if command := _COMMAND.fullmatch(line):
+            click.secho(self._run_command(command[1], command[2] or ""), dim=True)
+        elif line:
+            self._ask(line)
+
+    def _ask(self, text: str) -> None:
         messages = [*self._messages, {"role": "user", "content": text}]
         reply = _stream_reply(
             self._client, self._fields | {"messages": replies.with_system(self._system, messages)}
         )
         self._messages = [*messages, reply.message]
-        click.secho(f"\n\n{_figures(reply.fields)}{' · cut by the token limit' * reply.was_cut}", dim=True)
+        cut_note = " · cut by the token limit" if reply.was_cut else ""
+        click.secho(f"\n\n{_figures(reply.fields)}{cut_note}", dim=True)
 
-    def run_command(self, command: str, value: str) -> str:
-        """Returns what to say of it."""
+    def _run_command(self, command: str, value: str) -> str:
+        """Returns the text to show: a confirmation, or the help for a command that is not understood."""
         match command:
             case "/new":
                 self._messages = []
@@ -103,12 +108,13 @@ class _Conversation:
 
 
 def _stream_reply(client: Client, body: Json) -> replies.StreamedReply:
-    reply, wants_answer = replies.StreamedReply(thoughts_to=sys.stdout, answer_to=sys.stdout), False
+    reply = replies.StreamedReply(thoughts_to=sys.stdout, answer_to=sys.stdout)
+    wants_answer = False
 
     def request_answer() -> None:
         nonlocal wants_answer
         wants_answer = True
-        if "id" in reply.fields:  # it has none until the server takes it
+        if "id" in reply.fields:  # a reply has no id until its first chunk arrives
             _end_thinking(client, reply.fields["id"])
 
     with keyboard.on_enter(request_answer):
@@ -132,5 +138,5 @@ def _figures(end: Json) -> str:
 
 
 def _end_thinking(client: Client, reply_id: str) -> None:
-    with contextlib.suppress(MlxserveError):  # it has just finished
+    with contextlib.suppress(MlxserveError):  # the reply may have just finished
         client.call(f"/v1/requests/{reply_id}/answer-now", {})

@@ -14,10 +14,9 @@ from mlxserve.core.request import Json
 from mlxserve.errors import MlxserveError
 
 CONNECTION_FLAGS = ("host", "port", "api_key")
-OWN_SERVER_FLAGS = ("models_dir", "context_size")
-"""For a command that starts a server if none runs."""
 HEALTH_SECONDS = 5.0
 _POLL_SECONDS = 0.1
+# No proxy: the user's would get requests that are meant for this machine.
 _opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
@@ -32,7 +31,7 @@ class Client:
         return cls(url_of(settings.host, settings.port), settings.key)
 
     def health(self) -> Json | None:
-        """None if no mlxserve answers."""
+        """What /health says, whatever its status code. None if no mlxserve answers."""
         try:
             try:
                 answer = json.load(_opener.open(f"{self.url}/health", timeout=HEALTH_SECONDS))
@@ -55,7 +54,7 @@ class Client:
     def unload(self, model: str) -> bool:
         """Waits until it is unloaded. False if it is in use, and so unloads later."""
         while model in self.loaded_models():
-            # In every round, since a quick request in between would take the order back.
+            # Ask in every round, since a request that came in between would have cancelled the unloading.
             self.call("/api/generate", {"model": model, "keep_alive": 0})
             if any(request["model"] == model for request in self.call("/v1/requests")["data"]):
                 return False
@@ -68,7 +67,7 @@ class Client:
             try:
                 for line in response:
                     if line.startswith(b"data: {"):
-                        chunk = json.loads(line[6:])
+                        chunk = json.loads(line.removeprefix(b"data: "))
                         if "error" in chunk:
                             raise MlxserveError(chunk["error"]["message"])
                         yield chunk
@@ -78,16 +77,18 @@ class Client:
     def _open(self, path: str, body: Json | None) -> HTTPResponse:
         data = None if body is None else json.dumps(body).encode()
         try:
-            response: HTTPResponse = _opener.open(
-                urllib.request.Request(self.url + path, data, self._headers)
-            )
+            request = urllib.request.Request(self.url + path, data, self._headers)
+            response: HTTPResponse = _opener.open(request)
         except urllib.error.HTTPError as error:
-            try:
-                details = json.load(error)["error"]
-                message = details if isinstance(details, str) else details["message"]  # Ollama's is a string
-            except (ValueError, KeyError, TypeError):
-                message = f"{self.url}{path} answered {error.code} {error.reason}."
-            raise MlxserveError(message) from None
+            raise MlxserveError(_error_message(error, self.url + path)) from None
         except (OSError, ValueError, HTTPException):
             raise MlxserveError(f"No server answers at {self.url}. Start one with: mlxserve") from None
         return response
+
+
+def _error_message(error: urllib.error.HTTPError, url: str) -> str:
+    try:
+        details = json.load(error)["error"]
+        return details if isinstance(details, str) else details["message"]  # Ollama's routes give a string
+    except (ValueError, KeyError, TypeError):
+        return f"{url} answered {error.code} {error.reason}."

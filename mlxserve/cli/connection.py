@@ -8,7 +8,7 @@ from urllib.parse import quote, urlsplit
 import click
 
 from mlxserve.api.transport.sockets import is_loopback
-from mlxserve.cli.client import OWN_SERVER_FLAGS, Client
+from mlxserve.cli.client import Client
 from mlxserve.cli.options import given_flags
 from mlxserve.cli.temporary_server import temporary_server
 from mlxserve.config.settings import Settings, flag_name
@@ -17,6 +17,9 @@ from mlxserve.errors import MlxserveError
 from mlxserve.models import catalog
 from mlxserve.models.fetch import fetch_default_model
 from mlxserve.models.names import closest_names, without_tag
+
+OWN_SERVER_FLAGS = ("models_dir", "context_size")
+"""The flags of a command that starts a server if none runs. A running server cannot be given them."""
 
 
 class UnknownModel(MlxserveError):
@@ -37,26 +40,30 @@ def running_or_own_server(settings: Settings) -> Iterator[tuple[Client, str]]:
 
 
 def is_running(client: Client) -> bool:
-    """False only where a server could be started instead."""
+    """Raises if no server answers at an address where none could be started either."""
     if client.health():
-        for flag in map(flag_name, given_flags().keys() & OWN_SERVER_FLAGS):
-            click.echo(f"{flag} is not used: the server at {client.url} has its own.", err=True)
+        for name in (*OWN_SERVER_FLAGS, "image_tokens"):
+            if name in given_flags():
+                unused = f"{flag_name(name)} is not used: the server at {client.url} has its own."
+                click.echo(unused, err=True)
         return True
     if not _is_on_this_machine(client):
         raise MlxserveError(f"No server answers at {client.url}. One can be started only on loopback.")
     return False
 
 
-def served_model(client: Client, settings: Settings, typed: str | None) -> Json:
-    """The server's entry for a model, or for its default."""
-    entry: Json = client.call(
-        f"/v1/models/{quote(served_name(client, settings, typed)) if typed else 'default'}"
-    )
+def served_model(client: Client, settings: Settings) -> Json:
+    """The server's entry for the model that --model names, or for its own default."""
+    name = served_name(client, settings, settings.model) if "model" in given_flags() else "default"
+    entry: Json = client.call(f"/v1/models/{quote(name)}")
     return entry
 
 
 def served_name(client: Client, settings: Settings, typed: str, task: str = "chat") -> str:
-    """Stricter than the server, which takes an unknown name for its default and would hide a mistake."""
+    """The server's whole name for the model that the user typed.
+
+    An unknown name is an error here. The server would answer with its default, and so hide a mistake.
+    """
     folder = catalog.locate(typed, settings) if Path(typed).expanduser().is_dir() else None
     name = folder.name if folder else without_tag(typed)
     served = [str(entry["id"]) for entry in client.call(f"/v1/models?task={task}")["data"]]
@@ -74,6 +81,7 @@ def served_name(client: Client, settings: Settings, typed: str, task: str = "cha
 
 
 def _chosen_model(client: Client, settings: Settings) -> str:
+    """The model to ask the running server for. One that it lacks is downloaded, if it is on this machine."""
     if "model" not in given_flags():
         return served_name(client, settings, "default")
     try:
@@ -81,7 +89,7 @@ def _chosen_model(client: Client, settings: Settings) -> str:
     except UnknownModel:
         if Path(settings.model).expanduser().exists():
             raise
-        if "/" not in settings.model:
+        if "/" not in settings.model:  # it is no Hugging Face id, so the server picks a model
             meant: str = client.call(f"/v1/models/{quote(settings.model)}")["id"]
             click.secho(f"No model is named {settings.model}, so {meant} answers.", dim=True, err=True)
             return meant

@@ -32,45 +32,35 @@ def config(**_flags: object) -> None:
     """Show each setting's value, and where it came from."""
     configuration = load_configuration(given_flags())
     values = configuration.settings.model_dump(mode="json")  # which hides the API key
-    click.echo(f"# {config_file()}{'' if config_file().exists() else ' (not there yet)'}")
+    path = config_file()
+    click.echo(f"# {path}" if path.exists() else f"# {path} (not there yet)")
     for name, value in values.items():
         if name in NAMES:
-            click.echo(f"{f'{name} = {_shown(value)}':<52}  # {configuration.sources.get(name, 'default')}")
+            _print_setting(name, value, configuration.sources.get(name, "default"))
     for model, section in values["per_model"].items():
         click.echo(f'\n[models."{model}"]')
         for name, value in section.items():
-            click.echo(f"{f'{name} = {_shown(value)}':<52}  # {config_file()}")
+            _print_setting(name, value, str(path))
 
 
-def _shown(value: object) -> str:
-    return "unset" if value is None else json.dumps(value, ensure_ascii=False)
+def _print_setting(name: str, value: object, source: str) -> None:
+    shown = "unset" if value is None else json.dumps(value, ensure_ascii=False)
+    assignment = f"{name} = {shown}"
+    click.echo(f"{assignment:<52}  # {source}")
 
 
 @with_settings()
 @click.command(cls=CommandWithHeadings, short_help="Check this machine, the set-up and a model.")
 def doctor(**_flags: object) -> None:
-    """Check this machine and the set-up, ending with a real capped reply."""
-    has_blas = host.load_fast_blas()
-    from mlxserve.system import macos
-
+    """Check this machine and the set-up, and then have the model answer under a small thinking budget."""
+    has_blas = host.load_fast_blas()  # before any check imports MLX
     logging.getLogger("mlxserve").setLevel(logging.WARNING)
     settings = current_settings()
-
-    def metal() -> str:
-        if working_set := macos.gpu_working_set():
-            return f"available, with {format_bytes(working_set)} to work in"
-        if host.is_macos():
-            raise MlxserveError("not available. It needs Apple Silicon and an arm64 Python, not Rosetta.")
-        return f"none here, so MLX runs on the CPU {'with' if has_blas else 'without'} OpenBLAS"
-
-    packages = ", ".join(f"{name} {version(name)}" for name in ("mlxserve", "mlx", "mlx-lm"))
     checks: dict[str, Callable[[], str]] = {
-        "Chip": lambda: (
-            f"{macos.device_name()} ({platform.machine()}, {platform.system()} {platform.release()})"
-        ),
+        "Chip": _chip,
         "Memory": lambda: format_bytes(host.total_memory()),
-        "Metal": metal,
-        "Versions": lambda: f"{packages}, Python {platform.python_version()}",
+        "Metal": lambda: _metal(has_blas),
+        "Versions": _versions,
         "Port": lambda: _port(settings),
         "Service": lambda: describe_service() if host.is_macos() else "none, as that needs macOS",
         "Generation": lambda: _generation(settings),
@@ -83,6 +73,27 @@ def doctor(**_flags: object) -> None:
             click.echo(f"FAIL  {label:<11} {first_line(error)}")
             failures += 1
     sys.exit(1 if failures else 0)
+
+
+def _chip() -> str:
+    from mlxserve.system import macos
+
+    return f"{macos.device_name()} ({platform.machine()}, {platform.system()} {platform.release()})"
+
+
+def _metal(has_blas: bool) -> str:
+    from mlxserve.system import macos
+
+    if working_set := macos.gpu_working_set():
+        return f"available, with {format_bytes(working_set)} to work in"
+    if host.is_macos():
+        raise MlxserveError("not available. It needs Apple Silicon and an arm64 Python, not Rosetta.")
+    return f"none here, so MLX runs on the CPU {'with' if has_blas else 'without'} OpenBLAS"
+
+
+def _versions() -> str:
+    packages = ", ".join(f"{name} {version(name)}" for name in ("mlxserve", "mlx", "mlx-lm"))
+    return f"{packages}, Python {platform.python_version()}"
 
 
 def _port(settings: Settings) -> str:
@@ -98,7 +109,7 @@ def _name_on_the_running_server(settings: Settings) -> str | None:
     if not client.health():
         return None
     try:
-        return str(served_model(client, settings, settings.model if "model" in given_flags() else None)["id"])
+        return str(served_model(client, settings)["id"])
     except UnknownModel:
         return None
 

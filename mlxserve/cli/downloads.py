@@ -1,13 +1,14 @@
 """`mlxserve pull` and `mlxserve rm`."""
 
-import contextlib
 import logging
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 
 import click
 
 from mlxserve.cache.folder import conversations_of
+from mlxserve.cli.cache import delete_cache_files
 from mlxserve.cli.client import CONNECTION_FLAGS, Client
 from mlxserve.cli.options import current_settings, with_settings
 from mlxserve.config.settings import Settings
@@ -31,12 +32,12 @@ log = logging.getLogger(__name__)
 def pull(name: str | None, **_flags: object) -> None:
     """Download, repair or update a model and its MTP head, by its Hugging Face id or URL.
 
-    With no name, the default model.
+    With no MODEL, it pulls the default model.
     """
     settings = current_settings()
     name = hub.id_from_url(name or settings.model)
     found = _locate(name, settings)
-    if not found or hub.revision_of(found):
+    if not found or hub.revision_of(found):  # a folder of the user's own has no revision to update
         found = _download(found.name if found else name, found, settings)
     click.echo(f"{found.name} ({format_bytes(found.size)}) is in {found.folder}")
     fetch_head(found, settings)
@@ -61,10 +62,10 @@ def remove(name: str, yes: bool, **_flags: object) -> None:
         _confirm(f"{what} ({format_bytes(size)})")
     if hub_cache.is_downloading(name):
         raise MlxserveError(f"{name} is being downloaded. Stop that first.")
-    # Or the server would go on answering with it, and would store its conversations afterwards.
+    # A server that kept it loaded would go on answering with it, and would store more conversations.
     if server and not client.unload(name):
         raise MlxserveError(f"Nothing was deleted: {name} is answering a request. Try again when that ends.")
-    freed = hub_cache.delete(name) + _delete_files(conversations_of(settings.cache_root, name))
+    freed = hub_cache.delete(name) + delete_cache_files(conversations_of(settings.cache_root, name))
     click.echo(f"Deleted {what}, which freed {format_bytes(freed)}.")
     for head in mtp.companion_names(name):
         if head != name and hub_cache.repository_folder(head).exists():
@@ -102,32 +103,35 @@ def _download(name: str, here: Checkpoint | None, settings: Settings) -> Checkpo
 
 def _warn_if_it_cannot_run(listing: hub.Listing, shared: Settings) -> None:
     """Only a warning: the model may be meant for another machine, or for other settings."""
-    from mlxserve.cli.assessment import assess, assess_encoder
-
     name = listing.model
-    settings = shared.for_model(name, is_default=name == shared.model)
     with_code = shared.for_model(name).trust_remote_code
+    settings = shared.for_model(name, is_default=name == shared.model)
     settings = settings.model_copy(update={"trust_remote_code": with_code})
     try:
-        with preview(listing, with_code=with_code) as hollow:
-            if drafter := drafter_format(hollow.config):
-                if not drafter.kind:
-                    log.warning("%s is %s.", name, drafter.purpose)
-                return
-            if task := task_of(hollow, settings):
-                _, _, fit = assess_encoder(hollow, task, settings)
-                if fit.verdict == "too_large":
-                    log.warning("%s", fit.explanation)
-                return
-            assessment = assess(hollow, settings, is_downloaded=False)
+        with preview(listing, with_code=with_code) as remote:
+            problems = list(_problems(name, remote, settings))
     except MlxserveError as error:
-        log.warning("%s", error)
+        problems = [str(error)]
+    for problem in problems:
+        log.warning("%s", problem)
+
+
+def _problems(name: str, checkpoint: Checkpoint, settings: Settings) -> Iterator[str]:
+    from mlxserve.cli.assessment import assess, assess_encoder
+
+    if drafter := drafter_format(checkpoint.config):
+        if not drafter.kind:
+            yield f"{name} is {drafter.purpose}."
         return
-    if not assessment.frontend.template.exists:
-        log.warning("%s has no chat template, so it cannot chat without --chat-template.", name)
-    fit = assessment.fit
+    if task := task_of(checkpoint, settings):
+        _, _, fit = assess_encoder(checkpoint, task, settings)
+    else:
+        assessment = assess(checkpoint, settings, is_downloaded=False)
+        fit = assessment.fit
+        if not assessment.frontend.template.exists:
+            yield f"{name} has no chat template, so it cannot chat without --chat-template."
     if fit.verdict == "too_large" or (fit.verdict == "needs_stream_experts" and not settings.stream_experts):
-        log.warning("%s", fit.explanation)
+        yield fit.explanation
 
 
 def _removable_name(name: str, settings: Settings) -> str:
@@ -158,15 +162,3 @@ def _confirm(what: str) -> None:
 
 def _has_terminal() -> bool:
     return sys.stdin.isatty()
-
-
-def _delete_files(files: dict[Path, int]) -> int:
-    for file in files:
-        try:
-            file.unlink(missing_ok=True)
-        except OSError as error:
-            raise MlxserveError(f"Cannot delete {file}: {error.strerror}.") from None
-    for folder in {file.parent for file in files}:
-        with contextlib.suppress(OSError):  # it holds a file that is not ours
-            folder.rmdir()
-    return sum(files.values())

@@ -5,8 +5,12 @@ from typing import Any
 
 import click
 
+_OLLAMAS_NAMES = {"ls": "list", "ps": "status", "show": "inspect", "stop": "unload"}
+
 
 class GroupedOption(click.Option):
+    """A flag that is listed under a heading. With `hides_negative`, its --no- form is not listed."""
+
     def __init__(self, declarations: list[str], *, heading: str, hides_negative: bool = False, **rest: Any):
         super().__init__(declarations, **rest)
         self.heading = heading
@@ -31,10 +35,8 @@ class CommandWithHeadings(click.Command):
 class MainGroup(CommandWithHeadings, click.Group):
     """Its commands are listed in the order given, and answer to Ollama's names for them too."""
 
-    _OLLAMAS_NAMES = (("ls", "list"), ("ps", "status"), ("show", "inspect"), ("stop", "unload"))
-
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        return super().get_command(ctx, dict(self._OLLAMAS_NAMES).get(cmd_name, cmd_name))
+        return super().get_command(ctx, _OLLAMAS_NAMES.get(cmd_name, cmd_name))
 
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(self.commands)

@@ -4,6 +4,7 @@ import contextlib
 import json
 from collections import Counter
 from dataclasses import asdict
+from typing import TYPE_CHECKING
 
 import click
 
@@ -21,6 +22,9 @@ from mlxserve.models.encoders.task import task_of
 from mlxserve.models.preview import preview
 from mlxserve.models.vision import NoVision, find_vision
 from mlxserve.system.host import format_bytes
+
+if TYPE_CHECKING:
+    from mlxserve.cli.assessment import Assessment
 
 _VERDICTS = {"fits": "fits", "needs_stream_experts": "needs --stream-experts", "too_large": "too large"}
 
@@ -51,8 +55,8 @@ def inspect(name: str, as_json: bool, **_flags: object) -> None:
         report = _report(found, settings, is_downloaded=True)
     else:
         with_code = settings.for_model(name).trust_remote_code
-        with preview(hub.fetch_listing(name), with_code=with_code) as hollow:
-            report = _report(hollow, settings, is_downloaded=False)
+        with preview(hub.fetch_listing(name), with_code=with_code) as remote:
+            report = _report(remote, settings, is_downloaded=False)
     if as_json:
         click.echo(json.dumps(report, indent=2))
         return
@@ -61,8 +65,7 @@ def inspect(name: str, as_json: bool, **_flags: object) -> None:
 
 
 def _report(found: Checkpoint, shared: Settings, *, is_downloaded: bool) -> Json:
-    from mlxserve.cli.assessment import assess
-
+    """What --json prints. The text is made from it too."""
     report: Json = {
         "name": found.name,
         "model_type": found.config.get("model_type"),
@@ -74,45 +77,29 @@ def _report(found: Checkpoint, shared: Settings, *, is_downloaded: bool) -> Json
         return report | {"kind": "drafter", "purpose": drafter.purpose}
     if task := task_of(found, shared):
         return report | _encoder_report(found, task, shared.for_model(found.name, is_default=False))
-    settings = shared.for_model(found.name)
-    # The config file's draft_model is the default model's alone, but a flag here is meant for this one.
+    return report | _chat_model_report(found, _settings_for(found, shared), is_downloaded=is_downloaded)
+
+
+def _settings_for(found: Checkpoint, shared: Settings) -> Settings:
+    """A draft_model in the config file is only the default model's, but the flag is meant for this one."""
     is_default = "draft_model" in given_flags() or _is_default(found, shared)
     draft_model = shared.for_model(found.name, is_default=is_default).draft_model
-    settings = settings.model_copy(update={"draft_model": draft_model})
+    return shared.for_model(found.name).model_copy(update={"draft_model": draft_model})
+
+
+def _chat_model_report(found: Checkpoint, settings: Settings, *, is_downloaded: bool) -> Json:
+    from mlxserve.cli.assessment import assess
+
     assessment = assess(found, settings, is_downloaded=is_downloaded)
     model, template, sizes = assessment.model, assessment.frontend.template, assessment.sizes
-    facts, style = template.facts, template.facts.style.for_reply(may_call=False)
-    protocol, context = style.protocol, context_length(found, settings)
-    in_use = None if assessment.drafter_refusal else assessment.drafter
-    if assessment.drafter_refusal:
-        drafter_note = f"refused. {assessment.drafter_refusal}"
-    elif not settings.wants_drafter:
-        drafter_note = f"none with --speculate {settings.speculation}"
-    else:
-        drafter_note = in_use.description if in_use else f"none. {how_to_get_one(found)}"
-    return report | {
+    context = context_length(found, settings)
+    return {
         "kind": "model",
         "has_chat_template": template.exists,
-        "reasoning": {
-            "in_template": style.declared,
-            "protocol": protocol.name,
-            "start": protocol.start,
-            "end": protocol.end,
-            "switch": facts.switch.name if facts.switch else None,
-            "on_by_default": facts.thinks_by_default,
-            "efforts": list(facts.efforts),
-            "forced_tail": style.closing if protocol.headers else style.before_end + protocol.end,
-            "history_field": facts.echo or None,
-            "kept_in_history": facts.keeps_reasoning,
-        },
-        "tools": {"format": template.tool_format.name, "in_template": facts.tools.lists_tools},
-        "drafter": {
-            "kind": in_use.kind if in_use else None,
-            "name": in_use.checkpoint.name if in_use else None,
-            "weight_bytes": sizes.weight_bytes - model.weight_bytes,
-            "explanation": drafter_note,
-        },
-        "vision": _vision(found, settings, model.dtype),
+        "reasoning": _reasoning_report(assessment),
+        "tools": {"format": template.tool_format.name, "in_template": template.facts.tools.lists_tools},
+        "drafter": _drafter_report(found, settings, assessment),
+        "vision": _vision_report(found, settings, model.dtype),
         "cache_layers": Counter(adapter.kind for adapter in model.example_state.adapters),
         "context_length": context,
         "dtype": model.dtype,
@@ -120,6 +107,40 @@ def _report(found: Checkpoint, shared: Settings, *, is_downloaded: bool) -> Json
         "streamed_weight_bytes": model.bytes_if_streamed(),
         "context_bytes": {"per_1000_tokens": sizes.context.of(1000), "full": sizes.context.of(context)},
         "fit": asdict(assessment.fit),
+    }
+
+
+def _reasoning_report(assessment: "Assessment") -> Json:
+    facts = assessment.frontend.template.facts
+    style = facts.style.for_reply(may_call=False)
+    protocol = style.protocol
+    return {
+        "in_template": style.declared,
+        "protocol": protocol.name,
+        "start": protocol.start,
+        "end": protocol.end,
+        "switch": facts.switch.name if facts.switch else None,
+        "on_by_default": facts.thinks_by_default,
+        "efforts": list(facts.efforts),
+        "forced_tail": style.closing if protocol.headers else style.before_end + protocol.end,
+        "history_field": facts.echo or None,
+        "kept_in_history": facts.keeps_reasoning,
+    }
+
+
+def _drafter_report(found: Checkpoint, settings: Settings, assessment: "Assessment") -> Json:
+    in_use = None if assessment.drafter_refusal else assessment.drafter
+    if assessment.drafter_refusal:
+        explanation = f"refused. {assessment.drafter_refusal}"
+    elif not settings.wants_drafter:
+        explanation = f"none with --speculate {settings.speculation}"
+    else:
+        explanation = in_use.description if in_use else f"none. {how_to_get_one(found)}"
+    return {
+        "kind": in_use.kind if in_use else None,
+        "name": in_use.checkpoint.name if in_use else None,
+        "weight_bytes": assessment.sizes.weight_bytes - assessment.model.weight_bytes,
+        "explanation": explanation,
     }
 
 
@@ -139,7 +160,7 @@ def _encoder_report(checkpoint: Checkpoint, task: Task, settings: Settings) -> J
     }
 
 
-def _vision(checkpoint: Checkpoint, settings: Settings, dtype: str) -> Json:
+def _vision_report(checkpoint: Checkpoint, settings: Settings, dtype: str) -> Json:
     vision = find_vision(checkpoint, settings)
     if isinstance(vision, NoVision):
         return {"sees": False, "weight_bytes": 0, "explanation": f"no: {vision.reason}"}
@@ -156,7 +177,8 @@ def _is_default(target: Checkpoint, settings: Settings) -> bool:
 
 
 def _lines(report: Json) -> dict[str, str]:
-    lines, size = {"Model": f"{report['name']} ({report['model_type']})"}, format_bytes(report["size_bytes"])
+    lines = {"Model": f"{report['name']} ({report['model_type']})"}
+    size = format_bytes(report["size_bytes"])
     if not report["downloaded"]:
         lines["Download"] = f"{size}, with: mlxserve pull {report['name']}"
     if report["kind"] == "drafter":
@@ -165,24 +187,33 @@ def _lines(report: Json) -> dict[str, str]:
         return lines | _encoder_lines(report)
     if not report["has_chat_template"]:
         lines["Chat template"] = "none, so it serves only /v1/completions; --chat-template gives it one"
-    tools, drafter, fit = report["tools"], report["drafter"], report["fit"]
-    streamed, context = report["streamed_weight_bytes"], report["context_bytes"]
+    return lines | _reasoning_lines(report["reasoning"]) | _chat_model_lines(report)
+
+
+def _chat_model_lines(report: Json) -> dict[str, str]:
+    tool_format = report["tools"]["format"]
+    if not report["tools"]["in_template"]:
+        tool_format += ", described in the system message"
+    weights = f"{format_bytes(report['weight_bytes'])} in {report['dtype']}"
+    if streamed := report["streamed_weight_bytes"]:
+        weights += f"; {format_bytes(streamed)} with --stream-experts"
+    if report["drafter"]["kind"]:
+        weights += f"; {format_bytes(report['drafter']['weight_bytes'])} more for the drafter"
+    context = {name: format_bytes(size) for name, size in report["context_bytes"].items()}
     return {
-        **lines,
-        **_reasoning_lines(report["reasoning"]),
-        "Tool format": tools["format"]
-        + ("" if tools["in_template"] else ", described in the system message"),
-        "Drafter": drafter["explanation"],
+        "Tool format": tool_format,
+        "Drafter": report["drafter"]["explanation"],
         "Pictures": report["vision"]["explanation"],
         "Cache": ", ".join(f"{count} {kind}" for kind, count in report["cache_layers"].items()),
         "Context": f"{report['context_length']:,} tokens",
-        "Weights": f"{format_bytes(report['weight_bytes'])} in {report['dtype']}"
-        + (f"; {format_bytes(streamed)} with --stream-experts" if streamed else "")
-        + (f"; {format_bytes(drafter['weight_bytes'])} more for the drafter" if drafter["kind"] else ""),
-        "Memory for context": f"{format_bytes(context['per_1000_tokens'])} for 1,000 tokens, "
-        f"{format_bytes(context['full'])} when full",
-        "On this machine": f"{_VERDICTS[fit['verdict']]}. {fit['explanation']}",
+        "Weights": weights,
+        "Memory for context": f"{context['per_1000_tokens']} for 1,000 tokens, {context['full']} when full",
+        "On this machine": _fit_line(report["fit"]),
     }
+
+
+def _fit_line(fit: Json) -> str:
+    return f"{_VERDICTS[fit['verdict']]}. {fit['explanation']}"
 
 
 def _encoder_lines(report: Json) -> dict[str, str]:
@@ -192,7 +223,7 @@ def _encoder_lines(report: Json) -> dict[str, str]:
         **({"Vectors": vectors} if report["pooling"] else {}),
         "Context": f"{report['context_length']:,} tokens",
         "Weights": f"{format_bytes(report['weight_bytes'])} in {report['dtype']}",
-        "On this machine": f"{_VERDICTS[report['fit']['verdict']]}. {report['fit']['explanation']}",
+        "On this machine": _fit_line(report["fit"]),
     }
 
 

@@ -13,6 +13,7 @@ import click
 
 
 def read_message() -> str | None:
+    """A typed line, or all the lines of a paste. None after Ctrl-D or Ctrl-C."""
     try:
         click.echo()
         lines = [input("> ")]
@@ -26,22 +27,24 @@ def read_message() -> str | None:
 
 @contextlib.contextmanager
 def on_enter(action: Callable[[], None]) -> Iterator[None]:
+    """While the block runs, call `action` from another thread whenever Enter is pressed."""
     if not sys.stdin.isatty():
         yield
         return
-    keyboard, over = sys.stdin.fileno(), threading.Event()
+    keyboard, is_over = sys.stdin.fileno(), threading.Event()
 
     def watch() -> None:
-        while not over.is_set():
+        while not is_over.is_set():
             if select.select([keyboard], [], [], 0.05)[0] and os.read(keyboard, 1) in (b"\n", b"\r"):
                 action()
 
-    before, watcher = termios.tcgetattr(keyboard), threading.Thread(target=watch, daemon=True)
+    watcher = threading.Thread(target=watch, daemon=True)
+    earlier_mode = termios.tcgetattr(keyboard)
     tty.setcbreak(keyboard)
     watcher.start()
     try:
         yield
     finally:
-        over.set()
-        termios.tcsetattr(keyboard, termios.TCSAFLUSH, before)
+        is_over.set()
+        termios.tcsetattr(keyboard, termios.TCSAFLUSH, earlier_mode)
         watcher.join(1)

@@ -13,6 +13,7 @@ from mlxserve.config.settings import Settings
 from mlxserve.core.request import Json
 from mlxserve.errors import MlxserveError
 from mlxserve.models import catalog
+from mlxserve.models.checkpoint import Checkpoint
 from mlxserve.models.drafters.formats import drafter_format
 from mlxserve.models.summary import ModelSummary, summarize
 from mlxserve.system.host import format_bytes
@@ -26,6 +27,7 @@ class _Listing:
     default: str
     loaded: list[str]
     default_problem: str | None = None
+    """Why the default is not among `models`."""
 
 
 @with_settings("model", "models_dir", "embedding_model", "rerank_model", "context_size", *CONNECTION_FLAGS)
@@ -41,11 +43,10 @@ def list_models(as_json: bool, **_flags: object) -> None:
             _add_served(listing, client)
         except MlxserveError as error:
             click.echo(f"The server at {client.url} is left out: {error}", err=True)
+    names = sorted(listing.models, key=lambda name: (name != listing.default, name))
     entries = [
-        asdict(model) | {"default": name == listing.default, "loaded": name in listing.loaded}
-        for name, model in sorted(
-            listing.models.items(), key=lambda pair: (pair[0] != listing.default, pair[0])
-        )
+        asdict(listing.models[name]) | {"default": name == listing.default, "loaded": name in listing.loaded}
+        for name in names
     ]
     if as_json:
         click.echo(json.dumps(entries, indent=2))
@@ -53,17 +54,14 @@ def list_models(as_json: bool, **_flags: object) -> None:
     rows = list(map(_row, entries))
     if listing.default not in listing.models:
         rows.insert(0, (listing.default, "", "", "", "", f"{listing.default_problem}, default"))
-    widths = [max(map(len, column)) for column in zip(_COLUMNS, *rows, strict=True)]
-    # A pipe gets no header, so that the first word of every line is a model's name.
-    for row in [_COLUMNS, *rows] if sys.stdout.isatty() else rows:
-        click.echo("  ".join(map(str.ljust, row, widths)).rstrip())
+    _print_table(rows)
 
 
 @with_settings(*CONNECTION_FLAGS)
 @click.command(short_help="Have the running server load a model.")
 @click.argument("typed", metavar="[MODEL]", default="default")
 def load(typed: str, **_flags: object) -> None:
-    """Have the running server load a model; with no name, its default."""
+    """Have the running server load a model. With no MODEL, it loads its default."""
     settings = current_settings()
     client = Client.of(settings)
     name = served_name(client, settings, typed, "all")
@@ -75,11 +73,13 @@ def load(typed: str, **_flags: object) -> None:
 @click.command(short_help="Have the running server free a model's memory.")
 @click.argument("typed", metavar="[MODEL]", required=False)
 def unload(typed: str | None, **_flags: object) -> None:
-    """Have the running server free a model's memory; with no name, every model's."""
+    """Have the running server free a model's memory. With no MODEL, it unloads them all."""
     settings = current_settings()
     client = Client.of(settings)
     loaded = client.loaded_models()
-    names = [typed if typed in loaded else served_name(client, settings, typed, "all")] if typed else loaded
+    names = loaded
+    if typed:
+        names = [typed if typed in loaded else served_name(client, settings, typed, "all")]
     for name in names:
         if name not in loaded:
             click.echo(f"{name} is not loaded.")
@@ -94,26 +94,32 @@ def unload(typed: str | None, **_flags: object) -> None:
 def _local_listing(settings: Settings) -> _Listing:
     from mlxserve.runner.loading import can_load
 
-    found, default, problem = catalog.scan(settings, can_load), None, "not downloaded"
+    found = catalog.scan(settings, can_load)
+    found |= {name: checkpoint for name, (checkpoint, _) in catalog.scan_encoders(settings).items()}
+    default, problem = _locate_default(settings)
+    default_name = default.name if default else settings.model
+    if default and not problem:
+        found[default_name] = default
+    models = {
+        name: summarize(checkpoint, settings.for_model(name, is_default=name == default_name))
+        for name, checkpoint in found.items()
+    }
+    return _Listing(models, default_name, loaded=[], default_problem=problem)
+
+
+def _locate_default(settings: Settings) -> tuple[Checkpoint | None, str | None]:
+    """The default model if it is on this disk, and what keeps it from being used, if anything."""
     try:
         default = catalog.locate(settings.model, settings)
     except MlxserveError as error:
-        problem = str(error).rstrip(".")
-    listing = _Listing({}, default.name if default else settings.model, loaded=[])
-    found |= {name: checkpoint for name, (checkpoint, _) in catalog.scan_encoders(settings).items()}
-    if not default or drafter_format(default.config):
-        listing.default_problem = "a drafter and no chat model" if default else problem
-    else:
-        found[default.name] = default
-    for name, checkpoint in found.items():
-        listing.models[name] = summarize(
-            checkpoint, settings.for_model(name, is_default=name == listing.default)
-        )
-    return listing
+        return None, str(error).rstrip(".")
+    if not default:
+        return None, "not downloaded"
+    return default, "a drafter and no chat model" if drafter_format(default.config) else None
 
 
 def _add_served(listing: _Listing, client: Client) -> None:
-    """The server may have other folders and another --context-size, and what it says is what apps get."""
+    """The server's entries replace the local ones, since it may have other folders or --context-size."""
     served, listing.loaded = client.call("/api/tags?task=all")["models"], client.loaded_models()
     if served and "model" not in given_flags():
         listing.default = served[0]["name"]
@@ -139,3 +145,10 @@ def _row(entry: Json) -> tuple[str, ...]:
         ", ".join(ability for ability in entry["capabilities"] if ability != "completion"),
         ", ".join(state for state in ("loaded", "default") if entry[state]),
     )
+
+
+def _print_table(rows: list[tuple[str, ...]]) -> None:
+    widths = [max(map(len, column)) for column in zip(_COLUMNS, *rows, strict=True)]
+    # A pipe gets no header, so that the first word of every line is a model's name.
+    for row in [_COLUMNS, *rows] if sys.stdout.isatty() else rows:
+        click.echo("  ".join(map(str.ljust, row, widths)).rstrip())

@@ -46,6 +46,8 @@ _METAVARS_BY_TYPE = {
 }
 _TYPES = typing.get_type_hints(Settings, include_extras=True)
 
+ORDERED_NAMES = tuple(name for name in Settings.model_fields if name in NAMES)
+
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON, for scripts.")
 
 
@@ -53,23 +55,40 @@ def with_settings(*names: str) -> Callable[[C], C]:
     """Give a command the flags of these settings, or of all."""
 
     def decorate(command: C) -> C:
-        command.params += map(_option, names or (name for name in Settings.model_fields if name in NAMES))
+        command.params += map(option_for, names or ORDERED_NAMES)
         return command
 
     return decorate
 
 
-def _option(name: str) -> click.Option:
-    field, flag, heading = Settings.model_fields[name], flag_name(name), _heading(name)
-    text, kind = field.description, _value_type(_TYPES[name])
-    if kind is bool:
-        both = flag if name.startswith("no_") else f"{flag}/--no-{flag[2:]}"
+def option_for(name: str) -> GroupedOption:
+    return _switch(name) if _value_type(_TYPES[name]) is bool else _option_with_value(name)
+
+
+def choices_of(name: str) -> list[str]:
+    """The values that a setting can have, if there are only a few."""
+    kind = _without_metadata(_value_type(_TYPES[name]))
+    return list(map(str, typing.get_args(kind))) if typing.get_origin(kind) is typing.Literal else []
+
+
+def _switch(name: str) -> GroupedOption:
+    field, flag = Settings.model_fields[name], flag_name(name)
+    both_forms = flag if name.startswith("no_") else f"{flag}/--no-{flag[2:]}"
+    return GroupedOption(
+        [both_forms, name],
+        heading=_heading(name),
         # Turning off what is off by default only overrides the config file, so the help leaves that out.
-        is_off = field.default is False
-        return GroupedOption(
-            [both, name], heading=heading, hides_negative=is_off, is_flag=True, default=None, help=text
-        )
-    metavar, choices = _METAVARS_BY_NAME.get(name) or _metavar(kind), _choices(kind)
+        hides_negative=field.default is False,
+        is_flag=True,
+        default=None,
+        help=field.description,
+    )
+
+
+def _option_with_value(name: str) -> GroupedOption:
+    field, choices = Settings.model_fields[name], choices_of(name)
+    metavar = f"[{'|'.join(choices)}]" if choices else _metavar(name)
+    shows_default = field.default and not field.default_factory
 
     def complete(_context: click.Context, _option: click.Parameter, typed: str) -> list[CompletionItem]:
         if metavar in ("PATH", "MODEL"):
@@ -77,18 +96,18 @@ def _option(name: str) -> click.Option:
         return [CompletionItem(choice) for choice in choices if choice.startswith(typed)]
 
     return GroupedOption(
-        [flag, name],
-        heading=heading,
+        [flag_name(name), name],
+        heading=_heading(name),
         multiple=is_repeatable(name),
-        metavar=f"[{'|'.join(choices)}]" if choices else metavar,
-        help=f"{text} [default: {field.default}]" if field.default and not field.default_factory else text,
+        metavar=metavar,
+        help=f"{field.description} [default: {field.default}]" if shows_default else field.description,
         shell_complete=complete,
     )
 
 
 def _heading(name: str) -> str:
-    names = list(Settings.model_fields)
-    return next(_HEADINGS[earlier] for earlier in names[names.index(name) :: -1] if earlier in _HEADINGS)
+    so_far = ORDERED_NAMES[: ORDERED_NAMES.index(name) + 1]
+    return next(_HEADINGS[earlier] for earlier in reversed(so_far) if earlier in _HEADINGS)
 
 
 def _value_type(kind: Any) -> Any:
@@ -97,17 +116,15 @@ def _value_type(kind: Any) -> Any:
     return typing.get_args(kind)[0] if is_wrapped else kind
 
 
-def _bare(kind: Any) -> Any:
+def _without_metadata(kind: Any) -> Any:
     return typing.get_args(kind)[0] if typing.get_origin(kind) is typing.Annotated else kind
 
 
-def _metavar(kind: Any) -> str:
-    return _METAVARS_BY_TYPE.get(kind) or _METAVARS_BY_TYPE.get(_bare(kind), "TEXT")
-
-
-def _choices(kind: Any) -> list[str]:
-    is_literal = typing.get_origin(_bare(kind)) is typing.Literal
-    return list(map(str, typing.get_args(_bare(kind)))) if is_literal else []
+def _metavar(name: str) -> str:
+    """The word that stands for a flag's value in the help."""
+    kind = _value_type(_TYPES[name])
+    by_type = _METAVARS_BY_TYPE.get(kind) or _METAVARS_BY_TYPE.get(_without_metadata(kind), "TEXT")
+    return _METAVARS_BY_NAME.get(name, by_type)
 
 
 def given_flags() -> dict[str, Any]:

@@ -5,7 +5,8 @@ from typing import TextIO
 
 import click
 
-from mlxserve.cli.client import CONNECTION_FLAGS, OWN_SERVER_FLAGS
+from mlxserve.cli.client import CONNECTION_FLAGS
+from mlxserve.cli.connection import OWN_SERVER_FLAGS
 from mlxserve.cli.options import given_flags
 from mlxserve.config.settings import Settings
 from mlxserve.core.request import Json
@@ -26,7 +27,7 @@ system_option = click.option("--system", default="", metavar="TEXT", help="A sys
 
 
 def request_fields(settings: Settings, model: str) -> Json:
-    """Only flags are sent. The config file and the variables are the server's to apply."""
+    """Only flags become request fields, since the server applies its own config file and variables."""
     given = {
         field: getattr(settings, flag) for flag, field in _FIELDS_BY_FLAG.items() if flag in given_flags()
     }
@@ -66,7 +67,7 @@ class StreamedReply:
 
 
 def _write(stream: TextIO, text: str, *, dim: bool = False) -> None:
-    """A model must not drive a terminal, but a file or a pipe gets exactly what it wrote."""
+    """A terminal would obey control characters, so it gets none. A file or a pipe gets the exact text."""
     if stream.isatty():
         text = _CONTROL_CHARACTERS.sub("", text)
         text = click.style(text, dim=True) if dim else text

@@ -16,13 +16,14 @@ from mlxserve.core.request import Json
 from mlxserve.errors import MlxserveError
 from mlxserve.system.host import decode_text
 
+# The first bytes of each format, in a group that is named after its media type.
 _PICTURE = re.compile(
     rb"(?P<png>\x89PNG)|(?P<jpeg>\xff\xd8\xff)|(?P<webp>RIFF....WEBP)|(?P<gif>GIF8)", re.DOTALL
 )
 _PICTURE_BYTES = MAX_BODY_BYTES * 3 // 4  # base64 adds a third
 
 
-@with_settings(*replies.FLAGS)
+@with_settings("image_tokens", *replies.FLAGS)
 @click.command(short_help="Answer one question, from the command line or a pipe.")
 @click.argument("prompt", nargs=-1)
 @click.option(
@@ -35,7 +36,7 @@ _PICTURE_BYTES = MAX_BODY_BYTES * 3 // 4  # base64 adds a third
 )
 @replies.system_option
 def run(prompt: tuple[str, ...], images: tuple[str, ...], system: str, **_flags: object) -> None:
-    """Answer once. The pictures, PROMPT and all of standard input are one message.
+    """Answer one question. The pictures, PROMPT and all of standard input are sent as one message.
 
     The answer goes to standard output, and the thinking to standard error.
 
@@ -68,7 +69,8 @@ def _with_pictures(paths: tuple[str, ...], text: str) -> list[Json]:
     size = len(json.dumps(text))
     for path in paths:
         url = _data_url(path)
-        if (size := size + len(url)) > MAX_BODY_BYTES:
+        size += len(url)
+        if size > MAX_BODY_BYTES:
             raise MlxserveError(
                 f"{path} is too large: a request has room for {_PICTURE_BYTES >> 20} MB of pictures."
             )

@@ -1,4 +1,4 @@
-"""Running the daemon as this process's whole life."""
+"""Running the server in this process, which exits when the server stops."""
 
 import logging
 import os
@@ -26,7 +26,8 @@ def serve(*, as_service: bool) -> NoReturn:
             log.critical("%s", error)
         else:
             print(f"mlxserve: {error}", file=sys.stderr)
-        # launchd restarts on any other status than 0, and would loop for ever on a busy port.
+        # launchd restarts a service unless it exits with 0. That helps after an engine failure, but with
+        # a busy port or a bad setting it would loop for ever.
         status = 0 if as_service and not isinstance(error, EngineFailure) else 1
     logging.shutdown()
     sys.stderr.flush()
@@ -42,7 +43,8 @@ def _run(settings: Settings) -> None:
     from mlxserve.config.cluster import read_topology
     from mlxserve.follower import follow
 
-    topology, settings = read_topology(settings), settings.model_copy(update={"disk_cache_size": 0})
+    topology = read_topology(settings)
+    settings = settings.model_copy(update={"disk_cache_size": 0})  # a cluster has no disk cache
     if topology.rank:
         follow(settings, topology)
     else:

@@ -35,7 +35,7 @@ def status(as_json: bool, **_flags: object) -> None:
 
 
 def _thinking(state: Json) -> str:
-    """What holds for a request to the default model that asks for nothing."""
+    """The limits on thinking for a request to the default model that sets none of its own."""
     if "thinking_budget" not in state:
         return "unknown: the server is older than this command, so restart it"
     ceiling, seconds = state["max_thinking_budget"], state["thinking_seconds"]

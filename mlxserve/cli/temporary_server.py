@@ -10,12 +10,14 @@ import tempfile
 import threading
 import time
 from collections.abc import Iterator
+from typing import IO
 
 import click
 
 from mlxserve.cli.client import Client
 from mlxserve.cli.options import current_settings, given_flags
 from mlxserve.cli.serve import serve
+from mlxserve.config.settings import flag_name, variable_name
 from mlxserve.core.request import Json
 from mlxserve.errors import MlxserveError
 
@@ -24,36 +26,21 @@ _SUBCOMMAND = "serve-for-parent"
 
 @contextlib.contextmanager
 def temporary_server(api_key: str | None, *, port: int = 0, **settings: object) -> Iterator[Client]:
-    """It has this command's flags and the config file, then `settings`, on loopback. Port 0 is a free one."""
+    """Start a server on loopback, and stop it when the block ends. Port 0 picks a free one.
+
+    It gets this command's flags, variables and config file, and `settings` override those.
+    """
     if current_settings().shard:
         raise MlxserveError(
             "With --shard, this command cannot start a server of its own. Start every rank first."
         )
     port = port or _free_port()
-    values: Json = given_flags() | settings | {"host": "127.0.0.1", "port": port}
-    variables = {
-        f"MLXSERVE_{name.upper()}": ",".join(v) if isinstance(v, tuple) else str(v)
-        for name, v in values.items()
-    }
     client = Client(f"http://127.0.0.1:{port}", api_key)
     with tempfile.TemporaryFile("w+") as output:
-        process = subprocess.Popen(
-            [sys.executable, "-P", "-m", "mlxserve", _SUBCOMMAND],
-            env=os.environ | variables,
-            stdin=subprocess.PIPE,
-            stdout=output,
-            stderr=output,
-            start_new_session=True,  # out of the reach of Ctrl-C and Ctrl-Z
-        )
+        process = _start(given_flags() | settings | {"host": "127.0.0.1", "port": port}, output)
         assert process.stdin
         try:
-            while not _is_ready(client, process.pid):
-                if process.poll() is not None:
-                    output.seek(0)
-                    cause = output.read().strip().rpartition("\n")[2].removeprefix("mlxserve: ")
-                    killed = f"The server was ended by signal {-process.returncode} as it started."
-                    raise MlxserveError(killed if process.returncode < 0 else cause)
-                time.sleep(0.1)
+            _wait_until_ready(client, process, output)
             yield client
         finally:
             process.stdin.close()
@@ -71,6 +58,40 @@ def serve_for_parent() -> None:
 
     threading.Thread(target=stop_at_end_of_input, name="parent", daemon=True).start()
     serve(as_service=False)
+
+
+def _start(values: Json, output: IO[str]) -> subprocess.Popen[bytes]:
+    """Values go in variables, where other users cannot see a key.
+
+    A repeatable setting goes in flags, since its variable would be split at a comma within a value.
+    """
+    flags: list[str] = []
+    variables = dict(os.environ)
+    for name, value in values.items():
+        if isinstance(value, tuple):
+            flags += [f"{flag_name(name)}={item}" for item in value]
+        else:
+            variables[variable_name(name)] = str(value)
+    return subprocess.Popen(
+        [sys.executable, "-P", "-m", "mlxserve", *flags, _SUBCOMMAND],
+        env=variables,
+        stdin=subprocess.PIPE,
+        stdout=output,
+        stderr=output,
+        start_new_session=True,  # out of the reach of Ctrl-C and Ctrl-Z
+    )
+
+
+def _wait_until_ready(client: Client, process: subprocess.Popen[bytes], output: IO[str]) -> None:
+    while not _is_ready(client, process.pid):
+        if process.poll() is None:
+            time.sleep(0.1)
+        elif process.returncode < 0:
+            raise MlxserveError(f"The server was ended by signal {-process.returncode} as it started.")
+        else:
+            output.seek(0)
+            last_line = output.read().strip().rpartition("\n")[2]
+            raise MlxserveError(last_line.removeprefix("mlxserve: "))
 
 
 def _is_ready(client: Client, pid: int) -> bool:

@@ -105,9 +105,15 @@ def test_an_unknown_name_says_who_answers(asked, cli, small_toy):
     assert result.stderr == f"No model is named llama3, so {small_toy().name} answers.\n"
 
 
+def test_a_running_server_keeps_its_own_image_tokens(asked, cli):
+    result = cli("run", "--image-tokens", 100, "--no-thinking", "Hi")
+    assert result.stdout == f"{ANSWER}\n" and result.stderr.startswith("--image-tokens is not used")
+
+
 def test_with_no_server_it_starts_its_own(small_toy, tmp_path):
-    shutil.copytree(small_toy(), tmp_path / "models" / "team" / "Second")
-    words = ["--models-dir", tmp_path / "models", "run", "--port", 0, "--model", "second", "--no-thinking"]
+    models = tmp_path / "models, old"  # a variable would be split at the comma
+    shutil.copytree(small_toy(), models / "team" / "Second")
+    words = ["--models-dir", models, "run", "--port", 0, "--model", "second", "--no-thinking"]
     run = run_cli(*words, input="Hi")
     assert (run.returncode, run.stdout) == (0, f"{ANSWER}\n") and "team/Second is loaded" in run.stderr
 

@@ -1,7 +1,8 @@
 """How each coding agent is told about a server, without touching its files.
 
-Text may name a field of `Target`, as in $model, and `Number` stands for one that JSON must not quote. An
-entry that names a field which is None is left out. A variable that is a table is written as JSON.
+A string may name a field of `Target`, as in $model. `Number` does the same for a field that JSON must not
+quote. An entry is left out if the field that it names is None. A variable whose value is a dict is written
+as JSON.
 """
 
 from dataclasses import dataclass, field
@@ -28,12 +29,12 @@ class Agent:
     title: str
     npm_package: str
     key_variable: str
-    """Never an argument, which other users could see."""
+    """The API key goes in this variable and never in an argument, which other users could see."""
     setup: Setup
     below_context: dict[int, Setup] = field(default_factory=dict)
     """What to add for a context that is smaller than each number."""
     leading_flags: tuple[str, ...] = ()
-    """Flags with a value that would cancel ours if the user gave them after a subcommand."""
+    """The user's uses of these flags are moved to the front. After a subcommand, they would cancel ours."""
 
 
 _CLAUDE = Agent(
@@ -60,12 +61,13 @@ _CLAUDE = Agent(
             "CLAUDE_CODE_USE_FOUNDRY": "",
             "CLAUDE_CODE_USE_VERTEX": "",
         },
-        # This mode asks the user. The one that it would start in asks Anthropic's service.
+        # In this mode it asks the user for permissions. In its usual one, it asks Anthropic's service.
         arguments=("--permission-mode=default",),
     ),
     below_context={
         65_536: Setup(arguments=("--tools=Bash,Read,Edit,Write",)),
-        # It compacts 13,000 tokens before its output limit stops fitting, which here is after every call.
+        # It compacts its history 13,000 tokens before a reply of full length would stop fitting. In so
+        # small a context, that would be after every call.
         32_768: Setup(variables={"DISABLE_AUTO_COMPACT": "1"}),
     },
 )
@@ -97,7 +99,8 @@ _CODEX = Agent(
 _OPENCODE_PROVIDER = {
     "npm": "@ai-sdk/openai-compatible",
     "env": [_KEY_VARIABLE],
-    # It sends no effort, so without the header a server's budget that did not fit would be refused.
+    # OpenCode sends no reasoning effort. Without the header, its request would be refused whenever the
+    # server's budget did not fit its output limit.
     "options": {"baseURL": "$url/v1", "headers": {"X-Thinking-Budget": "$budget_in_force"}},
     "models": {
         "local": {  # not the model's name, in which a # would mean a variant

@@ -10,8 +10,8 @@ from dataclasses import replace
 
 import click
 
-from mlxserve.cli.client import CONNECTION_FLAGS, OWN_SERVER_FLAGS, Client
-from mlxserve.cli.connection import is_running
+from mlxserve.cli.client import CONNECTION_FLAGS, Client
+from mlxserve.cli.connection import OWN_SERVER_FLAGS, is_running
 from mlxserve.cli.launch.agents import AGENTS, Agent
 from mlxserve.cli.launch.foreground import run_in_foreground
 from mlxserve.cli.launch.invocation import USERS_KEY_VARIABLE, invocation_of, table_variables
@@ -53,16 +53,7 @@ def launch(program: str, arguments: tuple[str, ...], only_print: bool, **_flags:
 
 
 def _print_command(agent: Agent, settings: Settings, arguments: tuple[str, ...]) -> None:
-    if not (target := _running_target(settings)):
-        if not (checkpoint := catalog.locate(settings.model, settings)):
-            raise MlxserveError(
-                f"{settings.model} is not downloaded, so its context is unknown. "
-                f"Run: mlxserve pull {settings.model}"
-            )
-        target = planned_target(Client.of(settings).url, settings, checkpoint, _given_budget(settings))
-        start = shlex.join(["mlxserve", "--model", settings.model, "--port", str(settings.port)])
-        start += f" --context-size {settings.context_size}" if "context_size" in given_flags() else ""
-        _note(f"No server answers at {target.url} yet. Start one with: {start}")
+    target = _running_target(settings) or _target_to_start(settings)
     if settings.key and os.environ.get(USERS_KEY_VARIABLE, "").strip() != settings.key:
         _note(f"The key is not printed. Set {USERS_KEY_VARIABLE} to it before you run this.")
     inherited = dict(os.environ)
@@ -72,13 +63,27 @@ def _print_command(agent: Agent, settings: Settings, arguments: tuple[str, ...])
     click.echo(invocation_of(agent, target, arguments, inherited).as_shell(needs_key=bool(settings.key)))
 
 
+def _target_to_start(settings: Settings) -> Target:
+    """For --print with no server running. It tells the user how to start one."""
+    if not (checkpoint := catalog.locate(settings.model, settings)):
+        raise MlxserveError(
+            f"{settings.model} is not downloaded, so its context is unknown. "
+            f"Run: mlxserve pull {settings.model}"
+        )
+    target = planned_target(Client.of(settings).url, settings, checkpoint, _given_budget(settings))
+    command = ["mlxserve", "--model", settings.model, "--port", str(settings.port)]
+    if "context_size" in given_flags():
+        command += ["--context-size", str(settings.context_size)]
+    _note(f"No server answers at {target.url} yet. Start one with: {shlex.join(command)}")
+    return target
+
+
 def _running_target(settings: Settings) -> Target | None:
     """None if no server answers, and one could be started on this machine."""
     client = Client.of(settings)
     if not is_running(client):
         return None
-    model = settings.model if "model" in given_flags() else None
-    return served_target(client, settings, model, _given_budget(settings))
+    return served_target(client, settings, _given_budget(settings))
 
 
 @contextlib.contextmanager
@@ -94,7 +99,7 @@ def _own_server(settings: Settings) -> Iterator[Target]:
 
 
 def _given_budget(settings: Settings) -> int | None:
-    """One from the config file or a variable is the server's own, and a model's section may replace it."""
+    """Only the flag counts. The server applies a budget from the config file or a variable by itself."""
     return settings.thinking_budget if "thinking_budget" in given_flags() else None
 
 

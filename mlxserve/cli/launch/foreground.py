@@ -1,4 +1,4 @@
-"""Running an agent as if the shell had: it has the terminal, its keys and the exit status."""
+"""Running an agent as a shell would: it gets the terminal and its signals, and its exit status is ours."""
 
 import signal
 import subprocess
@@ -12,7 +12,7 @@ _PASSED_ON = (signal.SIGTERM, signal.SIGHUP)
 
 def run_in_foreground(words: Sequence[str], environment: Mapping[str, str]) -> int:
     process: subprocess.Popen[bytes] | None = None
-    missed: list[int] = []
+    missed: list[int] = []  # signals that came before the agent had started
 
     def on_signal(number: int, _frame: object) -> None:
         if process is None:
@@ -33,4 +33,4 @@ def run_in_foreground(words: Sequence[str], environment: Mapping[str, str]) -> i
     finally:
         for number, handler in before.items():
             signal.signal(number, handler)
-    return status if status >= 0 else 128 - status
+    return status if status >= 0 else 128 - status  # as a shell reports death by a signal

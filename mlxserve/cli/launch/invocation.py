@@ -1,4 +1,4 @@
-"""An agent's row, filled in: the words and variables that start it."""
+"""The command line and variables that start an agent: its `Setup`, filled in for one `Target`."""
 
 import itertools
 import json
@@ -52,11 +52,12 @@ def invocation_of(
 
 
 def table_variables(agent: Agent) -> list[str]:
-    """Those to which we add, if the user has set them."""
+    """The variables that hold a JSON object. If the user has set one, ours is merged into it."""
     return [name for name, value in agent.setup.variables.items() if isinstance(value, dict)]
 
 
 def _with_flags_first(arguments: Sequence[str], flags: Sequence[str]) -> list[str]:
+    """Move each of `flags` to the front, with its value. What follows -- stays where it is."""
     first: list[str] = []
     rest: list[str] = []
     with_value = tuple(f"{flag}=" if flag.startswith("--") else flag for flag in flags)
@@ -66,13 +67,15 @@ def _with_flags_first(arguments: Sequence[str], flags: Sequence[str]) -> list[st
             rest += [word, *words]
         elif word in flags:
             first += [word, *itertools.islice(words, 1)]
+        elif word.startswith(with_value):
+            first.append(word)
         else:
-            (first if word.startswith(with_value) else rest).append(word)
+            rest.append(word)
     return first + rest
 
 
 def _filled(value: Any, fields: Json) -> Any:
-    """None for text that names a field which is None. Lists and tables leave such entries out."""
+    """Replace each $name. Text that names a field which is None gives None, and lists and dicts drop it."""
     match value:
         case Number(name):
             return fields[name]
@@ -104,10 +107,10 @@ def _merged(base: Any, over: Any) -> Any:
 
 
 def _as_json(table: Json, model: str) -> str:
-    """OpenCode expands {env:NAME} and {file:PATH} before it parses, so the model's name hides those."""
+    """OpenCode expands {env:NAME} and {file:PATH} before it parses, so escape those in the model's name."""
     name = json.dumps(model)[1:-1]
-    hidden = re.sub(r"\{(?=env:|file:)", r"\\u007b", name)
-    return json.dumps(table, separators=(",", ":")).replace(name, hidden)
+    escaped = re.sub(r"\{(?=env:|file:)", r"\\u007b", name)
+    return json.dumps(table, separators=(",", ":")).replace(name, escaped)
 
 
 def _proxy_exemption(url: str, inherited: Mapping[str, str]) -> dict[str, str]:

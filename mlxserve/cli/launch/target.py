@@ -23,27 +23,33 @@ class Target:
     context: int
     max_output: int
     budget: int | None
-    """The one on the command line."""
+    """The thinking budget on the command line."""
     budget_in_force: int | None
-    """That, or else the server's."""
+    """The budget on the command line, or else the server's."""
     image_input: Literal["image"] | None = None
     """OpenCode withholds pictures from a model that is not said to take them."""
 
 
-def served_target(client: Client, settings: Settings, model: str | None, budget: int | None) -> Target:
-    entry = served_model(client, settings, model)
-    target = _fitted(client.url, entry["id"], entry["context_length"], budget, entry["thinking_budget"])
+def served_target(client: Client, settings: Settings, budget: int | None) -> Target:
+    entry = served_model(client, settings)
+    target = _checked_target(
+        client.url, entry["id"], entry["context_length"], budget, entry["thinking_budget"]
+    )
     return replace(target, image_input="image" if entry.get("vision") else None)
 
 
 def planned_target(url: str, settings: Settings, checkpoint: Checkpoint, budget: int | None) -> Target:
     """For a server that is yet to start with these settings."""
     own = settings.for_model(checkpoint.name)
-    target = _fitted(url, checkpoint.name, context_length(checkpoint, own), budget, own.thinking_budget)
+    target = _checked_target(
+        url, checkpoint.name, context_length(checkpoint, own), budget, own.thinking_budget
+    )
     return replace(target, image_input="image" if sees(checkpoint, own) else None)
 
 
-def _fitted(url: str, model: str, context: int, budget: int | None, server_budget: int | None) -> Target:
+def _checked_target(
+    url: str, model: str, context: int, budget: int | None, server_budget: int | None
+) -> Target:
     if context < MIN_CONTEXT:
         raise MlxserveError(
             f"{model} has a context of {context:,} tokens, and an agent's opening prompt and a turn need "

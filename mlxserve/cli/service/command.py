@@ -28,11 +28,12 @@ from mlxserve.system import host
 from mlxserve.system.logs import crash_log, log_file
 
 _LOADING_SECONDS = 600
+# macOS asks for permission before a program reads these, and a background service may not get it.
 _GUARDED_FOLDERS = ("~/Documents", "~/Desktop", "~/Downloads", "~/Library/Mobile Documents", "/Volumes")
 
 
 def _needs_launchd(command: Callable[..., None]) -> Callable[..., None]:
-    """On each command and not on the group, which runs before a command's --help is read."""
+    """Refuse a command off macOS. A check in the group would also refuse the command's --help."""
 
     @functools.wraps(command)
     def checked(**options: object) -> None:
@@ -45,7 +46,7 @@ def _needs_launchd(command: Callable[..., None]) -> Callable[..., None]:
 
 @click.group()
 def service() -> None:
-    """Run in the background under launchd, from login on."""
+    """Run the server in the background under launchd, from login on."""
 
 
 @with_settings()
@@ -60,22 +61,14 @@ def install(**_flags: object) -> None:
     found = fetch_default_model(settings)
     if settings.shard:
         _check_cluster(settings, found.name)
-    choose_drafter(found, settings.for_model(found.name), may_download=True)  # refuse now what a start would
+    # A drafter that the service could not use is refused now, while the user sees the message.
+    choose_drafter(found, settings.for_model(found.name), may_download=True)
     _warn_of_guarded_folders(settings, found.folder)
-    state = launchctl.state()
-    if not (state and state.pid == (Client.of(settings).health() or {}).get("pid", 0)):
-        for listener in listen(settings):  # a busy port must not cost the running service
-            listener.close()
-    # launchd does not pass the shell's variables on.
+    _check_port(settings)
+    # The shell's variables are saved too, since launchd does not pass them on.
     save_settings(environment() | given_flags(), _with_full_names(settings), found.name)
     launchctl.unload()
-    try:
-        for folder in (agent_path().parent, crash_log().parent):
-            folder.mkdir(parents=True, exist_ok=True)
-        agent_path().write_bytes(render_plist())
-        agent_path().chmod(0o644)  # launchd refuses one that others can write
-    except OSError as error:
-        raise MlxserveError(f"Cannot write {error.filename}: {error.strerror}.") from None
+    _write_plist()
     _start(settings)
     click.echo(f"Its settings are in {config_file()}")
 
@@ -108,7 +101,7 @@ def stop() -> None:
 @_needs_launchd
 def restart() -> None:
     """Start the service again, with the config file as it is now."""
-    settings = _saved_settings()  # a broken file must not cost the running server
+    settings = _saved_settings()  # read first, so that a broken file leaves the service running
     launchctl.unload()
     _start(settings)
 
@@ -118,7 +111,7 @@ def restart() -> None:
 def status() -> None:
     """Say whether the service is running, and if not, why."""
     click.echo(f"The service is {describe_service()}.")
-    if not ((state := launchctl.state()) and state.pid):
+    if not launchctl.running_pid():
         sys.exit(1)
 
 
@@ -129,7 +122,7 @@ def logs(follow: bool) -> None:
     """Print the end of the log."""
     if not log_file().exists():
         raise MlxserveError(f"There is no log yet at {log_file()}.")
-    os.execvp("tail", ["tail", "-n", "50", *["-F"] * follow, str(log_file())])
+    os.execvp("tail", ["tail", "-n", "50", *(["-F"] if follow else []), str(log_file())])
 
 
 @service.command()
@@ -149,7 +142,26 @@ def describe_service() -> str:
         return "stopped" if agent_path().exists() else "not installed"
     if state.pid:
         return f"running as process {state.pid}"
-    return f"not running: {_last_words(dict.fromkeys((log_file(), crash_log()), 0), state).rstrip('.')}"
+    cause = _cause_of_exit({log_file(): 0, crash_log(): 0}, state)
+    return f"not running: {cause.rstrip('.')}"
+
+
+def _check_port(settings: Settings) -> None:
+    """Raise if another program has the port, before a working service is stopped in vain."""
+    pid, health = launchctl.running_pid(), Client.of(settings).health()
+    if not (health and health["pid"] == pid):
+        for listener in listen(settings):
+            listener.close()
+
+
+def _write_plist() -> None:
+    try:
+        for folder in (agent_path().parent, crash_log().parent):
+            folder.mkdir(parents=True, exist_ok=True)
+        agent_path().write_bytes(render_plist())
+        agent_path().chmod(0o644)  # launchd refuses one that others can write
+    except OSError as error:
+        raise MlxserveError(f"Cannot write {error.filename}: {error.strerror}.") from None
 
 
 def _with_full_names(settings: Settings) -> Settings:
@@ -170,17 +182,21 @@ def _check_cluster(settings: Settings, model: str) -> None:
 
 
 def _saved_settings() -> Settings:
-    """What the service sees, which is not this shell's variables."""
+    """The settings as the service sees them: the config file, without this shell's variables."""
     return load_configuration({}, variables={}).settings
 
 
 def _start(settings: Settings) -> None:
     if not agent_path().exists():
         raise MlxserveError("The service is not installed. Run: mlxserve service install")
-    sizes = {file: file.stat().st_size if file.exists() else 0 for file in (log_file(), crash_log())}
-    if not ((state := launchctl.state()) and state.pid):
+    log_sizes = {file: file.stat().st_size if file.exists() else 0 for file in (log_file(), crash_log())}
+    if not launchctl.running_pid():
         launchctl.unload()
         launchctl.load()
+    _wait_until_ready(settings, log_sizes)
+
+
+def _wait_until_ready(settings: Settings, log_sizes: dict[Path, int]) -> None:
     client, deadline = Client.of(settings), time.monotonic() + _LOADING_SECONDS
     while time.monotonic() < deadline:
         state, health = launchctl.state(), client.health()
@@ -192,15 +208,16 @@ def _start(settings: Settings) -> None:
             click.echo("To see whether they join, run: mlxserve service logs")
             return
         if not state or (not state.pid and state.last_exit):
-            raise MlxserveError(f"The service did not start: {_last_words(sizes, state)}")
+            raise MlxserveError(f"The service did not start: {_cause_of_exit(log_sizes, state)}")
         time.sleep(launchctl.RETRY_SECONDS / 2)
     raise MlxserveError(
         "The service is not ready. macOS may be asking for a permission. See: mlxserve service logs"
     )
 
 
-def _last_words(since: dict[Path, int], state: launchctl.JobState | None) -> str:
-    for file, offset in since.items():
+def _cause_of_exit(offsets: dict[Path, int], state: launchctl.JobState | None) -> str:
+    """The fatal error at the end of a log, or else launchd's status. Each log is read from its offset."""
+    for file, offset in offsets.items():
         with contextlib.suppress(OSError):
             lines = file.read_bytes()[offset:].decode(errors="replace").strip().splitlines()
             if lines and (file == crash_log() or " CRITICAL " in lines[-1]):
@@ -209,16 +226,9 @@ def _last_words(since: dict[Path, int], state: launchctl.JobState | None) -> str
 
 
 def _warn_of_guarded_folders(settings: Settings, model: Path) -> None:
+    python, package = Path(sys.prefix), Path(__file__).parents[2]
     hub = Path(huggingface_hub.constants.HF_HUB_CACHE)
-    for path in (
-        Path(sys.prefix),
-        Path(__file__).parents[2],
-        model,
-        hub,
-        config_file(),
-        settings.cache_root,
-        *settings.models_dir,
-    ):
+    for path in (python, package, model, hub, config_file(), settings.cache_root, *settings.models_dir):
         for folder in _GUARDED_FOLDERS:
             if path.resolve().is_relative_to(Path(folder).expanduser().resolve()):
                 warning = f"Warning: macOS may keep a background service out of {folder}, which holds {path}."

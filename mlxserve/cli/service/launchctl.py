@@ -32,8 +32,17 @@ def state() -> JobState | None:
     return JobState(int(pid[1]) if pid else None, ended[1] if ended else None)
 
 
+def running_pid() -> int | None:
+    job = state()
+    return job.pid if job else None
+
+
 def load() -> None:
-    """Error 5 stands for several causes. Those that can pass are waited out or undone, and the rest named."""
+    """Have launchd start the job.
+
+    launchctl reports several causes as error 5. So this enables a disabled job, retries in case the last
+    one is still unloading, and names the causes that only the user can remove.
+    """
     if _run("print", _domain()).returncode:
         raise MlxserveError(
             "launchd has no desktop session for this user. Log in on the Mac itself, without sudo."
@@ -56,7 +65,7 @@ def load() -> None:
 
 
 def unload() -> None:
-    """bootout returns while the job is still draining, so wait until it has gone."""
+    """`launchctl bootout` returns while the server is still shutting down, so wait until it has gone."""
     if not state():
         return
     result = _run("bootout", _target())

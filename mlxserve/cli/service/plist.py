@@ -33,7 +33,7 @@ def render_plist() -> bytes:
     )
     agent = plistlib.loads((template / f"{LABEL}.plist").read_bytes())
     agent |= {
-        # Not resolved: behind the link lies a Homebrew path that the next upgrade removes.
+        # Python's path is not resolved, since it may link to a Homebrew folder that an upgrade removes.
         "ProgramArguments": [sys.executable, "-P", "-m", "mlxserve", "service", "run"],
         "EnvironmentVariables": _environment(),
         "StandardOutPath": str(crash_log()),
@@ -43,8 +43,8 @@ def render_plist() -> bytes:
 
 
 def _environment() -> dict[str, str]:
-    """What leads the service to the files that this process sees. launchd starts it in /, with no shell."""
-    # As the hub's client worked them out, since several variables can move each one.
+    """The variables that make the service find the same files as this process. It starts in /."""
+    # Take the paths that huggingface_hub worked out, since several variables can move each one.
     paths = {name: getattr(huggingface_hub.constants, name) for name in _HUB_PATHS}
     if home := os.environ.get("MLXSERVE_HOME"):
         paths["MLXSERVE_HOME"] = home
