@@ -1,4 +1,4 @@
-"""Which of a draw's tokens count. They are taken one by one, just as plain decoding would have taken them.
+"""Which of the tokens that a step drew are kept. They are taken one by one, as in plain decoding.
 
 Each was drawn on two assumptions: that the draft before it was right, and that the mask had not changed.
 """
@@ -14,16 +14,17 @@ class Accepted:
     num_fed: int
     """Positions that the model was fed before they were known: a draft, or one token fed ahead."""
     num_kept: int = 0
-    """Of those."""
+    """How many of the `num_fed` positions stay in the model's state."""
     tokens: list[int] = field(default_factory=list)
     """What joins the sequence, forced tokens included."""
     for_grammar: list[int] = field(default_factory=list)
+    """The tokens that the request's grammar has yet to be told of."""
 
 
 def accept(output: OutputProcessor, draw: Draw, drawn: Drawn, *, fed_ahead: bool) -> Accepted:
     fed = drawn.tokens if fed_ahead else drawn.draft
     accepted = Accepted(len(fed))
-    if output.finish_reason:  # it was cancelled with a draft in flight
+    if output.finish_reason:  # the request was cancelled with a draft in flight
         return accepted
     for position, token in enumerate(drawn.tokens):
         joins = output.accept(token, drawn.logprobs[position] if drawn.logprobs else ())

@@ -1,7 +1,7 @@
-"""Who gets memory next. It comes from the prompt cache and the encoders, then from idle vision towers and
-models, then from younger requests.
+"""Which request gets memory next, and where that memory comes from. These functions change nothing.
 
-These functions only read.
+It is taken first from the prompt cache and the encoders, then from idle vision towers and models, and last
+from younger requests.
 """
 
 from typing import Literal, NamedTuple
@@ -12,15 +12,22 @@ from mlxserve.engine.sequence import Sequence, Status
 MAX_SHARE_FOR_SEVERAL_MODELS = 0.7
 
 
+class Claim(NamedTuple):
+    """A request that has or wants memory, with its model."""
+
+    model: PooledModel
+    sequence: Sequence
+
+
 class Action(NamedTuple):
     kind: Literal["admit", "extend", "park", "load", "unload", "drop_tower", "evict"]
     model: PooledModel
     sequence: Sequence
-    """The one to park, and otherwise the one for whose sake this is done."""
+    """For "park", the sequence to park. For every other kind, the sequence that needs the memory."""
 
 
 def next_action(models: list[PooledModel], capacity: int, cached: int = 0) -> Action | None:
-    """`models` has the least recently used first. `cached` is all that could be evicted.
+    """`models` has the least recently used first. `cached` is the number of bytes that could be evicted.
 
     Replies that need room to grow come first, and then the heads of the models' queues, each in order of
     arrival. A request that waits for its own model holds up no other. One that waits for memory holds up all
@@ -30,35 +37,47 @@ def next_action(models: list[PooledModel], capacity: int, cached: int = 0) -> Ac
         return None
     model, sequence = claim
     left = unreserved_bytes(models, capacity, sequence)
-    others = [(owner, other) for owner in models for other in owner.scheduler.running.values()]
-    others = [(owner, other) for owner, other in others if other is not sequence]
     if left < 0 and (owner := next((each for each in models if _has_idle_tower(each, sequence)), None)):
         return Action("drop_tower", owner, sequence)
+    others = [other for other in _running(models) if other.sequence is not sequence]
     is_alone = not others and not any(owner.weight_bytes for owner in models if owner is not model)
     if is_alone or (left >= 0 and _may_be_resident(model, models, capacity)):
-        if cached > max(0, left):
-            return Action("evict", model, sequence)
-        if model.residency is Residency.ON_DISK:
-            return Action("load", model, sequence)
-        return Action("admit" if sequence.status is Status.WAITING else "extend", model, sequence)
+        return Action("evict", model, sequence) if cached > max(0, left) else _grant(claim)
     if idle := next((other for other in models if other is not model and other.is_idle), None):
         return Action("unload", idle, sequence)
-    if sequence.status is Status.WAITING or any(other.is_leaving for _, other in others):
+    return _preempt(claim, others)
+
+
+def _running(models: list[PooledModel]) -> list[Claim]:
+    return [Claim(model, sequence) for model in models for sequence in model.scheduler.running.values()]
+
+
+def _grant(claim: Claim) -> Action:
+    model, sequence = claim
+    if model.residency is Residency.ON_DISK:
+        return Action("load", model, sequence)
+    return Action("admit" if sequence.status is Status.WAITING else "extend", model, sequence)
+
+
+def _preempt(claim: Claim, others: list[Claim]) -> Action | None:
+    """A growing reply parks the youngest request, unless another is about to give its memory back."""
+    if claim.sequence.status is Status.WAITING or any(other.sequence.is_leaving for other in others):
         return None
-    owner, youngest = max([claim, *others], key=lambda pair: pair[1].arrival)
-    return None if youngest is sequence else Action("park", owner, youngest)
+    owner, youngest = max([claim, *others], key=lambda each: each.sequence.arrival)
+    return None if youngest is claim.sequence else Action("park", owner, youngest)
 
 
-def next_claim(models: list[PooledModel]) -> tuple[PooledModel, Sequence] | None:
-    growing = [(model, s) for model in models for s in model.scheduler.running.values() if s.needs_room]
+def next_claim(models: list[PooledModel]) -> Claim | None:
+    """The oldest reply that needs room to grow, or else the oldest request that its model could start."""
+    growing = [Claim(model, s) for model in models for s in model.scheduler.running.values() if s.needs_room]
     claims = growing or [
-        (model, head)
+        Claim(model, head)
         for model in models
         if model.residency is not Residency.LOADING
         and model.scheduler.has_place
         and (head := model.scheduler.next_in_line)
     ]
-    return min(claims, key=lambda claim: claim[1].arrival, default=None)
+    return min(claims, key=lambda claim: claim.sequence.arrival, default=None)
 
 
 def _has_idle_tower(model: PooledModel, wanting: Sequence) -> bool:

@@ -7,12 +7,13 @@ from mlxserve.engine.sequence import Sequence
 from mlxserve.engine.step import Abilities, Chunk
 
 MAX_PADDING = 64
+"""The most positions of padding in one pass, over all its rows."""
 
 
 def share_a_pass(
     candidates: Iterable[tuple[Sequence, int]], abilities: Abilities, max_positions: int | None = None
 ) -> dict[Sequence, int]:
-    """Takes sequences with their widths, by priority. The first always goes, and the others if they fit."""
+    """Choose a batch from sequences and their widths, in order of priority. The first is always chosen."""
     chosen: dict[Sequence, int] = {}
     for sequence, width in candidates:
         if not chosen and (sequence.needs_own_pass or not abilities.batches):
@@ -25,13 +26,14 @@ def share_a_pass(
 
 
 def shorten_drafts(chunks: list[Chunk], abilities: Abilities, max_width: int) -> list[Chunk]:
-    """Cut the widest drafts back, until they fit and the padding that they cause is bearable."""
+    """Cut the widest drafts back, until they fit `max_width` and cause no more than the allowed padding."""
     chunks = [_narrowed(chunk, max_width) if chunk.width > max_width else chunk for chunk in chunks]
     for width in range(max(chunk.width for chunk in chunks) - 1, 0, -1):
         if not _wastes_too_much([chunk.width for chunk in chunks], abilities):
             break
         chunks = [_narrowed(chunk, width) for chunk in chunks]
-    if not abilities.ragged and len(chunks) > 1:  # a drafter might fail on one row alone
+    # If the drafter failed for one row, the rows would differ in width, which this model cannot take.
+    if not abilities.ragged and len(chunks) > 1:
         chunks = [replace(chunk, draft_depth=0) for chunk in chunks]
     return chunks
 

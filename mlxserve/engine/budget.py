@@ -1,7 +1,7 @@
-"""The one memory budget, for the weights and requests of all models. These functions only read.
+"""The one memory budget, for the weights and requests of all models. These functions change nothing.
 
-Each running request has a reservation. What they leave goes to the prompt cache, and what that leaves to the
-next pass.
+Each running request has a reservation. The prompt cache may use what the reservations leave, and the next
+forward pass may use what the cache leaves.
 """
 
 import bisect
@@ -21,10 +21,10 @@ from mlxserve.errors import RequestError
 from mlxserve.system.host import format_bytes
 
 SHORTEST_REPLY = 64
-"""A prompt that leaves the memory for fewer tokens than this is refused."""
+"""A prompt is refused if it leaves memory for fewer tokens of reply than this."""
 _MAX_SLACK = 512 * 2**20
 _SLACK_SHARE = 16
-_BLOCKS_IN_A_READ = 3  # the next file, this one, and its arrays
+_BLOCKS_IN_A_READ = 3  # a disk read holds this file, its arrays, and the next file
 
 
 class Residency(Enum):
@@ -40,7 +40,7 @@ class PooledModel:
     scheduler: Scheduler
     residency: Residency = Residency.ON_DISK
     is_released: bool = False
-    """It is to be unloaded as soon as it has no requests."""
+    """The model is to be unloaded as soon as it has no requests."""
     has_tower: bool = False
     """Its vision tower has been given memory."""
 
@@ -57,7 +57,7 @@ class PooledModel:
 
 
 def slack_bytes(capacity: int, weight_bytes: int) -> int:
-    """Given to nobody: it is for the freed buffers that MLX keeps."""
+    """Memory that is left out of the budget, because MLX keeps freed buffers for reuse."""
     return max(0, min(_MAX_SLACK, (capacity - weight_bytes) // _SLACK_SHARE))
 
 
@@ -66,13 +66,13 @@ def room_beside(capacity: int, weight_bytes: int) -> int:
 
 
 def least_capacity(sizes: ModelSizes, settings: Settings) -> int:
-    """With less than this a model could not answer "Hi"."""
+    """The least memory in which a model could answer a very short prompt."""
     request = _request_bytes(sizes, settings, 2 * SHORTEST_REPLY, num_snapshots=0, grows=False)
     return sizes.weight_bytes + request * _SLACK_SHARE // (_SLACK_SHARE - 1) + 1
 
 
 def unreserved_bytes(models: list[PooledModel], capacity: int, wanting: Sequence | None = None) -> int:
-    """What weights and reservations leave. With `wanting`, what they would once it has all that it wants."""
+    """The memory that weights and reservations leave, now or once `wanting` has its next reservation."""
     weights = sum(model.weight_bytes for model in models)
     reserved = 0
     for model in models:
@@ -85,7 +85,7 @@ def unreserved_bytes(models: list[PooledModel], capacity: int, wanting: Sequence
 
 
 def prefill_bytes(models: list[PooledModel]) -> int:
-    """What the prompt cache should leave free, since a prompt crawls in the narrowest chunks."""
+    """The memory that the prompt cache should leave free, since prefill is very slow in narrow chunks."""
     needs = [0]
     for model in models:
         scheduler, settings = model.scheduler, model.scheduler.settings
@@ -103,7 +103,7 @@ def prefill_bytes(models: list[PooledModel]) -> int:
 def fit_alone(model: PooledModel, request: GenerationRequest, capacity: int) -> GenerationRequest:
     """The request, with no more snapshots and no longer a reply than the model could give it alone.
 
-    So the oldest request can always finish, and its thought is cut in time for an answer.
+    This way the oldest request can always finish, and its thinking is cut in time for an answer.
     """
     tower = model.sizes.tower.weight_bytes if request.pictures else 0
     room, prompt = room_beside(capacity, model.sizes.weight_bytes + tower), len(request.prompt)
@@ -133,16 +133,21 @@ def fit_alone(model: PooledModel, request: GenerationRequest, capacity: int) -> 
 
 
 def _reserved_bytes(model: PooledModel, lengths: dict[Sequence, int]) -> int:
-    sizes, abilities, settings = model.sizes, model.scheduler.abilities, model.scheduler.settings
+    sizes, settings = model.sizes, model.scheduler.settings
     total = 0
     for sequence, length in lengths.items():
         grows = sequence.request.max_tokens > RESERVED_AT_ONCE
         snapshots = max(sequence.num_snapshots, sequence.request.max_snapshots)
         total += _request_bytes(sizes, settings, length, snapshots, grows=grows)
         total += _picture_bytes(sizes, sequence.request) if sequence.needs_tower else 0
-    if len(lengths) < 2 or not abilities.batches:
-        return total
-    # A shared buffer pads its rows. When a batch changes it is copied, and for a moment both copies exist.
+    if len(lengths) > 1 and model.scheduler.abilities.batches:
+        total += _shared_buffer_bytes(model, lengths)
+    return total
+
+
+def _shared_buffer_bytes(model: PooledModel, lengths: dict[Sequence, int]) -> int:
+    """A shared buffer pads its rows, and exists twice while it is copied for a changed batch."""
+    sizes, abilities, total = model.sizes, model.scheduler.abilities, 0
     longest = max(lengths.values())
     for sequence, length in lengths.items():
         if not abilities.grouped or len(sequence.tokens) <= MAX_SHARED_LENGTH:
@@ -164,10 +169,12 @@ def _request_bytes(
 ) -> int:
     has_cache = settings.cache_size != 0
     reads_disk = has_cache and settings.disk_cache_size and length >= SHORTEST_ON_DISK
-    one_at_a_time = max(
+    # A pass, the growth of a buffer and a disk read never overlap, so only the largest counts.
+    scratch = max(
         sizes.pass_bytes(MIN_WIDTH, length, samples=True),
         sizes.context.of_largest_layer(length) if grows else 0,
         _BLOCKS_IN_A_READ * (sizes.context.of(BLOCK) - sizes.snapshot.of(BLOCK)) if reads_disk else 0,
     )
-    copies = 1 + (num_snapshots if has_cache else 0)  # a pass makes new ones of the layers in a snapshot
-    return sizes.context.of(length) + copies * sizes.snapshot.of(length) + one_at_a_time
+    # The 1 is for a pass, which makes new arrays for the layers that a snapshot holds.
+    copies = 1 + (num_snapshots if has_cache else 0)
+    return sizes.context.of(length) + copies * sizes.snapshot.of(length) + scratch

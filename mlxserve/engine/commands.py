@@ -1,4 +1,4 @@
-"""What crosses to the engine's thread, and what comes back."""
+"""The commands that are sent to the engine's thread, and the outputs that it sends back."""
 
 from dataclasses import dataclass, field
 
@@ -13,7 +13,7 @@ from mlxserve.models.checkpoint import Checkpoint
 
 @dataclass(frozen=True)
 class LoadModel:
-    """The default model, at the start. If it cannot be loaded, the engine dies."""
+    """Load the default model as the server starts. If it cannot be loaded, the engine dies."""
 
     model: ModelSpec
 
@@ -51,7 +51,7 @@ class GrammarAnswer:
 
 @dataclass(frozen=True)
 class Save:
-    """Things have been quiet for a while, so the disk cache may be written."""
+    """The server has been idle for a while, so the disk cache may be written."""
 
 
 @dataclass(frozen=True)
@@ -59,12 +59,12 @@ class Unload:
     """Give back a model's memory once it has no requests, unless another request for it comes first."""
 
     model: str | None = None
-    """None is every chat model."""
+    """None means every chat model."""
 
 
 @dataclass(frozen=True)
 class UnloadEncoders:
-    """The same for every encoder."""
+    """Give back the memory of every encoder, as `Unload` does for chat models."""
 
 
 @dataclass(frozen=True)
@@ -91,7 +91,7 @@ class RequestEvent:
     request_id: str
     event: Event | Progress
     time: float
-    """By `time.monotonic`."""
+    """When the event happened, by `time.monotonic`."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -100,7 +100,7 @@ class EncoderResult:
     outcome: np.ndarray | RequestError
     """A row for each text, in their given order."""
     started_at: float | None
-    """Of its first pass, by `time.monotonic`."""
+    """When the request's first pass began, by `time.monotonic`."""
 
 
 @dataclass(frozen=True)
@@ -121,7 +121,7 @@ class EngineStatus:
 class RankStatus:
     rank: int
     share: str
-    """What it holds of the model, in words."""
+    """The part of the model that this rank holds, in words."""
     memory_bytes: int
     capacity_bytes: int
 

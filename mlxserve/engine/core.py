@@ -41,6 +41,8 @@ _MAX_PREWARMS = 4
 
 
 class _Party(Enum):
+    """The work that shares the thread's time with the chat models."""
+
     MEMORY = auto()
     ENCODERS = auto()
 
@@ -48,7 +50,7 @@ class _Party(Enum):
 class EngineCore:
     def __init__(self, device: Device, deliver: Callable[[list[EngineOutput]], None]) -> None:
         self.heartbeat: int | None = None
-        """It changes with each step or slice of work, and is None while there is nothing to do."""
+        """A number that changes with each step or slice of work, and is None while the engine is idle."""
         self.pool = ModelPool(device)
         self._device = device
         self._commands: queue.SimpleQueue[Command] = queue.SimpleQueue()
@@ -75,7 +77,7 @@ class EngineCore:
         try:
             while not self._is_stopping:
                 self._take_commands()
-                if not (self._serve() or self._do_chore()):
+                if not (self._serve() or self._do_idle_work()):
                     self._wait_for_a_command()
             self._wind_down()
         except MlxserveError as error:
@@ -88,7 +90,7 @@ class EngineCore:
             self._device.close()
 
     def _serve(self) -> bool:
-        """One model's step, or one slice of encoding or of moving memory. False if there was none."""
+        """Run one model's step, or one slice of encoding or of moving memory. False if there was no work."""
         self._turns += 1
         self.heartbeat = self._turns
         self._route_outputs()
@@ -128,7 +130,8 @@ class EngineCore:
         if step.is_prefill or step.frees:
             self.pool.cache_manager.shrink()
         if step.frees or step.restores:
-            self.pool.cache_manager.advance()  # most take one slice, and should not wait for a long pass
+            # Most stores and restores take one slice, and should not have to wait for a long pass.
+            self.pool.cache_manager.advance()
             self._outbox.put(self.pool.status())
         self._route_outputs()
         return True
@@ -143,7 +146,7 @@ class EngineCore:
     def _encode(self) -> bool:
         was_in_a_pass = self.pool.encoders.is_in_a_pass
         if was_in_a_pass:
-            self._outbox.flush()  # a layer may be slow
+            self._outbox.flush()  # a layer may be slow, so deliver what is ready first
         if not self.pool.encode_slice():
             return False
         if not (was_in_a_pass and self.pool.encoders.is_in_a_pass):
@@ -163,6 +166,7 @@ class EngineCore:
         self._outbox.flush_if_due()
 
     def _take_commands(self) -> None:
+        """Handle the queued commands, and wait briefly for grammar masks that were just asked for."""
         while (timeout := self._grammars.seconds_to_wait) > 0 or not self._commands.empty():
             try:
                 self._handle(self._commands.get(timeout=max(0.0, timeout)))
@@ -198,7 +202,7 @@ class EngineCore:
             case Cancel(request_id) if request_id in self.pool.encoders.jobs:
                 self.pool.encoders.cancel(request_id)
             case Cancel() | EndThinking() | GrammarAnswer():
-                self._steer(command)
+                self._pass_to_scheduler(command)
             case Save():
                 self._save_is_due = True
             case Unload(name):
@@ -223,7 +227,7 @@ class EngineCore:
             else:
                 self._outbox.put_event(request.id, Failed(as_request_error(error)))
 
-    def _steer(self, command: Cancel | EndThinking | GrammarAnswer) -> None:
+    def _pass_to_scheduler(self, command: Cancel | EndThinking | GrammarAnswer) -> None:
         if not (found := self.pool.find(command.request_id)):
             return
         scheduler, sequence = found
@@ -243,8 +247,8 @@ class EngineCore:
     def _is_idle(self) -> bool:
         return not any(self.pool.sequences()) and not self.pool.encoders.jobs
 
-    def _do_chore(self) -> bool:
-        """One slice of what waits for a quiet moment. False if there is none."""
+    def _do_idle_work(self) -> bool:
+        """With no request running, start a prewarm or write to the disk cache. False if neither was due."""
         if not self._is_idle or self._is_stopping:
             return False
         self._outbox.flush()
@@ -259,13 +263,14 @@ class EngineCore:
         return True
 
     def _suspend_prewarming(self) -> None:
-        """What it has computed goes into the cache, and it carries on from there later."""
+        """Stop a prewarm for a real request. Its tokens are cached, so it resumes from there later."""
         if self._prewarming and (found := self.pool.find(self._prewarming.request.id)):
             scheduler, sequence = found
             scheduler.cancel(sequence)
             self._prewarms.append(self._prewarming)
 
     def _wind_down(self) -> None:
+        """Cancel every request, store what they computed, and unload the models, which saves their caches."""
         for scheduler, sequence in self.pool.sequences():
             if sequence.status is not Status.FINISHED:
                 scheduler.cancel(sequence)

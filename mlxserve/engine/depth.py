@@ -1,24 +1,27 @@
-"""How deep a model's drafter drafts: whatever gives the most tokens a second, with a probe now and then.
+"""How many tokens a model's drafter drafts: the depth that gives the most tokens a second.
 
-All the rows of a pass are padded to the deepest draft, so a batch has one depth, chosen for its mean row.
+Now and then a round is run at another depth, as a probe. All the rows of a pass are padded to the deepest
+draft, so a batch has one depth, which is chosen for its average row.
 """
 
 from collections import Counter, defaultdict
 
 from mlxserve.engine.round_costs import RoundCosts
 
-_DEPTHS = (0, 1, 2, 3, 4, 5, 7)  # deep ones differ little from their neighbours, and each costs probes
-_FIRST_REACH = 3
+# Deep drafts differ little from their neighbours, and each depth that is listed costs probes.
+_DEPTHS = (0, 1, 2, 3, 4, 5, 7)
+_DEEPEST_FIRST_PROBE = 3
 
 _MEMORY_IN_ROUNDS = 256
-_PRIOR_CHANCE, _PRIOR_TRIALS = 0.7, 2  # hopeful, so that a drafter gets tried
-_BORROWED_TRIALS = 12  # the weight of the position before
+_PRIOR_CHANCE, _PRIOR_TRIALS = 0.7, 2  # optimistic, so that a new drafter gets tried
+_BORROWED_TRIALS = 12  # a position starts from the rate of the one before, with this many trials' weight
 _TRIALS_KEPT_FOR_NEW_TEXT = 16
 
-_FIRST_WAIT, _LONGEST_WAIT = 64, 256  # in rounds, for each round's worth of time that a probe loses
+# A depth waits this many rounds between probes, for each round's worth of time that a probe loses.
+_FIRST_WAIT, _LONGEST_WAIT = 64, 256
 _WAIT_AFTER_A_CHANGE = 8
 _LEAST_LOSS, _LOSS_IF_UNMEASURED = 0.05, 0.25
-_LARGE_FALL = 0.75  # in a depth's cost, and more than noise would give
+_LARGE_FALL = 0.75  # a depth's cost that falls below this share of what it was is more than noise
 
 
 def depths_up_to(deepest: int) -> list[int]:
@@ -45,7 +48,10 @@ class AcceptanceRates:
         self.fade(num_trials / max(num_trials, self._trials[0]))
 
     def tokens_by_depth(self) -> list[float]:
-        """What a row can expect of a round. A position with few trials is taken to be like the one before."""
+        """The tokens that a row can expect from a round, at each depth.
+
+        A position with few trials is taken to be like the one before it.
+        """
         tokens, all_right = [1.0], 1.0
         chance, weight = _PRIOR_CHANCE, _PRIOR_TRIALS
         for hits, trials in zip(self._hits, self._trials, strict=True):
@@ -56,7 +62,7 @@ class AcceptanceRates:
 
 
 class _Search:
-    """For the best depth at one batch size."""
+    """The search for the best depth at one batch size."""
 
     def __init__(self, depths: list[int]) -> None:
         self.costs = RoundCosts(depths[0])
@@ -67,6 +73,7 @@ class _Search:
         self._waits = dict.fromkeys(depths, _FIRST_WAIT)
 
     def record(self, depth: int, seconds: float, tokens: list[float]) -> None:
+        """Take in a round, and choose the next one's depth. `tokens` is the expected yield of each depth."""
         self._num_rounds += 1
         self._last_tried[self.next] = self._num_rounds
         known_cost = self.costs.measured.get(depth, 0)
@@ -85,19 +92,30 @@ class _Search:
         measured = self.costs.measured
         if not self.costs.has_unit:
             return list(measured)
-        return [depth for depth in self._depths if depth <= max(_FIRST_REACH, 2 * max(measured) + 1)]
+        return [depth for depth in self._depths if depth <= max(_DEEPEST_FIRST_PROBE, 2 * max(measured) + 1)]
 
     def _due_probe(self, rivals: list[int], speeds: dict[int, float]) -> int:
-        """Or else the best. The more a rival has been tried, and the worse it is, the longer it waits."""
-        place, costs = self._depths.index(self.best), self.costs
+        """A rival depth that is due for a probe, or else the best depth.
+
+        The more often a rival has been tried, and the worse it is, the longer it waits.
+        """
+        place = self._depths.index(self.best)
         neighbours = self._depths[max(0, place - 1) : place + 2]
-        for rank, depth in enumerate((d for d in rivals if d in neighbours or d in costs.measured), 1):
-            lost = (1 - speeds[depth] / speeds[self.best]) * costs.estimate(depth) / costs.estimate(self.best)
-            lost = max(lost, _LEAST_LOSS) if depth in costs.measured else _LOSS_IF_UNMEASURED
-            if self._num_rounds - self._last_tried[depth] >= self._waits[depth] * rank * lost:
+        candidates = (depth for depth in rivals if depth in neighbours or depth in self.costs.measured)
+        for rank, depth in enumerate(candidates, 1):
+            wait = self._waits[depth] * rank * self._loss_of_a_probe(depth, speeds)
+            if self._num_rounds - self._last_tried[depth] >= wait:
                 self._waits[depth] = min(2 * self._waits[depth], _LONGEST_WAIT)
                 return depth
         return self.best
+
+    def _loss_of_a_probe(self, depth: int, speeds: dict[int, float]) -> float:
+        """The time that a round at `depth` wastes, in rounds at the best depth."""
+        costs = self.costs
+        if depth not in costs.measured:
+            return _LOSS_IF_UNMEASURED
+        lost = (1 - speeds[depth] / speeds[self.best]) * costs.estimate(depth) / costs.estimate(self.best)
+        return max(lost, _LEAST_LOSS)
 
 
 class DepthController:
@@ -111,19 +129,19 @@ class DepthController:
         return self._searches[batch_size].best
 
     def next_depth(self, batch_size: int) -> int:
-        """The best, or a probe."""
+        """The depth for the next round: the best one, or another as a probe."""
         return self._searches[batch_size].next
 
     def record(self, batch_size: int, depth: int, seconds: float) -> float:
         """Returns the tokens that a row can expect of such a round."""
-        # Plain rounds fade it too, so a drafter that was given up on is in time given another chance.
+        # Rounds with no draft fade the rates too, so a drafter that was given up on gets another chance.
         self.acceptance.fade(1 - 1 / _MEMORY_IN_ROUNDS)
         tokens = self.acceptance.tokens_by_depth()
         self._searches[batch_size].record(depth, seconds, tokens)
         return tokens[depth]
 
     def expect_change(self) -> None:
-        """The batch has other rows now, and so other text and other lengths."""
+        """Trust past measurements less, because the batch now has other text and other lengths."""
         self.acceptance.fade_to(_TRIALS_KEPT_FOR_NEW_TEXT)
         for search in self._searches.values():
             search.costs.forget_unit()

@@ -22,25 +22,25 @@ class Runner(Protocol):
     sizes: ModelSizes
 
     def load_slice(self) -> Abilities | None:
-        """None until the model is ready."""
+        """Load a little more. Returns the model's abilities once it is ready, and None until then."""
 
     def execute(self, step: Step) -> PendingStep:
-        """Its stores and restores are only handed to the prompt cache."""
+        """Begin a step. Its stores and restores are queued in the prompt cache, and finish later."""
 
     def take_restored(self) -> dict[str, CacheHit | Exception]:
         """The restores that the prompt cache has finished."""
 
     def cached_length(self, request: GenerationRequest) -> int:
-        """How much of its prompt the cache could restore now."""
+        """How many tokens of the request's prompt the cache could restore now."""
 
     def is_worth_prewarming(self, request: GenerationRequest, room: int) -> bool:
-        """Whether it would add something that the prompt cache would keep, if that had `room`."""
+        """Whether the request would add something that the prompt cache would keep in `room` bytes."""
 
     def drop_tower(self) -> None:
-        """The next picture loads it again."""
+        """Free the vision tower. The next picture loads it again."""
 
     def recover(self, error: Exception) -> None:
-        """After a step has failed. Raises if the device itself is gone."""
+        """Clean up after a step has failed. Raises if the device itself is gone."""
 
 
 class EncoderRunner(Protocol):
@@ -82,22 +82,24 @@ class Device(Protocol):
     def active_bytes(self) -> int: ...
 
     def open(self, model: ModelSpec) -> Runner:
-        """Reads no weights. Raises if they could never fit."""
+        """Open a model without reading its weights. Raises if they could never fit."""
 
     def make_room_for(self, model: ModelSpec, all_weight_bytes: int) -> None:
-        """Before `model` loads, and when its vision tower comes or goes."""
+        """Adjust the memory limits before `model` loads, and when its vision tower comes or goes."""
 
     def reclaim(self, model: ModelSpec, all_weight_bytes: int) -> None:
-        """After `model`'s runner was dropped."""
+        """Give back memory after `model`'s runner was dropped."""
 
     def open_encoder(self, model: EncoderModel) -> EncoderRunner:
-        """Reads no weights."""
+        """Open an encoder without reading its weights."""
 
     def reclaim_encoder(self) -> None:
-        """After an encoder's runner was dropped. Raises if the device itself is gone."""
+        """Give back memory after an encoder's runner was dropped. Raises if the device itself is gone."""
 
-    def wake(self) -> None: ...
+    def wake(self) -> None:
+        """Keep the machine from sleeping, because a request has arrived."""
 
-    def rest(self) -> None: ...
+    def rest(self) -> None:
+        """Let the machine sleep and free MLX's spare buffers, because the engine is idle."""
 
     def close(self) -> None: ...

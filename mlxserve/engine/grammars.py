@@ -48,7 +48,7 @@ class Grammars:
     def _follow(self, request_id: str, grammar: Grammar, matchers: Matchers, queries: _Queries) -> None:
         try:
             with self._compiling:
-                if not queries.empty():  # it was cancelled while it waited
+                if not queries.empty():  # the request was cancelled while it waited to compile
                     return
                 matcher = matchers.start(grammar)
             self._answer(GrammarAnswer(request_id, (matcher.first_mask,)))

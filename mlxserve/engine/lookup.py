@@ -11,16 +11,18 @@ class PromptLookup:
         self._distance = 0  # how far back the last draft came from
 
     def propose(self, tokens: list[int], min_match: int) -> list[int]:
-        """`tokens` only ever grows from one call to the next."""
+        """A draft, if at least the last `min_match` tokens occurred before. `tokens` may only grow."""
         for end in range(self._num_indexed, len(tokens)):
             self._latest_end[tuple(tokens[end - KEY_LENGTH : end])] = end
         self._num_indexed = max(self._num_indexed, len(tokens))
         latest = self._latest_end.get(tuple(tokens[-KEY_LENGTH:]))
         if latest is None:
             return []
-        # A passage that is being copied may hold a phrase that has occurred since.
+        # Also try the source of the last draft: while a passage is copied, its last few tokens may have
+        # occurred more recently somewhere else.
         sources = [latest, len(tokens) - self._distance] if self._distance else [latest]
-        source, match = max(((at, _match_length(tokens, at)) for at in sources), key=lambda pair: pair[1])
+        matches = ((at, _match_length(tokens, at)) for at in sources)
+        source, match = max(matches, key=lambda pair: pair[1])
         if match < min_match:
             return []
         self._distance = len(tokens) - source
@@ -29,5 +31,6 @@ class PromptLookup:
 
 
 def _match_length(tokens: list[int], end: int) -> int:
+    """How many tokens before `end` are the same as the last ones."""
     most = min(end, MAX_DRAFT)
     return next((back for back in range(most) if tokens[end - 1 - back] != tokens[-1 - back]), most)

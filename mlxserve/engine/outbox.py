@@ -18,6 +18,7 @@ class Outbox:
         self._has_tokens = False
 
     def put(self, output: EngineOutput) -> None:
+        """Add an output that is delivered at the next chance, however recent the last delivery was."""
         self._outputs.append(output)
         self._next_delivery = 0.0
 

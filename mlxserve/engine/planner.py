@@ -1,4 +1,4 @@
-"""The next step for one model's admitted sequences. These functions only read; the scheduler applies."""
+"""The next step for one model's admitted sequences. These functions change nothing: the scheduler does."""
 
 from mlxserve.engine.batching import share_a_pass, shorten_drafts
 from mlxserve.engine.prefill import MIN_GAIN, PrefillPolicy
@@ -18,7 +18,7 @@ def verify_drafts(sequences: list[Sequence]) -> Step | None:
 
 
 def retire(sequences: list[Sequence], workspace: Workspace, *, has_cache: bool) -> Step | None:
-    """Store all that a finished sequence computed, even if its client left: it may well try again."""
+    """Store and free the finished sequences. One whose client left is stored too, as it may retry."""
     finished = [sequence for sequence in sequences if sequence.status is Status.FINISHED]
     if not finished:
         return None
@@ -30,7 +30,8 @@ def retire(sequences: list[Sequence], workspace: Workspace, *, has_cache: bool) 
         ends_in_a_tail = 1 < sequence.num_pending <= MAX_TAIL and len(sequence.tokens) <= sequence.reserved
         if has_reply and not sequence.reply_may_return:
             step.stores.append(Store(sequence.id, min(sequence.num_computed, len(sequence.request.prompt))))
-        elif has_reply and ends_in_a_tail and not sequence.next_picture:  # for an exact hit next turn
+        # The reply ended in forced tokens. Compute them first, so that the next turn finds them cached.
+        elif has_reply and ends_in_a_tail and not sequence.next_picture:
             return _prefill({sequence: workspace.fit(sequence.num_pending, sequence.num_computed)})
         else:
             step.stores.append(Store(sequence.id, sequence.num_computed, snapshot=True))
@@ -38,7 +39,7 @@ def retire(sequences: list[Sequence], workspace: Workspace, *, has_cache: bool) 
 
 
 def park(sequences: list[Sequence], *, has_cache: bool) -> Step | None:
-    """Logits cannot be stored, so a sequence that has some first draws from them."""
+    """Store and free a parking sequence. Logits cannot be stored, so they are drawn from first."""
     for sequence in sequences:
         if sequence.status is not Status.PARKING:
             continue
@@ -51,7 +52,11 @@ def park(sequences: list[Sequence], *, has_cache: bool) -> Step | None:
 
 
 def start(sequences: list[Sequence]) -> Step | None:
-    """A sequence with a leader waits for the tokens that they share, and then has the leader store them."""
+    """Restore the admitted sequences from the prompt cache.
+
+    A sequence with a leader waits until the leader has computed the tokens that they share. The same step
+    then stores those tokens and restores from them.
+    """
     stores: dict[str, int] = {}
     restores = []
     for sequence in sequences:
@@ -72,9 +77,10 @@ def start(sequences: list[Sequence]) -> Step | None:
 def compute(
     sequences: list[Sequence], abilities: Abilities, policy: PrefillPolicy, workspace: Workspace
 ) -> Step | None:
-    """Prompts and streams take turns. A leader rests while the prompt cache reads its buffers."""
-    lending = [s.leader.sequence for s in sequences if s.leader and s.status is Status.RESTORING]
-    sequences = [sequence for sequence in sequences if not (sequence.needs_room or sequence in lending)]
+    """A prefill, encode or decode step. Prompts take turns with the replies that are being decoded."""
+    # A leader is left out while the prompt cache reads its buffers for a follower.
+    being_read = [s.leader.sequence for s in sequences if s.leader and s.status is Status.RESTORING]
+    sequences = [sequence for sequence in sequences if not (sequence.needs_room or sequence in being_read)]
     prefilling = any(sequence.needs_prefill for sequence in sequences)
     decoding = [sequence for sequence in sequences if sequence.can_decode]
     first_token_is_ready = any(not (sequence.stats.draws or sequence.num_pending) for sequence in decoding)
@@ -100,7 +106,7 @@ def _prefill(widths: dict[Sequence, int]) -> Step:
 
 
 def _decode(sequences: list[Sequence], abilities: Abilities, workspace: Workspace) -> Step:
-    """Draw from the last pass. If all can run ahead, make the next on those tokens before they are read."""
+    """Draw from the last pass. If all rows can run ahead, feed the drawn tokens before they are read."""
     by_wait = sorted(sequences, key=lambda sequence: sequence.last_pass)
     batch = share_a_pass(((sequence, sequence.num_pending or 1) for sequence in by_wait), abilities)
     drawing = [sequence for sequence in batch if not sequence.num_pending]
@@ -116,7 +122,7 @@ def _decode(sequences: list[Sequence], abilities: Abilities, workspace: Workspac
 
 
 def _may_run_ahead(sequence: Sequence, abilities: Abilities) -> bool:
-    """A token that is fed and then not kept must be cheap to take back, and must not read experts."""
+    """Running ahead may feed a token that is not kept, which must be cheap to undo and read no experts."""
     if abilities.rollback == "none" or abilities.streams_experts or not abilities.runs_ahead:
         return False
     is_first_token = not sequence.stats.draws  # someone is waiting for it, so it goes out at once

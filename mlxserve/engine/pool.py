@@ -24,7 +24,7 @@ class ModelPool:
         self._device = device
         self._cache = device.cache
         self.models: dict[str, PooledModel] = {}
-        """The least recently used first."""
+        """The least recently used model comes first."""
         self.runners: dict[str, Runner] = {}
         self.encoders = EncoderPool(device)
         self.cache_manager = CacheManager(device, self.models, self.runners, self.encoders)
@@ -68,7 +68,7 @@ class ModelPool:
         self._enqueue(fitted, spec)
 
     def prewarm(self, request: GenerationRequest, spec: ModelSpec) -> None:
-        """Queue it only if its model is loaded, and it would cost nothing that the cache values more."""
+        """Queue a prewarm only if its model is loaded, and it would evict nothing that is worth more."""
         model = self.models.get(spec.name)
         if not model or model.residency is not Residency.LOADED or model.is_released:
             return
@@ -77,6 +77,7 @@ class ModelPool:
             model.scheduler.cancel(sequence)
 
     def release(self, name: str | None) -> None:
+        """Mark a model to be unloaded once it is idle. None means every chat model."""
         for model in self.models.values():
             if name in (None, model.name):
                 model.is_released = True
@@ -84,7 +85,7 @@ class ModelPool:
             self.encoders.release(name)
 
     def take_outputs(self) -> list[tuple[str, SchedulerOutput]]:
-        """A model on disk is forgotten once nobody waits for it and all is said."""
+        """Collect the schedulers' outputs, and forget each unloaded model that has no waiting request."""
         outputs = []
         for model in list(self.models.values()):
             outputs += model.scheduler.take_outputs()
@@ -94,10 +95,11 @@ class ModelPool:
         return outputs
 
     def allot_memory(self) -> None:
-        """Admit, extend and park, for as long as nothing must be moved first."""
+        """Carry out admission's actions, up to the first that has to wait for `move_memory`."""
         while action := self._next_action():
             scheduler, sequence = action.model.scheduler, action.sequence
-            if action.kind == "admit" and not self._cache.held_bytes:  # a context needs room to be stored
+            # Admission waits for finished contexts to be stored, because storing them takes memory.
+            if action.kind == "admit" and not self._cache.held_bytes:
                 scheduler.admit(sequence)
                 self._mark_used(action.model)
                 if sequence.needs_tower and not action.model.has_tower:
@@ -114,20 +116,25 @@ class ModelPool:
                 return
 
     def move_memory(self) -> bool:
-        """A slice of the prompt cache's transfers, or else of loading or unloading. False if none is due."""
+        """Run a slice of the cache's transfers, or else of loading or unloading. False if none is due."""
         action = self._next_action()
-        if wanting := action.sequence if action and action.kind == "evict" else None:
-            self.encoders.shrink(self._unreserved_bytes(wanting))
-            self.cache_manager.shrink(wanting)
-        if self.cache_manager.advance() or wanting:
+        if action and action.kind == "evict":
+            self.encoders.shrink(self._unreserved_bytes(action.sequence))
+            self.cache_manager.shrink(action.sequence)
+            self.cache_manager.advance()
             return True
-        loading = next((each for each in self.models.values() if each.residency is Residency.LOADING), None)
+        return self.cache_manager.advance() or self._move_weights(action)
+
+    def _move_weights(self, action: admission.Action | None) -> bool:
+        models = self.models.values()
         if action and action.kind == "unload":
             self.unload_slice(action.model)
-        elif model := action.model if action and action.kind == "load" else loading:
-            self._load_slice(model)
-        elif model := next(filter(_is_due_to_unload, self.models.values()), None):
-            self.unload_slice(model)
+        elif action and action.kind == "load":
+            self._load_slice(action.model)
+        elif loading := next((model for model in models if model.residency is Residency.LOADING), None):
+            self._load_slice(loading)
+        elif released := next(filter(_is_due_to_unload, models), None):
+            self.unload_slice(released)
         else:
             return self.encoders.unload_released()
         return True
@@ -137,11 +144,12 @@ class ModelPool:
         if not self.encoders.jobs:
             return False
         if self.encoders.is_in_a_pass:
-            if self._cache.is_busy and self.cache_manager.free_bytes() < 0:  # it is still making room
+            if self._cache.is_busy and self.cache_manager.free_bytes() < 0:  # the cache is still making room
                 return False
             self.encoders.advance_pass()
             return True
-        # What is being freed for a chat request is not to be had, or the two would evict each other for ever.
+        # An encoder may not take memory that is being freed for a chat request, or the two would evict each
+        # other for ever.
         action = self._next_action()
         wanting = action.sequence if action and action.kind in ("evict", "load", "admit", "extend") else None
         has_begun = self.encoders.begin_pass(
@@ -155,7 +163,10 @@ class ModelPool:
         return self._cache.save_slice()
 
     def unload_slice(self, model: PooledModel) -> None:
-        """Until its last slice the model still serves, so an unload that is no longer wanted just stops."""
+        """Save a little of the model's cache, or drop the model once all is saved.
+
+        The model still serves until then, so an unload that is no longer wanted can simply stop.
+        """
         if not (self.cache_manager.advance() or self._cache.save_slice(model.name)):
             self._drop_runner(model)
             log.info("Unloaded %s", model.name)
@@ -186,7 +197,7 @@ class ModelPool:
 
     def _next_action(self) -> admission.Action | None:
         models = list(self.models.values())
-        if not admission.next_claim(models):  # as in most steps, which are spared the sums
+        if not admission.next_claim(models):  # most steps end here, without adding up the memory
             return None
         evictable = self.cache_manager.cached_bytes + self.encoders.held_bytes
         return admission.next_action(models, self._device.capacity, evictable)
@@ -215,13 +226,13 @@ class ModelPool:
             self.runners[model.name] = self._device.open(spec)
         model.residency = Residency.LOADING
         self._device.make_room_for(spec, self._weight_bytes)
-        self.cache_manager.shrink()  # its default size follows the weights
+        self.cache_manager.shrink()  # the cache's default size depends on the loaded weights
 
     def _drop_runner(self, model: PooledModel) -> None:
         model.residency, model.has_tower = Residency.ON_DISK, False
         self.runners.pop(model.name, None)
         self._device.reclaim(self._specs[model.name], self._weight_bytes)
-        self.cache_manager.shrink()  # the largest limit may have been this model's
+        self.cache_manager.shrink()  # this model may have had the largest cache limit
 
     @property
     def _weight_bytes(self) -> int:

@@ -9,11 +9,13 @@ from mlxserve.engine.sizes import Workspace
 from mlxserve.engine.step import Abilities
 
 CHUNK_SECONDS = 0.8
-"""A request that arrives must wait for the chunk that is running."""
+"""How long a chunk should take. A request that arrives must wait for the chunk that is running."""
 MIN_CHUNK = 64
 """Below this, most of a pass goes into reading the weights."""
 CAUTIOUS_CHUNK = 256
-"""Beside streams, and for a prompt's first chunk, since a token's cost grows with the context before it."""
+"""The largest chunk while other replies are being decoded (the "streams"). It also bounds a prompt's first
+chunk, whose speed is not yet known: a token's cost grows with the context before it.
+"""
 STREAM_SHARE = 0.25
 """After each chunk of a long prompt, the streams run for this share of the time that it took."""
 MIN_GAIN = 16
@@ -36,8 +38,8 @@ class PrefillPolicy:
     ) -> dict[Sequence, int]:
         """The next prefill pass, from all admitted sequences in order of arrival.
 
-        Whoever is nearest to letting a reply begin goes first, so that an agent does not hold up a chat. The
-        oldest prompt ages: once others have had a chunk's worth, the next chunk is its own.
+        The prompt with the fewest tokens to go comes first, so that an agent does not hold up a chat. So that
+        the oldest prompt does not starve, it gets the next chunk once the others have had a chunk's worth.
         """
         beside_streams = any(sequence.can_decode for sequence in sequences)
         goals = {sequence: _goal(sequence, sequences) for sequence in sequences if sequence.needs_prefill}
@@ -58,7 +60,7 @@ class PrefillPolicy:
         return share_a_pass(widths.items(), abilities, max_positions=size)
 
     def record_prefill(self, positions: int, seconds: float, *, has_more: bool) -> int | None:
-        """Returns the size for these prompts' next chunk, unless the pass was too small to tell."""
+        """Returns the size for these prompts' next chunk, or None if the pass was too small to time."""
         self._streams_are_due = True
         self._seconds_owed_to_streams = STREAM_SHARE * seconds if has_more else 0.0
         if 2 * positions < MIN_CHUNK:
@@ -79,14 +81,14 @@ class PrefillPolicy:
 
 
 def _goal(sequence: Sequence, sequences: list[Sequence]) -> int:
-    """The nearest place in its prompt that somebody is waiting for."""
+    """The next position that a request waits for: the end of a prefix that it shares, or of the prompt."""
     leaders = (other.leader for other in sequences if other.leader and other.leader.sequence is sequence)
     shared = (leader.num_shared for leader in leaders if leader.num_shared > sequence.num_computed)
     return min(shared, default=len(sequence.tokens))
 
 
 def _chunk_for(positions: int, seconds: float) -> int:
-    """A power of two, so that noise in the timing seldom moves where chunks end."""
+    """The chunk that would take `CHUNK_SECONDS`, as a power of two so that noise seldom changes it."""
     fitting = int(positions * CHUNK_SECONDS / max(seconds, 1e-6))
     return 1 << (max(fitting, MIN_CHUNK).bit_length() - 1)
 
@@ -103,9 +105,9 @@ def find_leader(sequence: Sequence, others: Iterable[Sequence]) -> Leader | None
 
 
 def is_worth_a_snapshot(position: int, sequence: Sequence) -> bool:
-    """Not if the sequence has passed it, or resumes or takes a snapshot shortly before it."""
+    """False if the sequence is past `position`, or resumes or takes a snapshot shortly before it."""
     if any(picture.start < position < picture.end for picture in sequence.request.pictures):
-        return False  # no prompt parts from another there, and a pass may not be able to end there
+        return False  # prompts never diverge inside a picture, and a pass may be unable to end there
     earlier = (point for point in sequence.snapshot_points if point <= position)
     return (
         position >= max(earlier, default=sequence.num_stored) + MIN_GAIN and position > sequence.num_computed

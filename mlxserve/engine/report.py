@@ -20,7 +20,7 @@ def finished_event(sequence: Sequence, *, with_drafts: bool) -> Finished:
 
 
 def _counts(sequence: Sequence, with_drafts: bool) -> dict[str, float]:
-    """The times are added by the event loop's side, which knows when the request arrived."""
+    """The counts in `timings`. The event loop adds the times, since it knows when the request arrived."""
     stats, prompt_length = sequence.stats, len(sequence.request.prompt)
     cached = stats.cached_tokens or 0
     prompt_done = prompt_length if sequence.output.num_tokens else min(sequence.num_computed, prompt_length)

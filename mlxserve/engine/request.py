@@ -28,10 +28,10 @@ class GenerationRequest:
     model: str
     prompt: tuple[int, ...]
     max_tokens: int
-    """0 only fills the prompt cache."""
+    """With 0, nothing is generated and the request only fills the prompt cache."""
     thinking: ThinkingPlan
     sampling: Sampling = field(default_factory=Sampling)
-    """With the defaults filled in, and a seed drawn if the client gave none."""
+    """The defaults are filled in, and a seed is drawn if the client gave none."""
     top_logprobs: int | None = None
     stops: tuple[str, ...] = ()
     tool_use: ToolUse = field(default_factory=ToolUse)
@@ -39,14 +39,14 @@ class GenerationRequest:
     verbatim: bool = False
     """Everything goes in the answer, delimiters and all, as in a text completion."""
     snapshot_points: tuple[int, ...] = ()
-    """Places where a later prompt is likely to part from this one."""
+    """The positions at which a later prompt is likely to diverge from this one."""
     keeps_reasoning: bool = True
     """False if the template drops this reply's reasoning once the user writes again."""
     is_prewarm: bool = False
     pictures: tuple[PlacedPicture, ...] = ()
 
     def keys(self, tokens: Iterable[int]) -> list[int]:
-        """What the prompt cache knows this request's first `tokens` by. They differ only within pictures."""
+        """The prompt cache's keys for this request's first `tokens`. They differ only within pictures."""
         keys = list(tokens)
         for picture in self.pictures:
             keys[picture.start : picture.end] = picture.keys[: max(0, len(keys) - picture.start)]
@@ -54,7 +54,7 @@ class GenerationRequest:
 
     @property
     def max_snapshots(self) -> int:
-        """One more is taken where the prompt turns out to part from another."""
+        """Besides `snapshot_points`, one snapshot is taken where the prompt diverges from a cached one."""
         return len(self.snapshot_points) + 1
 
 

@@ -8,7 +8,7 @@ from collections import defaultdict, deque
 from statistics import fmean
 
 _MIN_SAMPLES, _WINDOW = 3, 12
-_COST_OF_A_POSITION = 0.01  # hopeful, so that a deeper draft gets tried
+_COST_OF_A_POSITION = 0.01  # optimistic, so that a deeper draft gets tried
 
 
 class RoundCosts:
@@ -22,13 +22,14 @@ class RoundCosts:
 
     @property
     def has_unit(self) -> bool:
-        """Until it has, only rounds at a measured depth teach it anything."""
+        """Whether the unit's seconds are known. Until then, rounds at an unmeasured depth are ignored."""
         return len(self._unit_seconds) >= _MIN_SAMPLES
 
     def forget_unit(self) -> None:
         self._unit_seconds.clear()
 
     def estimate(self, depth: int) -> float:
+        """The measured cost of a depth, or else one that is interpolated from its measured neighbours."""
         if depth in self.measured:
             return self.measured[depth]
         below = max(each for each in self.measured if each < depth)
@@ -42,7 +43,8 @@ class RoundCosts:
         """Returns the round's cost, unless it served to set the unit."""
         self._run_length = self._run_length + 1 if depth == self._last_depth else 1
         self._last_depth = depth
-        # It was chosen for samples that may have been lucky, so those are replaced before it sets the unit.
+        # A depth may have been chosen for lucky samples, so it sets the unit only after a run that is long
+        # enough to replace them.
         if depth in self.measured and (self._run_length > _WINDOW or not self.has_unit):
             self._steady_depth = depth
         if depth == self._steady_depth:
@@ -57,5 +59,5 @@ class RoundCosts:
 
 
 def _typical(samples: deque[float]) -> float:
-    """The mean of the quicker ones: a stall, or the kernels that a new width compiles, can only add time."""
+    """The mean of the quicker samples, since a stall or compiling a kernel can only add time."""
     return fmean(sorted(samples)[: (2 * len(samples) - 1) // 3])

@@ -41,11 +41,12 @@ SchedulerOutput = Event | Progress | GrammarQuery
 class Scheduler:
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
+        self.has_cache = settings.cache_size != 0
         self.abilities = Abilities()
         self.waiting: dict[str, Sequence] = {}
-        """In order of arrival."""
+        """The sequences that are not yet admitted, in order of arrival."""
         self.running: dict[str, Sequence] = {}
-        """All that are admitted and not yet freed, in order of admission."""
+        """The sequences that are admitted and not yet freed, in order of admission."""
         self._prefills = PrefillPolicy(settings.prefill_size)
         self._abandoned: list[str] = []  # states that are to be freed without being stored
         self._outputs: list[tuple[str, SchedulerOutput]] = []
@@ -53,7 +54,7 @@ class Scheduler:
 
     @property
     def abilities(self) -> Abilities:
-        """The model's, once it has loaded."""
+        """What the model can do. These are the defaults until it has loaded."""
         return self._abilities
 
     @abilities.setter
@@ -65,7 +66,7 @@ class Scheduler:
 
     @property
     def next_in_line(self) -> Sequence | None:
-        """One whose grammar is still compiling keeps its place, and holds nobody up."""
+        """The next to admit. One whose grammar is still compiling is skipped, but keeps its place."""
         return next((sequence for sequence in self.waiting.values() if not sequence.awaits_grammar), None)
 
     @property
@@ -81,13 +82,13 @@ class Scheduler:
         return sequence if sequence and sequence.status is not Status.FINISHED else None
 
     def schedule(self, workspace: Workspace) -> Step | None:
-        sequences, has_cache = list(self.running.values()), self.settings.cache_size != 0
+        sequences = list(self.running.values())
         if step := planner.verify_drafts(sequences):
             return step
         step = (
             (Step(frees=list(self._abandoned)) if self._abandoned else None)
-            or planner.retire(sequences, workspace, has_cache=has_cache)
-            or planner.park(sequences, has_cache=has_cache)
+            or planner.retire(sequences, workspace, has_cache=self.has_cache)
+            or planner.park(sequences, has_cache=self.has_cache)
             or planner.start(sequences)
             or planner.compute(sequences, self.abilities, self._prefills, workspace)
         )
@@ -123,15 +124,17 @@ class Scheduler:
         sequence.reserved = sequence.wanted
 
     def start(self, sequence: Sequence, hit: CacheHit) -> None:
-        """The prompt cache has restored it."""
+        """Begin to run a sequence that the prompt cache has restored."""
         if sequence.expects_cached_pictures and hit.num_cached < sequence.request.pictures[-1].end:
-            sequence.expects_cached_pictures = False  # they were evicted, so it asks again for more memory
+            # Its pictures were evicted meanwhile, so it queues again, this time for the memory to encode
+            # them.
+            sequence.expects_cached_pictures = False
             self.park(sequence)
             return
         sequence.status, sequence.leader = Status.RUNNING, None
         sequence.num_computed = sequence.num_stored = hit.num_cached
         sequence.snapshot_points = {point for point in sequence.snapshot_points if point > hit.num_cached}
-        self._add_snapshot_point(sequence, hit.num_shared)  # prompts have now been seen to part there
+        self._add_snapshot_point(sequence, hit.num_shared)  # two prompts diverge there, so more may
         if sequence.stats.cached_tokens is None:
             sequence.stats.cached_tokens, sequence.stats.shared_tokens = hit.num_cached, hit.num_shared
             self._outputs.append((sequence.id, Started(len(sequence.request.prompt), hit.num_cached)))
@@ -145,7 +148,7 @@ class Scheduler:
             self._requeue(sequence)
 
     def cancel(self, sequence: Sequence) -> None:
-        with self._failing(sequence):
+        with self._isolating_faults(sequence):
             self._finish(sequence, "cancelled")
 
     def end_thinking(self, sequence: Sequence, cause: EndedBy) -> None:
@@ -161,10 +164,11 @@ class Scheduler:
         self._remove(sequence)
 
     def fail_step(self, step: Step, error: Exception) -> None:
-        """A batch cannot tell whose fault it was, so each of its sequences starts again alone."""
-        suspects = {part.id for part in step.draws} | {part.id for part in step.chunks}
-        suspects |= {*step.frees, *(s.id for s in step.stores), *(r.request.id for r in step.restores)}
-        suspects |= {step.encode.id} if step.encode else set()
+        """After a failed step, restart each of its sequences alone, since any of them may be the cause.
+
+        A sequence fails if it was already alone, or if it had finished and so cannot be restarted.
+        """
+        suspects = step.request_ids
         for sequence in list(self.running.values()):
             is_to_blame = sequence.id in suspects and (len(suspects) == 1 or sequence.runs_alone)
             is_affected = sequence.id in suspects or sequence.id in step.rollbacks
@@ -189,12 +193,17 @@ class Scheduler:
         for chunk in step.chunks:
             self._record_chunk(self.running[chunk.id], chunk, result)
         accepted = self._record_draws(step, result)
-        kept = {one: each.num_kept if result.drawn[one.id].draft else 0 for one, each in accepted.items()}
-        self._drafts.record(step, seconds, kept)
-        self._record_turn(step, seconds)
+        kept_of_drafts = {s: each.num_kept if result.drawn[s.id].draft else 0 for s, each in accepted.items()}
+        self._drafts.record(step, seconds, kept_of_drafts)
+        if step.encode:
+            self._record_encode_turn(step.encode.id, seconds)
+        elif step.is_prefill:
+            self._record_prefill_turn(step, seconds)
+        elif step.draws or step.chunks:
+            self._prefills.record_decode(seconds, made_a_pass=bool(step.chunks))
         for sequence, each in accepted.items():
             if sequence.is_generating:
-                with self._failing(sequence):
+                with self._isolating_faults(sequence):
                     self._prepare_next_draw(sequence, each.for_grammar)
 
     def _record_housekeeping(self, step: Step) -> None:
@@ -214,7 +223,7 @@ class Scheduler:
 
     def _choose_leader(self, sequence: Sequence) -> None:
         earlier = itertools.takewhile(lambda other: other is not sequence, self.running.values())
-        may_follow = self.settings.cache_size != 0 and sequence.status is Status.STARTING
+        may_follow = self.has_cache and sequence.status is Status.STARTING
         leader = sequence.leader = find_leader(sequence, earlier) if may_follow else None
         if leader and (leader.sequence.needs_prefill or leader.sequence.is_starting):
             self._add_snapshot_point(leader.sequence, leader.num_shared)
@@ -242,7 +251,7 @@ class Scheduler:
     def _begin_reply_if_prefilled(self, sequence: Sequence) -> None:
         if sequence.needs_prefill:
             return
-        with self._failing(sequence):
+        with self._isolating_faults(sequence):
             if not sequence.request.max_tokens:
                 self._finish(sequence, "length")
             elif forced := sequence.output.take_forced():
@@ -254,13 +263,14 @@ class Scheduler:
         accepted = {}
         for draw in step.draws:
             sequence, drawn = self.running[draw.id], result.drawn[draw.id]
-            with self._failing(sequence):
+            with self._isolating_faults(sequence):
                 tokens = accept(sequence.output, draw, drawn, fed_ahead=draw.id in fed_ahead)
                 self._commit(sequence, tokens)
                 accepted[sequence] = tokens
         return accepted
 
     def _commit(self, sequence: Sequence, accepted: Accepted) -> None:
+        """Add the accepted tokens to the sequence, and note how many fed positions must be rolled back."""
         rejected = accepted.num_fed - accepted.num_kept
         if rejected and self.abilities.rollback == "pass":
             rejected = sequence.last_width
@@ -280,17 +290,14 @@ class Scheduler:
             sequence.grammar_masks = ()
             self._outputs.append((sequence.id, GrammarQuery(tuple(consumed), draft)))
 
-    def _record_turn(self, step: Step, seconds: float) -> None:
-        if step.encode:
-            self._prefills.record_prefill(0, seconds, has_more=True)
-            for sequence in self.running.values():  # it counts as the smallest chunk
-                is_passed_over = sequence.needs_prefill and sequence.id != step.encode.id
-                sequence.passed_over = sequence.passed_over + MIN_CHUNK if is_passed_over else 0
-            return
-        if not step.is_prefill:
-            if step.draws or step.chunks:
-                self._prefills.record_decode(seconds, made_a_pass=bool(step.chunks))
-            return
+    def _record_encode_turn(self, request_id: str, seconds: float) -> None:
+        """In taking turns, a slice of encoding counts as the smallest prefill chunk."""
+        self._prefills.record_prefill(0, seconds, has_more=True)
+        for sequence in self.running.values():
+            is_passed_over = sequence.needs_prefill and sequence.id != request_id
+            sequence.passed_over = sequence.passed_over + MIN_CHUNK if is_passed_over else 0
+
+    def _record_prefill_turn(self, step: Step, seconds: float) -> None:
         positions = len(step.chunks) * max(chunk.width for chunk in step.chunks)
         prefilling = {sequence.id: sequence for sequence in self.running.values() if sequence.needs_prefill}
         has_more = any(chunk.id in prefilling and not chunk.snapshot for chunk in step.chunks)
@@ -304,8 +311,8 @@ class Scheduler:
     # Endings
 
     @contextmanager
-    def _failing(self, sequence: Sequence) -> Iterator[None]:
-        """A fault in reading one reply ends that reply alone."""
+    def _isolating_faults(self, sequence: Sequence) -> Iterator[None]:
+        """Turn an exception in handling one reply into the failure of that reply alone."""
         try:
             yield
         except Exception as error:
@@ -343,7 +350,7 @@ class Scheduler:
         self.waiting = {each.id: each for each in by_arrival}
 
     def _abandon_state(self, sequence: Sequence) -> None:
-        """Even one that is starting may have a state, if the step that restored it failed later on."""
+        """Have the state freed and not stored. A STARTING sequence may have one, if its restore failed."""
         if sequence.status is not Status.WAITING and sequence.id not in self._abandoned:
             self._abandoned.append(sequence.id)
 

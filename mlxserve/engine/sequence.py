@@ -24,18 +24,21 @@ from mlxserve.engine.request import GenerationRequest
 from mlxserve.output.processor import OutputProcessor
 
 MAX_SUFFIX = 8
-"""The last few tokens of a prompt go with the first draw: unused logits cost less than one more pass."""
+"""Up to this many last tokens of a prompt are fed in the pass that gives the reply's first logits.
+
+Computing logits that nobody uses costs less than one more pass.
+"""
 MAX_TAIL = 256
-"""A forced tail of up to this many tokens is likewise one pass with the draw that follows it."""
+"""Likewise, up to this many forced tokens are fed in the pass that gives the next token's logits."""
 RESERVED_AT_ONCE = 256 + MAX_DRAFT
 """A reply is given the memory for this many tokens at a time."""
 
 
 class Status(Enum):
     WAITING = auto()
-    """In its model's queue."""
+    """The sequence is in its model's queue."""
     STARTING = auto()
-    """Admitted, and about to get its state from the prompt cache."""
+    """The sequence is admitted, and about to get its state from the prompt cache."""
     RESTORING = auto()
     """The prompt cache is filling its state, perhaps from disk."""
     RUNNING = auto()
@@ -59,7 +62,7 @@ class Draft:
 @dataclass
 class Stats:
     cached_tokens: int | None = None
-    """None until it first starts."""
+    """None until the sequence first starts."""
     shared_tokens: int = 0
     forward_tokens: int = 0
     forward_passes: int = 0
@@ -74,7 +77,7 @@ class Sequence:
     request: GenerationRequest
     output: OutputProcessor
     arrival: int
-    """Its place among the requests for all models."""
+    """Its number in the order of arrival, among the requests for all models."""
     tokens: list[int]
     status: Status = Status.WAITING
 
@@ -86,29 +89,32 @@ class Sequence:
     num_stored: int = 0
     """How many of its tokens the prompt cache is known to have been given."""
     snapshot_points: set[int] = field(default_factory=set)
-    """Those that it has yet to reach."""
+    """The positions, still ahead, at which a snapshot is to be taken."""
     num_snapshots: int = 0
-    """Those that it holds, and those that it will take."""
+    """How many snapshots it holds or will take."""
     leader: "Leader | None" = None
     encoded: PlacedPicture | None = None
-    """The one whose features the runner holds for it."""
+    """The picture whose features the runner holds for it."""
     expects_cached_pictures: bool = False
-    """The prompt cache held them all when it arrived, so it is given no memory to encode them."""
+    """All its pictures were cached when it arrived, so it is given no memory to encode them."""
 
     draft: Draft | None = None
     """What it would draft after its last token."""
     grammar_masks: tuple[bytes, ...] = ()
-    """For its next token, and then along its draft. Empty while its grammar is still working."""
+    """The masks for its next token and then for each drafted one. Empty while they are being computed."""
 
     last_pass: int = 0
+    """The number of the last forward pass that it was in."""
     last_width: int = 0
+    """How many positions it had in that pass."""
     passed_over: int = 0
     """Tokens that were prefilled for others since its own last chunk."""
     chunk_size: int | None = None
-    """As its last chunk was timed."""
+    """The size for its next prefill chunk, from the time that its last one took."""
     runs_alone: bool = False
+    """It was in a batch that failed, so it shares no more passes."""
     progress: Progress | None = None
-    """As last reported."""
+    """The progress that was last reported to its client."""
     stats: Stats = field(default_factory=Stats)
 
     @property
@@ -121,7 +127,7 @@ class Sequence:
 
     @property
     def next_picture(self) -> PlacedPicture | None:
-        """The first that is not wholly computed."""
+        """The first picture that is not wholly computed."""
         for picture in self.request.pictures:
             if picture.end > self.num_computed:
                 return picture
@@ -133,7 +139,7 @@ class Sequence:
 
     @property
     def current_picture(self) -> PlacedPicture | None:
-        """The one that its next token belongs to."""
+        """The picture that its next token belongs to, if any."""
         picture = self.next_picture
         return picture if picture and picture.start <= self.num_computed else None
 
@@ -167,12 +173,12 @@ class Sequence:
 
     @property
     def wanted(self) -> int:
-        """What its next reservation should be."""
+        """How many tokens its next reservation should be for."""
         return min(self.max_length, len(self.tokens) + RESERVED_AT_ONCE)
 
     @property
     def needs_room(self) -> bool:
-        """Its next pass, with a token fed ahead or a draft, might pass its reservation."""
+        """Whether its next pass, with a token fed ahead or a draft, might exceed its reservation."""
         reach = min(self.max_length, len(self.tokens) + MAX_DRAFT)
         return self.status is Status.RUNNING and reach > self.reserved
 

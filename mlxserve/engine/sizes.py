@@ -12,44 +12,44 @@ MIN_WIDTH = 8
 
 @dataclass(frozen=True)
 class TowerSizes:
-    """Of a vision tower."""
+    """The memory that a vision tower takes."""
 
     weight_bytes: int = 0
-    """With the features that it keeps of recent pictures."""
+    """This includes the features that it keeps of recent pictures."""
     token_bytes: int = 0
-    """For each token of a picture: its pixels and its features."""
+    """The pixels and features of each token of a picture."""
     patch_bytes: int = 0
     score_bytes: int = 0
-    """For each pair of patches."""
+    """The attention scores of each pair of patches."""
 
 
 @dataclass(frozen=True)
 class ModelSizes:
-    """They include the drafter's."""
+    """The memory that a model takes, together with its drafter."""
 
     weight_bytes: int = 0
     context: Footprint = field(default_factory=Footprint)
     snapshot: Footprint = field(default_factory=Footprint)
-    """The layers that cannot be cut at any token."""
+    """The part of `context` that a snapshot copies: the layers that cannot be cut at any token."""
     activation_bytes: int = 0
-    """For each position of a pass."""
+    """The activations of each position of a pass."""
     logit_bytes: int = 0
-    """For each position of a pass that samples."""
+    """The logits of each position of a pass that samples."""
     score_bytes: int = 0
-    """For each position of a pass and each token before it, where attention is not fused."""
+    """The attention scores of each position of a pass with each token before it."""
     fuses_attention: bool = False
-    """Even then, not in the narrowest passes."""
+    """Fused attention holds no scores, except in passes of up to `MIN_WIDTH` tokens."""
     tower: TowerSizes = field(default_factory=TowerSizes)
 
     def pass_bytes(self, width: int, length: int, *, samples: bool = False) -> int:
-        """Of one row, whose context is `length` tokens long afterwards."""
+        """The memory for one row of `width` tokens, whose context is `length` tokens long afterwards."""
         scored = min(width, MIN_WIDTH) if self.fuses_attention else width
         return (
             width * (self.activation_bytes + samples * self.logit_bytes) + scored * length * self.score_bytes
         )
 
     def picture_bytes(self, picture: PlacedPicture) -> int:
-        """To encode it, and then to feed it."""
+        """The memory to encode a picture, and then to feed its tokens to the model."""
         tower, patches, length = self.tower, picture.layout.num_patches, picture.end - picture.start
         encoding = patches * (tower.patch_bytes + patches * tower.score_bytes)
         feeding = self.pass_bytes(length, picture.end) if picture.layout.is_indivisible else 0
@@ -62,7 +62,7 @@ class Workspace:
 
     sizes: ModelSizes = field(default_factory=ModelSizes)
     free_bytes: Callable[[], int] = int
-    """A question, since most steps need not ask."""
+    """This is a function because the sum is costly, and most steps do not need it."""
 
     def fit(self, width: int, start: int, *, rows: int = 1, samples: bool = False) -> int:
         """`width`, halved until a pass that begins `start` tokens into its contexts fits."""

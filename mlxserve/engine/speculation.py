@@ -1,7 +1,8 @@
 """What a sequence drafts: a passage of its own text, some tokens from the model's drafter, or nothing.
 
-A round is a pass and its draws: one step when it runs ahead, and otherwise two. With `auto`, the rounds'
-times set the drafter's depth, and pause a sequence's lookup for ever longer while it loses time.
+A round is a forward pass and the draws from it. It takes one step if the pass runs ahead, and otherwise two.
+With `auto`, the rounds' times set the drafter's depth. They also pause a sequence's prompt lookup when it
+loses time, and each further loss doubles the pause.
 """
 
 import statistics
@@ -20,7 +21,9 @@ _MAX_CREDIT_IN_PASSES = 4
 
 
 @dataclass
-class _History:
+class _LookupHistory:
+    """How well prompt lookup has done for one sequence."""
+
     lookup: PromptLookup = field(default_factory=PromptLookup)
     losses: int = 0
     seconds_saved: float = 0.0
@@ -29,34 +32,24 @@ class _History:
 
 @dataclass(slots=True)
 class _Pass:
-    """One whose draws are still to come."""
+    """A forward pass whose draws are still to come."""
 
     chunks: list[Chunk]
     seconds: float | None
-    """Of the step that submitted it. None if that step also waited for the pass before."""
+    """The time of the step that submitted it. None if that step also waited for the pass before."""
 
 
 class DraftPolicy:
     def __init__(self, settings: Settings, abilities: Abilities) -> None:
         self._abilities = abilities
-        self._mode = "off" if abilities.rollback == "none" else settings.speculation
+        self._mode = _usable_mode(settings, abilities)
         self._max_tokens = settings.draft_tokens
-        self._depths: DepthController | None = None
-        if self._mode == "model" and not abilities.max_draft_depth:
-            self._mode = "auto"
-        # Each rejection would cost such a drafter a whole pass in which it cannot draft.
-        is_hopeless = abilities.drafts_from_hidden and abilities.rollback == "pass"
-        may_draft = self._mode == "model" or (
-            self._mode == "auto" and (settings.draft_tokens or not is_hopeless)
-        )
-        if may_draft and abilities.max_draft_depth:
-            depths = [
-                depth for depth in depths_up_to(abilities.max_draft_depth) if depth or self._mode == "auto"
-            ]
-            self._depths = DepthController([settings.draft_tokens] if settings.draft_tokens else depths)
-        self._histories: defaultdict[str, _History] = defaultdict(_History)
+        depths = _depths_to_try(self._mode, settings, abilities)
+        self._depths = DepthController(depths) if depths else None
+        self._histories: defaultdict[str, _LookupHistory] = defaultdict(_LookupHistory)
         self._batch_size = 0
-        self._token_seconds: deque[float] = deque(maxlen=5)  # of this batch's rounds without lookup
+        # The seconds for each token, in this batch's latest rounds without lookup.
+        self._token_seconds: deque[float] = deque(maxlen=5)
         self._pass: _Pass | None = None
 
     def propose(self, sequence: Sequence) -> Draft | None:
@@ -69,7 +62,9 @@ class DraftPolicy:
             if tokens:
                 return Draft(tuple(tokens[: min(room, self._max_tokens or room)]))
         if depth and self._abilities.drafts_from_hidden and sequence.num_pending > 1:
-            return Draft()  # nothing runs ahead of a draft, so the pass after this one can have a real one
+            # The drafter needs exactly one pending token. An empty draft keeps this pass from running ahead,
+            # so that the next one can draft.
+            return Draft()
         return Draft(depth=min(room, depth)) if depth else None
 
     def record(self, step: Step, seconds: float, accepted: dict[Sequence, int]) -> None:
@@ -86,7 +81,8 @@ class DraftPolicy:
             if len(step.chunks) != self._batch_size:
                 self._batch_size = len(step.chunks)
                 self._expect_change()
-            is_timed = not step.draws or any(chunk.draft for chunk in step.chunks)  # lookup is always judged
+            # A round with a lookup draft is always timed, so that lookup can be paused.
+            is_timed = not step.draws or any(chunk.draft for chunk in step.chunks)
             self._pass = _Pass(step.chunks, seconds if is_timed else None)
 
     def forget(self, request_id: str) -> None:
@@ -99,46 +95,50 @@ class DraftPolicy:
             self._depths.expect_change()
 
     def _drafter_depths(self, sequence: Sequence) -> tuple[int, int]:
-        """The best known, and the one for the next round."""
-        # A grammar must see a draft to give its masks, and a drafter's is not read before the pass.
+        """The best depth known, and the depth for the next round, which may be a probe."""
+        # A grammar must see a draft to give its masks, but a drafter's tokens are read only after the pass.
         if not self._depths or sequence.output.follows_grammar:
             return 0, 0
         if self._batch_size > 1 and not self._abilities.ragged:  # the planner would drop the draft
             return 0, 0
         return self._depths.best_depth(self._batch_size), self._depths.next_depth(self._batch_size)
 
-    def _look_up(self, sequence: Sequence, history: _History, min_match: int) -> list[int]:
+    def _look_up(self, sequence: Sequence, history: _LookupHistory, min_match: int) -> list[int]:
         is_unmeasured = self._mode == "auto" and len(self._token_seconds) < 2
         if is_unmeasured or len(sequence.tokens) < history.paused_until:
             return []
         return history.lookup.propose(sequence.tokens, min_match + 2 * history.losses)
 
-    def _record_round(self, made: _Pass, seconds: float, accepted: dict[Sequence, int]) -> None:
-        if looked_up := [chunk.id for chunk in made.chunks if chunk.draft]:
+    def _record_round(self, drawn_from: _Pass, seconds: float, accepted: dict[Sequence, int]) -> None:
+        if looked_up := [chunk.id for chunk in drawn_from.chunks if chunk.draft]:
             if self._mode == "auto" and self._token_seconds:
-                self._judge_lookup(looked_up, seconds, accepted)
+                self._record_lookup_round(looked_up, seconds, accepted)
         elif self._depths:
-            self._teach(self._depths, made, seconds, accepted)
+            self._record_drafter_round(self._depths, drawn_from, seconds, accepted)
         else:
             self._token_seconds.append(seconds)
 
-    def _teach(
-        self, depths: DepthController, made: _Pass, seconds: float, accepted: dict[Sequence, int]
+    def _record_drafter_round(
+        self, depths: DepthController, drawn_from: _Pass, seconds: float, accepted: dict[Sequence, int]
     ) -> None:
-        depth = max(chunk.draft_depth for chunk in made.chunks)
+        depth = max(chunk.draft_depth for chunk in drawn_from.chunks)
         # Where a rejection undoes its whole pass, feeding the tokens again is a part of what drafts cost.
         is_refeeding = depth and self._abilities.rollback == "pass"
-        if any(len(chunk.tokens) > 1 for chunk in made.chunks) and not is_refeeding:
+        if any(len(chunk.tokens) > 1 for chunk in drawn_from.chunks) and not is_refeeding:
             return
-        rows = {chunk.id for chunk in made.chunks}
+        rows = {chunk.id for chunk in drawn_from.chunks}
         for sequence, count in accepted.items():
-            # Whatever a row was asked for and did not get counts as wrong, and so does a grammar's padding.
+            # Tokens that a row asked for and did not get count as wrong. So does the padding of a row that
+            # follows a grammar, which cannot draft.
             wanted = sequence.draft.depth if sequence.draft and sequence.id in rows else 0
             depths.acceptance.record(depth if sequence.output.follows_grammar else wanted, count)
         tokens = depths.record(self._batch_size, depth, seconds)
         self._token_seconds.append(seconds / tokens)
 
-    def _judge_lookup(self, looked_up: list[str], seconds: float, accepted: dict[Sequence, int]) -> None:
+    def _record_lookup_round(
+        self, looked_up: list[str], seconds: float, accepted: dict[Sequence, int]
+    ) -> None:
+        """Credit each lookup with the time that it saved, and pause one whose credit has run out."""
         usual = statistics.median(self._token_seconds)
         tokens_per_row = 1 + sum(accepted.values()) / self._batch_size
         saved = tokens_per_row * usual - seconds
@@ -152,3 +152,25 @@ class DraftPolicy:
             elif history.seconds_saved < 0:
                 history.losses, history.seconds_saved = min(history.losses + 1, _MAX_LOSSES), 0.0
                 history.paused_until = len(sequence.tokens) + 2**history.losses
+
+
+def _usable_mode(settings: Settings, abilities: Abilities) -> str:
+    if abilities.rollback == "none":
+        return "off"
+    if settings.speculation == "model" and not abilities.max_draft_depth:
+        return "auto"
+    return settings.speculation
+
+
+def _depths_to_try(mode: str, settings: Settings, abilities: Abilities) -> list[int]:
+    """The depths that the model's drafter may be asked for. Empty if it is not to be used."""
+    if mode not in ("model", "auto") or not abilities.max_draft_depth:
+        return []
+    if settings.draft_tokens:
+        return [settings.draft_tokens]
+    depths = depths_up_to(abilities.max_draft_depth)
+    if mode == "model":
+        return [depth for depth in depths if depth]
+    # Each rejection would cost such a drafter a whole pass in which it cannot draft.
+    never_pays = abilities.drafts_from_hidden and abilities.rollback == "pass"
+    return [] if never_pays else depths

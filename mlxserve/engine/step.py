@@ -24,7 +24,7 @@ class Abilities:
     streams_experts: bool = False
     """A pass waits for the disk in every layer, and a wide one reads all the experts however wide it is."""
     runs_ahead: bool = True
-    """A pass may take a token that nobody has read yet. Other ranks must be told it first."""
+    """A pass may take a token that nobody has read yet. In a cluster it may not: the ranks need it first."""
     needs_snapshots: bool = False
     """The prompt cache can resume only where a snapshot was taken."""
     max_draft_depth: int = 0
@@ -49,7 +49,7 @@ class Restore:
     request: GenerationRequest
     tokens: tuple[int, ...]
     reserved: int
-    """The tokens that its buffers are made for."""
+    """How many tokens its buffers are made for."""
 
 
 @dataclass(slots=True)
@@ -67,7 +67,7 @@ class Draw:
     id: str
     mask: TokenMask | None = None
     grammar_masks: tuple[bytes, ...] = ()
-    """One for each position, in place of `mask`."""
+    """One mask for each position, in place of `mask`."""
 
 
 @dataclass(slots=True)
@@ -82,7 +82,7 @@ class Chunk:
     """How many tokens the drafter is to add."""
     snapshot: bool = False
     reserved: int = 0
-    """The tokens that its buffers may grow to, if they are full."""
+    """How many tokens its buffers may grow to, if they are full."""
 
     @property
     def width(self) -> int:
@@ -91,7 +91,7 @@ class Chunk:
 
 @dataclass(slots=True)
 class Step:
-    """Its parts run in this order. All the chunks are one forward pass."""
+    """The runner does a step's parts in this order. All the chunks are one forward pass."""
 
     rollbacks: dict[str, int] = field(default_factory=dict)
     """How many positions of the last pass each sequence takes back."""
@@ -108,12 +108,20 @@ class Step:
     def may_be_slow(self) -> bool:
         return self.is_prefill or bool(self.stores or self.restores or self.encode)
 
+    @property
+    def request_ids(self) -> set[str]:
+        """The sequences that the step works on, apart from those that it only rolls back."""
+        ids = {draw.id for draw in self.draws} | {chunk.id for chunk in self.chunks}
+        ids |= {store.id for store in self.stores} | {restore.request.id for restore in self.restores}
+        ids |= {self.encode.id} if self.encode else set()
+        return ids | set(self.frees)
+
 
 @dataclass(slots=True)
 class CacheHit:
     num_cached: int
     num_shared: int
-    """Where the tokens leave the nearest entry. Without a snapshot there, fewer are cached."""
+    """How many tokens match the nearest entry. Without a snapshot there, `num_cached` is less."""
 
 
 @dataclass(slots=True)
@@ -127,8 +135,8 @@ class Drawn:
 class StepResult:
     drawn: dict[str, Drawn] = field(default_factory=dict)
     num_drafted: dict[str, int] = field(default_factory=dict)
-    """In this step's pass. A drafter that has failed gives none."""
+    """How many tokens each row drafted in this step's pass. A drafter that has failed gives none."""
     is_encoded: bool = False
-    """Its `encode` was the last slice."""
+    """The step's `encode` was the picture's last slice."""
     expert_counts: Counter[str] | None = None
-    """Of this step's pass, with streamed experts: `tokens`, `hits`, `misses` and `bytes_read`."""
+    """With streamed experts, this pass's `tokens`, `hits`, `misses` and `bytes_read`."""

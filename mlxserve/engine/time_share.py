@@ -11,11 +11,11 @@ class TimeShare(Generic[Party]):
         self._seconds_ahead: dict[Party, float] = {}
 
     def in_order(self, parties: Iterable[Party]) -> list[Party]:
-        """The first of these that has work should do some of it."""
+        """The parties, with those that have had least time first. The first that has work should do some."""
         return sorted(parties, key=lambda party: self._seconds_ahead.get(party, 0.0))
 
     def charge(self, party: Party, seconds: float) -> None:
-        """Those that were behind it had nothing to do, and save up no time by that."""
+        """Count time that `party` used. Those that were behind it had no work, and earn no credit by that."""
         level = self._seconds_ahead.get(party, 0.0)
         ahead = {other: lead - level for other, lead in self._seconds_ahead.items() if lead > level}
         self._seconds_ahead = ahead | {party: seconds}

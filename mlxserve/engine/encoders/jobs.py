@@ -1,4 +1,4 @@
-"""Texts that wait for an encoder, and which of them share its next pass. `plan_pass` only reads."""
+"""Texts that wait for an encoder, and which of them share its next pass. `plan_pass` changes nothing."""
 
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -8,7 +8,7 @@ import numpy as np
 from mlxserve.models.encoders.spec import EncoderSpec
 
 MAX_TOKENS_IN_A_PASS = 2048
-"""Padding included. A longer text has a pass to itself."""
+"""This includes padding. A longer text has a pass to itself."""
 _FREE_PADDING = 16
 _PADDING_SHARE = 4
 
@@ -16,7 +16,7 @@ _PADDING_SHARE = 4
 class TokenizedText(NamedTuple):
     tokens: np.ndarray
     types: np.ndarray
-    """They tell a BERT the query from the document."""
+    """The token type ids, by which a BERT tells the query from the document."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,7 +25,7 @@ class EncoderModel:
 
     spec: EncoderSpec
     verdict_tokens: tuple[int, int] | None = None
-    """For a reranker that is a language model: "yes" and "no"."""
+    """The tokens for "yes" and "no", if this is a reranker that is a language model."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,7 +33,7 @@ class EncoderRequest:
     id: str
     model: EncoderModel
     texts: tuple[TokenizedText, ...]
-    """With none, the model is only loaded."""
+    """With no texts, the model is only loaded."""
 
     @property
     def model_name(self) -> str:
@@ -61,11 +61,11 @@ class Job:
 
     @property
     def width(self) -> int:
-        """Of its next pass."""
+        """The length of its longest pending text, which sets the width of its next pass."""
         return self.length_of(self.pending[0]) if self.pending else 0
 
     def record(self, values: np.ndarray) -> None:
-        """Of its first pending texts."""
+        """Keep the values of its first pending texts."""
         self.values.update(zip(self.pending[: len(values)], values, strict=True))
         del self.pending[: len(values)]
 

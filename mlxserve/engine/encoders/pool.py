@@ -42,10 +42,10 @@ class EncoderPool:
     def __init__(self, device: Device) -> None:
         self._device = device
         self._encoders: dict[str, _Encoder] = {}
-        """The least recently used first."""
+        """The least recently used encoder comes first."""
         self._released: set[str] = set()
         self.jobs: dict[str, Job] = {}
-        """The one whose turn it is comes first."""
+        """The job whose turn it is comes first."""
         self._pass: _Pass | None = None
         self._results: list[EncoderResult] = []
 
@@ -89,7 +89,7 @@ class EncoderPool:
                 self._unload(name)
 
     def unload_released(self) -> bool:
-        """False if none was due."""
+        """Unload the released encoders that have no jobs left. False if there were none."""
         if not self._released:
             return False
         due = self._released - {job.request.model_name for job in self.jobs.values()}
@@ -99,7 +99,11 @@ class EncoderPool:
         return bool(due)
 
     def begin_pass(self, room: int, room_when_quiet: int) -> bool:
-        """False if every job must wait for chat requests to give back memory."""
+        """Begin a pass for the first job that fits. False if all must wait for chat requests to free memory.
+
+        `room` is the memory that is free now, and `room_when_quiet` what would be with no chat request
+        running.
+        """
         for job in list(self.jobs.values()):
             try:
                 runner = self._open(job).runner
@@ -125,7 +129,7 @@ class EncoderPool:
         except Exception as error:
             self._unload(running.model)  # it may be half loaded
             for job in running.counts:
-                job.runs_alone = True  # a shared pass cannot tell whose fault it was
+                job.runs_alone = True  # any job of a shared pass may be the cause
                 if len(running.counts) == 1:
                     self._fail(job, error)
 
@@ -141,7 +145,7 @@ class EncoderPool:
         encoder = self._encoders[name] = self._encoders.pop(name)
         encoder.is_resident = True
         row_bytes = encoder.runner.sizes.pass_bytes(first.width, first.width)
-        self.shrink(room - row_bytes)  # it is the last in line, and fits alone
+        self.shrink(room - row_bytes)  # this encoder would be unloaded last, and is known to fit alone
         shares = plan_pass(first, list(self.jobs.values()), (room - self.held_bytes) // max(1, row_bytes))
         texts = [text for share in shares.values() for text in share]
         counts = {job: len(share) for job, share in shares.items()}
