@@ -37,11 +37,11 @@ class Adapter:
         self.layer = layer
 
     def arrays(self) -> list[mx.array]:
-        """Metadata too: left unevaluated, it grows a graph that holds a Metal buffer for each step."""
+        """This includes metadata, which if left unevaluated grows a graph that holds a buffer per step."""
         return list(flatten(self.layer.state).values())
 
     def footprint(self) -> LayerFootprint:
-        """Of a layer that has seen a pass, even one that was never evaluated."""
+        """The layer must have seen a pass, though that need not have been evaluated."""
         growing = [array for array in self.arrays() if array.ndim > 2 and array.size]
         per_token = sum(array.nbytes // array.shape[-2] for array in growing)
         return LayerFootprint(bytes_per_token=per_token, max_tokens=getattr(self.layer, "max_size", None))
@@ -55,7 +55,7 @@ class KeyValueAdapter(Adapter):
         return None
 
     def read(self) -> Any:
-        """Its (keys, values), oldest first, or None. Each is an array, or three where they are quantised."""
+        """The keys and values, oldest first, or None. Each is an array, or three if they are quantised."""
         raise NotImplementedError
 
     def write(self, entries: Any, length: int) -> None:
@@ -81,7 +81,7 @@ class KeyValueAdapter(Adapter):
 
 
 class AttentionAdapter(KeyValueAdapter):
-    """It keeps every token, so any prefix can be cut out, and it needs no snapshots."""
+    """A layer that keeps every token, so that any prefix can be cut out without a snapshot."""
 
     kind = "full attention"
 
@@ -97,14 +97,14 @@ class AttentionAdapter(KeyValueAdapter):
 
     @property
     def capacity(self) -> int | None:
-        """None while it has no buffer of its own."""
+        """How many tokens the layer's buffers can hold. None while it has no buffer of its own."""
         keys = self.layer.keys
         return (
             None if keys is None else int((keys if isinstance(keys, mx.array) else keys[0]).shape[TOKEN_AXIS])
         )
 
     def grow(self, tokens: int) -> Any:
-        """Returns the new buffers, which are lazy."""
+        """Move to buffers for `tokens`. Returns them, not yet evaluated."""
         length = self.layer.offset
         buffers = tree_map(lambda entries: joined([entries], tokens - length), self.read())
         self.write(buffers, length)
@@ -132,7 +132,7 @@ class WindowAdapter(KeyValueAdapter):
             self.write(self._entries_before(count), self.layer.offset - count)
 
     def shrink(self) -> None:
-        """After a wide pass the layer still holds all of it, beside its window."""
+        """Drop what is outside the window. After a wide pass, the layer still holds all of that pass."""
         if not self.layer.empty() and self.layer.keys.shape[TOKEN_AXIS] > self.window:
             self.write(tree_map(mx.contiguous, self.read()), self.layer.offset)
 
@@ -151,7 +151,7 @@ class WindowAdapter(KeyValueAdapter):
             ordered = self.layer._temporal_order(buffer)
             end = ordered.shape[TOKEN_AXIS] - count
             kept = ordered[:, :, max(0, end - size) : end]
-            # The class expects a full buffer. The slot that we pad is the next one that it overwrites.
+            # RotatingKVCache expects a full buffer. The padded slot is the next one that it overwrites.
             return mx.pad(kept, [(0, 0), (0, 0), (size - end, 0), (0, 0)]) if end < size else kept
 
         return cut(self.layer.keys), cut(self.layer.values)
@@ -186,7 +186,7 @@ class OpaqueAdapter(Adapter):
 
 
 def adapter_for(layer: Any) -> Adapter:
-    """By exact type, since a subclass may keep more than we would save."""
+    """Layers are matched by exact type, since a subclass may keep more than its adapter would save."""
     if type(layer) in (KVCache, QuantizedKVCache):
         return AttentionAdapter(layer)
     if type(layer) is RotatingKVCache and not layer.keep:

@@ -21,7 +21,7 @@ def eval_sync(*arrays: Any) -> None:
 
 
 def memory_of(array: mx.array) -> memoryview:
-    """The very bytes of an evaluated, contiguous array. On a Mac the GPU shares them."""
+    """A view, not a copy, of an evaluated and contiguous array. On a Mac the GPU shares these bytes."""
     return memoryview(cast(Any, array)).cast("B") if array.size else memoryview(b"")
 
 

@@ -1,7 +1,7 @@
 """One model's disk tier. A file's name is a digest of every token up to its end.
 
 A `span` file holds attention entries from the last block boundary to its end, and a `state` file a snapshot.
-Whole blocks never change, so a new turn writes only its own tokens and one part block.
+Whole blocks never change, so a new turn writes only its own tokens and one partial block.
 """
 
 import hashlib
@@ -21,7 +21,8 @@ from mlxserve.cache.footprint import BLOCK
 from mlxserve.cache.index import DiskIndex, header_size
 from mlxserve.cache.policy import ON_DISK, SHORTEST_ON_DISK, SPARE_ODDS, Conversation, thinned_out
 
-_WORTH_OF_A_TURN = 2**20  # in tokens: its file is tiny, and all that follows the turn depends on it
+# A turn's file is ranked as if it held this many tokens: it is tiny, and all that follows depends on it.
+_WORTH_OF_A_TURN = 2**20
 
 
 class UnreadableFile(Exception):
@@ -62,13 +63,17 @@ class DiskTier:
         def has(name: str) -> bool:
             return name in self._listing.files and name not in unreadable
 
+        # The attention entries of the first `covered` tokens are in memory, or in files of whole blocks.
         reach, covered = 0, known
         for end, key in self._keys(tokens, self._ends_within(tokens)):
             if _block_start(end) > covered:
                 break
-            if end <= known or has(f"span-{key}"):
-                covered = covered if end % BLOCK else max(covered, end)
-                reach = end if not self._needs_snapshots or has(f"state-{key}") else reach
+            if end > known and not has(f"span-{key}"):
+                continue
+            if end % BLOCK == 0:
+                covered = max(covered, end)
+            if not self._needs_snapshots or has(f"state-{key}"):
+                reach = end
         return reach
 
     def read_snapshot(self, tokens: np.ndarray) -> Snapshot:
@@ -88,51 +93,50 @@ class DiskTier:
                 yield Span(_block_start(end), end, self._arrays(name, current.result()))
 
     def save(self, entry: CacheEntry, conversation: Conversation) -> Generator[None, None, bool]:
-        """Write what the disk lacks, pausing after each file. False if it has room for a part at most."""
+        """Write what the disk lacks, pausing after each file. False if there is no room for all of it."""
         self._index.refresh()
         rank = int(ON_DISK.rank(conversation.used_at, len(entry)))
-        # Where any prefix can be cut out, a spare end saves less than a block.
-        spare_worth = (len(entry) if self._needs_snapshots else BLOCK) / SPARE_ODDS
-        spare_rank = int(ON_DISK.rank(conversation.used_at, spare_worth))
-        points, spare_ends = self._sort_ends(entry, conversation)
-        wanted = self._files(entry.tokens, points)
-        spare = {
-            name: each for name, each in self._files(entry.tokens, spare_ends).items() if name not in wanted
-        }
-        missing_spare = [name for name in spare if not self._set_rank(name, spare_rank + spare[name].end)]
+        points, spare_ends = self._choose_ends(entry, conversation)
+        missing_spares = self._rank_spares(entry, conversation, points, spare_ends)
 
         points = self._fit(entry, points, spare_ends, rank)
         needed = self._files(entry.tokens, points)
         # Earlier blocks rank higher: later ones are of no use without them.
-        for name in [name for name, content in needed.items() if not self._raise(name, rank - content.end)]:
+        missing = [name for name, content in needed.items() if not self._raise_rank(name, rank - content.end)]
+        for name in missing:
             self._write(name, _tensors(entry, needed[name]), rank - needed[name].end, needed)
             yield
         is_whole = len(entry) in points
-        for name in reversed(missing_spare) if is_whole else ():
-            if self._write(name, _tensors(entry, spare[name]), spare_rank + spare[name].end, needed):
-                yield
+        if is_whole:
+            for name, content, spare_rank in reversed(missing_spares):
+                if self._write(name, _tensors(entry, content), spare_rank, needed):
+                    yield
         yield from self.save_turns(keep=needed)
         return is_whole
 
     def save_turns(self, keep: Container[str] = ()) -> Iterator[None]:
+        """Write the small files that other threads left in `folder.deferred`, pausing after each."""
         rank = int(ON_DISK.rank(time.time_ns(), _WORTH_OF_A_TURN))
         for name, tensors in list(self.folder.deferred.items()):
-            is_written = not self._raise(name, rank) and self._write(name, tensors, rank, keep)
+            is_written = not self._raise_rank(name, rank) and self._write(name, tensors, rank, keep)
             self.folder.deferred.pop(name, None)
             if is_written:
                 yield
         self._index.make_room(0, self.folder, keep, below=math.inf)  # the limit may be lower than it was
 
     def _arrays(self, name: str, tensors: Tensors | None) -> Arrays:
-        """Without those of another drafter."""
+        """A file's tensors as arrays, leaving out any that another drafter wrote."""
         if tensors is None:
             raise UnreadableFile(name)
         own = self._drafter_prefix
         wanted = (key for key in tensors if not key.startswith(DRAFTER) or (own and key.startswith(own)))
         return {key: from_raw(tensors[key]) for key in wanted}
 
-    def _sort_ends(self, entry: CacheEntry, conversation: Conversation) -> tuple[set[int], set[int]]:
-        """Its resume points, and its spare ends. The files of those that are thinned out are removed."""
+    def _choose_ends(self, entry: CacheEntry, conversation: Conversation) -> tuple[set[int], set[int]]:
+        """The positions to keep on disk: the resume points, and the spare ends that a fork might need.
+
+        This also removes the files of the ends that are thinned out.
+        """
         on_disk = self._resumable_ends(entry.tokens)
         ends = {*on_disk, *(entry.snapshots if self._needs_snapshots else conversation.resume_points)}
         ends = {end for end in ends if SHORTEST_ON_DISK <= end <= len(entry)}
@@ -145,8 +149,21 @@ class DiskTier:
             ends -= set(thinned)
         return points, ends - points
 
+    def _rank_spares(
+        self, entry: CacheEntry, conversation: Conversation, points: set[int], spare_ends: set[int]
+    ) -> list[tuple[str, _Content, int]]:
+        """Rank the files that only spare ends need. Returns those that are not on disk, with their ranks."""
+        # Where any prefix can be cut out, a spare end saves less than a block.
+        worth = (len(entry) if self._needs_snapshots else BLOCK) / SPARE_ODDS
+        rank = int(ON_DISK.rank(conversation.used_at, worth))
+        needed, missing = self._files(entry.tokens, points), []
+        for name, content in self._files(entry.tokens, spare_ends).items():
+            if name not in needed and not self._set_rank(name, rank + content.end):
+                missing.append((name, content, rank + content.end))
+        return missing
+
     def _fit(self, entry: CacheEntry, points: set[int], spare_ends: set[int], rank: int) -> set[int]:
-        """All of `points` if lower files can make the room, and otherwise the furthest end that fits."""
+        """All of `points` if evicting lower-ranked files makes room, or else the furthest end that fits."""
         own = self._files(entry.tokens, points)
         present = sum(file.size for name in own if (file := self._listing.files.get(name)))
         wanted = self._size_for(entry, points)
@@ -166,8 +183,8 @@ class DiskTier:
         self._index.write(self.folder, name, tensors, rank)
         return True
 
-    def _raise(self, name: str, rank: int) -> bool:
-        """A longer conversation may share the file, and keeps its claim. False if it is not there."""
+    def _raise_rank(self, name: str, rank: int) -> bool:
+        """Never lowers a rank, since a longer conversation may share the file. False if it is not there."""
         file = self._listing.files.get(name)
         return file is not None and self._index.set_rank(self.folder, name, max(rank, file.rank))
 
@@ -175,7 +192,7 @@ class DiskTier:
         return name in self._listing.files and self._index.set_rank(self.folder, name, rank)
 
     def _size_for(self, entry: CacheEntry, ends: Collection[int]) -> int:
-        """At most, for all the files that resuming at `ends` takes."""
+        """An upper bound on the size of the files that are needed to resume at `ends`."""
         blocks, arrays = max(ends) // BLOCK, entry.spans[0].arrays
         tokens = blocks * BLOCK + sum(end % BLOCK for end in ends)
         size = tokens * (entry.attention_size // len(entry)) + (blocks + len(ends)) * header_size(len(arrays))
@@ -184,7 +201,7 @@ class DiskTier:
         return size
 
     def _resumable_ends(self, tokens: np.ndarray) -> dict[int, int]:
-        """Where earlier turns of `tokens` ended on disk, each with the size of the file that says so."""
+        """The positions at which `tokens` can be resumed from disk, each with the size of its last file."""
         kind, files = "state" if self._needs_snapshots else "span", self._listing.files
         names = ((end, f"{kind}-{key}") for end, key in self._keys(tokens, self._ends_within(tokens)))
         return {end: files[name].size for end, name in names if name in files}
@@ -193,7 +210,7 @@ class DiskTier:
         return [end for end in self._listing.ends if end <= len(tokens)]
 
     def _files(self, tokens: np.ndarray, ends: Iterable[int]) -> dict[str, _Content]:
-        """Each file that resuming at `ends` takes, in order."""
+        """The files that are needed to resume at `ends`, in order."""
         ends, files = set(ends), {}
         for end, key in self._keys(tokens, {*range(BLOCK, max(ends, default=0), BLOCK), *ends}):
             files[f"span-{key}"] = _Content("span", end)
@@ -210,7 +227,7 @@ class DiskTier:
 
 
 def _tensors(entry: CacheEntry, content: _Content) -> Tensors | None:
-    """None for a snapshot that only the disk had, and that it has lost since."""
+    """What a file is to hold. None for a snapshot that only the disk had, and has since lost."""
     kind, end = content
     part = entry.snapshots.get(end) if kind == "state" else entry.span(_block_start(end), end)
     return {key: to_raw(array) for key, array in part.arrays.items()} if part else None

@@ -1,4 +1,4 @@
-"""A context at rest: what both tiers store, cut out of a live state or poured into a new one."""
+"""A stored context, as both tiers keep it: taken from a live state, and used to fill a new one."""
 
 import copy
 from dataclasses import dataclass, field
@@ -26,7 +26,7 @@ def size_of(arrays: Arrays) -> int:
 
 
 def compact(arrays: Arrays) -> Arrays:
-    """A slice pins the whole buffer that it came from, and `contiguous` copies it out."""
+    """Copy slices into arrays of their own, since a slice keeps its whole buffer in memory."""
     copies = {key: mx.contiguous(array) for key, array in arrays.items()}
     eval_sync(copies)
     return copies
@@ -80,7 +80,7 @@ class CacheEntry:
 
     @classmethod
     def of(cls, state: ModelState, tokens: list[int], snapshots: dict[int, Snapshot]) -> "CacheEntry":
-        """It shares the live buffers, which the state's next pass would therefore have to copy."""
+        """The entry shares the live buffers, so the state's next pass would have to copy them."""
         attention = {
             name: adapter.read()
             for name, adapter in state.layers.items()
@@ -102,7 +102,7 @@ class CacheEntry:
         return CacheEntry(self.tokens[:length], spans, snapshots)
 
     def span(self, start: int, end: int, num_empty: int = 0) -> Span:
-        """`num_empty` adds empty room at the end."""
+        """The entries from `start` to `end` as one span, with room for `num_empty` more tokens after them."""
         cuts = [span.cut(start, end) for span in self.spans if span.start < end and span.end > start]
         return Span(
             start, end, {key: joined([cut.arrays[key] for cut in cuts], num_empty) for key in cuts[0].arrays}
@@ -116,7 +116,7 @@ class CacheEntry:
 
 
 def fill_state(state: ModelState, length: int, buffers: Arrays, snapshot: Snapshot | None) -> None:
-    """A drafter's layers may be missing, and then stay empty."""
+    """Put a stored context into a new state. A drafter's layers may be missing, and then stay empty."""
     snapshot = snapshot or Snapshot({})
     by_layer: dict[str, Arrays] = {}
     for key, array in (buffers | snapshot.arrays).items():

@@ -1,4 +1,4 @@
-"""Which parts of the memory tier go, of all models, when there must be room. These functions only read."""
+"""Which parts of the memory tier to evict, over all models. These functions change nothing."""
 
 import math
 from collections.abc import Iterable
@@ -14,7 +14,7 @@ Victim = tuple[ModelCache, Part]
 
 @dataclass
 class Excess:
-    """By how much each limit is passed."""
+    """By how much each of the cache's limits is exceeded."""
 
     size: int
     num_arrays: int
@@ -34,10 +34,11 @@ class Excess:
 def choose_victims(
     excess: Excess, awaited: Iterable[tuple[ModelCache, np.ndarray]], below: float = math.inf
 ) -> list[Victim] | None:
-    """The lowest parts that remove `excess`, in the order in which they can go.
+    """The lowest-ranked parts that remove `excess`, in an order in which they can be dropped.
 
-    `awaited` has the prompts that are about to run, the next one first. What they will resume from goes last.
-    With `below`, none of that goes, nor anything that ranks so high, and the answer may be None.
+    `awaited` has the prompts that are about to run, the next one first. The parts that they will resume from
+    are chosen last. With `below`, those parts are never chosen, nor any with that rank or a higher one.
+    Returns None if the parts that may be chosen are not enough.
     """
     if not excess:
         return []
@@ -61,6 +62,7 @@ def choose_victims(
 
 
 def _urgencies(awaited: list[tuple[ModelCache, np.ndarray]]) -> dict[tuple[Node, bool], int]:
+    """A number for each awaited `(node, is_snapshot)`. The sooner a prompt needs it, the higher it is."""
     urgencies: dict[tuple[Node, bool], int] = {}
     for urgency, (cache, tokens) in enumerate(reversed(awaited), 1):
         path, shared = cache.tree.path(tokens)

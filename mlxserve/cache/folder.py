@@ -19,7 +19,7 @@ from mlxserve.models.tensorfile import RawTensor, read_header, write_tensors
 log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 2
-"""It adds a drafter's tensors. A file without any is still written as version 1."""
+"""Version 2 adds a drafter's tensors. A file without any is still written as version 1."""
 DRAFTER = "drafter-"
 SUFFIX = ".safetensors"
 
@@ -31,7 +31,7 @@ Tensors = Mapping[str, RawTensor]
 
 
 class CacheFolder:
-    """One checkpoint's part of the cache. Any thread may read; only the engine's writes."""
+    """One checkpoint's part of the cache. Any thread may read it, but only the engine's thread writes."""
 
     def __init__(self, root: Path, checkpoint: Checkpoint) -> None:
         self.root = root
@@ -41,6 +41,7 @@ class CacheFolder:
         """Small files that other threads want written along with the next conversation."""
 
     def read(self, name: str) -> Tensors | None:
+        """A file's tensors, or None if it cannot be used. A damaged file is removed."""
         path = self.path / (name + SUFFIX)
         try:
             with path.open("rb") as file:
@@ -101,7 +102,7 @@ class CacheFolder:
 
 
 def drafter_prefix(config: Json, files: Iterable[Path], dtype: str) -> str:
-    """It begins the names of one drafter's tensors, so that no other takes them for its own."""
+    """The prefix for the names of one drafter's tensors, so that no other drafter loads them."""
     return f"{DRAFTER}{_fingerprint(config, files)}-{dtype}-"
 
 
@@ -118,7 +119,7 @@ def cached_files(root: Path) -> Iterator[os.DirEntry[str]]:
     for folder in model_folders(root):
         for file in our_files(root / folder):
             with contextlib.suppress(FileNotFoundError):
-                file.stat()  # the entry remembers it, even if another server removes the file
+                file.stat()  # a DirEntry caches this, even if another server removes the file
                 yield file
 
 

@@ -1,7 +1,7 @@
 """The disk cache's files of all models, by rank, so that making room need not look at them.
 
-A file's modification time is its rank. So the folder is all that lasts, and servers can share it and crash
-safely. A model's folder is listed again only when its own time shows that someone else has changed it.
+A file's modification time is its rank. Nothing else is stored, so servers can share the folder, and a crash
+leaves no index to repair. A model's folder is listed again only if another process has changed it.
 """
 
 import contextlib
@@ -52,7 +52,7 @@ class DiskIndex:
         return self._listings.setdefault(folder.path.name, Listing())
 
     def set_rank(self, folder: CacheFolder, name: str, rank: int) -> bool:
-        """False if the file is not there."""
+        """Returns False if the file is not there."""
         try:
             os.utime(folder.path / (name + SUFFIX), ns=(rank, rank))
         except (FileNotFoundError, NotADirectoryError):
@@ -75,10 +75,14 @@ class DiskIndex:
     def obtainable(self, needed: int, folder: CacheFolder, keep: Container[str], below: float) -> int:
         """How much of `needed` is free, or could be made so by `make_room`."""
         lowest = self._lowest(needed, folder, keep, below)
-        return min(needed, self.limit - self.size + sum(self._listings[o].files[n].size for o, n in lowest))
+        removable = sum(self._listings[owner].files[name].size for owner, name in lowest)
+        return min(needed, self.limit - self.size + removable)
 
     def make_room(self, needed: int, folder: CacheFolder, keep: Container[str], below: float) -> bool:
-        """Remove the lowest files of any model that rank `below`, but none of `keep`."""
+        """Remove the lowest files of any model until `needed` fits, and return whether it does.
+
+        Only files that rank under `below` are removed, and none of those in `folder` that `keep` names.
+        """
         for owner, name in self._lowest(needed, folder, keep, below):
             self._remove(owner, name)
         return self.size + needed <= self.limit
@@ -86,10 +90,12 @@ class DiskIndex:
     def _lowest(
         self, needed: int, folder: CacheFolder, keep: Container[str], below: float
     ) -> list[tuple[str, str]]:
+        """The folder and name of each file that `make_room` would remove."""
         excess, lowest, seen = self.size + needed - self.limit, [], set()
         while excess > 0 and self._by_rank and self._by_rank[0][0] < below:
             rank, owner, name = entry = heapq.heappop(self._by_rank)
-            if entry in seen or not (file := self._listings[owner].files.get(name)) or file.rank != rank:
+            file = self._listings[owner].files.get(name)
+            if entry in seen or not file or file.rank != rank:
                 continue
             if (actual := _modified_at(self._root / owner / (name + SUFFIX))) and actual > rank:
                 self._note(owner, name, File(actual, file.size))  # another server has used it since
@@ -124,7 +130,7 @@ class DiskIndex:
                 status = found[name].stat()
                 if found[name].name.endswith(SUFFIX):
                     self._note(folder, name, File(status.st_mtime_ns, status.st_size))
-                elif status.st_mtime < time.time() - _ABANDONED_SECONDS:  # half written, by one that crashed
+                elif status.st_mtime < time.time() - _ABANDONED_SECONDS:  # left by a server that crashed
                     Path(found[name]).unlink()
 
     def _note(self, folder: str, name: str, file: File) -> None:
@@ -136,12 +142,16 @@ class DiskIndex:
         self.size += file.size
         heapq.heappush(self._by_rank, (file.rank, folder, name))
         if len(self._by_rank) > self._longest_heap:
-            self._by_rank = sorted(
-                (each.rank, owner, its_name)
-                for owner, its_listing in self._listings.items()
-                for its_name, each in its_listing.files.items()
-            )
-            self._longest_heap = 2 * len(self._by_rank)
+            self._rebuild_heap()
+
+    def _rebuild_heap(self) -> None:
+        """Drop the outdated entries, which would otherwise pile up as ranks change."""
+        self._by_rank = sorted(
+            (file.rank, folder, name)
+            for folder, listing in self._listings.items()
+            for name, file in listing.files.items()
+        )
+        self._longest_heap = 2 * len(self._by_rank)
 
     def _forget(self, folder: str, name: str) -> None:
         listing = self._listings[folder]
@@ -155,7 +165,7 @@ class DiskIndex:
 
 
 def header_size(num_tensors: int) -> int:
-    """At most."""
+    """An upper bound on the size of a file's header."""
     return _HEADER_BYTES_PER_TENSOR * (num_tensors + 1)
 
 

@@ -14,7 +14,7 @@ class Charge(NamedTuple):
 
 
 class Measure:
-    """By the arrays themselves."""
+    """Charges the actual size of the arrays."""
 
     def span(self, span: Span) -> Charge:
         return Charge(size_of(span.arrays), len(span.arrays))
@@ -39,7 +39,7 @@ class Measure:
 
 @dataclass(frozen=True)
 class MeasureByTokens(Measure):
-    """For the ranks of a cluster. Their arrays differ, and yet all must evict the same conversations."""
+    """Charges by tokens, for the ranks of a cluster: their arrays differ, but all must evict alike."""
 
     context_footprint: Footprint
     snapshot_footprint: Footprint

@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 class Hit:
     length: int
     shared: int
-    """Where the prompt leaves the nearest entry. Without a snapshot there, `length` is less."""
+    """How many tokens match the nearest entry. Without a snapshot there, `length` is less."""
     buffers: Arrays
     """The full-attention layers' entries, in arrays of their own with room to grow."""
     snapshot: Snapshot | None
@@ -31,7 +31,7 @@ class ModelCache:
     def __init__(self, name: str, limit: int | None, needs_snapshots: bool, disk: DiskTier | None) -> None:
         self.name = name
         self.limit = limit
-        """None follows the machine."""
+        """None means the default, which depends on the machine's memory."""
         self.needs_snapshots = needs_snapshots
         self.tree = PrefixTree()
         self.disk = disk
@@ -60,7 +60,7 @@ class ModelCache:
                 buffers = stored.prefix(end).buffers(capacity)
                 for span in self.disk.read_spans(tokens[:end], len(stored)):
                     _fill(buffers, span, capacity)
-                    del span  # or it would stay beside the next
+                    del span  # or it would still be in memory while the next is read
                     yield
                 return Hit(end, max(end, len(stored)), buffers, snapshot)
             except UnreadableFile as error:
@@ -82,7 +82,7 @@ class ModelCache:
             yield from self.save(self.tree.entry_ending_at(node), node.conversation)
 
     def save_all(self, *, recheck: bool) -> Iterator[None]:
-        """The most valuable first. Abandoning this loses nothing: the next call carries on.
+        """Write the conversations, the most valuable first. If this is abandoned, the next call carries on.
 
         `recheck` includes those that were saved before, since the disk may have lost them since.
         """

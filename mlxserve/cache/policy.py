@@ -2,7 +2,7 @@
 
 A conversation is worth the tokens that its loss would cost, and that worth halves as it goes unused. Its
 rank is the moment at which it will be worth one token, so ranks never change while time passes. The lowest
-goes first: among conversations of one length the least recently used, and a title before the chat it names.
+rank goes first: of two equally long conversations the older, and a short one before a long one of its age.
 """
 
 import math
@@ -10,11 +10,11 @@ from collections.abc import Container, Mapping
 from dataclasses import dataclass
 
 SHORTEST_ON_DISK = 512
-"""Fewer tokens than this are quicker to compute again than they are worth in wear on an SSD."""
+"""A shorter conversation is so quick to compute again that it is not worth the wear on an SSD."""
 READ_SPEEDUP = 32
 """Reading tokens back from disk is taken to be this many times as fast as computing them."""
 SPARE_ODDS = 16
-"""A spare snapshot is needed only after an edit of an earlier message, or a fork: about once in this many."""
+"""A spare snapshot is needed only after an edit or a fork, taken to be one turn in this many."""
 _SNAPSHOTS_ALWAYS_KEPT = 8
 _MINUTE = 60 * 10**9
 
@@ -28,9 +28,9 @@ class Aging:
 
 
 IN_MEMORY = Aging(half_life=4)
-"""It counts requests."""
+"""The memory tier's clock counts requests."""
 ON_DISK = Aging(half_life=10 * _MINUTE)
-"""It counts nanoseconds, as the times of files do."""
+"""The disk's clock counts nanoseconds, as the times of files do."""
 
 
 @dataclass(eq=False)
@@ -40,12 +40,15 @@ class Conversation:
     resume_points: frozenset[int]
     """Where the next turn, a retry or a new chat would resume. Snapshots elsewhere are spare."""
     used_at: int
-    """By `time.time_ns`."""
+    """When it was last used, by `time.time_ns`."""
     is_saved: bool = False
 
 
 def thinned_out(snapshot_sizes: Mapping[int, int], attention_size: int, keep: Container[int]) -> list[int]:
-    """The snapshots to drop, so that a long chat's do not outweigh its attention: the older, the sparser."""
+    """The snapshots to drop, so that a long chat's snapshots take no more room than its attention entries.
+
+    The further back in the chat, the wider the gaps that are left.
+    """
     held, dropped = sorted(snapshot_sizes), []
     while len(held) > _SNAPSHOTS_ALWAYS_KEPT and sum(snapshot_sizes[end] for end in held) > attention_size:
         gaps = {

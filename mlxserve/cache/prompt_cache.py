@@ -39,10 +39,11 @@ class PromptCache:
     def __init__(self) -> None:
         self.default_limit = 0
         self.is_sliced = True
-        """Otherwise `advance` reads no clock, and finishes every transfer."""
+        """If False, `advance` reads no clock and finishes every transfer."""
         self.models: dict[str, ModelCache] = {}
         self._transfers: deque[_Transfer] = deque()
-        self._saving: dict[str | None, Iterator[None]] = {}  # they hold arrays, so a transfer ends them
+        # The save in progress, by the model that is unloading. It holds arrays, so a new transfer ends it.
+        self._saving: dict[str | None, Iterator[None]] = {}
         self._num_requests = 0
         self._room = 0
         self._awaited: Awaited = list
@@ -53,7 +54,7 @@ class PromptCache:
 
     @property
     def held_bytes(self) -> int:
-        """The contexts of finished requests, which last until they are stored."""
+        """The memory of finished requests' contexts, which are held until they are stored."""
         return sum(transfer.held_bytes for transfer in self._transfers)
 
     @property
@@ -77,7 +78,7 @@ class PromptCache:
             self.enqueue(self._shrink(max(0, room)))
 
     def advance(self, room: int, awaited: Awaited) -> bool:
-        """A slice of the transfers. `room` is what weights and requests leave. False if there are none."""
+        """Run a slice of the transfers, within `room` bytes of memory. False if there are none."""
         if not self._transfers:
             return False
         self._room, self._awaited = room, awaited
@@ -107,7 +108,7 @@ class PromptCache:
     def store(
         self, cache: ModelCache, entry: CacheEntry, resume_points: Iterable[int], *, is_prewarm: bool = False
     ) -> Iterator[None]:
-        """A transfer. `entry` goes into memory if it outranks enough of what is there, and else to disk."""
+        """A transfer that keeps `entry` in memory if it outranks enough of what is there, or else on disk."""
         if not len(entry := cache.resumable(entry)):
             return
         conversation = Conversation(frozenset([*resume_points, len(entry)]), time.time_ns())
@@ -117,9 +118,11 @@ class PromptCache:
             return
         if is_on_disk := (yield from cache.save(entry, conversation)):
             cache.tree.supersede(entry.tokens)
-        at_its_end = {end: snapshot for end, snapshot in entry.snapshots.items() if end == len(entry)}
-        if not (yield from self._insert(cache, replace(entry, snapshots=at_its_end), conversation, rank)):
-            size = format_bytes(cache.tree.measure.entry(replace(entry, snapshots=at_its_end)))
+        # It may yet fit in memory with only its last snapshot.
+        last_snapshot = {end: snapshot for end, snapshot in entry.snapshots.items() if end == len(entry)}
+        smaller = replace(entry, snapshots=last_snapshot)
+        if not (yield from self._insert(cache, smaller, conversation, rank)):
+            size = format_bytes(cache.tree.measure.entry(smaller))
             fate = "They are on disk" if is_on_disk else "Nor does the disk cache take them"
             log.info("No room for %d tokens (%s) in memory. %s.", len(entry), size, fate)
 
@@ -128,7 +131,7 @@ class PromptCache:
         return IN_MEMORY.rank(self._num_requests, len(entry) / speedup / odds)
 
     def _prewarm_rank(self, cache: ModelCache, tokens: np.ndarray) -> float:
-        """Its loss costs only what it adds."""
+        """A prewarm is ranked by the tokens that it adds, since losing it would cost only those."""
         return IN_MEMORY.rank(self._num_requests, len(tokens) - cache.tree.path(tokens)[1])
 
     def _insert(
@@ -136,7 +139,7 @@ class PromptCache:
     ) -> Generator[None, None, bool]:
         spare_rank = self._rank(cache, entry, SPARE_ODDS)
         cache.tree.use(entry.tokens, conversation.resume_points, rank, spare_rank)
-        while True:  # until no pause lies between finding room and taking it
+        while True:  # evicting pauses, and the room may be gone afterwards, so look again
             added = cache.tree.measure.beyond(entry, cache.tree.find(entry.tokens))
             excess = self._excess(self._room - self.held_bytes, cache, added)
             victims = choose_victims(excess, self._awaited_prompts(), below=rank) if added else []
@@ -151,7 +154,7 @@ class PromptCache:
         yield from self._evict(choose_victims(self._excess(room), self._awaited_prompts()) or [])
 
     def _evict(self, victims: list[Victim]) -> Iterator[None]:
-        """Even a conversation that was saved is checked, since the disk may have lost it since."""
+        """Drop parts, after saving their conversations. Saved ones are checked, as the disk may lose them."""
         checked: set[Node] = set()
         for cache, part in victims:
             for end in list(cache.tree.conversation_ends(part.node)) if cache.disk else ():
@@ -180,5 +183,5 @@ _EXHAUSTED = object()
 
 
 def is_exhausted(slices: Iterator[None]) -> bool:
-    """Does the next slice, if there is one."""
+    """Run the next slice. True if there was none left."""
     return next(slices, _EXHAUSTED) is _EXHAUSTED

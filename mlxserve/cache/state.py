@@ -18,10 +18,10 @@ _BYTES_GROWN_AT_ONCE = 8 * 2**20
 class ModelState:
     def __init__(self, caches: list[Any], prefix: str = "") -> None:
         self.caches = caches
-        """As the model takes them. One may be a list of several layers."""
+        """The cache objects as the model takes them. One may be a list of several layers."""
         self.adapters = [adapter_for(layer) for layer in _layers_in(caches)]
         self.layers = {f"{prefix}{number}": adapter for number, adapter in enumerate(self.adapters)}
-        """All that the prompt cache keeps, by the names that it stores them under."""
+        """The layers that the prompt cache keeps, a drafter's included, by their stored names."""
         self._attention = [adapter for adapter in self.adapters if isinstance(adapter, AttentionAdapter)]
 
     @property

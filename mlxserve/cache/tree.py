@@ -1,7 +1,7 @@
 """One model's memory tier: a radix tree of tokens, so that a shared prefix is held once.
 
 - A node holds the attention entries of its own tokens, and perhaps a snapshot at its end.
-- Stored arrays are compact and never written to, so their sizes are what they pin.
+- Stored arrays are compact and never written to, so their sizes are the memory that they really hold.
 - A node ranks at least as high as its snapshot and its children, so the lowest node is a leaf.
 """
 
@@ -28,7 +28,7 @@ class Node:
     snapshot: Snapshot | None = None
     snapshot_rank: float = 0
     conversation: Conversation | None = None
-    """The one that ends here."""
+    """The conversation that ends at this node, if any."""
     children: dict[int, "Node"] = field(default_factory=dict)
 
 
@@ -81,7 +81,7 @@ class PrefixTree:
         return _entry_of(path, np.concatenate([node.tokens for node in path]))
 
     def conversation_ends(self, top: Node | None = None) -> Iterator[Node]:
-        """Those at or below `top`."""
+        """The nodes at or below `top` at which a conversation ends."""
         pending = [top or self._root]
         while pending:
             node = pending.pop()
@@ -90,7 +90,7 @@ class PrefixTree:
                 yield node
 
     def use(self, tokens: np.ndarray, resume_points: Container[int], rank: float, spare_rank: float) -> None:
-        """Raise what is stored of `tokens` to `rank`. Afterwards that ends where a node does."""
+        """Raise the stored prefix of `tokens` to `rank`. If it ends within a node, that node is split."""
         path, shared = self.path(tokens)
         if path and shared < path[-1].span.end:
             path[-1] = self._split(path[-1], shared)
@@ -117,10 +117,8 @@ class PrefixTree:
             path.append(node)
             self._account(node)
         for position, snapshot in entry.snapshots.items():
-            index = next(index for index, node in enumerate(path) if node.span.end >= position)
-            if path[index].span.end > position:
-                path.insert(index, self._split(path[index], position))
-            if not (node := path[index]).snapshot:
+            node = self._node_ending_at(path, position)
+            if not node.snapshot:
                 node.snapshot = snapshot
                 node.snapshot_rank = rank if position in conversation.resume_points else min(spare_rank, rank)
                 self._account(node)
@@ -139,6 +137,13 @@ class PrefixTree:
             del node.parent.children[int(node.tokens[0])]
             self._uncount(node)
             node.span, node.snapshot = Span(0, 0, {}), None  # an eviction's list may still hold the node
+
+    def _node_ending_at(self, path: list[Node], position: int) -> Node:
+        """If `position` is within a node, that is split, and its new head joins `path`."""
+        index = next(index for index, node in enumerate(path) if node.span.end >= position)
+        if path[index].span.end > position:
+            path.insert(index, self._split(path[index], position))
+        return path[index]
 
     def _split(self, node: Node, position: int) -> Node:
         """Put a new node above `node`, with its tokens up to `position`."""
@@ -160,6 +165,7 @@ class PrefixTree:
             self._account(by_end[end])
 
     def _account(self, node: Node) -> None:
+        """Count a new or changed node. Its parts are the node itself, and then its snapshot if it has one."""
         size, num_arrays = self.measure.span(node.span)
         parts = [Part(node, False, size, num_arrays + 1)]
         if node.snapshot:
