@@ -1,4 +1,4 @@
-"""Turns the state machine's pieces into deltas, and keeps their sum."""
+"""Turns the state machine's pieces into deltas, and adds them up to the whole message."""
 
 import codecs
 import secrets
@@ -40,7 +40,7 @@ class ReplyAssembler:
         self._verbatim = verbatim
         self._may_call = may_call
         self._parallel = parallel
-        self._gap = ""
+        self._held_white_space = ""
         self._calls: list[tuple[CallStarted, list[str]]] = []
         self._has_ended_a_call = False
         self.dropped_calls = False
@@ -89,7 +89,7 @@ class ReplyAssembler:
         return _with_arguments_joined(deltas)
 
     def flush(self) -> list[Delta]:
-        """A character that the limit cut in two is dropped."""
+        """The last deltas of a reply. A character that the limit cut in two is dropped."""
         deltas = self._answer_deltas(self._stops.flush())
         self._may_call = False  # no call can follow now, so the last white space is the answer's
         return deltas if self._calls else [*deltas, *self._answer_deltas("")]
@@ -116,10 +116,10 @@ class ReplyAssembler:
         return self._answer_deltas(self._stops.flush() + text)
 
     def _answer_deltas(self, text: str) -> list[Delta]:
-        text, self._gap = self._gap + text, ""
+        text, self._held_white_space = self._held_white_space + text, ""
         if self._may_call:  # white space around a call belongs to the call
             text = text.lstrip() if self._calls and not self._answer else text
-            text, self._gap = text.rstrip(), text[len(text.rstrip()) :]
+            text, self._held_white_space = text.rstrip(), text[len(text.rstrip()) :]
         if not text:
             return []
         delta = AnswerDelta(text, tuple(self._unsent_logprobs))
@@ -130,7 +130,7 @@ class ReplyAssembler:
 
 
 def _with_arguments_joined(deltas: list[Delta]) -> list[Delta]:
-    """The reader's pieces are smaller than a token."""
+    """Merge neighbouring deltas of arguments, since the reader's pieces are smaller than a token."""
     joined: list[Delta] = []
     for delta in deltas:
         if isinstance(delta, ArgumentsDelta) and joined and isinstance(joined[-1], ArgumentsDelta):

@@ -27,7 +27,7 @@ class OutputProcessor:
         self.thinking = thinking
         self.assembler = assembler
         self.num_tokens = 0
-        """As the client is charged: with forced tokens and the stop token."""
+        """The reply's tokens as `usage` counts them, with the forced tokens and the stop token."""
         self.finish_reason: FinishReason | None = None
         self._vocabulary = vocabulary
         self._max_tokens = max_tokens
@@ -44,7 +44,7 @@ class OutputProcessor:
 
     @property
     def mask(self) -> TokenMask | None:
-        """For the next token. While a grammar applies, that alone decides."""
+        """The mask for the next token. There is none while a grammar applies, since that alone decides."""
         return None if self.follows_grammar else self.thinking.mask
 
     @property

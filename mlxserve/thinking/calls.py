@@ -14,7 +14,7 @@ class CallReading(Protocol):
 
     @property
     def position(self) -> int:
-        """How far it has read."""
+        """How many bytes it has read."""
 
     def feed(self, text: bytes) -> list[Piece]: ...
     def finish(self, *, is_cut: bool = False) -> list[Piece]: ...
@@ -29,7 +29,7 @@ class CallSyntax(Protocol):
 
     @property
     def answer_starts(self) -> Sequence[str]:
-        """Or like this, if it is the whole answer."""
+        """A call that lacks `start` may also begin like this, if it is the whole answer."""
 
     def reader(self, *, in_thought: bool = False) -> CallReading: ...
 
@@ -46,6 +46,7 @@ class OpenCall:
         return self.opener + b"".join(piece for _, piece in self.tokens)
 
     def tokens_after(self, length: int) -> list[Unrouted]:
+        """The tokens after the first `length` bytes of `text`, with the rest of one that is cut in two."""
         left, position = [], len(self.opener)
         for token, piece in self.tokens:
             if position >= length:

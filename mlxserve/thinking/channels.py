@@ -12,16 +12,29 @@ from mlxserve.thinking.protocols import ReasoningProtocol
 _HEADER_BEGINNINGS = (b"<|", b"to")
 _LONGEST_HEADER = 256
 _LONGEST_CALL_TO_TRY = 256  # in tokens
-_MOST_READ_AGAIN = 256  # bytes of what was no call. With no bound, a loop of openers would take its square.
+# When a call turns out to be text, at most this many bytes of it are routed again. With no bound, a loop of
+# openers would take quadratic time.
+_MOST_READ_AGAIN = 256
 
 
 class Opening(Enum):
     """Where the prompt leaves off."""
 
     UNOPENED = auto()
+    """The model may open a thinking block."""
     OPEN = auto()
+    """The prompt has opened the block."""
     CLOSED = auto()
+    """The prompt has closed the block, or has turned thinking off."""
     ANSWERING = auto()
+    """The reply continues an answer."""
+
+    @property
+    def may_think(self) -> bool:
+        return self in (Opening.UNOPENED, Opening.OPEN)
+
+
+_FIRST_CHANNEL = {Opening.OPEN: Channel.REASONING, Opening.ANSWERING: Channel.ANSWER}
 
 
 class Channels:
@@ -42,18 +55,17 @@ class Channels:
         self._vocabulary, self._headers, self._calls = vocabulary, protocol.headers, calls
         self._answer_markup = markers(*protocol.answer_markup)
         self.answer_end = self._answer_markup[1] if protocol.frame else None
-        marks_calls = None if protocol.headers and protocol.headers.call_word else calls
-        self._call_start = markers(marks_calls.start) if marks_calls else ()
-        self._inline_starts = markers(*marks_calls.inline_starts) if marks_calls else ()
-        self._answer_starts = markers(*marks_calls.answer_starts) if marks_calls else ()
+        # Where a header is itself the start of a call, there is no delimiter to look for.
+        delimited_calls = None if protocol.headers and protocol.headers.call_word else calls
+        self._call_start = markers(delimited_calls.start) if delimited_calls else ()
+        self._inline_starts = markers(*delimited_calls.inline_starts) if delimited_calls else ()
+        self._answer_starts = markers(*delimited_calls.answer_starts) if delimited_calls else ()
         may_call_in_thought = calls_end_thinking and not protocol.headers
         self._call_starts_in_thought = (
             (*self._call_start, *self._inline_starts) if may_call_in_thought else ()
         )
 
-        self.current = {Opening.OPEN: Channel.REASONING, Opening.ANSWERING: Channel.ANSWER}.get(
-            opening, Channel.MARKUP
-        )
+        self.current = _FIRST_CHANNEL.get(opening, Channel.MARKUP)
         self.had_block = opening is Opening.OPEN
         self.has_answered = False
         self.has_left_answer = False
@@ -61,13 +73,17 @@ class Channels:
         self.blocks_closed = 0
         self.reasoning_tokens = 0
         self.header: bytes | None = b"" if expects_header else None
+        """The part of a header that has been read, or None if no header is being read."""
         self._call: OpenCall | None = None
-        self._last_words: tuple[bytes, list[Piece]] | None = None
-        """A whole call just before the block closed, as text and as read. It counts if the turn ends now."""
+        self._call_before_close: tuple[bytes, list[Piece]] | None = None
+        """The text and pieces of a whole call just before the block closed. It counts if the turn ends now.
+        """
         self._unrouted: deque[Unrouted] = deque()
         self._tokens_before_call = 0
         self._drops_closer = opening is Opening.CLOSED
+        """Whether a stray closing delimiter is markup here, and not the answer's text."""
         self._opener_is_redundant = True
+        """Whether the thinking is still empty, so that a repeated opener is not counted as reasoning."""
         self._follows_call = False
         self._scanner = MarkerScanner()
         self._recent: deque[tuple[int, bool]] = deque(maxlen=64)  # each token's bytes, and if it counted
@@ -80,12 +96,12 @@ class Channels:
 
     @property
     def has_possible_call(self) -> bool:
-        """It is not yet known whether the thinking mentions a call or ends in one."""
+        """True while it is unknown whether the thinking only mentions a call or ends in one."""
         return self._call is not None and self.current is Channel.REASONING
 
     @property
     def may_stop(self) -> bool:
-        return self.has_answered or self._last_words is not None
+        return self.has_answered or self._call_before_close is not None
 
     def feed(self, token: int, *, chosen: bool) -> list[Piece]:
         piece = self._vocabulary.piece(token)
@@ -103,13 +119,13 @@ class Channels:
             if self._call:
                 self._take_from_reader(self._call.reader.finish(is_cut=is_cut))
             self._route_all()
-        self._settle_last_words(is_call=not (is_cut or self.held))
+        self._resolve_call_before_close(is_call=not (is_cut or self.held))
         channel = Channel.ANSWER if self.current is Channel.MARKUP else self.current
         self._emit(Channel.MARKUP if self._holds_part_of_a_frame() else channel, self._scanner.release())
         return self._take_pieces()
 
     def continues_call(self, token: int) -> bool:
-        """Whether the possible call would still be one after this token. It takes reading it all again."""
+        """Whether the possible call would still be one after this token. This reads the call again."""
         assert self._calls and self._call
         is_stop, piece = token in self._vocabulary.stop_tokens, self._vocabulary.piece(token)
         if not is_stop and (
@@ -123,13 +139,13 @@ class Channels:
         return not trial.is_done or trial.length > 0
 
     def dismiss_call(self) -> None:
-        """It was only a mention."""
+        """Treat the possible call as reasoning that only mentions one."""
         while self.has_possible_call:
             self._unread_call(0)
             self._route_all()
 
     def _holds_part_of_a_frame(self) -> bool:
-        """Its delimiters take several tokens, of which the first is never text."""
+        """Whether the held bytes begin a frame's delimiter, whose first token is never ordinary text."""
         first_tokens = {marker.tokens[0] for marker in self._answer_markup} & self._vocabulary.added.keys()
         return self.held.startswith(tuple(map(self._vocabulary.piece, first_tokens)))
 
@@ -149,21 +165,23 @@ class Channels:
         if self.current is Channel.CALL:
             self._feed_call(token, piece)
             return b""
-        return self._route_lead(token, piece) if self.header is None else self._route_header(piece)
+        return self._route_between_parts(token, piece) if self.header is None else self._route_header(piece)
 
-    def _route_lead(self, token: int | None, piece: bytes) -> bytes:
+    def _route_between_parts(self, token: int | None, piece: bytes) -> bytes:
+        """Before a block or an answer, the first thing that is not white space says what begins."""
         if not self.held:
             blank, piece = piece[: len(piece) - len(piece.lstrip())], piece.lstrip()
             self._emit(Channel.MARKUP, blank)
         call_starts = (*self._call_start, *self._inline_starts, *self._answer_starts)
-        delimiters = () if self._headers else (self.start, *[self.end] * self._drops_closer)
+        closer = (self.end,) if self._drops_closer else ()
+        delimiters = () if self._headers else (self.start, *closer)
         markers = (*delimiters, *call_starts, *self._answer_markup)
         text, marker, rest = self._scanner.scan(token, piece, markers, anchored=True)
         if marker and marker in self._answer_markup:
-            self._pass_over_frame(marker)
+            self._skip_frame_marker(marker)
             return rest
         if text or marker:
-            self._settle_last_words(is_call=False)
+            self._resolve_call_before_close(is_call=False)
         if marker is None:
             if text:
                 self.current, self.has_answered, self._drops_closer = Channel.ANSWER, True, False
@@ -210,9 +228,8 @@ class Channels:
             self._emit(Channel.MARKUP, marker.text)
         elif marker:
             self._begin_reading(marker.text)
-            self._tokens_before_call = self.reasoning_tokens - self._counted_within(
-                len(marker.text) + len(rest)
-            )
+            opener_tokens = self._counted_within(len(marker.text) + len(rest))
+            self._tokens_before_call = self.reasoning_tokens - opener_tokens
         if marker or text.strip():
             self._opener_is_redundant = False
         return rest
@@ -226,7 +243,7 @@ class Channels:
         self._unrouted.extendleft([(None, rest), (token if marker.atomic else None, marker.text)])
         self._feed_call(None, text)
         if (call := self._call) and (pieces := call.reader.finish()):
-            self._call, self._last_words = None, (call.text, pieces)
+            self._call, self._call_before_close = None, (call.text, pieces)
         elif call:
             self._unread_call(0)
         return b""
@@ -236,7 +253,7 @@ class Channels:
             *self._call_start,
             *self._inline_starts,
             *self._answer_markup,
-            *[self.end] * (self._drops_closer or bool(self._headers)),
+            *((self.end,) if self._drops_closer or self._headers else ()),
         )
         if self._follows_call and token == self.start.tokens[0] and self.start.atomic:
             self._open_block(piece)
@@ -250,16 +267,18 @@ class Channels:
             if self._headers:
                 self.current, self.header = Channel.MARKUP, b""
         elif marker and marker in self._answer_markup:
-            self._pass_over_frame(marker)
-        elif (
-            marker and marker in self._inline_starts and self._answer.count(b"```") % 2
-        ):  # an example in a code block
+            self._skip_frame_marker(marker)
+        elif marker and marker in self._inline_starts and self._is_in_a_code_block():
             self._emit(Channel.ANSWER, marker.text)
         elif marker:
             self._open_call(marker.text)
         return rest
 
-    def _pass_over_frame(self, marker: Marker) -> None:
+    def _is_in_a_code_block(self) -> bool:
+        """There, what looks like a call is only an example of one."""
+        return self._answer.count(b"```") % 2 == 1
+
+    def _skip_frame_marker(self, marker: Marker) -> None:
         self._emit(Channel.MARKUP, marker.text)
         self.has_left_answer = self.has_left_answer or marker is self.answer_end
 
@@ -269,7 +288,8 @@ class Channels:
         self.current, self.had_block = Channel.REASONING, True
 
     def _close_block(self) -> None:
-        self.current, self.header, self._drops_closer = Channel.MARKUP, b"" if self._headers else None, True
+        self.current, self._drops_closer = Channel.MARKUP, True
+        self.header = b"" if self._headers else None
         self.blocks_closed += 1
 
     def _open_call(self, opener: bytes) -> None:
@@ -299,7 +319,7 @@ class Channels:
         self._unread_call(reader.length)
 
     def _unread_call(self, length: int) -> None:
-        """Its first `length` bytes were calls. The others are routed as if it had never begun."""
+        """End the open call. Its first `length` bytes were calls, and the rest is routed again."""
         assert self._call
         call, self._call = self._call, None
         if not length:
@@ -308,13 +328,18 @@ class Channels:
         unread = [*call.tokens_after(length), (None, self._scanner.release())]
         self._unrouted.extendleft(each for each in reversed(unread) if each[1])
 
-    def _settle_last_words(self, *, is_call: bool) -> None:
-        if self._last_words:
-            (text, pieces), self._last_words = self._last_words, None
-            self._pieces += pieces if is_call else [(Channel.REASONING, text)]
-            self.reasoning_tokens = self._tokens_before_call if is_call else self.reasoning_tokens
+    def _resolve_call_before_close(self, *, is_call: bool) -> None:
+        if self._call_before_close:
+            text, pieces = self._call_before_close
+            self._call_before_close = None
+            if is_call:
+                self._pieces += pieces
+                self.reasoning_tokens = self._tokens_before_call
+            else:
+                self._pieces.append((Channel.REASONING, text))
 
     def _counted_within(self, last_bytes: int) -> int:
+        """How many tokens that lie wholly within the last bytes were counted as reasoning."""
         count = 0
         for size, counted in reversed(self._recent):
             if (last_bytes := last_bytes - size) < 0:

@@ -2,7 +2,7 @@
 
 _KEY_LENGTH = 8
 _LONG_SPAN = 24
-_LEAST_VARIETY = 10  # distinct tokens; a row of a grid has fewer
+_LEAST_VARIETY = 10  # a loop has at least this many distinct tokens, and a row of a grid has fewer
 _REPEATS = 3  # after the first time
 _LEAST_REPEATED = 128
 _LEAST_REPEATED_IN_SHORT_SPANS = 1024  # rows of a table and runs of zeros repeat for good reason
@@ -16,7 +16,11 @@ class LoopDetector:
         self._repeated = 0
 
     def is_looping(self, token: int) -> bool:
-        """Take the next token. A period is followed while it holds; then the latest match gives one."""
+        """Take the next token, and say whether the reasoning has now repeated itself for long enough.
+
+        The period is kept for as long as the tokens repeat with it. After that, the new period is the
+        distance back to where the last few tokens last occurred.
+        """
         tokens = self._tokens
         tokens.append(token)
         key = hash(tuple(tokens[-_KEY_LENGTH:]))

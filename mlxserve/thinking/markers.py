@@ -11,7 +11,7 @@ class Marker:
     text: bytes
     tokens: tuple[int, ...]
     atomic: bool
-    """It has a control token of its own, so the same letters spelled out are only a quotation."""
+    """The marker is one control token, so the same letters spelled out are only a quotation."""
 
     @classmethod
     def of(cls, text: str, vocabulary: Vocabulary) -> "Marker":

@@ -21,14 +21,14 @@ _WRAP_UP_WITH_TOOLS = "Time is up. I will now call a tool if one is needed, and 
 
 @dataclass(frozen=True)
 class Pacing:
-    """None leaves a choice to `is_on`."""
+    """How one request's thinking is paced. Where a field is None, `is_on` decides."""
 
     is_on: bool = False
     opening_message: str | None = None
     cut: Cut | None = None
     may_call: bool = False
     prompt_ending: str = ""
-    """It shows whether a prompt that opens the block has also begun the thought."""
+    """The end of the prompt, which shows whether a prompt that opens the block has also begun the thought."""
 
     @property
     def cuts_at_sentences(self) -> bool:
@@ -45,7 +45,7 @@ class Pacing:
         return _WRAP_UP_WITH_TOOLS if self.may_call else _WRAP_UP
 
     def missing_white_space(self, style: BlockStyle) -> str | None:
-        """Of that which follows an opener in the prompt. None if the prompt goes on into the thought."""
+        """The white space that the prompt lacks after its opener. None if it goes on into the thought."""
         _, opener, written = self.prompt_ending.rpartition(style.protocol.start)
         if not opener or written.strip():
             return None

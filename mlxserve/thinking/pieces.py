@@ -10,11 +10,11 @@ class Channel(Enum):
     ANSWER = auto()
     CALL_NAME = auto()
     CALL = auto()
-    """Its arguments, as JSON."""
+    """A call's arguments, as JSON."""
     CALL_END = auto()
-    """After one call, or several that share their delimiters."""
+    """The end of one call, or of several that share their delimiters."""
 
 
 Piece = tuple[Channel, bytes]
 Unrouted = tuple[int | None, bytes]
-"""A token, or with None only some of its bytes."""
+"""A token and its bytes. The token is None where these are only some of its bytes."""

@@ -15,6 +15,7 @@ from mlxserve.thinking.protocols import BlockStyle
 
 EFFORT_BUDGETS = {"minimal": 128, "low": 512, "medium": 2048, "high": 8192}
 SPLIT_CHARACTER_TOKENS = 3
+"""A cut waits for a UTF-8 character to be finished, which may take this many more tokens."""
 
 OpeningFor = Callable[[int | None], str]
 """The opening message for a cap."""
@@ -82,7 +83,7 @@ class ThinkingPlan:
     cap: Cap
     expects_block: bool
     optional_tokens: int = 0
-    """Of `overhead`, those of the built-in wordings, which are left out where room is short."""
+    """How many tokens of `overhead` are built-in wordings, which are left out where room is short."""
 
     @property
     def needs_closed_prompt(self) -> bool:
@@ -90,7 +91,7 @@ class ThinkingPlan:
 
     @property
     def budget(self) -> int | None:
-        """As it is reported before the reply begins."""
+        """The budget as it is reported before the reply begins."""
         return self.cap.tokens if self.expects_block else None
 
     @property
@@ -100,7 +101,7 @@ class ThinkingPlan:
         return math.inf if limit is None else limit - self.overhead.thinking - (budget or 0)
 
     def within(self, context_left: int) -> "ThinkingPlan":
-        """For a reply that has less room. Only `allowance` changes: its processor plans again from that."""
+        """The plan with less room. Only `allowance` changes: the processor plans again from that."""
         return replace(self, allowance=replace(self.allowance, context_left=context_left))
 
 
@@ -136,8 +137,7 @@ def plan_thinking(
     pacing: Pacing = UNPACED,
 ) -> ThinkingPlan:
     """Raises `InvalidThinkingBudget` if a budget that someone chose leaves no room for an answer."""
-    may_think = _may_think(opening)
-    expects_block = opening is Opening.OPEN or (may_think and style.declared)
+    expects_block = opening is Opening.OPEN or (opening.may_think and style.declared)
     if not expects_block:
         allowance = replace(allowance, lower_to_fit=True)
     answer_style = style.for_reply(may_call=False)
@@ -148,19 +148,15 @@ def plan_thinking(
         separator=len(vocabulary.encode_within(answer_style.separator)),
     )
     bare = ThinkingPlan(style, opening, allowance, message, pacing, (), tail, overhead, Cap(), expects_block)
-    if not may_think:
+    if not opening.may_think:
         return bare
     _refuse_closer(style, pacing.opening_message or "", "thinking_opening_message")
-    plan = _worded(bare, vocabulary, _always(pacing.opening_message), message or "")
+    plan = _with_messages(bare, vocabulary, _always(pacing.opening_message), message or "")
     return _paced(plan, vocabulary) if pacing.is_on and plan.cap.tokens != 0 else plan
 
 
-def _may_think(opening: Opening) -> bool:
-    return opening in (Opening.UNOPENED, Opening.OPEN)
-
-
 def _paced(plan: ThinkingPlan, vocabulary: Vocabulary) -> ThinkingPlan:
-    """With as many of the built-in wordings as fit, where the user gave none."""
+    """The plan with as many of the built-in wordings as fit, where the user gave none."""
     pacing, own_opening, own_wrap_up = plan.pacing, plan.pacing.opening_message, plan.message
     # A budget that fits stays as it is, so the wordings come out of the answer's room.
     allowance = replace(plan.allowance, chosen=plan.cap.cause == "budget", lower_to_fit=True)
@@ -168,7 +164,7 @@ def _paced(plan: ThinkingPlan, vocabulary: Vocabulary) -> ThinkingPlan:
     opening = pacing.built_in_opening if own_opening is None else _always(own_opening)
     wrap_up = pacing.built_in_wrap_up if own_wrap_up is None else own_wrap_up
     for wordings in ((opening, wrap_up), (opening, own_wrap_up or ""), (_always(own_opening), wrap_up)):
-        paced = _worded(lenient, vocabulary, *wordings)
+        paced = _with_messages(lenient, vocabulary, *wordings)
         if _leaves_enough(paced, plan):
             added = paced.overhead.thinking - plan.overhead.thinking
             return replace(paced, allowance=plan.allowance, optional_tokens=added)
@@ -188,13 +184,14 @@ def _leaves_enough(paced: ThinkingPlan, plain: ThinkingPlan) -> bool:
     return 2 * (paced.cap.tokens or 0) >= (plain.cap.tokens or 0)
 
 
-def _worded(
+def _with_messages(
     plan: ThinkingPlan, vocabulary: Vocabulary, opening_for: OpeningFor, wrap_up: str
 ) -> ThinkingPlan:
     """The plan with these messages, and the cap that they leave."""
     tail = _forced_tail(vocabulary, plan.style.for_reply(may_call=False), wrap_up.rstrip())
     overhead = replace(plan.overhead, tail=len(tail), opening_message=0)
-    # First with the budget as it was asked for, so that a refusal names the whole sum.
+    # This first fit only raises. It uses the budget as it was asked for, so that the error names the whole
+    # sum.
     asked_head = _forced_head(plan, vocabulary, opening_for, plan.allowance.budget)
     _fit_budget(plan.allowance, replace(overhead, opening_message=len(asked_head)))
     cap = without_opening = _fit_budget(plan.allowance, overhead)
@@ -228,6 +225,7 @@ def _refuse_closer(style: BlockStyle, message: str, param: str) -> None:
 
 
 def _fit_budget(allowance: Allowance, overhead: Overhead) -> Cap:
+    """The budget, lowered if an answer would not fit after it. Raises if it may not be lowered."""
     budget, limit = allowance.budget, allowance.limit
     if limit is None or (budget is None and not allowance.reserve):
         return Cap(budget)

@@ -15,7 +15,7 @@ from mlxserve.thinking.pacing import UNPACED, Pacing
 from mlxserve.thinking.pieces import Channel, Piece
 from mlxserve.thinking.plan import SPLIT_CHARACTER_TOKENS, Allowance, plan_thinking
 from mlxserve.thinking.protocols import BlockStyle
-from mlxserve.thinking.sentences import LOOK_BACK, ends_a_sentence, stretch
+from mlxserve.thinking.sentences import LOOK_BACK, ends_a_sentence, sentence_margin
 
 _MOST_BLANK_TOKENS = 4
 
@@ -31,7 +31,7 @@ class TokenMask:
 class AnswerRules:
     calls: CallSyntax | None = None
     banned_opener: str = ""
-    """Of a tool call, where tools are in the prompt but may not be used."""
+    """The opener of a tool call, if tools are in the prompt but may not be used."""
     has_grammar: bool = False
 
 
@@ -56,15 +56,15 @@ class ThinkingBudgetProcessor:
         style = style.for_reply(may_call=rules.calls is not None)
         headers = style.protocol.headers
         self._vocabulary, self._has_headers, self._has_grammar = vocabulary, bool(headers), rules.has_grammar
-        self._may_think = opening in (Opening.UNOPENED, Opening.OPEN)
+        self._may_think = opening.may_think
+        chooses_channel = opening is Opening.UNOPENED or (opening is Opening.CLOSED and bool(rules.calls))
         self._channels = Channels(
             vocabulary,
             style.protocol,
             opening,
             rules.calls,
             calls_end_thinking=not rules.has_grammar,
-            expects_header=bool(headers)
-            and (opening is Opening.UNOPENED or (opening is Opening.CLOSED and bool(rules.calls))),
+            expects_header=bool(headers) and chooses_channel,
         )
         self._forces_separator = bool(rules.has_grammar or headers or style.protocol.frame)
         self._telltale, self._may_call = style.protocol.telltale.encode(), rules.calls is not None
@@ -133,7 +133,7 @@ class ThinkingBudgetProcessor:
         if cause != "time":
             self._ends_at = 0
         elif not self._asked_to_end and self.plan.pacing.cuts_at_sentences:
-            self._ends_at = self.reasoning_tokens + stretch(self.reasoning_tokens)
+            self._ends_at = self.reasoning_tokens + sentence_margin(self.reasoning_tokens)
         self._asked_to_end = self._asked_to_end or cause
         self._is_urgent = self._is_urgent or cause in ("client", "shutdown")
 
@@ -188,12 +188,15 @@ class ThinkingBudgetProcessor:
             mask = mask or TokenMask(self._vocabulary.stop_tokens)
         if self.forced:
             mask = TokenMask(frozenset([self.forced[0]]), allow=True)
-        if mask and mask.tokens:
-            ids = sorted(mask.tokens)
-            kept = logits[:, ids]
-            if mask.allow:
-                logits[:] = -math.inf
-            logits[:, ids] = (0 if self.forced else kept) if mask.allow else -math.inf
+        if not (mask and mask.tokens):
+            return logits
+        ids = sorted(mask.tokens)
+        if mask.allow:
+            kept = 0 if self.forced else logits[:, ids]
+            logits[:] = -math.inf
+            logits[:, ids] = kept
+        else:
+            logits[:, ids] = -math.inf
         return logits
 
     @property
@@ -209,6 +212,7 @@ class ThinkingBudgetProcessor:
         return [piece for piece in pieces if not (self._has_grammar and piece[0] is Channel.ANSWER)]
 
     def _steer(self) -> None:
+        """Within a thought, queue the opening message, or the closing tokens if a cut is due."""
         if not self.is_thinking or self.forced:
             return
         self.ended_by = None
@@ -225,7 +229,10 @@ class ThinkingBudgetProcessor:
                 self._force_close()
 
     def _has_room_for(self, tokens: int) -> bool:
-        """Markup that no plan can foresee, such as a second opener, must not cost the answer."""
+        """Whether a cut and an answer still fit after `tokens` more.
+
+        This is checked as the reply grows, since the plan cannot foresee markup such as a second opener.
+        """
         spare = self._overhead.separator if self._has_headers else 0
         needed = tokens + SPLIT_CHARACTER_TOKENS + self._overhead.tail + spare + 1
         return not self._capped or self._tokens_left > needed
@@ -240,11 +247,13 @@ class ThinkingBudgetProcessor:
         return self._asked_to_end if self.reasoning_tokens >= self._ends_at else None
 
     def _reason_to_cut_before(self, token: int) -> EndedBy | None:
-        """At the end of a sentence, if a cut is near."""
+        """Why to cut before `token`, if a cut is near and the thought has just ended a sentence."""
         if not self.plan.pacing.cuts_at_sentences or self._channels.has_possible_call or self._channels.held:
             return None
         cap = self.plan.cap
-        is_near_cap = cap.tokens is not None and self.reasoning_tokens >= cap.tokens - stretch(cap.tokens)
+        is_near_cap = cap.tokens is not None and self.reasoning_tokens >= cap.tokens - sentence_margin(
+            cap.tokens
+        )
         if not (cause := self._asked_to_end or (cap.cause if is_near_cap else None)):
             return None
         piece, end = self._vocabulary.piece(token), self._channels.end.text
@@ -260,7 +269,7 @@ class ThinkingBudgetProcessor:
             self.forced.extend(self.plan.tail)
 
     def _tokens_that_delay_the_answer(self) -> set[int]:
-        """The fewer tokens are left after the block, the sooner one must show."""
+        """The tokens to ban between the block and the answer. The less room is left, the more there are."""
         start, end = self._channels.start.tokens, self._channels.end.tokens
         banned = set() if self._channels.may_stop else set(self._vocabulary.stop_tokens)
         if self._channels.header is not None:

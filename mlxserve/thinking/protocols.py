@@ -12,10 +12,10 @@ class Headers:
     end: str
     reasoning_word: str
     call_word: str = ""
-    """Set where the header is itself the start of a call."""
+    """The word that makes a header the start of a call, in protocols that have one."""
     call_end: str = ""
     call: str = ""
-    """Or else the header for the tool `{name}`, after which the call has delimiters of its own."""
+    """In other protocols, the header for the tool `{name}`. The call then has delimiters of its own."""
 
 
 @dataclass(frozen=True)
@@ -65,7 +65,7 @@ class BlockStyle:
         return self.before_end + self.protocol.end + self.separator
 
     def for_reply(self, *, may_call: bool) -> "BlockStyle":
-        """With headers, the model chooses the next channel only if there is a choice."""
+        """The style for a generated reply. With headers, the answer's is forced unless a call may follow."""
         if headers := self.protocol.headers:
             separator = headers.turn + ("" if may_call else headers.answer)
         elif frame := self.protocol.frame:

@@ -4,7 +4,7 @@ import re
 
 LOOK_BACK = 32
 """The bytes of a thought's end that `ends_a_sentence` needs."""
-_LONGEST_STRETCH = 48
+_WIDEST_MARGIN = 48
 
 _CLOSERS = re.escape("\"'”’)]*_$」』）】")
 _LATIN_STOP = re.compile(rf"[.!?][{_CLOSERS}]*\Z")
@@ -16,13 +16,16 @@ _NUMBERED_ITEM_OR_ABBREVIATION = re.compile(
 )
 
 
-def stretch(tokens: int) -> int:
-    """How far from a limit of this many tokens a sentence's end is worth having."""
-    return min(tokens // 4, _LONGEST_STRETCH)
+def sentence_margin(tokens: int) -> int:
+    """How many tokens away from a limit of `tokens` a cut may move, to fall at the end of a sentence."""
+    return min(tokens // 4, _WIDEST_MARGIN)
 
 
 def ends_a_sentence(thought: bytes, following: bytes) -> bool:
-    """Or a line. Only what follows tells a full stop from a decimal point, or from the dot in a name."""
+    """Whether `thought` ends with a sentence or a line.
+
+    Only `following` tells a full stop from a decimal point, or from the dot in a name.
+    """
     text, after = thought.decode(errors="replace"), following.decode(errors="replace")
     if text.endswith("\n"):
         return True

@@ -47,12 +47,12 @@ class GrammarCompiler:
         answer_header: str,
         is_strict: bool = False,
     ) -> Grammar:
-        """The answer is a value of `schema`, or calls to `tools`. `is_strict` is said of `schema`."""
+        """The answer is a value of `schema`, or calls to `tools`. `is_strict` applies to `schema`."""
         wanted = [{} if schema is None else schema, *(tool.parameters for tool in tools)]
         (answer, left_out), *parameters = enforceable(wanted, self._can_compile)
-        _pass_over(left_out, "response_format", "the answer's schema", is_strict=is_strict)
+        _report_unenforced(left_out, "response_format", "the answer's schema", is_strict=is_strict)
         for tool, (_, left_out) in zip(tools, parameters, strict=True):
-            _pass_over(left_out, "tools", f"the parameters of {tool.name}", is_strict=tool.is_strict)
+            _report_unenforced(left_out, "tools", f"the parameters of {tool.name}", is_strict=tool.is_strict)
         tools = [replace(tool, parameters=kept) for tool, (kept, _) in zip(tools, parameters, strict=True)]
 
         frame = self._protocol.frame
@@ -108,16 +108,16 @@ class GrammarCompiler:
         for number, (key, value) in enumerate(schema.get("properties", {}).items()):
             name = f"{rule}_value{number}"
             optional = "" if key in (schema.get("required") or ()) else "?"
-            before = layout.pair.opening(key, _kinds(value)[0]["type"])
+            before = layout.pair.opening(key, _non_null_options(value)[0]["type"])
             pairs.append(f"({self._literal(before)} {name}){optional}")
             rules += self._value_rules(name, value, schema, layout.pair.after, is_strict=tool.is_strict)
         return [f"{rule}: {opening} {' '.join(pairs)} {foot}", *rules]
 
     def _value_rules(self, name: str, schema: Json, root: Json, after: str, *, is_strict: bool) -> list[str]:
         """Between tags, a string is written bare, and anything else as JSON."""
-        kinds = _kinds(schema)
+        kinds = _non_null_options(schema)
         if not _is_string(schema):
-            rule = _json_rule(_standing_alone(schema, root), is_strict=is_strict)
+            rule = _json_rule(_with_root_embedded(schema, root), is_strict=is_strict)
             return [f"{name}: {name}_json {self._literal(after)}", f"{name}_json: {rule}"]
         if "enum" in kinds[0]:
             return [
@@ -128,6 +128,7 @@ class GrammarCompiler:
         return [f"{name}{lazy}: /(?s:.{bounds})/ {self._literal(after)}"]
 
     def _literal(self, text: str) -> str:
+        """Fixed text in the grammar's syntax, with each control token given by its id."""
         parts, start = [], 0
         for control in self._controls.finditer(text):
             [token] = self._vocabulary.encode_within(control[0])
@@ -140,21 +141,22 @@ class GrammarCompiler:
         return any_of(token.content for token in self._vocabulary.added.values() if token.content[0] in "<[")
 
 
-def _kinds(schema: Json) -> list[Json]:
+def _non_null_options(schema: Json) -> list[Json]:
     options: list[Json] = schema.get("anyOf") or [schema]
     return [option for option in options if option.get("type") != "null"] or options
 
 
 def _is_string(schema: Json) -> bool:
-    return all(option.get("type") == "string" for option in _kinds(schema))
+    return all(option.get("type") == "string" for option in _non_null_options(schema))
 
 
 def _json_rule(schema: Json, *, is_strict: bool) -> str:
-    """Unless it is strict, llguidance may pass over more: some keywords fail only together."""
+    """A rule for a JSON value. Unless it is strict, llguidance may ignore keywords that fail together."""
     return "%json " + json.dumps(schema | {"x-guidance": _LAYOUT | {"lenient": not is_strict}})
 
 
-def _pass_over(left_out: list[Unenforced], param: str, whose: str, *, is_strict: bool) -> None:
+def _report_unenforced(left_out: list[Unenforced], param: str, whose: str, *, is_strict: bool) -> None:
+    """Refuse a strict schema with keywords that cannot be enforced, and log those of any other."""
     if not left_out:
         return
     first = f"{left_out[0].keyword} at {left_out[0].place[:300]} in {whose}"
@@ -165,7 +167,7 @@ def _pass_over(left_out: list[Unenforced], param: str, whose: str, *, is_strict:
     log.info("A grammar cannot enforce %r%s, so that is passed over.", first, others)
 
 
-def _standing_alone(schema: Json, root: Json) -> Json:
+def _with_root_embedded(schema: Json, root: Json) -> Json:
     """One property's schema, whose references still lead where they did in `root`."""
     if '"$ref"' not in json.dumps(schema):
         return schema
@@ -177,25 +179,27 @@ def _standing_alone(schema: Json, root: Json) -> Json:
 
 
 def _can_be_paired(schema: Json) -> bool:
-    """A pair's value is either a bare string or JSON. What could be both is written in plain JSON."""
-
-    def is_simple(value: Any) -> bool:
-        options = value.get("anyOf", [value]) if isinstance(value, dict) else None
-        if not (
-            options and isinstance(options, list) and all(isinstance(option, dict) for option in options)
-        ):
-            return False
-        kinds = [option for option in options if option.get("type") != "null"]
-        if all(option.get("type") in _NOT_STRINGS for option in kinds):
-            return True
-        if len(kinds) != 1 or kinds[0].get("type") != "string":
-            return False
-        is_bounded_well = all(type(kinds[0].get(key, 0)) is int for key in ("minLength", "maxLength"))
-        has_options = isinstance(kinds[0].get("enum"), list) and bool(kinds[0]["enum"])
-        return has_options or (kinds[0].keys() <= _LOOSE_STRING and is_bounded_well)
-
+    """Whether each argument can be written as a tagged pair. If not, the call is written in plain JSON."""
     properties = schema.get("properties")
-    is_plain = isinstance(properties, dict) and isinstance(schema.get("required", []), list)
-    if is_plain and (text := json.dumps(schema)).count('"$ref"') * len(text) > _MOST_COPIED:
-        return False  # each reference brings a copy of the whole schema
-    return is_plain and all(map(is_simple, schema["properties"].values()))
+    if not (isinstance(properties, dict) and isinstance(schema.get("required", []), list)):
+        return False
+    text = json.dumps(schema)
+    if text.count('"$ref"') * len(text) > _MOST_COPIED:  # each reference brings a copy of the whole schema
+        return False
+    return all(map(_fits_a_pair, properties.values()))
+
+
+def _fits_a_pair(value: Any) -> bool:
+    """A pair's value is either a bare string or JSON, so its schema must not allow both."""
+    options = value.get("anyOf", [value]) if isinstance(value, dict) else None
+    if not (options and isinstance(options, list) and all(isinstance(option, dict) for option in options)):
+        return False
+    kinds = [option for option in options if option.get("type") != "null"]
+    if all(option.get("type") in _NOT_STRINGS for option in kinds):
+        return True
+    if len(kinds) != 1 or kinds[0].get("type") != "string":
+        return False
+    [string] = kinds
+    has_options = isinstance(string.get("enum"), list) and bool(string["enum"])
+    has_whole_bounds = all(type(string.get(key, 0)) is int for key in ("minLength", "maxLength"))
+    return has_options or (string.keys() <= _LOOSE_STRING and has_whole_bounds)

@@ -66,7 +66,10 @@ class Matchers:
         return Matcher(self._fork(), grammar)
 
     def can_compile(self, sources: Sequence[str]) -> list[bool]:
-        """If together they are too much for llguidance, all pass, and the whole grammar is refused."""
+        """Whether each grammar compiles. If trying them crashes or hangs llguidance, all are said to.
+
+        The whole grammar is then refused when its reply starts.
+        """
         distinct = list(dict.fromkeys(sources))
         with self._fork() as link:
             try:
@@ -93,7 +96,7 @@ class _Host:
             command = [sys.executable, "-P", str(_PROGRAM)]
             self._process = subprocess.Popen(command, stdin=theirs.fileno(), close_fds=False)
         weakref.finalize(self, _end, self._process)
-        with _explained():
+        with _reporting_a_dead_host():
             self._link.send((backend.to_str(), len(vocabulary), sorted(vocabulary.stop_tokens)))
             if problem := self._link.recv():
                 raise _unusable_tokenizer(problem.partition("\n")[0])
@@ -104,7 +107,7 @@ class _Host:
 
     def fork(self) -> Connection:
         ours, theirs = Pipe()
-        with theirs, _explained(), socket.socket(fileno=os.dup(self._link.fileno())) as outbox:
+        with theirs, _reporting_a_dead_host(), socket.socket(fileno=os.dup(self._link.fileno())) as outbox:
             socket.send_fds(outbox, [b"."], [theirs.fileno()])
             self._link.recv()  # macOS can lose a socket that is closed while it is on its way
         return ours
@@ -116,7 +119,7 @@ def _unusable_tokenizer(cause: str) -> RequestError:
 
 
 @contextlib.contextmanager
-def _explained() -> Iterator[None]:
+def _reporting_a_dead_host() -> Iterator[None]:
     try:
         yield
     except (EOFError, OSError) as error:

@@ -15,7 +15,7 @@ from multiprocessing.connection import Connection
 import llguidance
 
 CPU_SECONDS = 3
-"""For compiling, and again for each token."""
+"""The CPU time that a reply's process may use for compiling, and again for each token."""
 
 
 def _host(server: Connection) -> None:
@@ -78,7 +78,7 @@ if __name__ == "__main__":
     os.closerange(3, min(os.sysconf("SC_OPEN_MAX"), 2**16))
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # so that no zombies gather
-    for stop in (signal.SIGINT, signal.SIGTERM):  # after which the server's replies go on for a while
+    for stop in (signal.SIGINT, signal.SIGTERM):  # the server's replies go on for a while after these
         signal.signal(stop, signal.SIG_IGN)
     with contextlib.suppress(EOFError, ConnectionError):  # the server has gone
         _host(Connection(0))

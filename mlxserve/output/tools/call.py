@@ -21,7 +21,8 @@ _OTHER_KEYS = ("type", "id")
 
 
 class Call:
-    """Once it names an offered tool it is committed: its pieces go out as they are read, however it goes on.
+    """A call is committed once it names an offered tool. Its pieces then go out as they are read, even if the
+    rest turns out to be malformed.
 
     A call to another tool goes out only if it is well formed and has its start delimiter.
     """
@@ -43,7 +44,7 @@ class Call:
         self._is_python = tool_format.is_python
 
     def read(self, *, may_be_malformed: bool) -> Reading[bool]:
-        """False if it was malformed and took the end delimiter along. Raises if it is no call."""
+        """Raises `Mismatch` if this is no call. False if it was malformed and its end delimiter was taken."""
         try:
             is_json = yield from self._source.take_markup("{")
             yield from self._json_members() if is_json else self._marked_call()
@@ -53,7 +54,7 @@ class Call:
                 return (yield from self._take_the_rest())
             if not (self._has_whole_arguments and end and (yield from self._source.sees_markup(end))):
                 raise
-            self._log_mistake()  # it lacks only its foot
+            self._log_mistake()  # the call lacks only its closing markup
         if not self._name or not (self._has_start or self._is_committed):
             raise Mismatch
         self._is_committed = True
@@ -64,22 +65,16 @@ class Call:
 
     def _json_members(self, *, is_nested: bool = False) -> Reading[None]:
         """Unknown members are passed over, unless they are all that the call has for arguments."""
-        source, before_the_name, unknown = self._source, None, []
+        source, early_arguments, unknown = self._source, None, []
         while True:
-            start = source.position
-            try:
-                key = yield from self._json_string()
-                yield from source.expect(":")
-            except Mismatch:
-                source.position = start
-                raise
+            key = yield from self._json_key()
             if key == "name" and not self._name:
                 self._begin((yield from self._json_string()).strip().encode(errors="replace"))
             elif key == "function" and not (is_nested or self._name):
                 yield from source.expect("{")
                 yield from self._json_members(is_nested=True)
             elif key in _ARGUMENT_KEYS and not self._name:
-                before_the_name = as_object((yield from self._json_text()))
+                early_arguments = as_object((yield from self._json_text()))
             elif key in _ARGUMENT_KEYS and not self._has_arguments:
                 self._commit_if_offered()
                 yield from self._json_arguments()
@@ -89,10 +84,10 @@ class Call:
                 unknown.append(quoted(key.encode(errors="replace")) + b": " + (yield from self._json_text()))
             else:
                 raise Mismatch
-            if before_the_name and self._name:
+            if early_arguments and self._name:
                 self._commit_if_offered()
-                self._emit(before_the_name)
-                before_the_name, self._has_whole_arguments = None, True
+                self._emit(early_arguments)
+                early_arguments, self._has_whole_arguments = None, True
             if not (yield from source.take_markup(",")):
                 break
         if unknown and self._name and not self._has_arguments:
@@ -100,6 +95,17 @@ class Call:
             self._emit(b"{" + b", ".join(unknown) + b"}")
             self._has_whole_arguments = True
         yield from source.expect("}")
+
+    def _json_key(self) -> Reading[str]:
+        """Take a member's key and its colon. After a mismatch, nothing is taken."""
+        start = self._source.position
+        try:
+            key = yield from self._json_string()
+            yield from self._source.expect(":")
+        except Mismatch:
+            self._source.position = start
+            raise
+        return key
 
     def _json_arguments(self) -> Reading[None]:
         source, start = self._source, self._source.position
@@ -163,7 +169,7 @@ class Call:
             self._log_mistake()
 
     def _take_name(self) -> Reading[bytes]:
-        """With what follows it. An offered name may hold anything."""
+        """Take the tool's name and the markup after it. An offered tool's name may hold any character."""
         source, start = self._source, self._source.position
         for name in sorted(self._tools, key=len, reverse=True):
             is_there = (yield from source.take(name)) and not _IN_A_NAME.match((yield from source.peek()))
@@ -174,7 +180,7 @@ class Call:
         if name and (yield from self._take_middle()):
             return name
         if name in self._tools and ((yield from source.peek()) or not source.is_cut):
-            self._begin(name)  # which makes it a malformed call, if it has its start delimiter
+            self._begin(name)  # with its start delimiter, this now counts as a malformed call
         raise Mismatch
 
     def _take_middle(self) -> Reading[bool]:
@@ -200,7 +206,7 @@ class Call:
         return (yield from source.at_end()) and (has_foot or not source.is_cut)
 
     def _take_last_foot(self) -> Reading[bool]:
-        """All of a call's closing markup, at the end of the turn."""
+        """Take all of a call's closing markup, if the turn ends right after it."""
         is_there = yield from self._source.take_markup(self._format.foot + self._format.end)
         return is_there and (yield from self._source.at_end())
 

@@ -10,7 +10,7 @@ from typing import Any
 from mlxserve.core.request import Json
 
 Parser = Callable[[str, list[Json]], Any]
-"""One of mlx-lm's: from the text between the delimiters, and the tools, to a call or a list of calls."""
+"""A parser of mlx-lm's. It takes the text between the delimiters and the tools, and gives calls."""
 
 _JSON_TYPES = {str: "string", bool: "boolean", int: "number", float: "number", list: "array", dict: "object"}
 
@@ -23,7 +23,7 @@ class Pair:
     between: str
     after: str
     between_if_typed: str = ""
-    """In place of `between`, where the format marks what is not a string. `*` is the name of its type."""
+    """Replaces `between` in a format that marks values other than strings. `*` is the type's name."""
 
     def opening(self, key: str, json_type: str) -> str:
         is_marked = json_type != "string" and self.between_if_typed
@@ -46,14 +46,14 @@ class ToolFormat:
     middle: str = '", "arguments": '
     foot: str = "}\n"
     name_prefix: str = ""
-    """Models may leave it out."""
+    """Written before the tool's name. Models may leave it out."""
     other_middles: tuple[str, ...] = ()
     pair: Pair | None = None
     """None where the arguments are JSON."""
     json_tags: tuple[str, str] | None = None
-    """Around one JSON object that may stand in place of the pairs."""
+    """The tags around one JSON object that may stand in place of the pairs."""
     string_quote: str = ""
-    """Set where arguments are like JSON, but with bare keys and this around strings."""
+    """The quote around strings, in a format whose arguments are like JSON but with bare keys."""
     is_python: bool = False
     """The model writes a list of Python calls. We write JSON for it."""
     shares_delimiters: bool = False
@@ -62,6 +62,7 @@ class ToolFormat:
     has_header: bool = False
     """A call is a message whose header names the tool, somewhere after `to=`."""
     may_omit_start: bool = False
+    """A call may begin with `head` alone, anywhere in an answer."""
     writes_bare_json: bool = False
     """A call without `start` is the rule, and so need not wait for the end of the turn."""
     sign: str = ""

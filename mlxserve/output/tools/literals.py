@@ -26,7 +26,7 @@ _PYTHON_ESCAPES = {b"x": 2, b"U": 8, b"a": 0, b"v": 0, b"'": 0, b"\n": 0}  # eac
 
 
 def escaped(text: bytes) -> bytes:
-    """As it stands inside a JSON string."""
+    """The text as it is written inside a JSON string."""
     return _NEEDS_ESCAPE.sub(lambda found: json.dumps(found[0].decode())[1:-1].encode(), text)
 
 
@@ -47,7 +47,7 @@ def whole_value(text: bytes) -> bytes | None:
 
 
 class LiteralReader:
-    """At a mismatch, the source stands at the first byte that has not been emitted."""
+    """Reads one value. After a mismatch, the source stands at the first byte that was not emitted."""
 
     def __init__(
         self, source: Source, emit: Emit, *, is_python: bool = False, string_quote: str = ""
@@ -123,7 +123,11 @@ class LiteralReader:
         self._emit(WORDS.get(word, word))
 
     def _string(self, may_end: Callable[[], Reading[bool]]) -> Reading[bool]:
-        """Templates write quotes other than JSON's into a string unescaped, so what follows one decides."""
+        """Read a string, if one begins here.
+
+        Templates do not escape quotes other than JSON's, so such a quote ends the string only if `may_end`
+        accepts what follows it.
+        """
         source = self._source
         for quote in filter(None, (self._quote, b'"', b"'" * self._is_python)):
             if (yield from source.take(quote)):

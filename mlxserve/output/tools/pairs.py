@@ -92,7 +92,7 @@ class PairReader:
         return key, types
 
     def _take_key(self) -> Reading[bytes | None]:
-        """One of the schema's may hold anything."""
+        """Take an argument's key. A key that the schema names may hold any character."""
         source, start = self._source, self._source.position
         for key in self._keys:
             if (yield from source.take(key)) and (yield from source.sees_markup(*self._betweens)):
@@ -104,7 +104,7 @@ class PairReader:
         return source.since(start).strip()
 
     def _take_closer(self) -> Reading[bool]:
-        """The white space that the format puts before the tag is the tag's, but no more than that."""
+        """Take a value's closing tag, with only as much white space before it as the format puts there."""
         source, tag = self._source, self._pair.after.strip()
         yield from source.take(self._pair.after.partition(tag)[0].encode())
         if (yield from source.take(tag.encode())):

@@ -36,7 +36,7 @@ class Parameters:
         return frozenset().union(*map(self._types, self._schemas_of(name))) or ANY
 
     def strings_of(self, name: str) -> set[str]:
-        """Those that an `enum` or a `const` names. They stay strings, whatever else they could be."""
+        """The strings that an `enum` or a `const` names. They stay strings even if they look like numbers."""
         parts = (part for schema in self._schemas_of(name) for part in self._alternatives(schema))
         values = (value for part in parts for value in (*list_at(part, "enum"), part.get("const")))
         return {value for value in values if isinstance(value, str)}
@@ -52,7 +52,7 @@ class Parameters:
         ]
 
     def _alternatives(self, schema: Any) -> Iterator[Json]:
-        """It, and all the schemas that it is made of."""
+        """The schema, and all the schemas that it refers to or combines."""
         pending, seen = [schema], set()
         while pending:
             if isinstance(each := pending.pop(), dict) and id(each) not in seen:
@@ -87,7 +87,10 @@ class Parameters:
 
 
 def typed(text: bytes, types: Types) -> bytes | None:
-    """As JSON of one of `types`, unless that is a string. Where both would fit, it is not a string."""
+    """A bare value as JSON of one of `types`, or None if it is to be a string.
+
+    A value that could be either a string or another of the types is given the other type.
+    """
     if types == {"string"} or not (value := whole_value(text)):
         return None
     if "string" in types and (text.startswith(b"(") or (text != text.strip() and value[:1] not in b"{[")):
@@ -101,6 +104,7 @@ def typed(text: bytes, types: Types) -> bytes | None:
 
 
 def may_become_typed(start: bytes, types: Types) -> bool:
+    """Whether a bare value that begins with `start` could still be something other than a string."""
     if types == {"string"}:
         return False
     if not (start := start.strip()) or any(word.startswith(start) for word in WORDS):

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from mlxserve.core.request import Tool
 from mlxserve.output.tools.call import Call, as_object
-from mlxserve.output.tools.formats import ToolFormat
+from mlxserve.output.tools.formats import Parser, ToolFormat
 from mlxserve.output.tools.source import Mismatch, Reading, Source
 from mlxserve.thinking.pieces import Channel, Piece
 
@@ -73,9 +73,8 @@ class CallReader:
             yield from self._group()
             if is_fenced:
                 yield from source.expect(_FENCE)
-            while (
-                self._is_tentative and self._has_start and (yield from source.take_markup(tool_format.start))
-            ):
+            may_have_more = self._is_tentative and self._has_start
+            while may_have_more and (yield from source.take_markup(tool_format.start)):
                 yield from self._group()
             if self._is_tentative and not ((yield from source.at_end()) and not source.is_cut):
                 return
@@ -102,35 +101,36 @@ class CallReader:
         if is_open:
             yield from source.take_markup(list_end)
             if not (yield from source.take_markup(tool_format.end)):
-                yield from source.take_markup("}" + tool_format.end)  # one too many, which changes no value
+                yield from source.take_markup("}" + tool_format.end)  # an extra brace changes no value
 
     def _call(self) -> Reading[bool]:
         call = Call(self._source, self._format, self._tools, self._pieces, has_start=self._has_start)
         return (yield from call.read(may_be_malformed=not self._is_tentative))
 
     def _calls_of_an_unknown_format(self) -> Reading[None]:
-        """mlx-lm's parser reads them, once they are whole."""
+        """Read calls in a format that has no row, with mlx-lm's parser, once they are whole."""
         source, parser, end = self._source, self._format.parser, self._format.end.encode()
-        if not (parser and self._has_start) or (yield from source.sees_markup("{")):  # JSON is read in any
+        # JSON is read in any format.
+        if not (parser and self._has_start) or (yield from source.sees_markup("{")):
             yield from self._calls()
             return
         text = bytearray()
         is_prose = (yield from source.peek()) in b" .,`"
         if is_prose or not (yield from source.pass_until(end[:1], lambda: source.take(end), text.extend)):
             raise Mismatch
+        self._pieces += self._parsed_by(parser, bytes(text))
+
+    def _parsed_by(self, parser: Parser, text: bytes) -> list[Piece]:
+        functions = [tool.as_function() for tool in self._tools.values()]
         pieces = []
         try:
-            found = parser(
-                text.decode(errors="replace").strip(), [t.as_function() for t in self._tools.values()]
-            )
+            found = parser(text.decode(errors="replace").strip(), functions)
             for call in found if isinstance(found, list) else [found]:
                 arguments = json.dumps(call["arguments"], ensure_ascii=False, allow_nan=False)
-                pieces += [
-                    (Channel.CALL_NAME, call["name"].encode()),
-                    (Channel.CALL, as_object(arguments.encode())),
-                ]
+                pieces.append((Channel.CALL_NAME, call["name"].encode()))
+                pieces.append((Channel.CALL, as_object(arguments.encode())))
         except Exception:  # parsers raise all sorts at text that is not theirs
             raise Mismatch from None
         if not pieces:
             raise Mismatch
-        self._pieces += pieces
+        return pieces

@@ -10,7 +10,7 @@ Reading = Generator[None, None, Result]
 Emit = Callable[[bytes], None]
 
 LONGEST_GAP = 16
-"""Of white space in markup. A thought must not escape its budget by looking like the start of a call."""
+"""The most white space within markup, so that a thought cannot outlast its budget as a possible call."""
 LONGEST_LABEL = 1024
 
 
@@ -24,7 +24,7 @@ class Source:
         self.position = 0
         self.has_ended = False
         self.is_cut = False
-        """It ended although the model had more to write."""
+        """The text ended although the model had more to write."""
 
     def since(self, start: int) -> bytes:
         return bytes(self.data[start : self.position])
@@ -45,7 +45,7 @@ class Source:
         return is_there
 
     def take_while(self, pattern: re.Pattern[bytes], most: int) -> Reading[bytes]:
-        """`pattern` matches one byte."""
+        """Take up to `most` bytes, for as long as each matches `pattern`."""
         start = self.position
         while self.position - start < most and pattern.match((yield from self.peek())):
             self.position += 1
@@ -55,7 +55,7 @@ class Source:
         yield from self.take_while(_BLANK, most)
 
     def take_markup(self, *spellings: str) -> Reading[bool]:
-        """The first that is there, with any white space before its parts. `*` is a short run of anything."""
+        """Take the first spelling that is there. White space may vary, and `*` is a short run of anything."""
         start = self.position
         for spelling in spellings:
             if (yield from self._take_parts(_parts_of(spelling))):
@@ -71,18 +71,19 @@ class Source:
             raise Mismatch
 
     def at_end(self) -> Reading[bool]:
-        """Takes any white space before it."""
+        """Take any white space, and say whether the text ends there."""
         yield from self.skip_blanks()
         return not (yield from self.peek())
 
     def looking_at(self, reading: Reading[bool]) -> Reading[bool]:
+        """Whether `reading` would succeed here. Nothing is taken."""
         start = self.position
         is_there = yield from reading
         self.position = start
         return is_there
 
     def attempt(self, reading: Reading[bool]) -> Reading[bool]:
-        """It takes nothing unless it succeeds."""
+        """Run `reading`, and give back what it took if it fails."""
         start = self.position
         if not (is_there := (yield from reading)):
             self.position = start
