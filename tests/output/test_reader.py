@@ -13,7 +13,7 @@ from mlxserve.config.settings import Settings
 from mlxserve.core.events import ArgumentsDelta, CallStarted
 from mlxserve.core.request import Tool
 from mlxserve.models.vocabulary import Vocabulary
-from mlxserve.output.tools.formats import find_format
+from mlxserve.output.tools.formats import ToolFormat, find_format
 from round_trip import as_json, calls_of, random_calls
 from scripted import FORMATS_BY_NAME, answer_to
 
@@ -200,4 +200,10 @@ def test_a_format_with_no_row_is_read_by_mlx_lm():
     tool_format = find_format("", "minicpm5")
     call = '"act"><param name="x">on</param>'
     reply = answer_to(tool_format.start + call + tool_format.end, tool_format, [Tool("act", "", {})])
+    assert calls_of(reply) == as_json([("act", {"x": "on"})])
+
+
+def test_a_format_with_no_row_and_no_end_delimiter_runs_to_the_end_of_the_turn():
+    tool_format = ToolFormat("new", "[TOOL_CALLS]", "", parser_name="mistral")
+    reply = answer_to('[TOOL_CALLS]act[ARGS]{"x": "on"}', tool_format, [Tool("act", "", {})])
     assert calls_of(reply) == as_json([("act", {"x": "on"})])

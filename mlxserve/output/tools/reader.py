@@ -109,16 +109,29 @@ class CallReader:
 
     def _calls_of_an_unknown_format(self) -> Reading[None]:
         """Read calls in a format that has no row, with mlx-lm's parser, once they are whole."""
-        source, parser, end = self._source, self._format.parser, self._format.end.encode()
+        source, parser = self._source, self._format.parser
         # JSON is read in any format.
         if not (parser and self._has_start) or (yield from source.sees_markup("{")):
             yield from self._calls()
             return
-        text = bytearray()
-        is_prose = (yield from source.peek()) in b" .,`"
-        if is_prose or not (yield from source.pass_until(end[:1], lambda: source.take(end), text.extend)):
+        if (yield from source.peek()) in b" .,`":  # prose that only mentions the delimiter
             raise Mismatch
-        self._pieces += self._parsed_by(parser, bytes(text))
+        text = yield from self._take_up_to_the_end()
+        self._pieces += self._parsed_by(parser, text)
+
+    def _take_up_to_the_end(self) -> Reading[bytes]:
+        """The text before the end delimiter, or before the end of the turn in a format that has none."""
+        source, end, text = self._source, self._format.end.encode(), bytearray()
+        if end:
+            is_whole = yield from source.pass_until(end[:1], lambda: source.take(end), text.extend)
+        else:
+            while byte := (yield from source.peek()):
+                text += byte
+                source.position += 1
+            is_whole = not source.is_cut
+        if not is_whole:
+            raise Mismatch
+        return bytes(text)
 
     def _parsed_by(self, parser: Parser, text: bytes) -> list[Piece]:
         functions = [tool.as_function() for tool in self._tools.values()]
