@@ -30,7 +30,8 @@ class InvalidThinkingBudget(RequestError, ValueError):
 
 class PromptTooLong(RequestError):
     def __init__(self, tokens: int, context: int, param: str = "messages") -> None:
-        # Agents compact their history when they find Anthropic's first words, or OpenAI's later ones.
+        # Agents compact their history when they recognise the error. So it begins with Anthropic's wording,
+        # and goes on with OpenAI's.
         super().__init__(
             f"prompt is too long: {tokens} tokens > {context - 1} maximum. This model's maximum context "
             f"length is {context} tokens, which must also hold a reply; shorten the conversation.",
@@ -42,8 +43,11 @@ class PromptTooLong(RequestError):
 
 
 def first_line(error: BaseException) -> str:
+    """The first line of the error's message, and the second too if the first ends in a colon."""
     first, *others = str(error).strip().splitlines() or [type(error).__name__]
-    return f"{first.rstrip()} {others[0]}" if others and first.rstrip().endswith(":") else first
+    if others and first.rstrip().endswith(":"):
+        return f"{first.rstrip()} {others[0]}"
+    return first
 
 
 def as_request_error(error: BaseException) -> RequestError:

@@ -22,14 +22,14 @@ class EncodeRequest:
     task: Task
     model: str | None
     texts: tuple[str, ...] = ()
-    """For a reranker, the documents. With none, the model is only loaded."""
+    """The texts to embed, or the documents to rerank. If there are none, the model is only loaded."""
     query: str = ""
     may_cut: bool = True
-    """Otherwise a text that is too long is refused."""
+    """Whether a text that is too long is truncated. If not, the request is refused."""
     least_dimensions: int = 0
-    """A model with shorter vectors is refused."""
+    """The request is refused if the model's vectors have fewer dimensions than this."""
     param: str = "input"
-    """The field that holds the texts."""
+    """The request field that holds the texts, which error messages name."""
     unloads_model: bool = False
 
 
@@ -40,16 +40,16 @@ class Encoded:
     """For each text, a vector of length 1 or a score from 0 to 1. All are finite."""
     num_tokens: int
     waiting_seconds: float
-    """Until its first pass."""
+    """The time from the request's arrival to its first forward pass."""
 
 
 def purpose_of(task: Task) -> str:
-    """It follows "is"."""
+    """What a model of this task is for, as a phrase that completes "The model is ..."."""
     return f"{TASK_NAMES[task]}, for {_ROUTES[task]}"
 
 
 def shortened(vectors: np.ndarray, dimensions: int | None) -> np.ndarray:
-    """Their first components, scaled to length 1 again."""
+    """Keep the first `dimensions` components of each vector, and scale it to length 1 again."""
     if not dimensions or dimensions >= vectors.shape[-1]:
         return vectors
     return normalized(vectors[:, :dimensions])

@@ -35,7 +35,7 @@ class Usage:
     cached_tokens: int
     completion_tokens: int
     shared_tokens: int
-    """How far the prompt agrees with the nearest entry of the cache."""
+    """How many leading tokens the prompt shares with the closest entry in the prompt cache."""
 
     @property
     def total_tokens(self) -> int:
@@ -85,7 +85,7 @@ class Finished:
     reason: FinishReason
     stop_sequence: str | None
     message: Message
-    """The deltas, joined."""
+    """The whole reply, which is all its deltas joined."""
     logprobs: tuple[TokenLogprob, ...]
     usage: Usage
     thinking: ThinkingReport

@@ -3,23 +3,30 @@
 import base64
 from urllib.parse import unquote_to_bytes
 
-_LONGEST_PERCENT_ENCODING = 256 * 2**10  # decoding it takes up to 80 times its size
+# Decoding percent-encoded data takes up to 80 times its size in memory.
+_LONGEST_PERCENT_ENCODING = 256 * 2**10
 _TO_PLAIN_BASE64 = str.maketrans("-_", "+/", " \t\r\n")
 
 
 class UnreadableFile(Exception):
-    """Its message completes "a file that"."""
+    """The message is a phrase that completes "The request holds a file that ..."."""
 
 
 def bytes_of(data: str) -> bytes:
-    if data.startswith("data:"):
-        head, comma, data = data.partition(",")
-        if not head.lower().endswith(";base64"):
-            if not comma or len(data) > _LONGEST_PERCENT_ENCODING:
-                raise UnreadableFile(
-                    "is not in base64, as one of over 256 KB must be" if comma else "has no data"
-                )
-            return unquote_to_bytes(data)
+    if not data.startswith("data:"):
+        return _from_base64(data)
+    header, comma, payload = data.partition(",")
+    if header.lower().endswith(";base64"):
+        return _from_base64(payload)
+    if not comma:
+        raise UnreadableFile("has no data")
+    if len(payload) > _LONGEST_PERCENT_ENCODING:
+        raise UnreadableFile("is not in base64, as one of over 256 KB must be")
+    return unquote_to_bytes(payload)
+
+
+def _from_base64(data: str) -> bytes:
+    """Also accepts the URL-safe alphabet, white space and missing padding."""
     data = data.translate(_TO_PLAIN_BASE64)
     try:
         return base64.b64decode(data + "=" * (-len(data) % 4), validate=True)

@@ -1,4 +1,4 @@
-"""Finding one's way in a JSON Schema that a client wrote, and that may hold anything."""
+"""Helpers for reading a client's JSON Schema, in which any keyword may have a value of the wrong type."""
 
 from typing import Any
 from urllib.parse import unquote
@@ -7,10 +7,9 @@ from mlxserve.core.request import Json
 
 
 def referenced(schema: Json, root: Json) -> Any:
-    """What its `$ref` leads to within `root`, or None."""
-    if not isinstance(reference := schema.get("$ref"), str) or not reference.startswith("#"):
-        return None
-    if reference != "#" and not reference.startswith("#/"):
+    """What the schema's `$ref` points to within `root`, or None if it is missing or points elsewhere."""
+    reference = schema.get("$ref")
+    if not isinstance(reference, str) or not (reference == "#" or reference.startswith("#/")):
         return None
     target: Any = root
     for step in unquote(reference).split("/")[1:]:
@@ -23,7 +22,7 @@ def referenced(schema: Json, root: Json) -> Any:
 
 
 def matches_nothing(schema: Any) -> bool:
-    """zod writes `undefined` so."""
+    """Whether no value fits the schema. The zod library writes such a schema for `undefined`."""
     return schema is False or (
         isinstance(schema, dict) and (schema.get("not") is True or schema.get("not") == {})
     )

@@ -16,7 +16,8 @@ MARK_START, _MARK_END = "\ufdd1", "\ufdd2"  # noncharacters, which Unicode sets 
 MARK = re.compile(f"({MARK_START}[0-9a-f]{{32}}{_MARK_END})")
 
 TEXT_ONLY_NOTE = "[image omitted: this model reads only text]"
-_ADDRESS = re.compile(r"(?!data:).{0,4096}?[.:]")  # base64 has neither character
+# A URL or a file name has a dot or a colon, and base64 has neither.
+_ADDRESS = re.compile(r"(?!data:).{0,4096}?[.:]")
 
 
 @dataclass(frozen=True)
@@ -26,9 +27,12 @@ class Picture:
     param: str = field(compare=False)
     """The field of the request that holds it."""
     place: str = field(compare=False)
-    """The same, down to its position in a list."""
+    """The picture's exact position, such as `messages[0].content[1]`, for error messages."""
     is_asked_about: bool = field(default=False, compare=False)
-    """If the model cannot see such a picture, the request is refused. Any other becomes a note."""
+    """Whether the picture is part of the newest question.
+
+    If the model cannot see such a picture, the request is refused. Any other is replaced by a short note.
+    """
 
     @property
     def is_inline(self) -> bool:
@@ -40,7 +44,8 @@ class Picture:
         return MARK_START + hashlib.sha256(content.encode()).hexdigest()[:32] + _MARK_END
 
     def refusal(self, reason: str, code: str = "unsupported_content") -> RequestError:
-        # Claude Code drops a picture when it finds these first words. After others it resends it for ever.
+        # Claude Code removes a picture from its history only if the error begins with these words. After any
+        # other error it sends the picture again with every request.
         return RequestError(f"Could not process image in {self.place}: {reason}", param=self.param, code=code)
 
 
@@ -55,7 +60,7 @@ class PictureLayout:
     grid: tuple[int, int]
     """Its rows and columns: of tokens, or of tiles in a family that cuts pictures up."""
     num_patches: int
-    """In one pass of the vision tower."""
+    """The number of patches in one forward pass of the vision tower."""
     is_indivisible: bool = False
     """Its tokens attend to each other both ways, so one pass must hold them all."""
 
@@ -74,11 +79,12 @@ class PlacedPicture:
 
 
 def with_notes(text: str, unseen: Container[str], note: str = TEXT_ONLY_NOTE) -> str:
-    """Each of the `unseen` marks becomes a note, on a line of its own."""
+    """Replace each of the `unseen` marks with `note`, on a line of its own."""
     lines: list[list[str]] = [[]]
     for piece in MARK.split(text):
         if piece in unseen:
             lines += [[note], []]
         else:
             lines[-1].append(piece)
-    return "\n".join(filter(None, map("".join, lines)))
+    joined_lines = ("".join(pieces) for pieces in lines)
+    return "\n".join(line for line in joined_lines if line)

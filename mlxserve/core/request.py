@@ -42,7 +42,7 @@ class ToolCall:
 
     @property
     def arguments_object(self) -> Json:
-        """A client may send back anything, and the model should still see it."""
+        """The arguments as an object. Anything else is wrapped in one, so that the model still sees it."""
         return value if isinstance(value := self._value, dict) else {"input": value}
 
     @property
@@ -57,6 +57,11 @@ class ToolCall:
         return json.dumps(self.arguments_object, ensure_ascii=False)
 
 
+def function_call(call_id: str, name: str, arguments: str | Json) -> Json:
+    """A tool call in OpenAI's format, which chat templates read too."""
+    return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
+
+
 @dataclass(frozen=True)
 class ToolUse:
     tools: tuple[Tool, ...] = ()
@@ -66,7 +71,7 @@ class ToolUse:
 
     @property
     def callable(self) -> list[Tool]:
-        """All tools stay in the prompt whatever the choice, so that the cache still hits."""
+        """The tools that the model may call. The others stay in the prompt, so that the cache still hits."""
         return [
             tool
             for tool in self.tools
@@ -90,11 +95,16 @@ class Message:
     tool_calls: tuple[ToolCall, ...] = ()
     tool_call_id: str | None = None
     name: str | None = None
-    """Of the tool that gave this result."""
+    """In a tool message, the name of the tool that gave the result."""
     closed: bool = False
     """The reasoning is over, even if no content follows."""
     pictures: tuple[Picture, ...] = ()
-    """`content` has the mark of each."""
+    """`content` holds a mark for each of them, at the place where it appears."""
+
+    @property
+    def can_be_continued(self) -> bool:
+        """If a conversation ends with such a message, the reply continues it and starts no new turn."""
+        return self.role == "assistant" and not self.tool_calls
 
 
 @dataclass(frozen=True)
@@ -116,15 +126,18 @@ class Sampling:
 class ThinkingOptions:
     enabled: bool | None = None
     budget: int | None = None
-    """A number that someone chose. It is refused if it cannot fit."""
+    """A budget that the user chose. The request is refused if it does not fit the token limit."""
     ceiling: int | None = None
-    """A number that an app filled in by itself. It is lowered if it cannot fit."""
+    """A budget that an app filled in by itself. It is lowered if it does not fit the token limit."""
     default_budget: int | None = None
-    """Chosen for all of an app's requests, in place of the server's and the effort's. It too is lowered."""
+    """The `X-Thinking-Budget` header, which an app sends with all its requests.
+
+    It replaces the server's budget and the effort's, and is lowered if it does not fit the token limit.
+    """
     effort: str | None = None
     seconds: float | None = None
     message: str | None = None
-    """The wrap-up."""
+    """The wrap-up message, which is written into a thought that is cut short."""
     opening_message: str | None = None
     cut: Cut | None = None
     is_paced: bool | None = None
@@ -140,13 +153,14 @@ class ChatRequest:
     model: str | None = None
     max_tokens: int | None = None
     max_tokens_name: str = "max_tokens"
-    """What the client's API calls it."""
+    """The name of that field in the client's API, for error messages."""
     sampling: Sampling = Sampling()
     thinking: ThinkingOptions = ThinkingOptions()
     tool_use: ToolUse = ToolUse()
     schema: Json | None = None
+    """The answer must be JSON that fits this schema."""
     is_schema_strict: bool = False
-    """The answer must be JSON that fits it."""
+    """If so, a schema with a keyword that cannot be enforced is refused."""
     stop: tuple[str, ...] = ()
     top_logprobs: int | None = None
     """None asks for no log-probabilities, and 0 for the chosen token's alone."""
@@ -156,7 +170,7 @@ class ChatRequest:
 
     @property
     def length(self) -> int:
-        """In messages and calls."""
+        """The number of messages plus the number of tool calls in them."""
         return sum(1 + len(message.tool_calls) for message in self.messages)
 
     @property
