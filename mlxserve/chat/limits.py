@@ -19,13 +19,15 @@ from mlxserve.core.request import ChatRequest
 from mlxserve.errors import PromptTooLong, RequestError
 from mlxserve.models.vocabulary import Vocabulary
 
-_CHARACTERS_WORTH_SAMPLING = 6  # for each token of context
-_LONGEST_UNTIMED = 1000  # tracing slows a template, and even a quadratic one does this many in seconds
-_SAMPLE = 50_000
+# A text with fewer characters than this for each token of context is tokenised without an estimate first.
+_CHARACTERS_WORTH_SAMPLING = 6
+# Tracing slows a template down, so a conversation of up to this many messages is rendered with no deadline.
+# Even a template that takes quadratic time renders that many in seconds.
+_LONGEST_UNTIMED = 1000
+_SAMPLE_CHARACTERS = 50_000
 
 
 def check_size(request: ChatRequest, vocabulary: Vocabulary, context: int) -> None:
-    calls = [call for message in request.messages for call in message.tool_calls]
     if (count := request.length) > MAX_MESSAGES:
         raise RequestError(
             f"There are {count} messages and calls; the limit is {MAX_MESSAGES}.", param="messages"
@@ -33,23 +35,34 @@ def check_size(request: ChatRequest, vocabulary: Vocabulary, context: int) -> No
     if len(str(request.schema)) > MAX_SCHEMA_CHARACTERS:
         message = f"The schema is over {MAX_SCHEMA_CHARACTERS} characters."
         raise RequestError(message, param="response_format", code="invalid_schema")
+    _check_characters(request, vocabulary, context)
+    _check_special_tokens(request)
+    _check_total_depth(request)
+
+
+def _check_characters(request: ChatRequest, vocabulary: Vocabulary, context: int) -> None:
+    """Refuse a request that is far too long before rendering it. A sample gives its length in tokens."""
+    calls = [call for message in request.messages for call in message.tool_calls]
     texts = [message.content + (message.reasoning or "") for message in request.messages]
     texts += [*(call.name + call.arguments for call in calls), str(request.template_kwargs)]
     texts += [str(tool.as_function()) for tool in request.tool_use.tools]
     texts += [request.raw_prompt] if isinstance(request.raw_prompt, str) else []
     if (characters := sum(map(len, texts))) > MAX_CHARACTERS_PER_TOKEN * context:
-        sample = "".join(text[:_SAMPLE] for text in texts)[:_SAMPLE]
+        sample = "".join(text[:_SAMPLE_CHARACTERS] for text in texts)[:_SAMPLE_CHARACTERS]
         estimate = max(context, characters * len(vocabulary.encode(sample)) // len(sample))
         raise PromptTooLong(estimate, context, "messages" if request.messages else "prompt")
-    _check_what_templates_multiply(request)
 
 
-def _check_what_templates_multiply(request: ChatRequest) -> None:
-    """They write a special token for every turn, and indent every JSON value by its depth."""
+def _check_special_tokens(request: ChatRequest) -> None:
+    """A template writes variables such as `eos_token` once for every turn, which multiplies their length."""
     for name, value in request.template_kwargs.items():
         if name.endswith("_token") and len(str(value)) > MAX_SPECIAL_TOKEN_LENGTH:
             message = f"chat_template_kwargs.{name[:60]} is over {MAX_SPECIAL_TOKEN_LENGTH} characters."
             raise RequestError(message, param="chat_template_kwargs")
+
+
+def _check_total_depth(request: ChatRequest) -> None:
+    """A template indents every JSON value by its depth, so deep nesting multiplies a prompt's length."""
     level: list[Any] = [request.template_kwargs, *(tool.parameters for tool in request.tool_use.tools)]
     level += [call.arguments_object for message in request.messages for call in message.tool_calls]
     depth = total = 0
@@ -63,25 +76,33 @@ def _check_what_templates_multiply(request: ChatRequest) -> None:
 
 
 def _values_in(value: Any) -> Iterable[Any]:
-    return value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
+    if isinstance(value, dict):
+        return value.values()
+    return value if isinstance(value, list) else ()
 
 
 def check_length(text: str, vocabulary: Vocabulary, context: int, param: str) -> None:
-    """Tokenising takes about 200 bytes for each token, so stop counting once the answer is beyond doubt."""
-    if len(text) <= max(_SAMPLE, _CHARACTERS_WORTH_SAMPLING * context):
+    """Refuse a text that is clearly longer than the context, without tokenising all of it.
+
+    Tokenising takes about 200 bytes for each token, so this counts in slices and stops early.
+    """
+    if len(text) <= max(_SAMPLE_CHARACTERS, _CHARACTERS_WORTH_SAMPLING * context):
         return
     tokens = 0
-    for start in range(0, len(text), _SAMPLE):
-        tokens += len(vocabulary.encode(text[start : start + _SAMPLE]))
+    for start in range(0, len(text), _SAMPLE_CHARACTERS):
+        tokens += len(vocabulary.encode(text[start : start + _SAMPLE_CHARACTERS]))
         if tokens > 2 * context:
-            raise PromptTooLong(tokens * len(text) // min(len(text), start + _SAMPLE), context, param)
+            raise PromptTooLong(
+                tokens * len(text) // min(len(text), start + _SAMPLE_CHARACTERS), context, param
+            )
 
 
 @contextmanager
 def render_deadline(request: ChatRequest) -> Iterator[None]:
     """Jinja has no time limit, so a trace function looks at the clock.
 
-    No object of ours could: transformers keeps its sandbox to itself, and gives a template only plain copies.
+    There is no other place for the check: transformers does not expose its Jinja sandbox, and it gives a
+    template only plain copies of our objects.
     """
     if request.length <= _LONGEST_UNTIMED:
         yield
@@ -102,4 +123,4 @@ def render_deadline(request: ChatRequest) -> Iterator[None]:
 
 
 class _OutOfTime(BaseException):
-    """It is raised once, so no `except Exception` on its way may swallow it."""
+    """This is a BaseException because it is raised only once, so `except Exception` must not catch it."""

@@ -25,18 +25,19 @@ from mlxserve.models.vision import NoVision
 _NOT_INLINE = "this server fetches nothing and opens no path. Send the picture itself, in base64."
 _NOT_INLINE_NOTE = "[image omitted: only pictures that are sent inline can be seen]"
 _TOO_OLD_NOTE = "[image omitted: only the latest pictures can be seen]"
-_DROPPED_AT_ONCE = MAX_PICTURES // 2  # each drop changes the start of the prompt, and so misses the cache
+# Dropping a picture changes the start of the prompt and misses the cache, so many are dropped at once.
+_DROPPED_AT_ONCE = MAX_PICTURES // 2
 
 
 class PictureProcessor(Protocol):
-    """One model's. Any thread may ask."""
+    """Works out how one model lays out pictures in its prompt. Any thread may use it."""
 
     @property
     def fingerprint(self) -> str:
-        """Of all that shapes a picture's features, beside its bytes and the model's weights."""
+        """Identifies all that affects a picture's features, other than its bytes and the model's weights."""
 
     def measure(self, picture: Picture) -> PictureLayout:
-        """Raises the refusal of one that is broken."""
+        """Raises a `RequestError` if the picture cannot be read."""
 
 
 class PromptPictures:
@@ -52,7 +53,7 @@ class PromptPictures:
             else message
             for message in messages
         ]
-        """With a note for each picture that the model cannot see."""
+        """The messages, with a note in place of each picture that the model cannot see."""
         self._by_mark: dict[str, PlacedPicture] = {}
         if not isinstance(processor, NoVision):
             seen = [picture for picture in given if picture.mark not in unseen]
@@ -68,7 +69,7 @@ class PromptPictures:
             raise self._by_mark[min(lost)].picture.refusal("the model's chat template leaves it out.")
 
     def encode(self, text: str, encode_text: Callable[[str], list[int]]) -> list[int]:
-        """The keys of a rendering: its tokens, except within pictures."""
+        """The cache keys of a rendered prompt. They are its tokens, except within pictures."""
         if not self._by_mark or MARK_START not in text:
             return encode_text(text)
         keys: list[int] = []
@@ -84,7 +85,7 @@ class PromptPictures:
         if not self._by_mark:
             return keys, ()
         tokens, placed = list(keys), []
-        for start in np.flatnonzero(np.diff(np.array(keys) < 0, prepend=False))[::2].tolist():
+        for start in _picture_starts(keys):
             picture = next(
                 replace(each, start=start)
                 for each in self._by_mark.values()
@@ -95,8 +96,18 @@ class PromptPictures:
         return tokens, tuple(placed)
 
 
+def _picture_starts(keys: list[int]) -> list[int]:
+    """Where each run of negative keys begins."""
+    starts_and_ends = np.flatnonzero(np.diff(np.array(keys) < 0, prepend=False))
+    return list(starts_and_ends[::2].tolist())
+
+
 def _without_the_oldest_pictures(messages: Sequence[Message]) -> list[Message]:
-    """Refusing would end an agent's run for good, since even its request for a summary holds them all."""
+    """Replace the oldest pictures with notes when there are too many.
+
+    Refusing the request would end an agent's run for good, since even its request for a summary holds them
+    all.
+    """
     kept = list(messages)
     holders = [index for index, message in enumerate(kept) if message.pictures]
     excess = sum(len(kept[index].pictures) for index in holders) - MAX_PICTURES
@@ -112,7 +123,7 @@ def _without_the_oldest_pictures(messages: Sequence[Message]) -> list[Message]:
 
 
 def _can_see(picture: Picture, processor: PictureProcessor | NoVision) -> bool:
-    """Raises for one that it cannot see and that the question is about."""
+    """Raises a `RequestError` if the model cannot see a picture that the newest question is about."""
     if not isinstance(processor, NoVision) and picture.is_inline:
         return True
     if picture.is_asked_about:
@@ -131,7 +142,11 @@ def _check_count(count: int) -> None:
 
 
 def _with_keys(picture: Picture, processor: PictureProcessor) -> PlacedPicture:
-    """Keys are negative, so none is a token. Each is another 31 bits of one hash, so no two runs collide."""
+    """Give a picture one cache key for each of its tokens.
+
+    Keys are negative, so that none equals a token. Each takes the next 31 bits of one long hash, so two
+    different pictures never have the same run of keys.
+    """
     layout = processor.measure(picture)
     seed = hashlib.shake_256(f"{picture.mark} {processor.fingerprint}".encode())
     words = np.frombuffer(seed.digest(4 * len(layout.tokens)), "<i4") | np.int32(-(2**31))

@@ -8,7 +8,7 @@ from mlxserve.chat.pictures import PictureProcessor, PromptPictures
 from mlxserve.chat.probe.sentinels import ANSWER, FOLLOW_UP, QUESTION, THOUGHT
 from mlxserve.chat.render.messages import split_inline_reasoning, with_a_user
 from mlxserve.chat.render.template import ChatTemplate
-from mlxserve.chat.turns.book import TurnBook
+from mlxserve.chat.turns.book import Turn, TurnBook
 from mlxserve.chat.turns.history import History
 from mlxserve.core.events import Finished
 from mlxserve.core.request import ChatRequest, Message
@@ -18,6 +18,7 @@ from mlxserve.models.vocabulary import Vocabulary
 from mlxserve.thinking.channels import Opening
 
 _SHORTEST_SYSTEM_SNAPSHOT = 32
+_LEAST_SNAPSHOT_GAP = 16
 
 
 class ChatPrompt:
@@ -41,7 +42,10 @@ class ChatPrompt:
         check_length(self._rendered.text, vocabulary, context, "messages")
         self.pictures.check_rendering(self._rendered.text)
         self.keys = self._history.encode(self._rendered.text)
-        """Its tokens, except within pictures: see `PromptPictures.place`."""
+        """The prompt's cache keys.
+
+        They are its tokens, except within pictures: see `PromptPictures.place`.
+        """
 
     @property
     def opening(self) -> Opening:
@@ -52,40 +56,44 @@ class ChatPrompt:
         self.keys = self._history.encode(self._rendered.text)
 
     def snapshot_points(self) -> list[int]:
-        """Where another prompt is likely to part from this one, found by rendering such prompts."""
+        """The positions at which a later prompt is likely to diverge from this one.
+
+        They are found by rendering such prompts: another chat with the same system messages, the next turn of
+        this chat, and this prompt without the opening of its thought.
+        """
         messages, text = self._history.messages, self._rendered.text
         system = [message for message in messages[:8] if message.role == "system"]
         another_chat = self._render([*system, Message("user", QUESTION)])
         next_turn = self._render([*messages, Message("assistant", ANSWER), Message("user", FOLLOW_UP)])
         if self.opening is Opening.OPEN:
             text = text.rpartition(self._template.facts.style.protocol.start)[0]
-        after_system, rewritten, suffix = (
+        after_system, shared_with_next_turn, before_thought = (
             min(self._history.shared_length(self.keys, other), len(self.keys) - 1)
             for other in (another_chat, next_turn, text)
         )
-        # Each point costs a pass and a snapshot, so near ones are served by the earlier.
-        return [
-            *([after_system] if _SHORTEST_SYSTEM_SNAPSHOT <= after_system < rewritten else []),
-            *([rewritten] if rewritten else []),
-            *([suffix] if suffix > rewritten + 16 else []),
-        ]
+        # Each point costs a forward pass and a snapshot, so of two close points only the earlier is kept.
+        points = []
+        if _SHORTEST_SYSTEM_SNAPSHOT <= after_system < shared_with_next_turn:
+            points.append(after_system)
+        if shared_with_next_turn:
+            points.append(shared_with_next_turn)
+        if before_thought > shared_with_next_turn + _LEAST_SNAPSHOT_GAP:
+            points.append(before_thought)
+        return points
 
     def keeps_reasoning(self) -> bool:
-        """Asked for each request, since a template variable can change the answer."""
+        """Whether the template keeps earlier turns' reasoning.
+
+        A request's template variables can change that.
+        """
         turn = Message("assistant", ANSWER, THOUGHT)
         return THOUGHT in self._render([Message("user", QUESTION), turn, Message("user", FOLLOW_UP)])
 
     def remember(self, end: Finished) -> None:
+        """Record the reply's tokens, so that the next prompt can reuse them exactly."""
         turns = self._history.turns
         if self._is_whole_turn(end):
-            text, tokens = self._rendered.text, end.tokens
-            if end.message.tool_calls and self.opening is Opening.CLOSED:
-                # Many templates leave their empty block out of a tool loop, so count it as part of the turn.
-                head = self._template.before_empty_block(text)
-                head_keys = self._history.encode(head)
-                if self.keys[: len(head_keys)] == head_keys:
-                    text, tokens = head, (*self.keys[len(head_keys) :], *tokens)
-            turns.append(self._history.new_turn(text, end.message, tokens))
+            turns.append(self._turn_of(end))
             self._book.add(turns[-1])
         if end.usage.total_tokens >= SHORTEST_ON_DISK:
             self._book.persist(turns)
@@ -94,11 +102,13 @@ class ChatPrompt:
         """The keys of the next prompt up to its new message, or nothing if the cache holds that already."""
         if not self._is_whole_turn(end):
             return []
-        # Until the client has shown that it echoes, prepare for the case that is not a hit anyway.
+        # Assume that the client drops the reasoning, unless it has sent some back before. If it does send it
+        # back, the cache hits without prewarming.
         echoes = any(message.reasoning for message in self._history.messages)
         messages = [*self._given, end.message if echoes else replace(end.message, reasoning=None)]
         following = Message("tool" if end.message.tool_calls else "user")
         history = self._history_of([*messages, following])
+        # Two renderings that differ only in the new message agree up to the point where it begins.
         first, second = (
             self._render([*history.messages[:-1], replace(following, content=text)]) for text in "AZ"
         )
@@ -107,10 +117,20 @@ class ChatPrompt:
         known = [*self.keys, *end.tokens]
         return [] if prefix[: len(known)] == known else prefix
 
+    def _turn_of(self, end: Finished) -> Turn:
+        text, tokens = self._rendered.text, end.tokens
+        if end.message.tool_calls and self.opening is Opening.CLOSED:
+            # Many templates omit the empty thinking block when they render a tool loop again. Counting the
+            # block as part of the turn lets the text before the turn still match.
+            head = self._template.before_empty_block(text)
+            head_keys = self._history.encode(head)
+            if self.keys[: len(head_keys)] == head_keys:
+                text, tokens = head, (*self.keys[len(head_keys) :], *tokens)
+        return self._history.new_turn(text, end.message, tokens)
+
     def _is_whole_turn(self, end: Finished) -> bool:
-        last = self._history.messages[-1]
-        continued = last.role == "assistant" and not last.tool_calls
-        return bool(end.tokens) and end.reason != "cancelled" and not continued
+        is_continuation = self._history.messages[-1].can_be_continued
+        return bool(end.tokens) and end.reason != "cancelled" and not is_continuation
 
     def _history_of(self, messages: list[Message]) -> History:
         messages = with_a_user(messages, self._template.facts)

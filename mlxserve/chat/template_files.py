@@ -15,13 +15,16 @@ log = logging.getLogger(__name__)
 
 
 def given_template(file: Path) -> str:
-    """From `--chat-template`."""
+    """The template in the file that `--chat-template` names."""
     name = f"--chat-template {file}"
     return _checked(_read(file, name), name)
 
 
 def overlooked_template(folder: Path) -> str | None:
-    """transformers ignores `chat_template.json`, and lets an empty `chat_template.jinja` hide any other."""
+    """The model's template if transformers would miss it, and otherwise None.
+
+    transformers ignores `chat_template.json`, and lets an empty `chat_template.jinja` hide any other copy.
+    """
     jinja_file, json_file = folder / "chat_template.jinja", folder / "chat_template.json"
     if jinja_file.exists() and _read(jinja_file, str(jinja_file)).strip():
         return None

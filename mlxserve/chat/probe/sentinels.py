@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 Render = Callable[..., str]
-"""(messages, add_generation_prompt=..., **template variables) to text."""
+"""Renders a prompt: `render(messages, add_generation_prompt=..., **template_variables)`."""
 
 QUESTION, THOUGHT, ANSWER, FOLLOW_UP, RULE = (
     f"Zq{word}qZ" for word in ("ask", "muse", "say", "more", "rule")

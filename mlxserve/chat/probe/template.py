@@ -21,15 +21,22 @@ from mlxserve.chat.probe.sentinels import (
     Render,
 )
 from mlxserve.chat.probe.tools import ToolFacts, probe_tools
-from mlxserve.core.request import EFFORTS, Json, Tool
+from mlxserve.core.request import EFFORTS, Json, Tool, function_call
 from mlxserve.thinking.channels import Opening
 from mlxserve.thinking.protocols import PROTOCOLS, THINK, BlockStyle, ReasoningProtocol
 
 ECHO_FORMS = ("reasoning_content", "reasoning", "thinking", "block", "inline")
+"""The ways to give a template an earlier turn's reasoning: in one of three fields of the message, as a
+content part, or between delimiters in the content."""
+
+PROMPT_ENDING_TOKENS = 32
+"""This much of a prompt's end is enough to show whether it has opened or closed a thought."""
 
 
 @dataclass(frozen=True)
 class Switch:
+    """A template variable that turns thinking on and off."""
+
     name: str
     on: Any = True
     off: Any = False
@@ -43,7 +50,7 @@ _EFFORT_VARIABLES = ("reasoning_effort", "reasoning_strength", "thinking_effort"
 class TemplateFacts:
     style: BlockStyle
     shows_protocol: bool
-    """Otherwise the style's protocol is only the likeliest one."""
+    """Whether the reasoning protocol is known. If not, `style` holds only the likeliest one."""
     switch: Switch | None
     thinks_by_default: bool
     echo: str | None
@@ -66,7 +73,10 @@ class TemplateFacts:
 
 
 def opening_of(prompt: str, protocol: ReasoningProtocol) -> Opening:
-    """Only the end counts: many templates mention the delimiters in their instructions."""
+    """Whether the prompt ends with a thought open, closed or not yet begun.
+
+    Only its end counts, because many templates mention the delimiters in their instructions.
+    """
     ending = prompt.rstrip()
     if ending.endswith(protocol.start):
         return Opening.OPEN
@@ -88,17 +98,13 @@ def probe(
     attempt = forgiving(render)
     # A template may put its delimiters together from parts, so that only a prompt shows them.
     protocol = described or _protocol_in(source) or _protocol_in(attempt([ASK]))
-    in_vocabulary = next(
-        (known for known in PROTOCOLS if known.end in added_tokens and not known.headers), THINK
-    )
     switch = _find_switch(attempt)
     on, off = ({switch.name: switch.on}, {switch.name: switch.off}) if switch else ({}, {})
 
-    style = BlockStyle(protocol or in_vocabulary, declared=bool(protocol or switch))
+    style = BlockStyle(protocol or _likeliest_protocol(added_tokens), declared=bool(protocol or switch))
     style = _style_from_prompts(style, attempt([ASK], **on), attempt([ASK], **off))
     echo, style = _find_echo(lambda messages, **options: attempt(messages, **on, **options), style)
     thought = with_reasoning(SAY, THOUGHT, echo or "inline", style)
-    late = attempt([ASK, SAY, INSTRUCT, MORE])
     effort_variable, efforts = _find_effort_variable(lambda **effort: attempt([ASK], **effort, **on), source)
     ending = after_answer(attempt([ASK, SAY], add_generation_prompt=False), style.protocol)
     return TemplateFacts(
@@ -109,10 +115,9 @@ def probe(
         echo=echo,
         keeps_reasoning=THOUGHT in attempt([ASK, thought, MORE], **on),
         turn_end=ending.split("\n")[0],
-        off_closes_history=bool(switch)
-        and attempt([ASK, SAY, MORE], **off).partition(ANSWER)[0].rstrip().endswith(style.protocol.end),
+        off_closes_history=bool(switch) and _closes_before_answer(attempt([ASK, SAY, MORE], **off), style),
         takes_system=RULE in attempt([INSTRUCT, ASK]),
-        takes_late_system=0 <= late.find(ANSWER) < late.find(RULE),
+        takes_late_system=_takes_late_system(attempt),
         takes_repeated_role=all(word in attempt([ASK, MORE]) for word in (QUESTION, FOLLOW_UP)),
         takes_system_alone=_takes_system_alone(attempt),
         takes_assistant_first=ANSWER in attempt([SAY, MORE]),
@@ -123,7 +128,7 @@ def probe(
 
 
 def after_answer(rendering: str, protocol: ReasoningProtocol) -> str:
-    """What follows the answer and its frame, which the model writes before it stops."""
+    """What follows the answer in a rendering, without the closing markup that the model writes itself."""
     text = rendering.partition(ANSWER)[2].strip()
     for markup in protocol.answer_markup:
         text = text.removeprefix(markup).lstrip()
@@ -134,8 +139,16 @@ def _protocol_in(text: str) -> ReasoningProtocol | None:
     return next((known for known in PROTOCOLS if known.appears_in(text)), None)
 
 
+def _likeliest_protocol(added_tokens: set[str]) -> ReasoningProtocol:
+    return next((known for known in PROTOCOLS if known.end in added_tokens and not known.headers), THINK)
+
+
+def _closes_before_answer(rendering: str, style: BlockStyle) -> bool:
+    return rendering.partition(ANSWER)[0].rstrip().endswith(style.protocol.end)
+
+
 def forgiving(render: Render) -> Render:
-    """A template refuses what it dislikes by raising, and here that is just an answer."""
+    """Wrap `render` to return an empty string when the template raises, which is how it rejects messages."""
 
     def attempt(messages: list[Json], add_generation_prompt: bool = True, **variables: Any) -> str:
         try:
@@ -144,6 +157,12 @@ def forgiving(render: Render) -> Render:
             return ""
 
     return attempt
+
+
+def _takes_late_system(attempt: Render) -> bool:
+    """Whether a system message in the middle of a conversation is kept, and kept in its place."""
+    rendering = attempt([ASK, SAY, INSTRUCT, MORE])
+    return 0 <= rendering.find(ANSWER) < rendering.find(RULE)
 
 
 def _takes_system_alone(attempt: Render) -> bool:
@@ -170,14 +189,17 @@ def _find_efforts(render: Callable[..., str], variable: str, source: str) -> tup
     def attempt(effort: str) -> str:
         return render(**{variable: effort})
 
-    if RULE in attempt(RULE):  # it prints whatever it is given, and models know only these
+    # This template prints any value that it is given. Models are trained on only these three.
+    if RULE in attempt(RULE):
         return ("low", "medium", "high")
-    if variable not in source:  # one that is written in Python shows its values by refusing the others
+    # A template written in Python has no source to search, but it rejects the values that it does not know.
+    if variable not in source:
         return () if attempt(RULE) else tuple(filter(attempt, EFFORTS))
     return tuple(effort for effort in EFFORTS if re.search(f"[\"']{effort}[\"']", source) and attempt(effort))
 
 
 def _style_from_prompts(style: BlockStyle, thinking_on: str, thinking_off: str) -> BlockStyle:
+    """Copy the white space that the template's own prompts put around the delimiters."""
     start, end = style.protocol.start, style.protocol.end
     if opening_of(thinking_off, style.protocol) is Opening.CLOSED:
         stub, _, separator = thinking_off.rpartition(end)
@@ -189,8 +211,12 @@ def _style_from_prompts(style: BlockStyle, thinking_on: str, thinking_off: str) 
 
 
 def _find_echo(attempt: Render, style: BlockStyle) -> tuple[str | None, BlockStyle]:
-    """Templates keep reasoning in different places, so try the last turn, an earlier one and a tool call."""
-    call = {"id": "call00001", "type": "function", "function": {"name": "f", "arguments": {}}}
+    """Find the form in which the template reads earlier reasoning, and the white space it puts around it.
+
+    Templates differ in which turns keep their reasoning, so this tries the last turn, an earlier one and a
+    tool call.
+    """
+    call = function_call("call00001", "f", {})
     result = {"role": "tool", "tool_call_id": call["id"], "content": FOLLOW_UP}
     for form in ECHO_FORMS:
         turn = with_reasoning(SAY, THOUGHT, form, style)
@@ -203,7 +229,8 @@ def _find_echo(attempt: Render, style: BlockStyle) -> tuple[str | None, BlockSty
             before_end, end, after_end = after.partition(style.protocol.end)
             if not end or before_end.strip():
                 continue
-            if form == "inline":  # the white space is only what we sent
+            # Inline reasoning has only the white space that we sent, so there is nothing to learn from it.
+            if form == "inline":
                 return form, style
             return form, replace(
                 style,

@@ -20,10 +20,12 @@ def unescape(text: str) -> str:
 class Escaper:
     def __init__(self, vocabulary: Vocabulary, template_source: str, delimiters: Iterable[str]) -> None:
         self._vocabulary = vocabulary
-        delimiters = {delimiter for delimiter in delimiters if len(delimiter) > 1}  # a mark needs an inside
+        # The mark goes between two characters, so a delimiter of one character cannot be escaped.
+        delimiters = {delimiter for delimiter in delimiters if len(delimiter) > 1}
         added = [token for token in vocabulary.added.values() if len(token.content.strip()) > 1]
         special = {token.content for token in added if token.special}
-        # Added tokens also hold plain text such as <table>; the template tells which ones have a job.
+        # Added tokens include plain text such as <table>. A control token is one that is special, or that the
+        # template or a delimiter uses.
         controls = [
             token
             for token in added
@@ -39,15 +41,16 @@ class Escaper:
     def escape(self, text: str, *, allow_markup: bool = False) -> str:
         """`allow_markup` lets instructions name tags such as <think>; special tokens never pass."""
         pattern = self._special if allow_markup else self._reserved
+        # One pass is not enough, since the spelling of one token can lie inside that of another.
         while (escaped := pattern.sub(lambda match: match[0][0] + _MARK + match[0][1:], text)) != text:
-            text = escaped  # again, since one spelling can lie inside another
+            text = escaped
         return text
 
     def escape_json(self, value: Any) -> Any:
         return json.loads(self.escape(json.dumps(value, ensure_ascii=False)))
 
     def encode(self, text: str, known: dict[str, list[int]] | None = None) -> list[int]:
-        """`known` remembers stretches between control tokens, for texts that are much alike."""
+        """`known` caches the tokens of each stretch between control tokens, which speeds up similar texts."""
         known = {} if known is None else known
         starts = [0, *(match.start() for match in self._boundary.finditer(text)), len(text)]
         tokens: list[int] = []

@@ -4,22 +4,32 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from mlxserve.chat.probe.template import TemplateFacts, with_reasoning
-from mlxserve.core.request import Json, Message, ToolCall
+from mlxserve.core.request import Json, Message, ToolCall, function_call
 from mlxserve.thinking.protocols import THINK, ReasoningProtocol
 
-_STAND_IN = Message("user", "Continue.")
+_PLACEHOLDER = Message("user", "Continue.")
+
+
+def count_leading_system(messages: Sequence[Message]) -> int:
+    return next((i for i, message in enumerate(messages) if message.role != "system"), len(messages))
 
 
 def with_a_user(messages: Sequence[Message], facts: TemplateFacts) -> list[Message]:
-    """Compaction can leave no user message. Templates refuse that, or drop the thoughts of the tool loop."""
-    start = next((i for i, message in enumerate(messages) if message.role != "system"), len(messages))
+    """Insert a placeholder user message if the conversation does not begin with one and needs to.
+
+    An agent that compacts its history can leave no user message. Templates reject that, or drop the reasoning
+    of the tool loop.
+    """
+    start = count_leading_system(messages)
     if start == len(messages):
         is_needed = facts.takes_system and not facts.takes_system_alone
-    elif (first := messages[start]).role == "assistant" and not first.tool_calls:  # perhaps just a greeting
+    elif (first := messages[start]).role == "assistant" and not first.tool_calls:
+        # The assistant may just have greeted the user, which some templates accept.
         is_needed = not facts.takes_assistant_first or all(message.role != "user" for message in messages)
-    else:  # a loop keeps its stand-in once the user speaks, so that the cache still hits
+    else:
+        # A tool loop keeps its placeholder even after the user has spoken, so that the cache still hits.
         is_needed = first.role != "user"
-    return [*messages[:start], _STAND_IN, *messages[start:]] if is_needed else list(messages)
+    return [*messages[:start], _PLACEHOLDER, *messages[start:]] if is_needed else list(messages)
 
 
 def split_inline_reasoning(message: Message, protocol: ReasoningProtocol) -> Message:
@@ -51,17 +61,18 @@ def fit_to_template(messages: Sequence[Message], facts: TemplateFacts, *, thinki
 
 def _call(call: ToolCall, facts: TemplateFacts) -> Json:
     arguments = call.arguments if facts.tools.arguments == "string" else call.arguments_object
-    return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": arguments}}
+    return function_call(call.id, call.name, arguments)
 
 
 def _fit_roles(messages: Sequence[Message], facts: TemplateFacts) -> list[Message]:
+    """Turn system messages into user messages, and join neighbours, wherever the template requires it."""
     groups: list[list[Message]] = []
     for message in messages:
         leading = len(groups) == 0 or (len(groups) == 1 and groups[0][0].role == "system")
-        must_answer = (
+        needs_assistant_next = (
             bool(groups) and groups[-1][0].role == "tool" and not facts.tools.takes_user_after_result
         )
-        takes_system = facts.takes_system if leading else facts.takes_late_system and not must_answer
+        takes_system = facts.takes_system if leading else facts.takes_late_system and not needs_assistant_next
         if message.role == "system" and not takes_system:
             message = replace(message, role="user")
         if groups and _must_join(groups[-1][0], message, facts, leading):

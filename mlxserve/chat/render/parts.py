@@ -11,14 +11,16 @@ _IMAGE = {"type": "image"}
 
 
 def taking_parts(render: Render) -> Render:
-    """Such a template may space a user's picture in a way of its own, or even read nothing but parts.
+    """Wrap `render` to pass content as a list of parts, if the template understands image parts.
 
-    So it is given the picture as a part, and then its mark as text. Only the mark is kept.
+    Such a template may put its own spacing around a picture, or accept nothing but parts. So each picture is
+    passed as an image part followed by its mark as text, and the template's own placeholder is then removed.
     """
     attempt = forgiving(render)
     sample = attempt([{"role": "user", "content": [_text(QUESTION), _IMAGE, _text(FOLLOW_UP)]}])
     placeholder, found, _ = sample.partition(QUESTION)[2].partition(FOLLOW_UP)
-    if not found or not placeholder.strip() or "type" in placeholder:  # the last has printed the list
+    # If "type" shows, the template did not understand the parts and printed the list itself.
+    if not found or not placeholder.strip() or "type" in placeholder:
         return render
     takes_strings = QUESTION in attempt([ASK])
 

@@ -9,7 +9,7 @@ from mlxserve.chat.probe.sentinels import ASK, Render
 from mlxserve.chat.probe.stops import find_stops
 from mlxserve.chat.probe.template import opening_of, probe
 from mlxserve.chat.render.escaping import Escaper
-from mlxserve.chat.render.messages import fit_to_template
+from mlxserve.chat.render.messages import count_leading_system, fit_to_template
 from mlxserve.chat.render.parts import taking_parts
 from mlxserve.chat.render.tool_loops import fit_tool_loops, tool_instructions
 from mlxserve.chat.render.tool_schemas import fit_schema
@@ -56,10 +56,11 @@ class ChatTemplate:
     def render(self, request: ChatRequest, thinking: bool | None) -> RenderedPrompt:
         messages = request.messages
         last = messages[-1]
-        unfinished = last if last.role == "assistant" and not last.tool_calls else None
+        unfinished = last if last.can_be_continued else None
         text = self.render_messages(messages[:-1] if unfinished else messages, request, thinking)
         prompt = RenderedPrompt(text, opening_of(text, self.facts.style.protocol))
-        if not (self.facts.thinks_by_default if thinking is None else thinking):
+        will_think = self.facts.thinks_by_default if thinking is None else thinking
+        if not will_think:
             if self.facts.switch and prompt.opening is Opening.UNOPENED:
                 prompt = replace(prompt, opening=Opening.CLOSED)
             else:
@@ -78,10 +79,8 @@ class ChatTemplate:
             if self.facts.tools.lists_tools:
                 variables["tools"] = tools
             else:
-                leading = next(
-                    (i for i, message in enumerate(messages) if message.role != "system"), len(messages)
-                )
-                messages.insert(leading, Message("system", tool_instructions(tools, self.tool_format)))
+                instructions = Message("system", tool_instructions(tools, self.tool_format))
+                messages.insert(count_leading_system(messages), instructions)
         fitted = fit_to_template(messages, self.facts, thinking_off=thinking is False)
         try:
             with render_deadline(request):
@@ -103,15 +102,19 @@ class ChatTemplate:
         return replace(prompt, opening=Opening.CLOSED)
 
     def before_empty_block(self, text: str) -> str:
+        """The text without the closed thinking block at its end, or all of it if it has none there."""
         head, start, block = text.rpartition(self.facts.style.protocol.start)
         is_last = start and self.facts.style.protocol.end in block and not self.turn_end.search(block)
         return head if is_last else text
 
     def _continue(self, prompt: RenderedPrompt, message: Message, request: ChatRequest) -> RenderedPrompt:
+        """Append an unfinished assistant message to the prompt, for the model to go on from."""
         message = self._escaped(message)
         reasoning = message.reasoning or ""
         if message.content:
-            closed = self.close_block(prompt, ChatRequest(), reasoning)  # with no tools, so that text follows
+            # An empty request has no tools, so the block is closed in the way that leads to text and not to a
+            # call.
+            closed = self.close_block(prompt, ChatRequest(), reasoning)
             return RenderedPrompt(closed.text + message.content, Opening.ANSWERING)
         if message.closed:
             return self.close_block(prompt, request, reasoning)
@@ -144,19 +147,24 @@ class ChatTemplate:
         if (switch := self.facts.switch) and thinking is not None:
             variables[switch.name] = switch.on if thinking else switch.off
         if (effort := request.thinking.effort) and self.facts.efforts and thinking is not False:
-            variables[self.facts.effort_variable] = min(
-                reversed(self.facts.efforts),
-                key=lambda known: abs(EFFORTS.index(known) - EFFORTS.index(effort)),
-            )
+            variables[self.facts.effort_variable] = _nearest_effort(effort, self.facts.efforts)
         return variables
 
 
 def stops_of_template(tokenizer: Any, settings: Settings) -> set[str]:
-    """`tokenizer` is mlx-lm's wrapper. A `Vocabulary` has its stops for good, so this comes before it."""
+    """The special tokens with which the template ends a turn. `tokenizer` is mlx-lm's wrapper.
+
+    This works without a `Vocabulary`, because a vocabulary's stop tokens are fixed when it is created.
+    """
     render, source = _renderer(tokenizer, tokenizer._tokenizer, settings.chat_template_kwargs)
     added = tokenizer.added_tokens_decoder.values()
     facts = probe(render, source, {token.content for token in added}, _described_protocol(settings))
     return find_stops(render, facts, {token.content for token in added if token.special})
+
+
+def _nearest_effort(effort: str, accepted: Sequence[str]) -> str:
+    """Of two that are equally near, the higher is chosen."""
+    return min(reversed(accepted), key=lambda known: abs(EFFORTS.index(known) - EFFORTS.index(effort)))
 
 
 def _described_protocol(settings: Settings) -> ReasoningProtocol | None:
@@ -166,7 +174,10 @@ def _described_protocol(settings: Settings) -> ReasoningProtocol | None:
 
 
 def _with_a_tool(render: Render) -> str:
-    """A template that is written in Python has no source to show its format, but it tells the model."""
+    """Render a prompt with one tool, or nothing if the template rejects it.
+
+    A template written in Python has no source in which to find its call format, but its prompt describes it.
+    """
     try:
         messages = [{"role": "system", "content": ""}, ASK]
         return render(messages, tools=[Tool("probe", "", {"type": "object"}).as_function()])
@@ -175,7 +186,11 @@ def _with_a_tool(render: Render) -> str:
 
 
 def _renderer(wrapper: Any, tokenizer: Any, defaults: Json) -> tuple[Render, str]:
-    """Go round mlx-lm's wrapper where we can: it turns thinking on whenever the switch is unset."""
+    """The function that renders the template, and the template's source.
+
+    This bypasses mlx-lm's wrapper where it can, because the wrapper turns thinking on whenever the switch is
+    unset.
+    """
     is_jinja = tokenizer.chat_template and not tokenizer.init_kwargs.get("chat_template_type")
     owner = tokenizer if is_jinja else wrapper
 

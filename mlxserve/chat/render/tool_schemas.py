@@ -14,44 +14,53 @@ from mlxserve.core.json_schema import list_at, matches_nothing, object_at, refer
 from mlxserve.core.request import Json, Tool
 
 _MAX_DEPTH = 16
-_MOST_REFERENCES = 200  # followed for one tool: each is a copy, and copies can hold references
+# The references to follow for one tool. Each makes a copy, which can hold more references.
+_MOST_REFERENCES = 200
 _DEFINITIONS = ("$defs", "definitions")
 _KEYWORDS = {"description", "type", "properties", "required", "nullable"}
-"""A template may take a field of such a name for the keyword."""
+"""A template may mistake a field with one of these names for the schema keyword."""
 _NEVER_SHOWN = ("anyOf", "oneOf", "allOf", "$ref", "prefixItems", "patternProperties", "additionalItems")
 
 
 def fit_schema(tool: Tool, facts: ToolFacts) -> Tool:
     if facts.shows_whole_schemas:
         return tool
-    root, simplifier, notes = tool.parameters, _Simplifier(tool.parameters, facts), []
+    root, simplifier = tool.parameters, _Simplifier(tool.parameters, facts)
     top = simplifier.unwrapped(root)
     plain: Json = {"type": "object"} | {key: value for key, value in top.items() if key not in _NEVER_SHOWN}
-    plain |= {"type": "object", "properties": {}}
-    for name, schema in object_at(top, "properties").items():
-        simplifier.has_lost = False
-        parameter = plain["properties"][name] = simplifier.simplified(schema)
-        if simplifier.has_lost:
-            rules = {key: value for key, value in schema.items() if key != "description"}
-            notes.append(_note(rules))
-            parameter["description"] = f"{parameter.get('description', '')} {notes[-1]}".lstrip()
+    properties, notes = _simplified_parameters(object_at(top, "properties"), simplifier)
+    plain |= {"type": "object", "properties": properties}
     unshown = {key: top[key] for key in _NEVER_SHOWN if key in top}
-    if not facts.shows_fields and (taken := _KEYWORDS & plain["properties"].keys()):
-        unshown["properties"] = {name: plain["properties"][name] for name in sorted(taken)}
+    if not facts.shows_fields and (taken := _KEYWORDS & properties.keys()):
+        unshown["properties"] = {name: properties[name] for name in sorted(taken)}
     if any('"$ref"' in note for note in (*notes, json.dumps(unshown))):
         unshown |= {key: root[key] for key in _DEFINITIONS if key in root}
     description = f"{tool.description} {_note(unshown)}".lstrip() if unshown else tool.description
     return replace(tool, description=description, parameters=plain)
 
 
+def _simplified_parameters(schemas: Json, simplifier: "_Simplifier") -> tuple[Json, list[str]]:
+    """The parameters, and the notes that were added to the descriptions of those that lost something."""
+    parameters, notes = {}, []
+    for name, schema in schemas.items():
+        simplifier.has_lost = False
+        parameter = parameters[name] = simplifier.simplified(schema)
+        if simplifier.has_lost:
+            note = _note({key: value for key, value in schema.items() if key != "description"})
+            parameter["description"] = f"{parameter.get('description', '')} {note}".lstrip()
+            notes.append(note)
+    return parameters, notes
+
+
 class _Simplifier:
     def __init__(self, root: Json, facts: ToolFacts) -> None:
         self.has_lost = False
+        """Set when a schema holds something that the template will not show."""
         self._root, self._facts = root, facts
         self._references_left = _MOST_REFERENCES
 
     def unwrapped(self, schema: Any) -> Json:
-        """Without a `$ref`, an `allOf` of one, or a choice between one schema and null."""
+        """The schema with its wrappers removed: a `$ref`, an `allOf` of one, or a choice of it or null."""
         if not isinstance(schema, dict):
             return {}
         for _ in range(_MAX_DEPTH):
@@ -67,16 +76,12 @@ class _Simplifier:
         return dict(schema)
 
     def simplified(self, original: Any, within: tuple[int, ...] = ()) -> Json:
-        """`within` has the ids of the fields around it, at which a recursive schema stops."""
+        """`within` holds the ids of the enclosing schemas, so that a recursive one is expanded only once."""
         schema = self.unwrapped(original)
         self._to_one_type(schema)
-        fields, items = object_at(schema, "properties"), schema.get("items")
-        is_recursive = id(original) in within or len(within) > _MAX_DEPTH
-        unshown = [key for key in _NEVER_SHOWN if key in schema]
-        unshown += ["additionalProperties"] * bool(object_at(schema, "additionalProperties"))
-        unshown += ["items"] * (isinstance(items, list) or (is_recursive and items is not None))
-        unshown += ["properties"] * (is_recursive and bool(fields))
-        self.has_lost |= bool(unshown) or (bool(fields) and not self._facts.shows_fields)
+        unshown = _unshown_keywords(schema, is_recursive=id(original) in within or len(within) > _MAX_DEPTH)
+        hides_fields = bool(object_at(schema, "properties")) and not self._facts.shows_fields
+        self.has_lost |= bool(unshown) or hides_fields
         schema = {key: value for key, value in schema.items() if key not in unshown}
         within = (*within, id(original))
         if schema.get("type") == "object":
@@ -98,16 +103,32 @@ class _Simplifier:
             schema["enum"], types = [option for option in options if option is not None], types or ["string"]
         elif options:
             self.has_lost = True
-        if "enum" in schema and not isinstance(schema.get("default", ""), str):  # it is joined to text
+        # Templates concatenate the default of an enum with text, so it must be a string.
+        if "enum" in schema and not isinstance(schema.get("default", ""), str):
             schema["default"] = json.dumps(schema["default"])
-        types = (
-            types
-            or [kind for key, kind in (("properties", "object"), ("items", "array")) if key in schema][:1]
-        )
+        types = types or _implied_types(schema)
         if len(types) == 1:
             schema["type"] = types[0]
         elif schema.pop("type", None):
             self.has_lost = True
+
+
+def _unshown_keywords(schema: Json, *, is_recursive: bool) -> list[str]:
+    unshown = [key for key in _NEVER_SHOWN if key in schema]
+    if object_at(schema, "additionalProperties"):
+        unshown.append("additionalProperties")
+    items = schema.get("items")
+    if isinstance(items, list) or (is_recursive and items is not None):
+        unshown.append("items")
+    if is_recursive and object_at(schema, "properties"):
+        unshown.append("properties")
+    return unshown
+
+
+def _implied_types(schema: Json) -> list[str]:
+    if "properties" in schema:
+        return ["object"]
+    return ["array"] if "items" in schema else []
 
 
 def _merged(base: Json, own: Json) -> Json:
@@ -125,13 +146,14 @@ def _merged(base: Json, own: Json) -> Json:
 def _only_option(schema: Json) -> tuple[str, Json] | None:
     for keyword in ("allOf", "anyOf", "oneOf"):
         options = list_at(schema, keyword)
-        kept = [
-            option for option in options if not (isinstance(option, dict) and option.get("type") == "null")
-        ]
-        kept = [option for option in kept if not matches_nothing(option)]
+        kept = [option for option in options if not _is_null(option) and not matches_nothing(option)]
         if len(kept) == 1 and isinstance(kept[0], dict):
             return keyword, kept[0] | ({"nullable": True} if len(options) > 1 else {})
     return None
+
+
+def _is_null(schema: Any) -> bool:
+    return isinstance(schema, dict) and schema.get("type") == "null"
 
 
 def _note(schema: Json) -> str:

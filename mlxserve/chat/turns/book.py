@@ -1,4 +1,4 @@
-"""Recognising our own turns when they come back.
+"""A record of the turns that this server generated, so that it recognises them when they come back.
 
 Rendering a turn again does not give back its tokens: templates trim white space, neighbours merge, and
 tool arguments are respaced. So a turn that returns unchanged is given the very ids that were generated.
@@ -25,13 +25,17 @@ class Turn:
     key: str
     prompt_length: int
     prompt_digest: bytes
-    """Of the rendered text that it followed."""
+    """The SHA-256 digest of the rendered prompt, whose length in characters is `prompt_length`."""
     had_block: bool
+    """Whether the reply had a thinking block, even an empty one."""
     tokens: np.ndarray
 
 
 def turn_keys(messages: Sequence[Message]) -> Iterator[str]:
-    """For each message, a digest of it and of all before it. Only its own reasoning counts."""
+    """For each message, a digest of it and of all before it.
+
+    The reasoning of the earlier messages is left out, because clients may drop it.
+    """
     history = hashlib.sha256()
     for message in messages:
         calls = [(call.name, call.arguments_object) for call in message.tool_calls]
