@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-# Together they stay within the launchd agent's ExitTimeOut.
+# Together these must stay within the launchd agent's ExitTimeOut, after which the process is killed.
 DRAIN_SECONDS = 20.0
 _SAVE_SECONDS = 30.0
 
@@ -35,12 +35,12 @@ _EXAMPLE = {"messages": [{"role": "user", "content": "What is 17 * 23? Be brief.
 
 class Daemon:
     def __init__(self, settings: Settings, topology: "Topology | None" = None) -> None:
-        """With `topology`, it is rank 0 of several."""
+        """With a `topology`, this daemon is rank 0 of a cluster of Macs."""
         self._settings = settings
         self._listeners = listen(settings)
         self.url = url_of(*self._listeners[0].getsockname()[:2])
         host.load_fast_blas()
-        # Only now, after the BLAS that MLX should use.
+        # These import MLX, which must come after the BLAS library that it should use is loaded.
         from mlxserve.runner.device import MlxDevice
         from mlxserve.runner.loading import can_load, read_encoder_tokenizer, read_tokenizer
         from mlxserve.runner.vision.families import open_family
@@ -48,7 +48,7 @@ class Daemon:
         host.raise_file_limit()
         self._loop = asyncio.new_event_loop()
         self.device = MlxDevice(settings)
-        self.cluster = self._lead(topology) if topology else None
+        self.cluster = self._lead_cluster(topology) if topology else None
         self.core = EngineCore(
             self.cluster or self.device, lambda outputs: self._call_on_loop(self.engine.receive, outputs)
         )
@@ -83,23 +83,27 @@ class Daemon:
         serving = asyncio.create_task(server.serve(self._listeners))
         announcing = asyncio.create_task(self._announce())
 
-        await _first(self._stop_asked.wait(), self.engine.dead.wait())
+        await _wait_for_first(self._stop_asked.wait(), self.engine.dead.wait())
         announcing.cancel()
+        await self._shut_down(server, serving)
+
+    async def _shut_down(self, server: HttpServer, serving: asyncio.Task[None]) -> None:
         failure, has_loaded = self.engine.failure, self.engine.started.is_set()
         if not failure:
             log.info("Stopping")
             self._stop_asked.clear()  # a second signal cuts the wait short
-            await _first(self.engine.drain(DRAIN_SECONDS), self._stop_asked.wait())
+            await _wait_for_first(self.engine.drain(DRAIN_SECONDS), self._stop_asked.wait())
             self.engine.die(MlxserveError("The server is stopping."))
         server.closing.set()
         await serving
-        self.core.stop(_SAVE_SECONDS if has_loaded and not isinstance(failure, EngineFailure) else 0)
+        can_save_cache = has_loaded and not isinstance(failure, EngineFailure)
+        self.core.stop(_SAVE_SECONDS if can_save_cache else 0)
         if self.cluster:
             self.cluster.followers.close(failure)
         if failure:
             raise failure
 
-    def _lead(self, topology: "Topology") -> "ClusterDevice":
+    def _lead_cluster(self, topology: "Topology") -> "ClusterDevice":
         from mlxserve.runner.cluster.leader import ClusterDevice
 
         return ClusterDevice(self.device, topology, lambda error: self._call_on_loop(self.engine.die, error))
@@ -129,7 +133,7 @@ class Daemon:
             self._loop.call_soon_threadsafe(function, *arguments)
 
 
-async def _first(*waits: Coroutine[None, None, object]) -> None:
+async def _wait_for_first(*waits: Coroutine[None, None, object]) -> None:
     _, pending = await asyncio.wait(map(asyncio.create_task, waits), return_when=asyncio.FIRST_COMPLETED)
     for task in pending:
         task.cancel()

@@ -1,4 +1,4 @@
-"""Puts together the parts of a rank that serves no HTTP, and runs them until a signal or rank 0's word."""
+"""Wires up a rank that serves no HTTP, and runs it until a signal arrives or rank 0 tells it to stop."""
 
 import signal
 
@@ -12,7 +12,7 @@ from mlxserve.system import host
 
 def follow(settings: Settings, topology: Topology) -> None:
     host.load_fast_blas()
-    # Only now, after the BLAS that MLX should use.
+    # These import MLX, which must come after the BLAS library that it should use is loaded.
     from mlxserve.runner.cluster.follower import Follower
     from mlxserve.runner.device import MlxDevice
     from mlxserve.runner.loading import read_tokenizer
@@ -20,8 +20,10 @@ def follow(settings: Settings, topology: Topology) -> None:
 
     def open_model() -> ModelSpec:
         checkpoint = fetch_default_model(settings)
-        own = settings.for_model(checkpoint.name)
-        return Frontend(checkpoint, own, read_tokenizer(checkpoint, own), open_family).model
+        model_settings = settings.for_model(checkpoint.name)
+        return Frontend(
+            checkpoint, model_settings, read_tokenizer(checkpoint, model_settings), open_family
+        ).model
 
     follower = Follower(topology, MlxDevice(settings))
     for stop_signal in (signal.SIGINT, signal.SIGTERM):

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, get_args
 from weakref import WeakKeyDictionary
 
-from mlxserve.chat.probe.template import opening_of
+from mlxserve.chat.probe.template import PROMPT_ENDING_TOKENS, opening_of
 from mlxserve.chat.render.template import ChatTemplate
 from mlxserve.config.settings import Settings
 from mlxserve.core.limits import MAX_COUNT
@@ -20,7 +20,10 @@ from mlxserve.thinking.protocols import BlockStyle
 
 @dataclass(frozen=True)
 class _Probed:
-    """It must not refer to mlx-lm's wrapper, which is its key: that would keep both alive."""
+    """What probing a tokenizer found.
+
+    This must not refer to mlx-lm's tokenizer wrapper. The wrapper is its weak key, and would never be freed.
+    """
 
     vocabulary: Vocabulary
     style: BlockStyle
@@ -57,7 +60,7 @@ def cap_thinking(
             f"thinking_cut must be exact or sentence, not {thinking_cut!r}.", "thinking_cut"
         )
     probed = _probe(tokenizer)
-    text = prompt if isinstance(prompt, str) else tokenizer.decode(prompt[-32:])
+    text = prompt if isinstance(prompt, str) else tokenizer.decode(prompt[-PROMPT_ENDING_TOKENS:])
     opening = opening_of(text, probed.style.protocol)
     allowance = Allowance(budget, chosen=True, max_tokens=max_tokens)
     pacing = Pacing(pace_thinking, thinking_opening_message, thinking_cut, has_tools, prompt_ending=text)
@@ -67,7 +70,7 @@ def cap_thinking(
 
 
 def _probe(tokenizer: Any) -> _Probed:
-    """Once for each tokenizer, and again if its owner has changed its template or its stop tokens."""
+    """Probe each tokenizer once, and again if its template or its stop tokens have changed since."""
     known, source = _probed.get(tokenizer), str(tokenizer.chat_template)
     if known and known.template_source == source and known.vocabulary.stop_tokens == tokenizer.eos_token_ids:
         return known

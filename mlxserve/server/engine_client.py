@@ -38,7 +38,8 @@ from mlxserve.server.reply import Arrival, Reply
 from mlxserve.server.threads import off_the_loop
 from mlxserve.server.timers import IdleTimers, StallWatch
 
-_LONGEST_QUICK_CONVERSATION = 200  # some templates, such as Gemma 4's, take time with its square
+# Some templates, such as Gemma 4's, take time that grows with the square of the number of messages.
+_LONGEST_QUICK_CONVERSATION = 200
 
 
 class EngineClient:
@@ -52,9 +53,9 @@ class EngineClient:
         self.settings = settings
         self.metrics = Metrics()
         self.status = EngineStatus()
+        # The daemon replaces these two in a cluster. On a single Mac they return empty lists.
         self.ranks: Callable[[], list[RankStatus]] = list
         self.absent_ranks: Callable[[], list[int]] = list
-        """Empty on a single Mac."""
         self.replies: dict[str, Reply] = {}
         self._encodings: dict[str, asyncio.Future[EncoderResult]] = {}
         self.failure: MlxserveError | None = None
@@ -63,7 +64,8 @@ class EngineClient:
         self.dead = asyncio.Event()
         self.registry = registry
         self._send_to_core = send
-        # Apart, or an indexer at work would keep an unused chat model in memory.
+        # The two kinds are timed separately, or steady embedding requests would keep an idle chat model
+        # loaded.
         self._chat_timers = IdleTimers(self._send, settings.idle_unload, Unload())
         self._encoder_timers = IdleTimers(self._send, settings.idle_unload, UnloadEncoders())
         self._stall_watch = StallWatch(heartbeat, lambda: bool(self.num_requests), self._stalled)
@@ -79,7 +81,7 @@ class EngineClient:
 
     @property
     def num_requests(self) -> int:
-        """That the engine has."""
+        """The requests that were sent to the engine and have not ended."""
         return len(self.replies) + len(self._encodings)
 
     def load(self, model: ModelSpec) -> None:
@@ -180,7 +182,7 @@ class EngineClient:
                     if isinstance(event, Progress):
                         self._record_progress(reply, event, at)
                     else:
-                        self._pass_on(reply, event, at)
+                        self._deliver(reply, event, at)
                 case EncoderResult():
                     self._end_encoding(output)
                 case EngineStatus():
@@ -194,7 +196,7 @@ class EngineClient:
     def die(self, error: MlxserveError) -> None:
         self.failure = self.failure or error
         for reply in list(self.replies.values()):
-            self._pass_on(reply, Failed(self._unavailable()), time.monotonic())
+            self._deliver(reply, Failed(self._unavailable()), time.monotonic())
         for request_id in self._encodings:
             self._end_encoding(EncoderResult(request_id, self._unavailable(), None))
         self.started.set()
@@ -219,7 +221,8 @@ class EngineClient:
         self.die(EngineFailure("The engine has stalled."))
 
     async def _until_open(self) -> None:
-        if absent := self.absent_ranks():  # unlike a load, that wait may have no end
+        # A request waits for a model to load, but not for a rank, which might never join.
+        if absent := self.absent_ranks():
             message = f"Rank {absent[0]} has not joined yet. Start mlxserve on that Mac."
             raise RequestError(message, code="unavailable", status=503)
         await self.started.wait()
@@ -230,8 +233,8 @@ class EngineClient:
         self._idle.clear()
         idle_timers.cancel()
 
-    def _note_departure(self, others_of_its_kind: Sized, idle_timers: IdleTimers) -> None:
-        if not len(others_of_its_kind):
+    def _note_departure(self, remaining: Sized, idle_timers: IdleTimers) -> None:
+        if not len(remaining):
             idle_timers.start()
         if not self.num_requests:
             self._idle.set()
@@ -248,7 +251,7 @@ class EngineClient:
         return RequestError(str(self.failure or "The server is stopping."), code="unavailable", status=503)
 
     def _record_progress(self, reply: Reply, progress: Progress, at: float) -> None:
-        """A time limit runs from the first reasoning token."""
+        """Record the progress, and start the thinking time limit at the first reasoning token."""
         reply.record_progress(progress, at)
         seconds = reply.request.thinking.allowance.seconds
         if seconds is not None and progress.thinking.tokens and not reply.time_limit:
@@ -257,7 +260,7 @@ class EngineClient:
                 delay, self.end_thinking, reply.id, "time"
             )
 
-    def _pass_on(self, reply: Reply, event: Event, at: float) -> None:
+    def _deliver(self, reply: Reply, event: Event, at: float) -> None:
         event = reply.put(event, at)
         if not isinstance(event, Finished | Failed):
             return
@@ -274,7 +277,8 @@ class EngineClient:
     def _prepare_next_turn(self, reply: Reply, end: Finished) -> None:
         if not (prompt := reply.prompt):
             return
-        prompt.remember(end)  # before the client hears of the end, or its next turn could come first
+        # This must happen before the client sees the end of the reply, or its next turn could arrive first.
+        prompt.remember(end)
         frontend, loop = reply.frontend, asyncio.get_running_loop()
 
         def prewarm() -> None:

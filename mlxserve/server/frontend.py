@@ -9,7 +9,7 @@ from typing import Any
 from mlxserve.cache.folder import CacheFolder
 from mlxserve.chat.limits import check_length, check_size
 from mlxserve.chat.pictures import PictureProcessor
-from mlxserve.chat.probe.template import opening_of
+from mlxserve.chat.probe.template import PROMPT_ENDING_TOKENS, opening_of
 from mlxserve.chat.prompt import ChatPrompt
 from mlxserve.chat.render.template import ChatTemplate
 from mlxserve.chat.turns.book import TurnBook
@@ -30,8 +30,6 @@ from mlxserve.thinking.pacing import pacing_for
 from mlxserve.thinking.plan import Allowance, ThinkingPlan, allowance_for, plan_thinking
 
 log = logging.getLogger(__name__)
-
-_ENDING_TOKENS = 32
 
 OpenProcessor = Callable[[VisionSpec, Vocabulary], PictureProcessor]
 
@@ -61,10 +59,7 @@ class Frontend:
         protocol = self.template.facts.style.protocol
         self._grammars = GrammarCompiler(vocabulary, tool_format, self.model.matchers, protocol)
         self._has_warned_of_budget = False
-        end = protocol.end
-        for name in ("reasoning_budget_message", "thinking_opening_message"):
-            if end in getattr(settings, name):
-                raise MlxserveError(f"{flag_name(name)} must not contain {end}: the server writes that.")
+        _check_forced_messages(settings, protocol.end)
 
     def build(self, request_id: str, request: ChatRequest) -> tuple[GenerationRequest, ChatPrompt | None]:
         check_size(request, self.model.vocabulary, self._context)
@@ -97,13 +92,15 @@ class Frontend:
             return error.tokens
 
     def prewarm(self, turn: GenerationRequest, prompt: ChatPrompt, end: Finished) -> GenerationRequest | None:
+        """A request that computes the start of the next turn's prompt ahead of time, if that would help."""
         keys = prompt.next_prefix(end)
         if not 1 < len(keys) < self._context:
             return None
         tokens, pictures = prompt.pictures.place(keys)
         request = ChatRequest(max_tokens=0)
         plan = self._plan(request, tokens, Opening.CLOSED)
-        # It takes the turn's place in the cache, and so must go on guarding the turn's snapshots.
+        # The new cache entry replaces the turn's, so it must keep those of the turn's snapshots that it
+        # shares.
         earlier = turn.keys(turn.prompt)
         points = [at for at in turn.snapshot_points if at < len(keys) and earlier[:at] == keys[:at]]
         generation = self._generation(f"prewarm-{turn.id}", request, tokens, plan)
@@ -164,7 +161,7 @@ class Frontend:
         """A hand-written prompt may stop in mid-thought, so look at all of its last turn."""
         vocabulary, protocol = self.model.vocabulary, self.template.facts.style.protocol
         start = next((i for i in reversed(range(len(tokens))) if tokens[i] in vocabulary.stop_tokens), 0)
-        turn = b"".join(map(vocabulary.piece, tokens[start:])).decode(errors="ignore")
+        turn = self._text_of(tokens[start:])
         is_open = turn.rfind(protocol.start) > turn.rfind(protocol.end)
         return Opening.OPEN if is_open else opening_of(turn, protocol)
 
@@ -173,18 +170,16 @@ class Frontend:
         if request.raw_prompt is not None:
             style = replace(style, declared=False)
         allowance = allowance_for(request, settings, self._context_left(tokens, request))
-        if request.max_tokens == 0:  # it only fills the cache
+        # A request for no tokens only loads the model or fills the cache, so no budget applies.
+        if request.max_tokens == 0:
             allowance = Allowance()
         if allowance.budget is not None and not self.template.facts.shows_protocol:
             self._warn_of_budget()
         message = request.thinking.message
         if message is None:
             message = settings.reasoning_budget_message or None
-        vocabulary = self.model.vocabulary
-        ending = b"".join(map(vocabulary.piece, tokens[-_ENDING_TOKENS:])).decode(errors="ignore")
-        return plan_thinking(
-            vocabulary, style, opening, allowance, message, pacing_for(request, settings, ending)
-        )
+        pacing = pacing_for(request, settings, self._text_of(tokens[-PROMPT_ENDING_TOKENS:]))
+        return plan_thinking(self.model.vocabulary, style, opening, allowance, message, pacing)
 
     def _warn_of_budget(self) -> None:
         if not self._has_warned_of_budget:
@@ -217,6 +212,7 @@ class Frontend:
         return context - len(tokens)
 
     def _sampling(self, asked: Sampling) -> Sampling:
+        """The request's values override the server's, and those override the model's defaults."""
         self._check_tokens(list(asked.logit_bias or ()), "logit_bias")
         layers = (Sampling(seed=secrets.randbits(63)), self.model.settings.sampling, asked)
         given = {name: value for layer in layers for name, value in vars(layer).items() if value is not None}
@@ -227,3 +223,12 @@ class Frontend:
         size = min(size, self.model.checkpoint.text_config.get("vocab_size") or size)
         if (unknown := next((token for token in tokens if not 0 <= token < size), None)) is not None:
             raise RequestError(f"{param} names token {unknown}; use ids from 0 to {size - 1}.", param=param)
+
+    def _text_of(self, tokens: list[int]) -> str:
+        return b"".join(map(self.model.vocabulary.piece, tokens)).decode(errors="ignore")
+
+
+def _check_forced_messages(settings: Settings, think_end: str) -> None:
+    for name in ("reasoning_budget_message", "thinking_opening_message"):
+        if think_end in getattr(settings, name):
+            raise MlxserveError(f"{flag_name(name)} must not contain {think_end}: the server writes that.")

@@ -1,4 +1,4 @@
-"""What is said about finished requests: a log line and Prometheus metrics. Never any of their text."""
+"""The log line and the Prometheus metrics for each finished request. Neither holds any of its text."""
 
 import logging
 import time
@@ -42,7 +42,41 @@ class Metrics:
         self._gauges: dict[str, Gauge] = {}
 
     def finished(self, reply: Reply, end: Finished) -> None:
-        usage, model = end.usage, reply.model
+        self._count(reply.model, end)
+        label = _label(reply.id, reply.arrival, reply.model)
+        log.info("%s: %s", label, _summary(end))
+        answered = end.message.content.strip() or end.message.tool_calls
+        if end.usage.completion_tokens and end.reason != "cancelled" and not answered:
+            log.warning("%s ended with no answer (finish reason: %s)", label, end.reason)
+
+    def failed(self, reply: Reply, error: RequestError) -> None:
+        self._requests.labels(reply.model, "error").inc()
+        label = _label(reply.id, reply.arrival, reply.model)
+        log.error("%s: %s %s: %s", label, error.status, error.code, error)
+
+    def encoded(self, request: EncoderRequest, arrival: Arrival, result: EncoderResult) -> None:
+        """A failure is only counted here. The HTTP layer logs it when it sends the error."""
+        model, has_failed = request.model_name, isinstance(result.outcome, RequestError)
+        self._requests.labels(model, "error" if has_failed else "encoded").inc()
+        if not has_failed:
+            self._tokens.labels(model, "encoded").inc(request.num_tokens)
+            label = _label(request.id, arrival, model)
+            seconds = time.monotonic() - arrival.time
+            log.info(
+                "%s: texts %d, tokens %d, in %.2f s", label, len(request.texts), request.num_tokens, seconds
+            )
+
+    def exposition(self, gauges: dict[str, float]) -> bytes:
+        for name, value in gauges.items():
+            if name not in self._gauges:
+                self._gauges[name] = Gauge(
+                    f"mlxserve_{name}", name.replace("_", " "), registry=self._registry
+                )
+            self._gauges[name].set(value)
+        return generate_latest(self._registry)
+
+    def _count(self, model: str, end: Finished) -> None:
+        usage = end.usage
         self._requests.labels(model, end.reason).inc()
         for kind, count in (
             ("prompt", usage.prompt_tokens),
@@ -60,39 +94,10 @@ class Metrics:
             self._first_token.labels(model).observe(
                 (end.timings["queue_ms"] + end.timings["prompt_ms"]) / 1000
             )
-        log.info("%s: %s", _label(reply), _summary(end))
-        answered = end.message.content.strip() or end.message.tool_calls
-        if usage.completion_tokens and end.reason != "cancelled" and not answered:
-            log.warning("%s ended with no answer (finish reason: %s)", _label(reply), end.reason)
-
-    def failed(self, reply: Reply, error: RequestError) -> None:
-        self._requests.labels(reply.model, "error").inc()
-        log.error("%s: %s %s: %s", _label(reply), error.status, error.code, error)
-
-    def encoded(self, request: EncoderRequest, arrival: Arrival, result: EncoderResult) -> None:
-        """A failure is logged where it is refused."""
-        model, has_failed = request.model_name, isinstance(result.outcome, RequestError)
-        self._requests.labels(model, "error" if has_failed else "encoded").inc()
-        if not has_failed:
-            self._tokens.labels(model, "encoded").inc(request.num_tokens)
-            label = f"{request.id} from {client_label(arrival.client)} for {model}"
-            seconds = time.monotonic() - arrival.time
-            log.info(
-                "%s: texts %d, tokens %d, in %.2f s", label, len(request.texts), request.num_tokens, seconds
-            )
-
-    def exposition(self, gauges: dict[str, float]) -> bytes:
-        for name, value in gauges.items():
-            if name not in self._gauges:
-                self._gauges[name] = Gauge(
-                    f"mlxserve_{name}", name.replace("_", " "), registry=self._registry
-                )
-            self._gauges[name].set(value)
-        return generate_latest(self._registry)
 
 
-def _label(reply: Reply) -> str:
-    return f"{reply.id} from {client_label(reply.arrival.client)} for {reply.model}"
+def _label(request_id: str, arrival: Arrival, model: str) -> str:
+    return f"{request_id} from {client_label(arrival.client)} for {model}"
 
 
 def _summary(end: Finished) -> str:

@@ -1,4 +1,4 @@
-"""From the name in a request to a model's tokenizer and template. The weights are the engine's affair."""
+"""Finds the model that a request names, and opens its tokenizer and template. The engine loads weights."""
 
 import asyncio
 import logging
@@ -15,14 +15,13 @@ from mlxserve.models.drafters import DrafterSpec
 from mlxserve.models.drafters.choice import choose_drafter, has_a_published_drafter, how_to_get_one, with_mode
 from mlxserve.models.drafters.fit import check_vocabulary
 from mlxserve.models.fetch import fetch_default_model
-from mlxserve.models.names import closest_names, without_tag
+from mlxserve.models.names import closest_names
 from mlxserve.server.encoders.registry import EncoderRegistry, not_for_chat
 from mlxserve.server.frontend import Frontend, OpenProcessor
+from mlxserve.server.lookup import drop_unused, model_not_found, unaliased_name
 from mlxserve.server.request_log import note_once
 
 log = logging.getLogger(__name__)
-
-_MOST_UNUSED_TOKENIZERS = 2
 
 
 class Registry:
@@ -44,7 +43,7 @@ class Registry:
         self.default: Checkpoint | None = None
 
     def open_default(self) -> Frontend:
-        """May download, so it runs once, on a thread of its own."""
+        """This may download the model, so it runs once at start-up, on a thread of its own."""
         catalog.warn_of_missing_folders(self._settings)
         self.default = fetch_default_model(self._settings)
         catalog.warn_of_unused_sections(self._settings, self.default)
@@ -67,8 +66,7 @@ class Registry:
 
     async def resolve(self, asked: str | None) -> str:
         """The name of the model that a request means."""
-        name = without_tag(asked or "")
-        name = self._settings.model_with_alias(name) or name
+        name = unaliased_name(asked, self._settings)
         if name in ("", "default", self._settings.model):
             return self.default_name
         if name in self._frontends:
@@ -94,11 +92,7 @@ class Registry:
             if known and known.model.checkpoint.has_same_files(checkpoint):
                 return known
             frontend = self._frontends[name] = await asyncio.to_thread(self._open, checkpoint)
-            unused = [
-                other for other in self._frontends if other not in in_use and other != self.default_name
-            ]
-            for other in unused[:-_MOST_UNUSED_TOKENIZERS]:
-                del self._frontends[other]
+            drop_unused(self._frontends, in_use, keep=self.default_name)
             return frontend
 
     async def _find(self, name: str) -> Checkpoint:
@@ -114,11 +108,8 @@ class Registry:
 
     async def _not_found(self, name: str) -> RequestError:
         names = ", ".join(checkpoint.name for checkpoint in await self.checkpoints())
-        return RequestError(
-            f"There is no model {name[:200]} here. There is: {names}. `mlxserve pull` fetches others.",
-            param="model",
-            code="model_not_found",
-            status=404,
+        return model_not_found(
+            f"There is no model {name[:200]} here. There is: {names}. `mlxserve pull` fetches others."
         )
 
     def _open(self, checkpoint: Checkpoint) -> Frontend:
@@ -141,7 +132,8 @@ class Registry:
             raise MlxserveError(f"Cannot load {checkpoint.name}: {first_line(error)}") from error
 
     def _drafter(self, checkpoint: Checkpoint, settings: Settings, is_default: bool) -> DrafterSpec | None:
-        is_starting = not self._frontends  # a request never downloads
+        # A drafter is downloaded only at start-up, never because of a request.
+        is_starting = not self._frontends
         drafter = choose_drafter(checkpoint, settings, is_default=is_default, may_download=is_starting)
         if not drafter and settings.wants_drafter and has_a_published_drafter(checkpoint):
             log.info("%s has no drafter. %s", checkpoint.name, how_to_get_one(checkpoint))
@@ -153,5 +145,4 @@ def _read_again(default: Checkpoint) -> Checkpoint:
         return Checkpoint.read(default.name, default.folder)
     if found := hub.find_local(default.name, as_hub_id=True):
         return found
-    message = f"The default model has been deleted. Fetch it with: mlxserve pull {default.name}"
-    raise RequestError(message, param="model", code="model_not_found", status=404)
+    raise model_not_found(f"The default model has been deleted. Fetch it with: mlxserve pull {default.name}")

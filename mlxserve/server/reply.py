@@ -1,4 +1,4 @@
-"""One request on the event loop's side: its events, and what they have said of it so far."""
+"""One request on the event loop's side: the events that wait for its client, and its progress so far."""
 
 import asyncio
 from dataclasses import dataclass, replace
@@ -16,7 +16,7 @@ class Arrival:
     """How a request came in."""
 
     time: float
-    """By `time.monotonic`, before its body was read."""
+    """The value of `time.monotonic` just before the body was read."""
     client: str
     is_large: bool
 
@@ -45,7 +45,7 @@ class Reply:
             "state": self.state,
             "thinking_tokens": self.thinking.tokens,
             "thinking_budget": self.thinking.budget,
-            # Without one, `thinking_budget` is only the room that the token limit leaves.
+            # If the request has no budget, `thinking_budget` is only the room that the token limit leaves.
             "has_budget": self.request.thinking.allowance.budget is not None,
         }
 
@@ -53,14 +53,15 @@ class Reply:
         self.state = "thinking" if progress.is_thinking else "answering"
         self.thinking = progress.thinking
         self._first_token_at = self._first_token_at or time
-        self._has_events.set()  # a stream may report it
+        # Wake the reader, since a stream may report progress even when there is no new text.
+        self._has_events.set()
 
     def put(self, event: Event, time: float) -> Event:
-        """Returns the event as the client gets it."""
+        """Queue an event for the client. Returns it as queued, with the timings added to a `Finished`."""
         if isinstance(event, Started):
             self.state, self._started_at = "reading", time
         elif isinstance(event, Finished):
-            event = replace(event, timings=self._times(event.timings, time) | event.timings)
+            event = replace(event, timings=self._timings(event.timings, time) | event.timings)
         self._events.append(event)
         self._has_events.set()
         return event
@@ -76,14 +77,14 @@ class Reply:
         events, self._events = self._events, []
         return events
 
-    def _times(self, counts: dict[str, float], ended_at: float) -> dict[str, float]:
+    def _timings(self, counts: dict[str, float], ended_at: float) -> dict[str, float]:
         started_at, first_token_at = self._started_at or ended_at, self._first_token_at or ended_at
         return {
             "queue_ms": round(1000 * (started_at - self.arrival.time), 1),
             "prompt_ms": round(1000 * (first_token_at - started_at), 1),
             "prompt_per_second": _rate(counts["prompt_n"], first_token_at - started_at),
             "predicted_ms": round(1000 * (ended_at - first_token_at), 1),
-            # The first token is the prefill's.
+            # The first token comes from the prefill, so it does not count towards the decoding rate.
             "predicted_per_second": _rate(counts["predicted_n"] - 1, ended_at - first_token_at),
         }
 

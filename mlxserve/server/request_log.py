@@ -17,14 +17,14 @@ class RequestLog:
     client: str = ""
     route: str = ""
     noted: dict[str, None] = field(default_factory=dict)
-    """What has been said once, oldest first. A server's requests share it."""
+    """The notes that were already logged, oldest first. All requests to one server share this."""
 
     def refused(self, error: RequestError) -> None:
         line = f"Refused {self.route} from {client_label(self.client)}: {error.status} {error.code}: {error}"
         log.log(logging.ERROR if error.status >= 500 else logging.WARNING, "%s", _as_one_line(line))
 
     def note_once(self, note: str) -> None:
-        """For what an app does in every request, and would fill the log with."""
+        """Log a note only the first time, for something that an app does in every request."""
         note = _as_one_line(note)
         if note not in self.noted:
             self.noted[note] = None
@@ -45,5 +45,5 @@ def client_label(client: str) -> str:
 
 
 def _as_one_line(text: str) -> str:
-    """Parts of it are the client's words, which must not start a line of their own or drive a terminal."""
+    """The text may quote the client, who must not be able to forge a log line or control a terminal."""
     return "".join(letter if letter.isprintable() else " " for letter in text[:_MAX_LINE_LENGTH])

@@ -12,6 +12,9 @@ _FOR_LARGE_REQUESTS = ThreadPoolExecutor(2, "large")
 
 
 def off_the_loop(work: Callable[[], T], *, is_large: bool) -> asyncio.Future[T]:
-    """Large requests can take seconds, so they wait behind each other and hold up nothing else."""
+    """Run `work` in a thread.
+
+    Large requests can take seconds, so they get their own pool, where they cannot delay small ones.
+    """
     threads = _FOR_LARGE_REQUESTS if is_large else None
     return asyncio.get_running_loop().run_in_executor(threads, contextvars.copy_context().run, work)

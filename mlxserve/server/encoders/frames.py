@@ -21,14 +21,15 @@ _QWEN_CLOSING = "<|im_end|>\n<|im_start|>assistant\n<think>\n\n</think>\n\n"
 @dataclass(frozen=True)
 class Frame:
     borders: tuple[TokenizedText, ...]
-    """Before, between and after its parts."""
+    """The fixed tokens before, between and after the parts. A part is a text, a query or a document."""
     part_types: tuple[int, ...]
+    """The token type id of each part."""
     part_formats: tuple[str, ...]
-    """White space that would share a token with a part's text is tokenised with it."""
+    """A format string for each part. It adds the white space that must be tokenised with the part's text."""
 
     @classmethod
     def of_tokenizer(cls, tokenizer: Tokenizer, num_parts: int) -> "Frame":
-        """Found by framing a sample."""
+        """Encode a sample, and see which special tokens the tokenizer puts around each of its parts."""
         sample = tokenizer.encode("a", "a" if num_parts == 2 else None)
         tokens, types = np.array(sample.ids, np.int32), np.array(sample.type_ids, np.int8)
         length = len(tokenizer.encode("a", add_special_tokens=False).ids)
@@ -55,7 +56,7 @@ class Frame:
 
 
 def cut_pair(query: list[int], document: list[int], room: int) -> tuple[list[int], list[int]]:
-    """The longer one loses tokens first, as in training."""
+    """Truncate a pair to `room` tokens in all. The longer of the two loses tokens first, as in training."""
     if len(query) <= len(document):
         query = query[: max(room // 2, room - len(document))]
         return query, document[: room - len(query)]

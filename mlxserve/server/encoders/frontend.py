@@ -12,7 +12,8 @@ from mlxserve.models.encoders.spec import EncoderSpec
 from mlxserve.models.vocabulary import refusing_on_panic
 from mlxserve.server.encoders.frames import Frame, cut_pair
 
-_TEXTS_AT_ONCE = 16  # the tokenizer's own records take about 100 bytes for a token
+# Texts are tokenised a few at a time, because the tokenizer's records take about 100 bytes for each token.
+_TEXTS_AT_ONCE = 16
 _LEAST_ROOM = 2
 
 
@@ -27,7 +28,8 @@ class EncoderFrontend:
         else:
             self._frame = Frame.of_tokenizer(tokenizer, 2 if spec.task == "rerank" else 1)
             self.model = EncoderModel(spec)
-        tokenizer.encode_special_tokens = True  # from here on, one that is spelled in a text stays text
+        # From here on, a special token that is spelled out in a text is encoded as ordinary text.
+        tokenizer.encode_special_tokens = True
         self._room = spec.max_tokens - self._frame.num_tokens
         self._max_characters = spec.max_tokens * MAX_CHARACTERS_PER_TOKEN
         if self._room < _LEAST_ROOM:

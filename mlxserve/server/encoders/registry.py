@@ -1,4 +1,7 @@
-"""From the name in a request to an encoder. Where that is in doubt it refuses, to spoil no index."""
+"""Finds the embedding or reranking model that a request names.
+
+An ambiguous name is refused, because vectors from the wrong model would silently spoil a client's index.
+"""
 
 import asyncio
 import contextlib
@@ -15,13 +18,12 @@ from mlxserve.models.checkpoint import Checkpoint
 from mlxserve.models.encoders.spec import EncoderSpec, read_encoder
 from mlxserve.models.encoders.task import task_of
 from mlxserve.models.fetch import fetch_default_encoder
-from mlxserve.models.names import closest_names, without_tag
+from mlxserve.models.names import closest_names
 from mlxserve.server.encoders.frontend import EncoderFrontend
+from mlxserve.server.lookup import drop_unused, model_not_found, unaliased_name
 from mlxserve.server.request_log import note_once
 
 log = logging.getLogger(__name__)
-
-_MOST_UNUSED_TOKENIZERS = 2
 
 
 class EncoderRegistry:
@@ -32,10 +34,10 @@ class EncoderRegistry:
         self._opening = asyncio.Lock()
         self._defaults: dict[Task, str] = {}
         self._named_at_start: list[Checkpoint] = []
-        """The settings may name folders that no scan would find."""
+        """The default chat model, then the default encoders. They may be in folders that no scan finds."""
 
     def open_defaults(self, chat_model: Checkpoint) -> None:
-        """May download, so it runs once, on a thread of its own."""
+        """This may download models, so it runs once at start-up, on a thread of its own."""
         self._named_at_start.append(chat_model)
         for task in TASKS:
             if checkpoint := fetch_default_encoder(task, self._settings):
@@ -48,8 +50,8 @@ class EncoderRegistry:
         return [checkpoint for checkpoint, _ in found.values()]
 
     async def find(self, asked: str | None) -> tuple[Checkpoint, Task] | None:
-        """The encoder of this name, unless another kind of model has it too. It never means a default."""
-        name = self._unaliased(asked)
+        """The encoder with this name, if no other model matches it. This never falls back to a default."""
+        name = unaliased_name(asked, self._settings)
         if name in ("", "default") or name == self._named_at_start[0].name:
             return None
         match await asyncio.to_thread(self._named, name):
@@ -58,7 +60,7 @@ class EncoderRegistry:
         return None
 
     async def frontend(self, asked: str | None, task: Task, in_use: Container[str]) -> EncoderFrontend:
-        name = self._unaliased(asked)
+        name = unaliased_name(asked, self._settings)
         if name in in_use and (known := self._frontends.get(name)) and known.model.spec.task == task:
             return known
         checkpoint = await asyncio.to_thread(self._choose, name, task)
@@ -67,16 +69,9 @@ class EncoderRegistry:
             if known and checkpoint.name in in_use:
                 return known
             frontend = await asyncio.to_thread(self._open, checkpoint, task, known)
-            for unused in [other for other in self._frontends if other not in in_use][
-                :-_MOST_UNUSED_TOKENIZERS
-            ]:
-                del self._frontends[unused]
+            drop_unused(self._frontends, in_use)
             self._frontends[checkpoint.name] = frontend
             return frontend
-
-    def _unaliased(self, asked: str | None) -> str:
-        name = without_tag(asked or "")
-        return self._settings.model_with_alias(name) or name
 
     def _choose(self, name: str, task: Task) -> Checkpoint:
         if name in ("", "default", self._settings.encoder_for(task)):
@@ -86,7 +81,7 @@ class EncoderRegistry:
         if len(fitting) == 1:
             return fitting[0]
         if fitting:
-            raise _bad_name(
+            raise _ambiguous_name(
                 f"{name} could be {' or '.join(each.name for each in fitting)}. Give the whole name."
             )
         if named:
@@ -113,12 +108,12 @@ class EncoderRegistry:
                 return sole
             case several:
                 names = " or ".join(checkpoint.name for checkpoint in several)
-                raise _bad_name(
+                raise _ambiguous_name(
                     f"model must be {names}, unless the server has a default: see --{task}-model."
                 )
 
     def _on_disk(self, task: Task) -> list[Checkpoint]:
-        """Those that can run."""
+        """The encoders for `task` that are on disk and that this server can run."""
         usable = []
         for checkpoint, its_task in catalog.scan_encoders(self._settings).values():
             with contextlib.suppress(MlxserveError):
@@ -131,7 +126,7 @@ class EncoderRegistry:
             advice = f"There is: {names}. `mlxserve pull` fetches others."
         else:
             advice = f"To get one, run: mlxserve pull {SUGGESTED_MODELS[task]}"
-        return RequestError(f"{problem} {advice}", param="model", code="model_not_found", status=404)
+        return model_not_found(f"{problem} {advice}")
 
     def _open(
         self, checkpoint: Checkpoint, task: Task, known: EncoderFrontend | None = None
@@ -162,5 +157,5 @@ def _wrong_route(checkpoint: Checkpoint, task: Task | None, *, wanted: Task) -> 
     return RequestError(message, param="model", code="wrong_task")
 
 
-def _bad_name(message: str) -> RequestError:
+def _ambiguous_name(message: str) -> RequestError:
     return RequestError(message, param="model", code="ambiguous_model")
