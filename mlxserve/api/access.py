@@ -38,13 +38,16 @@ class AccessControl:
             allow_private_network=True,
         )
         self._hosts = {_host_name(host) or host for host in (settings.host, *settings.allow_host)}
-        self._hosts |= {"*"} if settings.api_key else set()  # a rebound page has no key
+        # With an API key any host name is safe, because a page that uses DNS rebinding does not have the key.
+        if settings.api_key:
+            self._hosts.add("*")
         self._origins = {origin.lower().rstrip("/") for origin in settings.allow_origin}
         self._beyond_loopback = not is_loopback(settings.host)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         error = self._check(Headers(scope=scope)) if scope["type"] == "http" else None
-        await (error_response(error, scope["path"]) if error else self._app)(scope, receive, send)
+        app = error_response(error, scope["path"]) if error else self._app
+        await app(scope, receive, send)
 
     def _check(self, headers: Headers) -> RequestError | None:
         host, origin = headers.get("host", "localhost"), headers.get("origin")
@@ -55,7 +58,7 @@ class AccessControl:
         return None
 
     def _allows_host(self, name: str) -> bool:
-        # DNS rebinding needs a name, so a bare address is safe where we listen on it.
+        # DNS rebinding needs a host name, so a bare IP address is safe if we listen beyond loopback.
         reached_by_address = self._beyond_loopback and ip_address_of(name) is not None
         return _is_local(name) or name in self._hosts or "*" in self._hosts or reached_by_address
 
@@ -65,6 +68,7 @@ class AccessControl:
             return True
         if scheme in ("http", "https"):
             return _is_local(_host_name(authority)) or authority == host
+        # Desktop apps have schemes of their own, which no web page can use. Browser extensions are refused.
         return bool(separator) and scheme not in _WEB_SCHEMES and not scheme.endswith("extension")
 
 

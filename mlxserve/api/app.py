@@ -8,7 +8,7 @@ from starlette.responses import Response
 
 from mlxserve.api import anthropic, native, ollama, openai, rerank
 from mlxserve.api.access import AccessControl
-from mlxserve.api.client_name import NameTheClient
+from mlxserve.api.client_name import BindRequestLog
 from mlxserve.api.errors import error_response
 from mlxserve.api.limits import TrackBodySizes
 from mlxserve.config.settings import Settings
@@ -20,7 +20,7 @@ def create_app(engine: EngineClient, settings: Settings) -> Starlette:
     app = Starlette(
         routes=[*native.ROUTES, *openai.ROUTES, *anthropic.ROUTES, *ollama.ROUTES, *rerank.ROUTES],
         middleware=[
-            Middleware(NameTheClient),
+            Middleware(BindRequestLog),
             Middleware(AccessControl, settings),
             Middleware(TrackBodySizes),
         ],

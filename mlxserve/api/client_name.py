@@ -8,8 +8,8 @@ from mlxserve.server import request_log
 _MAX_NAME_LENGTH = 60
 
 
-class NameTheClient:
-    """Middleware that lets any code which serves a request log it under its client's name."""
+class BindRequestLog:
+    """Middleware that sets `request_log.current`, so that any code can log under the client's name."""
 
     def __init__(self, app: ASGIApp) -> None:
         self._app = app

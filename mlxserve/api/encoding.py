@@ -17,7 +17,7 @@ _MOST_NUMBERS_IN_A_SMALL_REPLY = 2**16
 
 class EncodedResponse(Response):
     def __init__(self, request: EncodeRequest, translate: Callable[[Encoded], Json]) -> None:
-        """A list in the translation may be an iterator."""
+        """`translate` builds the body. It may give an iterator in place of a top-level list."""
         super().__init__()
         self._request, self._translate = request, translate
 
@@ -33,7 +33,10 @@ class EncodedResponse(Response):
 
 
 def _to_json(reply: Json) -> bytes:
-    """Row by row: millions of numbers at once would take gigabytes as objects, and hold the GIL."""
+    """Serialise iterators one item at a time.
+
+    Millions of numbers at once would take gigabytes as Python objects, and would hold the GIL for long.
+    """
 
     def written(value: object) -> bytes:
         if isinstance(value, Iterator):

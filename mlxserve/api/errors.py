@@ -1,4 +1,4 @@
-"""A refusal: logged, and as a response in the shape that the path's clients expect."""
+"""Logs an error, and turns it into a response in the shape that the clients of its path expect."""
 
 from mlxserve.api import anthropic, ollama, openai
 from mlxserve.api.streaming import ErrorResponse
@@ -7,7 +7,7 @@ from mlxserve.server import request_log
 
 
 def error_response(error: RequestError, path: str) -> ErrorResponse:
-    """By path, not by route: a request may be refused before it has a route."""
+    """The path decides the shape, because a request may be refused before it is matched to a route."""
     request_log.current.get().refused(error)
     if path.startswith("/v1/messages"):
         body = anthropic.error_body(error)

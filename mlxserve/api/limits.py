@@ -67,7 +67,7 @@ async def receive_body(request: Request) -> bytes:
 
 
 def check_values(text: bytes, scope: Scope) -> None:
-    """Before parsing: a parser would build millions of objects, and hold the GIL until it had."""
+    """Call this before parsing, since the parser would hold the GIL while it built millions of objects."""
     if (values := count_values(text)) > MAX_JSON_VALUES:
         raise RequestError(f"The body has too many JSON values; the limit is {MAX_JSON_VALUES}.")
     scope["body_size"].values = values
@@ -75,13 +75,15 @@ def check_values(text: bytes, scope: Scope) -> None:
 
 
 def count_values(text: bytes) -> int:
-    """The items of all arrays and objects in UTF-8 JSON. It is exact up to the limit."""
-    most_quotes = 4 * (MAX_JSON_VALUES + 1)  # a key's and a value's
+    """Count the items of all arrays and objects in UTF-8 JSON. The count is exact up to the limit."""
+    # An item has at most four quotes: two for its key and two for its value.
+    most_quotes = 4 * (MAX_JSON_VALUES + 1)
     unescaped = text.replace(b"\\\\", b"").replace(b'\\"', b"")
     between_quotes = unescaped.split(b'"', most_quotes)
     if len(between_quotes) > most_quotes:
         return MAX_JSON_VALUES + 1
-    # With each string as a 0 and no white space, an item follows a comma or a bracket that is not empty.
+    # Replace each string with a 0 and remove white space. Every item then follows a comma, or the opening
+    # bracket of an array or object that is not empty.
     outline = b"0".join(between_quotes[::2]).translate(None, b" \t\r\n")
     empty = outline.count(b"[]") + outline.count(b"{}")
     return outline.count(b",") + outline.count(b"[") + outline.count(b"{") - empty
@@ -96,7 +98,8 @@ def _check_bytes(count: int) -> None:
 def _check_memory(scope: Scope) -> None:
     if not is_large(scope):
         return
-    sizes = scope["all_body_sizes"].copy()  # this may run beside the event loop, which changes the set
+    # This may run in a thread while the event loop changes the set, so it works on a copy.
+    sizes = scope["all_body_sizes"].copy()
     if sum(size.memory for size in sizes) > MAX_BYTES_HELD:
         cause = f"The bodies of running and waiting requests take over {MAX_BYTES_HELD >> 20} MB."
         raise RequestError(f"{cause} Try again shortly.", code="queue_full", status=429)

@@ -1,4 +1,4 @@
-"""A thought for the fields that clients echo unread: `signature` and `encrypted_content`.
+"""Encodes a thought for the fields that clients send back unread: `signature` and `encrypted_content`.
 
 A client may not want to see a thought, or may not keep its text. The next prompt needs it all the same.
 """
@@ -14,7 +14,7 @@ def encode_thought(thought: str) -> str:
 
 
 def decode_thought(opaque: str) -> str:
-    """Empty if another server wrote it."""
+    """Returns an empty string for a value that another server wrote."""
     with contextlib.suppress(ValueError):
         if opaque.startswith(_PREFIX):
             return base64.b64decode(opaque.removeprefix(_PREFIX)).decode()

@@ -3,12 +3,8 @@
 import asyncio
 import logging
 import time
-from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Callable, Coroutine, Sequence
-from dataclasses import asdict
-from typing import Any, ClassVar
+from collections.abc import Awaitable, Callable, Coroutine
 
-import pydantic_core
 from starlette.datastructures import Headers
 from starlette.responses import JSONResponse, Response
 from starlette.types import Receive, Scope, Send
@@ -17,7 +13,8 @@ from mlxserve.api.budget_header import with_header_budget
 from mlxserve.api.client_name import client_name
 from mlxserve.api.inline_reasoning import InlineReasoning
 from mlxserve.api.limits import is_large
-from mlxserve.core.events import Event, Failed, Finished, TokenLogprob
+from mlxserve.api.translator import Translator
+from mlxserve.core.events import Event, Failed, Finished
 from mlxserve.core.request import ChatRequest, Json
 from mlxserve.errors import MlxserveError, RequestError, as_request_error
 from mlxserve.server import request_log
@@ -28,26 +25,6 @@ log = logging.getLogger(__name__)
 
 KEEP_ALIVE_SECONDS = 5.0
 _ERROR_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "5"}}
-
-
-def to_json(value: Any) -> str:
-    return pydantic_core.to_json(value).decode()
-
-
-def named_event(kind: str, /, **fields: Any) -> str:
-    return f"event: {kind}\ndata: {to_json({'type': kind, **fields})}\n\n"
-
-
-def report(end: Finished) -> Json:
-    """Our own additions, the same on every route."""
-    return {"thinking": asdict(end.thinking), "timings": end.timings}
-
-
-def logprob_entries(logprobs: Sequence[TokenLogprob]) -> list[Json]:
-    def entry(token: TokenLogprob) -> Json:
-        return {"token": token.text, "logprob": token.logprob or 0.0, "bytes": list(token.piece)}
-
-    return [entry(token) | {"top_logprobs": list(map(entry, token.alternatives))} for token in logprobs]
 
 
 def arrival_of(scope: Scope) -> Arrival:
@@ -68,38 +45,6 @@ async def unless_client_leaves(serving: Coroutine[None, None, None], receive: Re
             task.cancel()
 
 
-class Translator(ABC):
-    """One API's spelling of one reply."""
-
-    id_prefix: ClassVar[str]
-    media_type: ClassVar[str] = "text/event-stream"
-    reply_id = ""
-    model = ""
-    may_inline = True
-
-    def reports_in_stream(self, error: RequestError) -> bool:
-        return False
-
-    def opening(self) -> str:
-        return ""
-
-    def progress(self, reply: Reply) -> str:
-        """For a client that asked to follow the reply's state."""
-        return ""
-
-    @abstractmethod
-    def keep_alive(self) -> str: ...
-
-    @abstractmethod
-    def stream(self, event: Event) -> str: ...
-
-    @abstractmethod
-    def whole(self, end: Finished) -> Json: ...
-
-    @abstractmethod
-    def error(self, error: RequestError) -> Json: ...
-
-
 class ErrorResponse(JSONResponse):
     def __init__(self, error: RequestError, body: Json) -> None:
         super().__init__(body, error.status, _ERROR_HEADERS.get(error.status))
@@ -118,6 +63,7 @@ class ReplyResponse(Response):
     async def _serve(self, scope: Scope, receive: Receive, send: Send) -> None:
         engine: EngineClient = scope["app"].state.engine
         translator = self._translator
+        # An error that is reported inside a stream needs an id and a model, even if no reply ever starts.
         translator.reply_id = f"{translator.id_prefix}refused"
         translator.model = self._request.model or "default"
         try:
@@ -126,32 +72,39 @@ class ReplyResponse(Response):
         except Exception as error:
             if not isinstance(error, MlxserveError):
                 log.exception("Could not prepare a request")
-            refusal = as_request_error(error)
-            request_log.current.get().refused(refusal)
-            return await self._fail(refusal, scope, receive, send)
+            request_error = as_request_error(error)
+            request_log.current.get().refused(request_error)
+            return await self._fail(request_error, scope, receive, send)
         translator.reply_id, translator.model = reply.id, reply.model
-        is_inline = (
-            reply.frontend.model.settings.reasoning_format == "inline" and self._request.schema is None
-        )
-        inline = InlineReasoning() if is_inline and translator.may_inline else None
+        try:
+            await self._send_reply(reply, scope, receive, send)
+        finally:
+            engine.cancel(reply.id)
+
+    async def _send_reply(self, reply: Reply, scope: Scope, receive: Receive, send: Send) -> None:
+        inline = InlineReasoning() if self._inlines_reasoning(reply) else None
 
         async def take(timeout: float | None) -> list[Event]:
             events = list(map(_fail_if_cancelled, await reply.take(timeout)))
             return inline.rewrite(events) if inline else events
 
-        try:
-            keep_alive_at = time.monotonic() + KEEP_ALIVE_SECONDS
-            events = await take(KEEP_ALIVE_SECONDS)  # so that an early failure still gets its own status
-            while not self._streams and not _ends(events):
-                events = await take(None)
-            if events and isinstance(last := events[-1], Failed):
-                await self._fail(last.error, scope, receive, send)
-            elif not self._streams and isinstance(last := events[-1], Finished):
-                await JSONResponse(translator.whole(last))(scope, receive, send)
-            else:
-                await self._stream(reply, events, take, keep_alive_at, send)
-        finally:
-            engine.cancel(reply.id)
+        keep_alive_at = time.monotonic() + KEEP_ALIVE_SECONDS
+        # Wait for the first events before sending headers, so that an early failure gets its own status.
+        events = await take(KEEP_ALIVE_SECONDS)
+        while not self._streams and not _ends(events):
+            events = await take(None)
+        last = events[-1] if events else None
+        if isinstance(last, Failed):
+            await self._fail(last.error, scope, receive, send)
+        elif isinstance(last, Finished) and not self._streams:
+            await JSONResponse(self._translator.whole(last))(scope, receive, send)
+        else:
+            await self._stream(reply, events, take, keep_alive_at, send)
+
+    def _inlines_reasoning(self, reply: Reply) -> bool:
+        """An answer that must fit a schema cannot have reasoning before it."""
+        is_asked_for = reply.frontend.model.settings.reasoning_format == "inline"
+        return is_asked_for and self._request.schema is None and self._translator.may_inline
 
     async def _stream(
         self,
@@ -161,7 +114,7 @@ class ReplyResponse(Response):
         keep_alive_at: float,
         send: Send,
     ) -> None:
-        """Keep-alives follow silence on the wire: an event may write nothing, as in a hidden thought."""
+        """Keep-alives are timed from the last write, since an event of a hidden thought writes nothing."""
         await self._begin_stream(send)
         while not _ends(events):
             text = self._translator.progress(reply) + self._translate(events)
@@ -193,7 +146,7 @@ async def _write(send: Send, text: str, *, is_last: bool = False) -> None:
 
 
 def _fail_if_cancelled(event: Event) -> Event:
-    """A client must not take a reply that was cut for a whole one."""
+    """Report a cancelled reply as an error, so that no client mistakes it for a complete one."""
     if isinstance(event, Finished) and event.reason == "cancelled":
         return Failed(RequestError("The request was cancelled.", code="request_cancelled", status=499))
     return event

@@ -4,7 +4,7 @@ from mlxserve.api.anthropic.errors import error_body
 from mlxserve.api.anthropic.tool_input import ToolInputStream
 from mlxserve.api.opaque_thought import encode_thought
 from mlxserve.api.schemas.tools import arguments_as_object
-from mlxserve.api.streaming import Translator, named_event, report
+from mlxserve.api.translator import Translator, named_event, report
 from mlxserve.core.events import (
     AnswerDelta,
     ArgumentsDelta,
@@ -44,22 +44,23 @@ class MessagesTranslator(Translator):
                 usage = _input_usage(prompt_tokens, cached_tokens) | {"output_tokens": 0}
                 return named_event("message_start", message=self._message([], usage))
             case ReasoningDelta(text):
-                opening = self._enter({"type": "thinking", "thinking": "", "signature": ""})
+                opening = self._ensure_block({"type": "thinking", "thinking": "", "signature": ""})
                 self._thought.append(text)
                 return opening + (
                     "" if self._hides_thinking else self._delta("thinking_delta", thinking=text)
                 )
             case AnswerDelta(text):
-                return self._enter({"type": "text", "text": ""}) + self._delta("text_delta", text=text)
+                return self._ensure_block({"type": "text", "text": ""}) + self._delta("text_delta", text=text)
             case CallStarted(call_id, name):
-                return self._leave() + self._enter(_tool_use(ToolCall(call_id, name, "{}")))
+                return self._close_block() + self._ensure_block(_tool_use(ToolCall(call_id, name, "{}")))
             case ArgumentsDelta(text):
                 return self._input_delta(self._input.feed(text))
             case Finished():
                 ending = named_event(
                     "message_delta", delta=_stop(event), usage=_usage(event), **report(event)
                 )
-                return self._leave(is_cut=event.reason == "length") + ending + named_event("message_stop")
+                closing = self._close_block(is_cut=event.reason == "length")
+                return closing + ending + named_event("message_stop")
             case Failed(error):
                 return named_event("error", error=error_body(error)["error"])
 
@@ -78,24 +79,31 @@ class MessagesTranslator(Translator):
         return head | {"content": content, "stop_reason": None, "stop_sequence": None, "usage": usage}
 
     def _signature(self, thought: str) -> str:
+        """The signature carries a hidden thought, so that the client sends it back.
+
+        Otherwise it holds no text.
+        """
         return encode_thought(thought if self._hides_thinking else "")
 
-    def _enter(self, block: Json) -> str:
+    def _ensure_block(self, block: Json) -> str:
         if block["type"] == self._open_block:
             return ""
-        closing = self._leave()
+        closing = self._close_block()
         self._open_block, self._index = block["type"], self._index + 1
         return closing + named_event("content_block_start", index=self._index, content_block=block)
 
-    def _leave(self, *, is_cut: bool = False) -> str:
-        kind, self._open_block, last = self._open_block, None, ""
+    def _close_block(self, *, is_cut: bool = False) -> str:
+        kind, self._open_block = self._open_block, None
+        if not kind:
+            return ""
+        last_delta = ""
         if kind == "thinking":
-            last = self._delta("signature_delta", signature=self._signature("".join(self._thought)))
+            last_delta = self._delta("signature_delta", signature=self._signature("".join(self._thought)))
             self._thought = []
         elif kind == "tool_use":
-            last = self._input_delta(self._input.finish(is_cut=is_cut))
+            last_delta = self._input_delta(self._input.finish(is_cut=is_cut))
             self._input = ToolInputStream()
-        return last + named_event("content_block_stop", index=self._index) if kind else ""
+        return last_delta + named_event("content_block_stop", index=self._index)
 
     def _input_delta(self, text: str) -> str:
         return self._delta("input_json_delta", partial_json=text) if text else ""

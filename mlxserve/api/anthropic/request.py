@@ -28,7 +28,7 @@ from mlxserve.api.schemas.tools import Function, ToolObjects, answer_schema, log
 from mlxserve.api.streaming import ReplyResponse
 from mlxserve.config.values import Integer
 from mlxserve.core.limits import MAX_MESSAGES
-from mlxserve.core.request import ChatRequest, Json, Message, Tool
+from mlxserve.core.request import ChatRequest, Json, Message, ThinkingOptions, Tool
 from mlxserve.errors import InvalidThinkingBudget
 
 # An agent's first system line changes with each request, and would spoil every cache hit.
@@ -47,22 +47,31 @@ class _Block(Part):
     tool_name: str = ""
 
     def readable(self, param: str) -> Part | Flattened:
-        """Documents, search results and tool references are text too."""
-        source = self.source if isinstance(self.source, dict) else {}
-        inner = {"text": source.get("data"), "content": source.get("content")}.get(str(source.get("type")))
-        inner = self.content if self.type == "search_result" else inner
+        """Turn a document, a search result or a tool reference into text. Other blocks stay as they are."""
         if self.type == "tool_reference":
             return Part(text=f"The tool {self.tool_name} is available.")
-        if self.type == "document" and inner is None:
-            data = source.get("data") if source.get("type") == "base64" else None
-            return validate({"type": "file", "filename": self.title, "file_data": data}, Part, self.type)
-        if self.type not in ("document", "search_result") or inner is None:
-            return self
-        parts = validate({"content": inner}, _Result, self.type).content
-        return flatten([Part(text=self.title), *parts], param)
+        if self.type == "document":
+            return self._document(param)
+        if self.type == "search_result":
+            return self._with_title(self.content, param)
+        return self
 
     def thought(self) -> str:
         return self.thinking or decode_thought(self.signature)
+
+    def _document(self, param: str) -> Part | Flattened:
+        source = self.source if isinstance(self.source, dict) else {}
+        kind = source.get("type")
+        if kind == "text" and source.get("data") is not None:
+            return self._with_title(source["data"], param)
+        if kind == "content" and source.get("content") is not None:
+            return self._with_title(source["content"], param)
+        data = source.get("data") if kind == "base64" else None
+        return validate({"type": "file", "filename": self.title, "file_data": data}, Part, self.type)
+
+    def _with_title(self, content: Any, param: str) -> Flattened:
+        parts = validate({"content": content}, _Result, self.type).content
+        return flatten([Part(text=self.title), *parts], param)
 
 
 _Blocks = Annotated[Items[_Block], BeforeValidator(as_parts)]
@@ -77,6 +86,7 @@ class _Message(Body):
     content: _Blocks
 
     def messages(self, param: str, newest: bool) -> list[Message]:
+        """Each tool result in this message becomes a message of its own."""
         results = [
             self._result(b, f"{param}[{i}]") for i, b in enumerate(self.content) if b.type == "tool_result"
         ]
@@ -123,22 +133,9 @@ class _Prompt(SamplingFields, ThinkingFields):
     output_format: Json = Field(default_factory=dict)
 
     def request(self) -> ChatRequest:
-        instructions = [
-            block.model_copy(update={"text": _BILLING_LINE.sub("", block.text)}) for block in self.system
-        ]
-        system = flatten(instructions, "system")
-        messages = [Message("system", system.text, pictures=system.pictures)] if system.text else []
-        newest = newest_user([message.role for message in self.messages])
-        for index, message in enumerate(self.messages):
-            messages += message.messages(f"messages[{index}].content", index == newest)
-        # Agents send output_config.effort even with thinking off, so it is no switch.
-        asked = self.thinking_options()
-        enabled = True if asked.enabled is None and asked.budget else asked.enabled
-        thinking = replace(
-            self.thinking_options(self.output_config.effort), enabled=enabled, off_unless_asked=True
-        )
+        messages, thinking = self._conversation(), self._thinking()
         return ChatRequest(
-            messages=tuple(messages),
+            messages=messages,
             model=self.model,
             sampling=self.sampling(),
             thinking=thinking,
@@ -149,7 +146,26 @@ class _Prompt(SamplingFields, ThinkingFields):
             template_kwargs=self.template_kwargs(),
         )
 
+    def _conversation(self) -> tuple[Message, ...]:
+        instructions = [
+            block.model_copy(update={"text": _BILLING_LINE.sub("", block.text)}) for block in self.system
+        ]
+        system = flatten(instructions, "system")
+        messages = [Message("system", system.text, pictures=system.pictures)] if system.text else []
+        newest = newest_user([message.role for message in self.messages])
+        for index, message in enumerate(self.messages):
+            messages += message.messages(f"messages[{index}].content", index == newest)
+        return tuple(messages)
+
+    def _thinking(self) -> ThinkingOptions:
+        # Agents send output_config.effort even with thinking off, so that field must not turn it on.
+        asked = self.thinking_options()
+        enabled = True if asked.enabled is None and asked.budget else asked.enabled
+        with_effort = self.thinking_options(self.output_config.effort)
+        return replace(with_effort, enabled=enabled, off_unless_asked=True)
+
     def _choice(self) -> Json:
+        """A choice that names a hosted tool, which is dropped, leaves the model to choose."""
         dropped = [entry.get("name") for entry in self.tools if not _is_function(entry)]
         return {"type": "auto"} if self.tool_choice.get("name", "") in dropped else self.tool_choice
 

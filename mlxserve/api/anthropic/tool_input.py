@@ -29,37 +29,42 @@ _CLOSERS = {'"': '"', "[": "]", "{": "}"}
 
 
 class ToolInputStream:
-    """It sends text only as far as closing the open strings and brackets would make it valid."""
+    """Passes on only as much JSON as could still be made valid by closing its open strings and brackets."""
 
     def __init__(self) -> None:
         self._sent: list[str] = []
         self._unsent = ""
-        self._next_try = 0
+        self._retry_at_length = 0
         self._closers: list[str] = []
         self._needs_comma = False
         self._keys: list[str] = []
 
     def feed(self, text: str) -> str:
         text, position = self._unsent + text, 0
-        if len(text) < self._next_try:
+        if len(text) < self._retry_at_length:
             self._unsent = text
             return ""
         while (step := self._step(text, position)) and step.end() > position:
             position = step.end()
         self._sent.append(text[:position])
         self._unsent = text[position:]
-        # What never becomes sendable, such as an endless key, must not be read again for each token.
-        self._next_try = 2 * len(self._unsent) if len(self._unsent) > _LONGEST_RETRIED else 0
+        # Text that never becomes sendable, such as an endless key, would be scanned again for each token. So
+        # once it is long, wait until it has doubled.
+        self._retry_at_length = 2 * len(self._unsent) if len(self._unsent) > _LONGEST_RETRIED else 0
         return text[:position]
 
     def finish(self, *, is_cut: bool) -> str:
-        """The rest. A call that the limit cut stays open, as Anthropic leaves it."""
+        """The text that ends the arguments.
+
+        A call that the token limit cut stays open, as in Anthropic's API.
+        """
         call = ToolCall("", "", "".join(self._sent) + self._unsent)
         if call.is_whole:
             return self._unsent
         if is_cut:
             return ""
-        # The last of two equal keys counts, so no tool runs on the half of a value that has gone out.
+        # The JSON is broken. Repeat each key that was sent with a null value: the last of two equal keys
+        # wins, so no tool runs on a value that is only half written.
         members = json.dumps(dict.fromkeys(self._keys) | arguments_as_object(call), ensure_ascii=False)
         if not self._closers:
             return members
@@ -76,7 +81,8 @@ class ToolInputStream:
                 self._close()
             return match
         if match := _END.match(text, position):
-            if match["end"] != closer or len(self._closers) == 1:  # the last one waits: more may follow it
+            # The outermost brace is held back, because text after it would make the JSON invalid.
+            if match["end"] != closer or len(self._closers) == 1:
                 return None
             self._close()
             return match

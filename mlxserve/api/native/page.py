@@ -18,7 +18,8 @@ _FOLDER = Path(__file__).parents[2] / "web"
 _TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
 _FILES = {file.name: file for file in _FOLDER.iterdir() if file.suffix in _TYPES}
 _HEADERS = {
-    # Trusted Types with no policy make every way of turning text into markup throw.
+    # Requiring Trusted Types while allowing no policy makes the browser reject any attempt to turn a string
+    # into markup.
     "Content-Security-Policy": (
         "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; "
         "img-src 'self' data:; base-uri 'none'; form-action 'none'; frame-ancestors 'none'; "

@@ -5,5 +5,5 @@ from mlxserve.errors import RequestError
 
 
 def error_body(error: RequestError) -> Json:
-    """Its clients keep only this one string, so the code is in it."""
+    """Ollama's clients keep only this one string, so the error's code is part of it."""
     return {"error": f"{error} ({error.code})"}

@@ -20,7 +20,8 @@ from mlxserve.api.schemas.chat_messages import ChatMessages, to_messages
 from mlxserve.api.schemas.content import Flattened, joined, listed_pictures
 from mlxserve.api.schemas.fields import SamplingFields, Stops, ThinkingFields
 from mlxserve.api.schemas.tools import ANY_OBJECT, ToolEntries, arguments_as_object, function_tools, tool_use
-from mlxserve.api.streaming import ReplyResponse, Translator, logprob_entries, report, to_json
+from mlxserve.api.streaming import ReplyResponse
+from mlxserve.api.translator import Translator, logprob_entries, report, to_json
 from mlxserve.config.values import Integer
 from mlxserve.core.encoding import EncodeRequest
 from mlxserve.core.events import AnswerDelta, Event, Failed, Finished, ReasoningDelta, TokenLogprob
@@ -48,29 +49,33 @@ class _Generation(SamplingFields, ThinkingFields, KeepAlive):
     @model_validator(mode="before")
     @classmethod
     def _lift_options(cls, data: Any) -> Any:
+        """Ollama nests these fields in `options`.
+
+        Copy them to the top level, where the other APIs have them.
+        """
         if not isinstance(data, dict) or not isinstance(options := data.get("options"), dict):
             return data
         return data | {name: options[name] for name in _OPTIONS if options.get(name) is not None}
 
-    def reply(self, translator: "_OllamaTranslator", **particular: Any) -> Response:
+    def reply(self, translator: "_OllamaTranslator", **route_fields: Any) -> Response:
         level = self.think if isinstance(self.think, str) else None
         if level not in (None, "none", *EFFORTS):
             raise RequestError(f"think must be true, false or one of {', '.join(EFFORTS)}.", param="think")
-        switched = (
-            self.model_copy(update={"enable_thinking": self.think}) if isinstance(self.think, bool) else self
-        )
+        fields = self
+        if isinstance(self.think, bool):
+            fields = self.model_copy(update={"enable_thinking": self.think})
         request = ChatRequest(
             model=self.model,
             max_tokens=self.num_predict if self.num_predict >= 0 else None,
             max_tokens_name="num_predict",
             sampling=self.sampling(),
-            thinking=switched.thinking_options(level),
+            thinking=fields.thinking_options(level),
             stop=tuple(self.stop),
             schema=ANY_OBJECT if self.format == "json" else self.format or None,
             top_logprobs=self.top_logprobs if self.logprobs else None,
             template_kwargs=self.template_kwargs(),
             unloads_model=self.unloads_model,
-            **particular,
+            **route_fields,
         )
         return ReplyResponse(request, translator, stream=self.stream)
 
@@ -140,6 +145,7 @@ class _LoadOrUnload(Response):
         if encoder := await engine.find_encoder(asked):
             request = EncodeRequest(encoder[1], asked)
             return EncodedResponse(request, lambda encoded: self._done(encoded.model, "load"))
+        # A request with a one-token prompt and no reply makes the engine load the model.
         self._translator.only_loads = True
         return ReplyResponse(
             ChatRequest(raw_prompt=(0,), model=asked, max_tokens=0), self._translator, stream=False
@@ -161,7 +167,7 @@ class _OllamaTranslator(Translator):
         self._calls_sent = 0
 
     @abstractmethod
-    def says(self, message: Message) -> Json: ...
+    def message_fields(self, message: Message) -> Json: ...
 
     def line(self, message: Message, logprobs: Sequence[TokenLogprob] = ()) -> Json:
         head = {
@@ -170,7 +176,8 @@ class _OllamaTranslator(Translator):
             "created_at": datetime.now(UTC).isoformat(),
             "done": False,
         }
-        return head | self.says(message) | ({"logprobs": logprob_entries(logprobs)} if logprobs else {})
+        scores = {"logprobs": logprob_entries(logprobs)} if logprobs else {}
+        return head | self.message_fields(message) | scores
 
     def error(self, error: RequestError) -> Json:
         return error_body(error)
@@ -185,7 +192,8 @@ class _OllamaTranslator(Translator):
                 line = self.line(Message("assistant", reasoning=text))
             case AnswerDelta(text, logprobs):
                 line = self.line(Message("assistant", text), logprobs)
-            case Finished():  # this protocol has no pieces of a call
+            case Finished():
+                # Ollama's protocol cannot stream part of a call, so calls are sent at the end.
                 lines = [self.line(Message("assistant", tool_calls=(call,))) for call in _whole_calls(event)]
                 lines.append(self.line(Message("assistant")) | self._ending(event))
                 return "".join(to_json(each) + "\n" for each in lines)
@@ -216,11 +224,13 @@ class _OllamaTranslator(Translator):
 
 
 class _ChatTranslator(_OllamaTranslator):
-    def says(self, message: Message) -> Json:
-        said: Json = {"role": "assistant", "content": message.content}
-        said |= {"thinking": message.reasoning} if message.reasoning else {}
-        said |= {"tool_calls": list(map(self._call, message.tool_calls))} if message.tool_calls else {}
-        return {"message": said}
+    def message_fields(self, message: Message) -> Json:
+        fields: Json = {"role": "assistant", "content": message.content}
+        if message.reasoning:
+            fields["thinking"] = message.reasoning
+        if message.tool_calls:
+            fields["tool_calls"] = list(map(self._call, message.tool_calls))
+        return {"message": fields}
 
     def _call(self, call: ToolCall) -> Json:
         function = {"index": self._calls_sent, "name": call.name, "arguments": arguments_as_object(call)}
@@ -229,12 +239,13 @@ class _ChatTranslator(_OllamaTranslator):
 
 
 class _GenerateTranslator(_OllamaTranslator):
-    report_key = "thinking_report"
+    report_key = "thinking_report"  # on this route, `thinking` holds the reasoning text
 
-    def says(self, message: Message) -> Json:
+    def message_fields(self, message: Message) -> Json:
         return {"response": message.content} | ({"thinking": message.reasoning} if message.reasoning else {})
 
 
 def _whole_calls(end: Finished) -> tuple[ToolCall, ...]:
+    """The reply's calls, without a last one that the token limit cut short."""
     calls = end.message.tool_calls
     return calls[:-1] if end.reason == "length" and calls and not calls[-1].is_whole else calls

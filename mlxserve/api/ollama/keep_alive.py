@@ -12,5 +12,5 @@ class KeepAlive(Body):
 
     @property
     def unloads_model(self) -> bool:
-        """Other durations are left to --idle-unload."""
+        """Only a duration of zero has an effect. Any other is ignored, and --idle-unload decides."""
         return bool(_NO_TIME.fullmatch(str(self.keep_alive)))

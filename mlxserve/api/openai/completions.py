@@ -13,7 +13,8 @@ from mlxserve.api.schemas.body import Body, Items, read_body, unsupported
 from mlxserve.api.schemas.chat_messages import ChatMessages, to_messages
 from mlxserve.api.schemas.fields import SamplingFields, Stops, ThinkingFields, TokenLimit
 from mlxserve.api.schemas.tools import ToolEntries, answer_schema, function_tools, is_strict, tool_use
-from mlxserve.api.streaming import ReplyResponse, Translator, logprob_entries, report, to_json
+from mlxserve.api.streaming import ReplyResponse
+from mlxserve.api.translator import Translator, logprob_entries, report, to_json
 from mlxserve.config.values import Integer
 from mlxserve.core.events import (
     AnswerDelta,
@@ -26,9 +27,11 @@ from mlxserve.core.events import (
     TokenLogprob,
 )
 from mlxserve.core.limits import MAX_TOP_LOGPROBS
-from mlxserve.core.request import ChatRequest, Json, ToolCall
+from mlxserve.core.request import ChatRequest, Json, function_call
 from mlxserve.errors import RequestError
 from mlxserve.server.reply import Reply
+
+_DONE = "data: [DONE]\n\n"
 
 
 class _StreamOptions(Body):
@@ -45,7 +48,7 @@ class _Generation(SamplingFields, ThinkingFields):
     stream: bool = False
     stream_options: _StreamOptions = _StreamOptions()
 
-    def request(self, **particular: Any) -> ChatRequest:
+    def request(self, **route_fields: Any) -> ChatRequest:
         if self.n != 1:
             raise unsupported("n", "Send one request for each reply.", what="n other than 1")
         return ChatRequest(
@@ -55,7 +58,7 @@ class _Generation(SamplingFields, ThinkingFields):
             thinking=self.thinking_options(),
             stop=tuple(self.stop),
             template_kwargs=self.template_kwargs(),
-            **particular,
+            **route_fields,
         )
 
 
@@ -141,7 +144,7 @@ class _CompletionTranslator(Translator):
         if not self._options.include_progress or reply.progress == self._last_progress:
             return ""
         self._last_progress = reply.progress
-        return f"data: {to_json(self._envelope(self.chunk_object, [], progress=reply.progress))}\n\n"
+        return _data_event(self._envelope(self.chunk_object, [], progress=reply.progress))
 
     def _envelope(self, kind: str, choices: list[Json], **extra: Any) -> Json:
         head = {"id": self.reply_id, "object": kind, "created": self._created, "model": self.model}
@@ -149,18 +152,18 @@ class _CompletionTranslator(Translator):
 
     def _chunk(self, choice: Json, **extra: Any) -> str:
         choices = [{"index": 0, "finish_reason": None, **choice}]
-        return f"data: {to_json(self._envelope(self.chunk_object, choices, **extra))}\n\n"
+        return _data_event(self._envelope(self.chunk_object, choices, **extra))
 
     def _ending(self, event: Event, last_choice: Json) -> str:
         if isinstance(event, Failed):
-            return f"data: {to_json(error_body(event.error))}\n\ndata: [DONE]\n\n"
+            return _data_event(error_body(event.error)) + _DONE
         if not isinstance(event, Finished):
             return ""
         text = self._chunk(last_choice | {"finish_reason": event.reason}, **report(event))
         if self._options.include_usage:
             usage = self._envelope(self.chunk_object, [], usage=_usage(event), timings=event.timings)
-            text += f"data: {to_json(usage)}\n\n"
-        return text + "data: [DONE]\n\n"
+            text += _data_event(usage)
+        return text + _DONE
 
     def _whole(self, kind: str, choice: Json, end: Finished) -> Json:
         choices = [{"index": 0, "finish_reason": end.reason, **choice}]
@@ -183,7 +186,7 @@ class _ChatTranslator(_CompletionTranslator):
                 return self._chunk({"delta": {"content": text}, "logprobs": self._logprobs(logprobs)})
             case CallStarted(call_id, name):
                 self._calls_sent += 1
-                return self._call_chunk(_call(ToolCall(call_id, name, "")))
+                return self._call_chunk(function_call(call_id, name, ""))
             case ArgumentsDelta(text):
                 return self._call_chunk({"function": {"arguments": text}})
         return self._ending(event, {"delta": {}})
@@ -193,7 +196,8 @@ class _ChatTranslator(_CompletionTranslator):
         if end.message.reasoning is not None:
             message["reasoning_content"] = end.message.reasoning
         if calls := end.message.tool_calls:
-            message |= {"content": end.message.content or None, "tool_calls": list(map(_call, calls))}
+            message["content"] = end.message.content or None
+            message["tool_calls"] = [function_call(call.id, call.name, call.arguments) for call in calls]
         return self._whole(
             "chat.completion", {"message": message, "logprobs": self._logprobs(end.logprobs)}, end
         )
@@ -234,8 +238,8 @@ class _TextTranslator(_CompletionTranslator):
         }
 
 
-def _call(call: ToolCall) -> Json:
-    return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+def _data_event(data: Json) -> str:
+    return f"data: {to_json(data)}\n\n"
 
 
 def _usage(end: Finished) -> Json:

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Annotated, Any, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+from pydantic_core import ErrorDetails
 from starlette.requests import Request
 
 from mlxserve.api.limits import check_values, is_large, receive_body
@@ -34,7 +35,7 @@ Items = Annotated[list[T], Field(fail_fast=True)]
 
 
 def at_most(limit: int) -> BeforeValidator:
-    """For a list. Unlike `max_length`, it refuses before any item is checked."""
+    """Limit a list's length. Unlike `max_length`, this refuses a long list before any item is validated."""
 
     def check(items: Any) -> Any:
         if isinstance(items, list) and len(items) > limit:
@@ -45,7 +46,10 @@ def at_most(limit: int) -> BeforeValidator:
 
 
 async def read_body(request: Request, shape: type[B], translate: Callable[[B], T]) -> T:
-    """All work that grows with the body belongs in `translate`, which a large one does off the loop."""
+    """Receive, parse and validate a body, and return what `translate` makes of it.
+
+    All work that grows with the body belongs in `translate`, which runs in a thread unless the body is small.
+    """
     raw = await receive_body(request)
 
     def work() -> T:
@@ -59,17 +63,36 @@ async def read_body(request: Request, shape: type[B], translate: Callable[[B], T
 
 
 def validate(data: Any, shape: type[B], within: str = "") -> B:
+    """`within` is the path of `data` in the body, for the error message."""
     try:
         return shape.model_validate(data)
     except ValidationError as failure:
-        errors = failure.errors(include_url=False, include_input=False)
-        # Each member of a union complains. The one that got furthest is the one that was meant.
-        error = max((e for e in errors if e["loc"][:1] == errors[0]["loc"][:1]), key=lambda e: len(e["loc"]))
-        steps = [step for step in error["loc"] if isinstance(step, int) or not _names_a_type(step)]
-        param = (within + "".join(f"[{s}]" if isinstance(s, int) else f".{s}" for s in steps)).lstrip(".")
+        error = _most_relevant(failure.errors(include_url=False, include_input=False))
+        param = _field_path(within, error["loc"])
         problem = "Input should be a JSON object" if error["type"] == "model_type" else error["msg"]
         problem = problem.removeprefix("Value error, ")
         raise RequestError(f"{param or 'The body'}: {problem}.", param=param or None) from None
+
+
+def _most_relevant(errors: list[ErrorDetails]) -> ErrorDetails:
+    """The deepest error in the first bad field.
+
+    Each member of a union reports an error. The one that got furthest is the one that the client meant.
+    """
+    first_field = errors[0]["loc"][:1]
+    in_first_field = [error for error in errors if error["loc"][:1] == first_field]
+    return max(in_first_field, key=lambda error: len(error["loc"]))
+
+
+def _field_path(within: str, location: tuple[int | str, ...]) -> str:
+    """A path such as `messages[0].role`, without the names of union members that pydantic puts in it."""
+    path = within
+    for step in location:
+        if isinstance(step, int):
+            path += f"[{step}]"
+        elif not _names_a_type(step):
+            path += f".{step}"
+    return path.lstrip(".")
 
 
 def _names_a_type(step: str) -> bool:

@@ -42,6 +42,7 @@ class ChatMessage(Body):
         if self.role != "assistant":
             return replace(said, tool_call_id=self.tool_call_id, name=self.name)
         echoes = [self.reasoning_content, self.reasoning, self.thinking, reasoning_in(self.content)]
+        # Take the first that has text. An empty one still says that the turn had a thinking block.
         reasoning = max((echo for echo in echoes if echo is not None), key=bool, default=None)
         return replace(said, reasoning=reasoning, tool_calls=tuple(entry.call() for entry in self.tool_calls))
 

@@ -35,29 +35,30 @@ class Part(Body):
     filename: Any = None
     file_data: Any = None
     file: Any = None
-    """Chat nests the fields that Responses puts in the part. Other parts may use these names freely."""
+    """Chat completions nest `filename` and `file_data` in this, and Responses has them in the part itself.
+
+    All three accept any type, because other kinds of part may use the same names for something else.
+    """
     image_url: Any = None
     source: Any = None
 
     @property
     def file_fields(self) -> tuple[str, str | None]:
-        """Its name and data."""
+        """The file's name and data."""
         fields = self.file if isinstance(self.file, dict) else vars(self)
-        name, data = (
-            value if isinstance(value := fields.get(key), str) else None for key in ("filename", "file_data")
-        )
-        return name or "", data
+        name, data = fields.get("filename"), fields.get("file_data")
+        return (name if isinstance(name, str) else ""), (data if isinstance(data, str) else None)
 
     @property
     def picture_data(self) -> str | None:
-        """None if it is no picture, and empty if it only names one."""
+        """The picture's data or URL. It is None if the part is not a picture, and empty if it has neither."""
         if self.type in _FILE_TYPES:
             _, data = self.file_fields
             return data if data and data.startswith("data:image/") else None
         if "image" not in self.type:
             return None
         given = self.image_url or self.source
-        data = given.get("url") or given.get("data") if isinstance(given, dict) else given
+        data = (given.get("url") or given.get("data")) if isinstance(given, dict) else given
         return data if isinstance(data, str) else ""
 
 
@@ -67,8 +68,16 @@ class Flattened:
     pictures: tuple[Picture, ...] = ()
 
     @property
+    def starts_with_picture(self) -> bool:
+        return bool(self.pictures) and self.text.startswith(self.pictures[0].mark)
+
+    @property
+    def ends_with_picture(self) -> bool:
+        return bool(self.pictures) and self.text.endswith(self.pictures[-1].mark)
+
+    @property
     def text_with_notes(self) -> str:
-        """For where no picture can go."""
+        """The text with a note in place of each picture, for places that cannot hold pictures."""
         return with_notes(self.text, {picture.mark for picture in self.pictures})
 
 
@@ -81,6 +90,7 @@ def as_parts(content: object) -> object:
 
 
 def _typed(part: object) -> object:
+    """A part with no type and no text, such as `{"image_url": ...}`, takes its first key as its type."""
     if isinstance(part, dict) and not part.get("type") and "text" not in part:
         return part | {"type": next(iter(part), "text")}
     return {"text": part} if isinstance(part, str) else part
@@ -92,12 +102,15 @@ Content = Annotated[Items[Part], BeforeValidator(as_parts)]
 def flatten(
     parts: Sequence[Part | Flattened], param: str, *, newest: bool = False, place: str = ""
 ) -> Flattened:
-    """`place` names the list of parts, where `param` does not."""
+    """`newest` says that this is the newest question.
+
+    `place` is the path of the list, if it is not `param`.
+    """
     return joined(flatten_part(part, param, f"{place or param}[{i}]", newest) for i, part in enumerate(parts))
 
 
 def flatten_part(part: Part | Flattened, param: str, place: str, newest: bool) -> Flattened:
-    """What is neither text nor a picture is refused if it is in the newest question, and noted otherwise."""
+    """Content that cannot be read is refused in the newest question, and replaced by a note elsewhere."""
     if isinstance(part, Flattened):
         return part
     if part.type in _TEXT_TYPES:
@@ -110,7 +123,7 @@ def flatten_part(part: Part | Flattened, param: str, place: str, newest: bool) -
 
 
 def listed_pictures(images: Sequence[Any], param: str, place: str, *, newest: bool) -> list[Flattened]:
-    """Ollama's, which come apart from the text and go before it."""
+    """The pictures of Ollama's `images` field, which is separate from the text. They go before the text."""
     return [
         _as_content(Picture(data if isinstance(data, str) else "", param, f"{place}[{index}]", newest))
         for index, data in enumerate(images)
@@ -126,15 +139,16 @@ def joined(given: Iterable[Flattened]) -> Flattened:
     pieces = [piece for piece in given if piece.text]
     texts = [piece.text for piece in pieces[:1]]
     for before, piece in itertools.pairwise(pieces):
-        touches_picture = (before.pictures and before.text.endswith(before.pictures[-1].mark)) or (
-            piece.pictures and piece.text.startswith(piece.pictures[0].mark)
-        )
+        touches_picture = before.ends_with_picture or piece.starts_with_picture
         texts += [piece.text] if touches_picture else ["\n", piece.text]
     return Flattened("".join(texts), tuple(picture for piece in pieces for picture in piece.pictures))
 
 
 def joined_around_calls(first: str, second: str) -> str:
-    """Our own reply's text has white space of its own where a call interrupts it."""
+    """Join the texts before and after a tool call, with a line break unless they already have white space.
+
+    A reply of ours has its own white space there, and must come back unchanged.
+    """
     is_spaced = not first or not second or first[-1].isspace() or second[0].isspace()
     return first + second if is_spaced else f"{first}\n{second}"
 
@@ -145,7 +159,7 @@ def _file_texts(part: Part, param: str, *, newest: bool) -> list[str]:
         return [name, file_text(data)]
     except UnreadableFile as reason:
         if newest:
-            # As with a picture, Claude Code drops a PDF only after these words.
+            # Claude Code removes a PDF from its history only if the error begins with these words.
             lead = "The PDF specified was not valid: " if isinstance(reason, PdfFile) else ""
             message = f"{lead}{param} holds a file that {reason}. Send its text instead."
             raise RequestError(message, param=param, code="unsupported_content") from None
@@ -166,6 +180,10 @@ def reasoning_in(parts: Sequence[Part]) -> str | None:
 
 
 def newest_user(roles: Sequence[str]) -> int | None:
-    """The index of the user's question. Beside a tool result it is none: agents forward screenshots there."""
+    """The index of the newest question, which is the last user message.
+
+    It is None if a tool result comes just before that message or anywhere after it. Agents forward
+    screenshots in such messages, and those must not get the request refused.
+    """
     last = next((index for index in reversed(range(len(roles))) if roles[index] == "user"), None)
     return None if last is None or "tool" in roles[max(0, last - 1) :] else last

@@ -1,6 +1,6 @@
 """Fields that several APIs share, under all the names that clients give them."""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeVar
 
 from pydantic import AliasChoices, BeforeValidator, Field, model_validator
 
@@ -20,7 +20,7 @@ _OTHER_BUDGET_NAMES = (
 _EFFORTS = ("none", *EFFORTS)
 _THINKING_TYPES = {"enabled": True, "adaptive": True, "auto": None, "disabled": False, "between_tools": False}
 
-
+T = TypeVar("T")
 TokenLimit = Annotated[
     Annotated[Integer, Field(ge=1)] | None, BeforeValidator(lambda limit: None if limit == -1 else limit)
 ]
@@ -49,7 +49,7 @@ class SamplingFields(Body):
     @model_validator(mode="before")
     @classmethod
     def _refuse_adapters(cls, data: Any) -> Any:
-        """mlx_lm.server takes this field. Ignoring it would let the base model answer in disguise."""
+        """mlx_lm.server takes this field. If it were ignored, the base model would answer with no warning."""
         if isinstance(data, dict) and data.get("adapters"):
             raise unsupported(
                 "adapters", "Merge the adapter into its model with mlx_lm.fuse, and serve that."
@@ -93,33 +93,14 @@ class ThinkingFields(Body):
     chat_template_kwargs: Json = Field(default_factory=dict)
 
     def thinking_options(self, effort: str | None = None) -> ThinkingOptions:
-        kwargs = self.chat_template_kwargs
-        effort = _effort(
-            self.reasoning_effort or self.reasoning.effort or effort or kwargs.get("reasoning_effort")
-        )
-        budgets = [
-            _count(self.thinking_budget, "thinking_budget", may_be_unset=False),
-            *(_count(getattr(self, name), name) for name in _OTHER_BUDGET_NAMES),
-            *(
-                _count(kwargs.get(n), f"chat_template_kwargs.{n}")
-                for n in ("thinking_budget", *_OTHER_BUDGET_NAMES)
-            ),
-        ]
-        ceilings = [
-            _count(getattr(self.thinking, "budget_tokens", None), "thinking.budget_tokens"),
-            _count(self.reasoning.max_tokens, "reasoning.max_tokens"),
-        ]
-        switches = [
-            self.enable_thinking,
-            *(_boolean(kwargs.get(n), f"chat_template_kwargs.{n}") for n in ("enable_thinking", "thinking")),
-            self._thinking_switch(),
-            self.reasoning.enabled,
-            None if effort is None else effort != "none",
-        ]
+        """`effort` is from a field that only one API has. Where fields disagree, the first listed wins."""
+        in_kwargs = self.chat_template_kwargs.get("reasoning_effort")
+        effort = _effort(self.reasoning_effort or self.reasoning.effort or effort or in_kwargs)
+        budget, ceiling = self._budget(), self._ceiling()
         return ThinkingOptions(
-            enabled=_first(switches),
-            budget=_first(budgets),
-            ceiling=_first(ceilings),
+            enabled=self._is_enabled(effort),
+            budget=budget,
+            ceiling=ceiling,
             effort=None if effort == "none" else effort,
             seconds=self.thinking_seconds,
             message=self.reasoning_budget_message,
@@ -129,9 +110,35 @@ class ThinkingFields(Body):
         )
 
     def template_kwargs(self) -> Json:
-        """Without what `thinking_options` took: a budget written into the prompt would spoil the cache."""
+        """The template variables, without those that `thinking_options` reads.
+
+        A budget that was written into the prompt would make the cache miss whenever it changed.
+        """
         taken = ("enable_thinking", "thinking", "reasoning_effort", "thinking_budget", *_OTHER_BUDGET_NAMES)
         return {name: value for name, value in self.chat_template_kwargs.items() if name not in taken}
+
+    def _budget(self) -> int | None:
+        budgets = [_count(self.thinking_budget, "thinking_budget", may_be_unset=False)]
+        budgets += [_count(getattr(self, name), name) for name in _OTHER_BUDGET_NAMES]
+        for name in ("thinking_budget", *_OTHER_BUDGET_NAMES):
+            budgets.append(_count(self.chat_template_kwargs.get(name), f"chat_template_kwargs.{name}"))
+        return _first_given(budgets)
+
+    def _ceiling(self) -> int | None:
+        ceilings = [
+            _count(getattr(self.thinking, "budget_tokens", None), "thinking.budget_tokens"),
+            _count(self.reasoning.max_tokens, "reasoning.max_tokens"),
+        ]
+        return _first_given(ceilings)
+
+    def _is_enabled(self, effort: str | None) -> bool | None:
+        switches = [self.enable_thinking]
+        for name in ("enable_thinking", "thinking"):
+            switches.append(_boolean(self.chat_template_kwargs.get(name), f"chat_template_kwargs.{name}"))
+        switches += [self._thinking_switch(), self.reasoning.enabled]
+        if effort is not None:
+            switches.append(effort != "none")
+        return _first_given(switches)
 
     def _thinking_switch(self) -> bool | None:
         if isinstance(self.thinking, bool):
@@ -141,11 +148,12 @@ class ThinkingFields(Body):
         return _THINKING_TYPES.get(self.thinking.type or "auto")
 
 
-def _first(values: list[Any]) -> Any:
+def _first_given(values: list[T | None]) -> T | None:
     return next((value for value in values if value is not None), None)
 
 
 def _count(value: Any, param: str, *, may_be_unset: bool = True) -> int | None:
+    """With `may_be_unset`, -1 means that no count was given, as it does in other servers."""
     if isinstance(value, float) and value.is_integer():
         value = int(value)
     if value is None or (may_be_unset and value == -1):

@@ -1,4 +1,4 @@
-"""JSON as clients really send it."""
+"""Parses JSON, and tolerates the encoding mistakes that real clients make."""
 
 import json
 import math

@@ -16,11 +16,18 @@ def within_limit(texts: Any) -> Any:
     return texts
 
 
+def _holds_token_ids(given: Any) -> bool:
+    """OpenAI also takes a list of token ids, or a list of such lists."""
+    first = given[0] if isinstance(given, list) and given else None
+    if isinstance(first, list) and first:
+        first = first[0]
+    return type(first) is int
+
+
 def _as_list(given: Any) -> Any:
     if isinstance(given, str):
         return [given] if given else []
-    first = given[0] if isinstance(given, list) and given else None
-    if type(first[0] if isinstance(first, list) and first else first) is int:
+    if _holds_token_ids(given):
         raise ValueError(
             "Send text, since token ids belong to another model's vocabulary. "
             "In LangChain, set check_embedding_ctx_length=False"

@@ -64,10 +64,12 @@ class CallEntry(Body):
 
 
 def tool_call(call_id: str, name: str, arguments: str | Json) -> ToolCall:
-    if len(name) > MAX_CALL_NAME_LENGTH:  # templates repeat it for each result
+    # Templates repeat the name for each result, which multiplies its length.
+    if len(name) > MAX_CALL_NAME_LENGTH:
         raise RequestError(f"A call's name has {len(name)} characters; the limit is {MAX_CALL_NAME_LENGTH}.")
     if isinstance(arguments, str):
         return ToolCall(call_id, name, arguments)
+    # Undo `arguments_as_object`. A streamed call may also have null for the keys that were already sent.
     is_only_value = sum(value is not None for value in arguments.values()) == 1
     if is_only_value and isinstance(written := arguments.get(_INVALID_JSON), str):
         return ToolCall(call_id, name, written)
@@ -75,7 +77,10 @@ def tool_call(call_id: str, name: str, arguments: str | Json) -> ToolCall:
 
 
 def arguments_as_object(call: ToolCall) -> Json:
-    """For an API with no place for broken JSON. No tool takes this key, and `tool_call` reads it back."""
+    """The arguments for an API that requires an object.
+
+    Broken JSON is wrapped under a key that no tool accepts, and `tool_call` unwraps it when it comes back.
+    """
     with contextlib.suppress(ValueError):
         if call.is_whole:
             json.dumps(arguments := call.arguments_object, allow_nan=False)  # 1e999 parses to infinity
@@ -92,6 +97,7 @@ def function_tools(entries: Sequence[ToolEntry]) -> list[Tool]:
 
 
 def log_hosted(kinds: Iterable[object]) -> None:
+    """A hosted tool, such as web search, runs on its provider's servers, so it is dropped here."""
     for kind in sorted({str(kind)[:60] for kind in kinds})[:_MOST_KINDS_LOGGED]:
         note_once(f"Dropping the hosted tool {kind!r}: only its provider can run it.")
 
@@ -108,7 +114,8 @@ def tool_use(tools: list[Tool], choice: Any, parallel: bool = True) -> ToolUse:
             return ToolUse(tuple(tools), "required", only=(name,), parallel=False)
         if choice.get("type") == "allowed_tools":
             return _allowed_tools(tools, choice.get("allowed_tools", choice), parallel)
-        choice = choice.get("type") if choice.get("type") in _CHOICE_TYPES else "auto"  # a hosted tool
+        # Any other type names a hosted tool. That was dropped, so the model is left to choose.
+        choice = choice.get("type") if choice.get("type") in _CHOICE_TYPES else "auto"
     choice = "required" if choice == "any" else choice
     if choice not in ("auto", "none", "required"):
         raise RequestError("tool_choice must be auto, none, required, or name a tool.", param="tool_choice")

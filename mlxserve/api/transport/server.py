@@ -32,11 +32,12 @@ class HttpServer(uvicorn.Server):
         yield  # the daemon handles them
 
     async def main_loop(self) -> None:
-        await self.closing.wait()  # uvicorn's own wakes ten times a second
+        # uvicorn's own loop wakes ten times a second, even when the server is idle.
+        await self.closing.wait()
 
 
 class _CountRequests:
-    """Middleware that tells a connection when it is the client's turn, and when ours."""
+    """Middleware that counts a connection's requests, so that it knows when it is waiting for its client."""
 
     def __init__(self, app: ASGIApp) -> None:
         self._app = app
@@ -51,9 +52,10 @@ class _CountRequests:
 
 
 class _Connection(asyncio.Protocol):
-    """Dropped if the client neither sends its request nor reads its reply, which also cancels its work.
+    """A connection that is dropped if its client neither sends a request nor reads its reply.
 
-    All else is passed on to uvicorn's protocol, through asyncio's interface alone.
+    Dropping it also cancels its work. Everything else is passed on to uvicorn's protocol, through asyncio's
+    public interface alone.
     """
 
     def __init__(self, app_state: dict[str, Any], **arguments: Any) -> None:

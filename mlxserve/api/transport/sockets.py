@@ -18,13 +18,15 @@ def listen(settings: Settings) -> list[socket.socket]:
         listeners = [_bind(address, settings.port)]
     except OSError as error:
         raise _cannot_listen(address, settings.port, error) from None
-    if twin := _OTHER_FAMILY.get(address):  # Node resolves localhost to ::1
+    # Listen on both IPv4 and IPv6, because Node resolves localhost to ::1.
+    if other_address := _OTHER_FAMILY.get(address):
         try:
-            listeners.append(_bind(twin, listeners[0].getsockname()[1]))
+            listeners.append(_bind(other_address, listeners[0].getsockname()[1]))
         except OSError as error:
-            if error.errno == errno.EADDRINUSE and settings.port:  # anything else means no IPv6
+            # Any other error means that the machine has no IPv6, and one socket is then enough.
+            if error.errno == errno.EADDRINUSE and settings.port:
                 listeners[0].close()
-                raise _cannot_listen(twin, settings.port, error) from None
+                raise _cannot_listen(other_address, settings.port, error) from None
     return listeners
 
 
@@ -64,7 +66,8 @@ def _bind(address: str, port: int) -> socket.socket:
 
 def _is_answered(address: str, port: int, family: socket.AddressFamily) -> bool:
     with socket.socket(family) as probe:
-        probe.bind((address, 0))  # raises for another machine's address, which must not be called
+        # Binding raises for another machine's address, so the probe never connects to another machine.
+        probe.bind((address, 0))
         probe.settimeout(0.2)
         return probe.connect_ex((_LOOPBACK_OF_WILDCARD.get(address, address), port)) == 0
 

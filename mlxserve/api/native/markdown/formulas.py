@@ -7,6 +7,7 @@ from markdown_it.rules_inline import StateInline
 
 from mlxserve.core.limits import MAX_FORMULA_LENGTH
 
+# A lazy "one or more", bounded so that an opener with no closer is not searched to the end of the text.
 _SOME = f"{{1,{MAX_FORMULA_LENGTH}}}?"
 _IN_DOLLARS = rf"(?: \\[^`\n] | [^\\$`\n] ){_SOME}"
 _ALGEBRA = r"\\ | \d* [A-Za-z] [ ]? [-+*/=<>^_($]"
@@ -65,7 +66,8 @@ def paragraph_with_long_formula(state: StateBlock, first: int, end: int, silent:
     while found := _formula_left_open(state.src, position, state.eMarks[last]):
         lines = range(last + 1, last + 1 + found[0].count("\n"))
         begins_line = found.start() == state.bMarks[last] + state.tShift[last]
-        # An opener among words may be a price, so it reaches past no empty line and out of no list item.
+        # An opener in the middle of a line may be a price, so its formula may not cross an empty line or
+        # leave its list item.
         breaks = (state.isEmpty(line) or state.sCount[line] < state.blkIndent for line in lines)
         if lines.stop > end or (not begins_line and any(breaks)):
             break

@@ -15,10 +15,10 @@ from mlxserve.core.limits import MAX_FORMULA_LENGTH
 _DEFINITION = re.compile(r"\\(def|(re)?new(command|environment)|DeclareMathOperator)(?![A-Za-z])")
 _RESPELLINGS = (
     (r"(?<!\\)%", r"\\%"),  # a model means per cent, and LaTeX would drop the rest of the line
-    (r"(\\begin|\\end)\{align(ed)?\}", r"\1{align*}"),  # the form that is set out, and not numbered
+    (r"(\\begin|\\end)\{align(ed)?\}", r"\1{align*}"),  # the form that is laid out with no numbers
     (r"\\\\\[[\d.]+[a-z]{2}\]", r"\\\\"),  # the space after a row, which would show as text
 )
-# Only what sets out a formula: none of these links, styles or loads anything.
+# Only layout attributes are kept. None of these can link to, style or load anything.
 _ATTRIBUTES = frozenset({
     "accent", "columnalign", "display", "displaystyle", "fence", "form", "largeop",
     "linethickness", "lspace", "mathvariant", "maxsize", "minsize", "movablelimits", "notation", "rspace",
@@ -43,7 +43,9 @@ def formula_tree(latex: str, *, is_displayed: bool) -> list[Any] | None:
 
 
 def _tree(element: Element) -> list[Any]:
-    """Also respells what browsers do not draw: a break, a long bar, and the space around sin."""
+    """Convert an element, and rewrite what browsers do not draw: line breaks, overlines and underlines, and
+    the space around a function name such as sin.
+    """
     attributes = {name: value for name, value in element.attrib.items() if name in _ATTRIBUTES}
     text = html.unescape(element.text or "")
     if element.tag == "mtext":

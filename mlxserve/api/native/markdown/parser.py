@@ -28,7 +28,8 @@ _NAME_OR_PATH = re.compile(
     re.VERBOSE | re.ASCII,
 )
 _NUMBER_AND_NO_LIST = re.compile(r"\d{4,}[.)]|\d+[.)] *(\n\n|\n?\Z)")
-_HIDDEN_PIPE = "\0"  # the parser has replaced any that the text had
+# The text cannot hold this character, because the parser has already replaced any NUL in it.
+_HIDDEN_PIPE = "\0"
 
 
 def create_parser() -> MarkdownIt:
@@ -81,7 +82,7 @@ def _number_as_paragraph(state: StateBlock, first: int, end: int, silent: bool) 
 
 
 def _hide_pipes(state: StateCore) -> None:
-    """A table would split a cell at a pipe in code or in a formula."""
+    """Hide the pipes in code and formulas from the table rule, which would split a cell at each of them."""
 
     def hidden(found: re.Match[str]) -> str:
         if found["ticks"]:

@@ -29,7 +29,8 @@ class Rendering:
 def render(text: str) -> Rendering:
     tokens = create_parser().parse(text)
     if any(token.nesting > 0 and token.level >= MAX_MARKDOWN_DEPTH - 1 for token in tokens):
-        raise RecursionError  # the parser has dropped what lies deeper
+        # The parser silently drops whatever is nested deeper, so the result would be incomplete.
+        raise RecursionError
     blocks = SyntaxTreeNode(tokens).children
     settled = max(0, len(blocks) - _UNSETTLED_BLOCKS)
     lines = blocks[settled].map if settled else None
@@ -55,7 +56,7 @@ def _trees(node: SyntaxTreeNode) -> list[Tree]:
                 return ["![" if node.type == "image" else "[", *inner, "]()"]
             attributes = {"href": address, "title": address, "target": "_blank", "rel": "noreferrer"}
             return [["a", attributes, *(inner or [address])]]
-        case "heading":  # below the page's own
+        case "heading":  # two levels down, below the page's own headings
             return [[f"h{min(6, int(node.tag[1]) + 2)}", {}, *inner]]
         case "ordered_list":
             return [["ol", {"start": str(node.attrs.get("start", 1))}, *inner]]

@@ -13,7 +13,8 @@ from mlxserve.api.schemas.tools import tool_call
 from mlxserve.core.request import Json, Message
 from mlxserve.errors import RequestError
 
-_LONGEST_JOINED_TEXT = 100_000  # joining copies it
+# Joining copies the text, so many small items would take quadratic time without this limit.
+_LONGEST_JOINED_TEXT = 100_000
 _CALLS = ("function_call", "custom_tool_call")
 _RESULTS = ("function_call_output", "custom_tool_call_output")
 _TURN_KINDS = ("message", "reasoning", *_CALLS, *_RESULTS)
@@ -38,7 +39,8 @@ def hosted_kinds(entries: list[Json]) -> list[object]:
 
 
 def to_messages(entries: list[Json]) -> list[Message]:
-    newest = newest_user([e.get("role", "user") if _kind(e) == "message" else "tool" for e in entries])
+    roles = [entry.get("role", "user") if _kind(entry) == "message" else "tool" for entry in entries]
+    newest = newest_user(roles)
     messages: list[Message] = []
     for index, entry in enumerate(entries):
         kind, param = _kind(entry), f"input[{index}]"
@@ -80,9 +82,8 @@ def _continues(last: Message, kind: str) -> bool:
 
 def _with_item(turn: Message, kind: str, item: _Item, param: str) -> Message:
     if kind == "reasoning":
-        thought = flatten(item.content or item.summary, param).text_with_notes or decode_thought(
-            item.encrypted_content
-        )
+        shown = flatten(item.content or item.summary, param).text_with_notes
+        thought = shown or decode_thought(item.encrypted_content)
         return replace(turn, reasoning="\n\n".join(filter(None, [turn.reasoning, thought])))
     if kind == "message":
         content = flatten(item.content, param, place=f"{param}.content")

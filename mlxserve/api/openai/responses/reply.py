@@ -9,7 +9,7 @@ from typing import Any
 from mlxserve.api.opaque_thought import encode_thought
 from mlxserve.api.openai.errors import error_body
 from mlxserve.api.openai.responses.tools import ToolOrigin
-from mlxserve.api.streaming import Translator, named_event, report
+from mlxserve.api.translator import Translator, named_event, report
 from mlxserve.core.events import (
     AnswerDelta,
     ArgumentsDelta,
@@ -51,14 +51,18 @@ class ResponsesTranslator(Translator):
         as_summary: bool,
         save: Callable[[str, Message], bool] | None,
     ) -> None:
-        """A client that asks for a summary shows nothing else, so it gets the reasoning there."""
+        """`echoed` holds the request fields that every response repeats. `save` stores the finished reply.
+
+        A client that asks for a summary shows no other reasoning, so `as_summary` puts the whole thought
+        there.
+        """
         self._echoed = echoed
         self._origins = origins
         self._save = save
         self._is_stored = save is not None
         self._reasoning = _SUMMARY if as_summary else _THOUGHT
         self._created = int(time.time())
-        self._numbers = itertools.count()
+        self._sequence_numbers = itertools.count()
         self._items: list[Json] = []
         self._open: _TextKind | CallStarted | None = None
         self._text: list[str] = []
@@ -88,7 +92,7 @@ class ResponsesTranslator(Translator):
                 return self._add_arguments(text)
             case Finished():
                 closing = self._close_item(is_cut=event.reason == "length")
-                # Before the client hears of the end, or its next turn could come first.
+                # Store the reply before the client sees its end, or the next turn could arrive first.
                 self._is_stored = self._save is not None and self._save(self.reply_id, event.message)
                 response = self._final(event)
                 return closing + self._event(response["status"], response=response)
@@ -104,6 +108,7 @@ class ResponsesTranslator(Translator):
         events: list[Event] = [delta for delta in texts if delta.text]
         for call in message.tool_calls:
             events += [CallStarted(call.id, call.name), ArgumentsDelta(call.arguments)]
+        # Streaming the events builds the output items. The text of the stream is not needed.
         for event in (*events, end):
             self.stream(event)
         return self._final(end)
@@ -136,7 +141,8 @@ class ResponsesTranslator(Translator):
         return events + self._part_event(kind, f"{kind.text_event}.delta", delta=text, **_logprobs(kind))
 
     def _close_item(self, *, is_cut: bool = False) -> str:
-        kind, text, self._open, self._text = self._open, "".join(self._text), None, []
+        kind, text = self._open, "".join(self._text)
+        self._open, self._text = None, []
         if isinstance(kind, CallStarted):
             return self._close_call(ToolCall(kind.id, kind.name, text), is_cut=is_cut)
         return self._close_text(kind, text, "incomplete" if is_cut else "completed") if kind else ""
@@ -145,7 +151,8 @@ class ResponsesTranslator(Translator):
         events = self._part_event(kind, f"{kind.text_event}.done", text=text, **_logprobs(kind))
         events += self._part_event(kind, f"{kind.part_event}.done", part=_part(kind, text))
         item = self._text_item(kind, [_part(kind, text)], status)
-        if kind is not _ANSWER:  # some clients send back nothing else of a thought
+        # Some clients send back only this field of a reasoning item.
+        if kind is not _ANSWER:
             item["encrypted_content"] = encode_thought(text)
         return events + self._finish_item(item)
 
@@ -158,7 +165,7 @@ class ResponsesTranslator(Translator):
         return self._item_event("added", self._call_item(ToolCall(call.id, call.name, ""), "in_progress"))
 
     def _add_arguments(self, text: str) -> str:
-        """A custom tool's input is one field of them, and so comes whole."""
+        """A custom tool's input is one field of the arguments, so it is sent only once they are whole."""
         assert isinstance(self._open, CallStarted)
         self._text.append(text)
         if self._origin(self._open.name).is_custom:
@@ -208,7 +215,7 @@ class ResponsesTranslator(Translator):
         return self._event(name, **place, **fields)
 
     def _event(self, name: str, /, **fields: Any) -> str:
-        return named_event(f"response.{name}", sequence_number=next(self._numbers), **fields)
+        return named_event(f"response.{name}", sequence_number=next(self._sequence_numbers), **fields)
 
 
 def _part(kind: _TextKind, text: str) -> Json:

@@ -16,7 +16,7 @@ from mlxserve.api.schemas.fields import SamplingFields, ThinkingFields, TokenLim
 from mlxserve.api.schemas.tools import ToolObjects, answer_schema, is_strict, log_hosted, tool_use
 from mlxserve.api.streaming import ReplyResponse
 from mlxserve.core.limits import MAX_MESSAGES
-from mlxserve.core.request import ChatRequest, Json, Message
+from mlxserve.core.request import ChatRequest, Json, Message, ToolUse
 from mlxserve.errors import RequestError
 
 
@@ -53,23 +53,11 @@ async def create_response(http: Request) -> Response:
 
 
 def _reply(body: _Create, store: ResponseStore) -> Response:
-    for name in ("conversation", "prompt", "background"):
-        if getattr(body, name):
-            raise unsupported(name, "Send the conversation in input, or use previous_response_id.")
-    if body.top_logprobs:
-        raise unsupported("top_logprobs", "Use /v1/chat/completions for log-probabilities.")
-    offer = ToolOffer()
-    offer.add(body.tools, "tools")
-    for index, entry in enumerate(body.input):
-        if entry.get("type") == "additional_tools":
-            offer.add_from(entry, f"input[{index}]")
-    log_hosted([*offer.hosted, *hosted_kinds(body.input)])
+    _refuse_unsupported(body)
+    offer = _offered_tools(body)
     earlier = store.conversation(body.previous_response_id) if body.previous_response_id else []
     messages = [*earlier, *to_messages(body.input)]
     system = [Message("system", body.instructions)] if body.instructions else []
-    choice = body.tool_choice
-    if isinstance(choice, dict) and choice.get("namespace"):
-        choice = {"name": flat_name(str(choice["namespace"]), str(choice.get("name")))}
     request = ChatRequest(
         messages=(*system, *messages),
         model=body.model,
@@ -77,7 +65,7 @@ def _reply(body: _Create, store: ResponseStore) -> Response:
         max_tokens_name="max_output_tokens",
         sampling=body.sampling(),
         thinking=body.thinking_options(),
-        tool_use=tool_use(offer.tools, choice, body.parallel_tool_calls),
+        tool_use=tool_use(offer.tools, _tool_choice(body), body.parallel_tool_calls),
         schema=answer_schema(body.text.format, "text.format"),
         is_schema_strict=is_strict(body.text.format),
         template_kwargs=body.template_kwargs(),
@@ -89,16 +77,7 @@ def _reply(body: _Create, store: ResponseStore) -> Response:
         return store.add(response_id, _with_reply(messages, reply))
 
     translator = ResponsesTranslator(
-        echoed={
-            "tools": [
-                {"type": "function", "strict": False, **tool.as_function()["function"]}
-                for tool in offer.tools
-            ],
-            "tool_choice": request.tool_use.choice,
-            "parallel_tool_calls": body.parallel_tool_calls,
-            "max_output_tokens": body.max_output_tokens,
-            "previous_response_id": body.previous_response_id or None,
-        },
+        echoed=_echoed_fields(body, request.tool_use),
         origins=offer.origins,
         as_summary=bool(body.reasoning.summary),
         save=save if body.store else None,
@@ -106,10 +85,49 @@ def _reply(body: _Create, store: ResponseStore) -> Response:
     return ReplyResponse(request, translator, stream=body.stream)
 
 
+def _refuse_unsupported(body: _Create) -> None:
+    for name in ("conversation", "prompt", "background"):
+        if getattr(body, name):
+            raise unsupported(name, "Send the conversation in input, or use previous_response_id.")
+    if body.top_logprobs:
+        raise unsupported("top_logprobs", "Use /v1/chat/completions for log-probabilities.")
+
+
+def _offered_tools(body: _Create) -> ToolOffer:
+    offer = ToolOffer()
+    offer.add(body.tools, "tools")
+    for index, entry in enumerate(body.input):
+        if entry.get("type") == "additional_tools":
+            offer.add_from(entry, f"input[{index}]")
+    log_hosted([*offer.hosted, *hosted_kinds(body.input)])
+    return offer
+
+
+def _tool_choice(body: _Create) -> Any:
+    choice = body.tool_choice
+    if isinstance(choice, dict) and choice.get("namespace"):
+        return {"name": flat_name(str(choice["namespace"]), str(choice.get("name")))}
+    return choice
+
+
+def _echoed_fields(body: _Create, use: ToolUse) -> Json:
+    tools = [{"type": "function", "strict": False, **tool.as_function()["function"]} for tool in use.tools]
+    return {
+        "tools": tools,
+        "tool_choice": use.choice,
+        "parallel_tool_calls": body.parallel_tool_calls,
+        "max_output_tokens": body.max_output_tokens,
+        "previous_response_id": body.previous_response_id or None,
+    }
+
+
 def _with_reply(messages: list[Message], reply: Message) -> list[Message]:
-    """A reply goes on from a final assistant message, and so is one turn with it."""
-    if not messages or (start := messages[-1]).role != "assistant" or start.tool_calls:
+    """A reply that continued a final assistant message is joined with it into one turn."""
+    if not messages or not messages[-1].can_be_continued:
         return [*messages, reply]
-    reply = replace(reply, pictures=start.pictures)
-    reasoning = (start.reasoning or "") + (reply.reasoning or "") or None
-    return [*messages[:-1], replace(reply, content=start.content + reply.content, reasoning=reasoning)]
+    *earlier, start = messages
+    reasoning = (start.reasoning or "") + (reply.reasoning or "")
+    turn = replace(
+        reply, content=start.content + reply.content, reasoning=reasoning or None, pictures=start.pictures
+    )
+    return [*earlier, turn]

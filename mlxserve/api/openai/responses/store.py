@@ -13,7 +13,8 @@ from mlxserve.core.limits import MAX_STORED_RESPONSE_BYTES
 from mlxserve.core.request import Message
 from mlxserve.errors import RequestError
 
-_BYTES_PER_RECORD = 512  # a message, a call or an id, apart from its text
+# The memory that is counted for each message, call, picture or id, apart from its text.
+_BYTES_PER_RECORD = 512
 
 
 @dataclass(eq=False, slots=True)
@@ -24,7 +25,7 @@ class _Node:
 
 
 class ResponseStore:
-    """Any thread may use it."""
+    """Keeps the most recently used conversations that fit in `capacity` bytes. Any thread may use it."""
 
     def __init__(self, capacity: int = MAX_STORED_RESPONSE_BYTES) -> None:
         self.size = 0
@@ -47,7 +48,7 @@ class ResponseStore:
         return messages[::-1]
 
     def add(self, response_id: str, conversation: Sequence[Message]) -> bool:
-        """False if it could never fit."""
+        """Store a conversation. Returns False if it is too large to keep."""
         if sum(map(_size_of, conversation)) + _BYTES_PER_RECORD > self._capacity:
             return False
         with self._lock:
@@ -85,11 +86,13 @@ def _size_of(message: Message) -> int:
     texts = [message.content, message.reasoning, message.tool_call_id]
     texts += [picture.data for picture in message.pictures]
     texts += [text for call in message.tool_calls for text in (call.id, call.name, call.arguments)]
-    return _BYTES_PER_RECORD * (1 + len(message.tool_calls) + len(message.pictures)) + sum(
-        map(_text_size, filter(None, texts))
-    )
+    num_records = 1 + len(message.tool_calls) + len(message.pictures)
+    return _BYTES_PER_RECORD * num_records + sum(_text_size(text) for text in texts if text)
 
 
 def _text_size(text: str) -> int:
-    """At most. `sys.getsizeof` would not do: it grows once something has asked for the text's UTF-8."""
+    """An upper bound on the text's memory.
+
+    `sys.getsizeof` would not do, because its answer grows once Python has cached the text's UTF-8 form.
+    """
     return len(text) if text.isascii() else 8 * len(text)

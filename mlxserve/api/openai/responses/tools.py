@@ -11,7 +11,8 @@ from mlxserve.core.request import Json, Tool
 from mlxserve.errors import RequestError
 
 _RAW_INPUT = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
-_NAMESPACE_NOTE = 500  # characters of its description, which each of its tools repeats
+# Each tool of a namespace repeats the namespace's description, so only this many characters of it are used.
+_NAMESPACE_DESCRIPTION_LENGTH = 500
 
 
 @dataclass(frozen=True)
@@ -38,25 +39,29 @@ def flat_name(namespace: str, name: str) -> str:
 
 
 class ToolOffer:
-    """Namespaces become prefixes, and raw input one string argument."""
+    """Collects a request's tools as plain functions.
+
+    A namespace becomes a prefix of its tools' names, and a custom tool's raw input becomes one string
+    argument.
+    """
 
     def __init__(self) -> None:
         self.tools: list[Tool] = []
         self.origins: dict[str, ToolOrigin] = {}
         self.hosted: list[object] = []
 
-    def add(self, entries: list[Json], param: str, group: _Tool = _NO_NAMESPACE) -> None:
+    def add(self, entries: list[Json], param: str, namespace: _Tool = _NO_NAMESPACE) -> None:
         for index, entry in enumerate(entries):
             where, kind = f"{param}[{index}]", entry.get("type")
             if kind == "namespace":
                 inner = validate(entry, _Tool, where)
-                if group is not _NO_NAMESPACE:
-                    inner.description = f"{group.description[:_NAMESPACE_NOTE]}\n{inner.description}"
+                if namespace is not _NO_NAMESPACE:
+                    inner.description = _described_within(namespace, inner.description)
                 self.add(inner.tools, f"{where}.tools", inner)
             elif kind == "custom":
-                self._add(_raw_input_tool(entry, where), group, is_custom=True)
+                self._add(_raw_input_tool(entry, where), namespace, is_custom=True)
             elif kind in ("function", None):
-                self._add(validate(entry, Function, where).tool(), group, is_custom=False)
+                self._add(validate(entry, Function, where).tool(), namespace, is_custom=False)
             else:
                 self.hosted.append(kind)
             if len(self.tools) + len(self.hosted) > MAX_TOOLS:
@@ -65,12 +70,16 @@ class ToolOffer:
     def add_from(self, item: Json, param: str) -> None:
         self.add(validate(item, _Tool, param).tools, f"{param}.tools")
 
-    def _add(self, tool: Tool, group: _Tool, *, is_custom: bool) -> None:
-        name, description = flat_name(group.name, tool.name), tool.description
-        if group is not _NO_NAMESPACE:
-            description = f"{group.description[:_NAMESPACE_NOTE]}\n{description}".strip()
+    def _add(self, tool: Tool, namespace: _Tool, *, is_custom: bool) -> None:
+        name, description = flat_name(namespace.name, tool.name), tool.description
+        if namespace is not _NO_NAMESPACE:
+            description = _described_within(namespace, description).strip()
         self.tools.append(replace(tool, name=name, description=description))
-        self.origins[name] = ToolOrigin(tool.name, group.name, is_custom)
+        self.origins[name] = ToolOrigin(tool.name, namespace.name, is_custom)
+
+
+def _described_within(namespace: _Tool, description: str) -> str:
+    return f"{namespace.description[:_NAMESPACE_DESCRIPTION_LENGTH]}\n{description}"
 
 
 def _raw_input_tool(entry: Json, param: str) -> Tool:
