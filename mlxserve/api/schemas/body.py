@@ -9,10 +9,15 @@ from starlette.requests import Request
 
 from mlxserve.api.limits import check_values, is_large, receive_body
 from mlxserve.api.schemas.parsing import as_utf8, parse_json
+from mlxserve.core.request import Json
 from mlxserve.errors import RequestError
 from mlxserve.server.threads import off_the_loop
 
 _LONGEST_BODY_ON_THE_LOOP = 2**14
+
+
+def without_nulls(fields: Json) -> Json:
+    return {key: value for key, value in fields.items() if value is not None}
 
 
 class Body(BaseModel):
@@ -23,9 +28,7 @@ class Body(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _drop_nulls(cls, data: Any) -> Any:
-        if not isinstance(data, dict):
-            return data
-        return {key: value for key, value in data.items() if value is not None}
+        return without_nulls(data) if isinstance(data, dict) else data
 
 
 B = TypeVar("B", bound=Body)

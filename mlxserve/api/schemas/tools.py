@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AliasChoices, Field
 
-from mlxserve.api.schemas.body import Body, Items, at_most, validate
+from mlxserve.api.schemas.body import Body, Items, at_most, validate, without_nulls
 from mlxserve.core.limits import MAX_CALL_NAME_LENGTH, MAX_TOOL_NAME_LENGTH, MAX_TOOLS
 from mlxserve.core.request import Json, Tool, ToolCall, ToolUse
 from mlxserve.errors import RequestError
@@ -113,7 +113,7 @@ def tool_use(tools: list[Tool], choice: Any, parallel: bool = True) -> ToolUse:
                 )
             return ToolUse(tuple(tools), "required", only=(name,), parallel=False)
         if choice.get("type") == "allowed_tools":
-            return _allowed_tools(tools, choice.get("allowed_tools", choice), parallel)
+            return _allowed_tools(tools, without_nulls(choice).get("allowed_tools", choice), parallel)
         # Any other type names a hosted tool. That was dropped, so the model is left to choose.
         choice = choice.get("type") if choice.get("type") in _CHOICE_TYPES else "auto"
     choice = "required" if choice == "any" else choice
@@ -134,19 +134,23 @@ def _allowed_tools(tools: list[Tool], choice: Any, parallel: bool) -> ToolUse:
 
 
 def is_strict(response_format: Json) -> bool:
-    holder = response_format.get("json_schema", response_format)
-    return isinstance(holder, dict) and holder.get("strict") is True
+    return _schema_fields(response_format).get("strict") is True
 
 
 def answer_schema(response_format: Json, param: str) -> Json | None:
-    kind = response_format.get("type", "text")
+    kind = without_nulls(response_format).get("type", "text")
     if kind == "text":
         return None
-    holder = response_format.get("json_schema", response_format)
-    schema = holder.get("schema") if isinstance(holder, dict) else None
+    schema = _schema_fields(response_format).get("schema")
     if kind == "json_object" and schema is None:
         return ANY_OBJECT
     if kind not in ("json_object", "json_schema") or not isinstance(schema, dict):
         message = f"{param} must have the type text or json_object, or json_schema with a schema object."
         raise RequestError(message, param=param, code="invalid_schema")
     return schema
+
+
+def _schema_fields(response_format: Json) -> Json:
+    """Chat completions nest `schema` and `strict` in `json_schema`. The other APIs do not."""
+    fields = without_nulls(response_format).get("json_schema", response_format)
+    return fields if isinstance(fields, dict) else {}

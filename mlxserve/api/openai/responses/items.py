@@ -39,7 +39,7 @@ def hosted_kinds(entries: list[Json]) -> list[object]:
 
 
 def to_messages(entries: list[Json]) -> list[Message]:
-    roles = [entry.get("role", "user") if _kind(entry) == "message" else "tool" for entry in entries]
+    roles = [(entry.get("role") or "user") if _kind(entry) == "message" else "tool" for entry in entries]
     newest = newest_user(roles)
     messages: list[Message] = []
     for index, entry in enumerate(entries):
