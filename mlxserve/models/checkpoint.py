@@ -6,12 +6,19 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from mlxserve.core.request import Json, Sampling
-from mlxserve.errors import MlxserveError, first_line
+from mlxserve.errors import MlxserveError, RequestError, first_line
 from mlxserve.models.shards import WEIGHTS, missing_weights
 from mlxserve.models.tensorfile import read_header
 
 _TEMPLATE_FILES = ("chat_template.jinja", "chat_template.json")
 _UNSTATED_TEMPERATURE = 0.7
+
+
+class DamagedConfig(RequestError):
+    """One of a model's JSON files cannot be used. Clients retry a server error, so this is a refusal."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(message, param="model", code="unsupported_model")
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,7 +38,7 @@ class Checkpoint:
             raise MlxserveError(f"{folder} lacks its weights: {missing} is missing.")
         config = read_json(folder / "config.json")
         if not isinstance(config.get("text_config") or {}, dict):
-            raise MlxserveError(f"Cannot read {folder / 'config.json'}: text_config is not a JSON object.")
+            raise DamagedConfig(f"Cannot read {folder / 'config.json'}: text_config is not a JSON object.")
         weights = [file.stat() for file in folder.glob(WEIGHTS) if file.is_file()]
         size, modified = sum(file.st_size for file in weights), max(file.st_mtime for file in weights)
         return cls(name, folder, config, read_json(folder / "generation_config.json"), size, modified)
@@ -105,7 +112,7 @@ def read_json(file: Path) -> Json:
     if not file.exists():
         return {}
     if not isinstance(content := read_any_json(file), dict):
-        raise MlxserveError(f"Cannot read {file}: it is not a JSON object.")
+        raise DamagedConfig(f"Cannot read {file}: it is not a JSON object.")
     return content
 
 
@@ -113,4 +120,4 @@ def read_any_json(file: Path) -> object:
     try:
         return json.loads(file.read_bytes())
     except (OSError, ValueError) as error:
-        raise MlxserveError(f"Cannot read {file}: {error}") from error
+        raise DamagedConfig(f"Cannot read {file}: {error}") from error

@@ -4,8 +4,7 @@ from typing import Annotated
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from mlxserve.errors import MlxserveError
-from mlxserve.models.checkpoint import Checkpoint
+from mlxserve.models.checkpoint import Checkpoint, DamagedConfig
 
 
 class _Values(BaseModel):
@@ -55,4 +54,4 @@ def check_config(checkpoint: Checkpoint) -> None:
             key = ".".join(str(step) for step in error["loc"] if step != "int")  # less a union's member
             expected = "Input should be a JSON object" if error["type"] == "model_type" else error["msg"]
             problem = f"{key} is {error['input']!r}. {expected}."
-            raise MlxserveError(f"Cannot use {checkpoint.folder / file}: {problem}") from None
+            raise DamagedConfig(f"Cannot use {checkpoint.folder / file}: {problem}") from None

@@ -96,6 +96,28 @@ def test_what_would_give_wrong_vectors_is_refused_by_name(
     assert message.startswith("odd ") and cause in message and "mlxserve pull" in message
 
 
+@pytest.mark.parametrize("content", ["", "[7]"])
+@pytest.mark.parametrize(
+    "file",
+    [
+        "config_sentence_transformers.json",
+        "modules.json",
+        "sentence_bert_config.json",
+        "tokenizer_config.json",
+        "1_Pooling/config.json",
+        "2_Dense/config.json",
+    ],
+)
+def test_a_damaged_config_file_is_refused_by_name(shared, small_toy, odd_models, file, content):
+    shutil.rmtree(odd_models / "odd", ignore_errors=True)
+    path = encoder_toys.build(odd_models / "odd", "bert_dense") / file
+    path.write_text(content)
+    server = shared(small_toy(), models_dir=[odd_models])
+    assert str(path) in refusal(server, "/api/embed", model="odd", input="a")
+    assert refusal(server, "/v1/chat/completions", model="odd", messages=QUESTION)
+    assert server.http.get("/v1/models?task=all").status_code == 200
+
+
 @pytest.fixture(scope="module")
 def odd_models(tmp_path_factory):
     return tmp_path_factory.mktemp("odd")

@@ -10,7 +10,7 @@ from mlxserve.config.settings import Settings
 from mlxserve.core.encoding import SUGGESTED_MODELS, TASK_NAMES, Pooling, Task
 from mlxserve.core.request import Json
 from mlxserve.errors import MlxserveError, RequestError, first_line
-from mlxserve.models.checkpoint import Checkpoint, read_any_json, read_json
+from mlxserve.models.checkpoint import Checkpoint, DamagedConfig, read_any_json, read_json
 from mlxserve.models.config_check import check_config
 from mlxserve.models.encoders.task import is_classifier, num_labels
 from mlxserve.models.tensorfile import read_header
@@ -157,7 +157,7 @@ def _text_options(checkpoint: Checkpoint) -> _TextOptions:
         return _TextOptions.model_validate(read_json(file))
     except ValidationError as failure:
         error = failure.errors()[0]
-        raise MlxserveError(f"Cannot use {file}: {error['loc'][0]}: {error['msg']}.") from None
+        raise DamagedConfig(f"Cannot use {file}: {error['loc'][0]}: {error['msg']}.") from None
 
 
 def _modules(checkpoint: Checkpoint) -> list[_Module]:
@@ -167,7 +167,7 @@ def _modules(checkpoint: Checkpoint) -> list[_Module]:
     try:
         return TypeAdapter(list[_Module]).validate_python(read_any_json(file))
     except ValidationError:
-        raise MlxserveError(f"Cannot use {file}: it is not a list of paths and types.") from None
+        raise DamagedConfig(f"Cannot use {file}: it is not a list of paths and types.") from None
 
 
 def _pooling(checkpoint: Checkpoint, modules: list[_Module]) -> Pooling | None:
