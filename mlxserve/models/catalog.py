@@ -53,9 +53,9 @@ def locate(model: str, settings: Settings) -> Checkpoint | None:
 
 def fetch(model: str, settings: Settings) -> Checkpoint:
     model = full_name(model, settings)
-    return _in_models_dir(model, settings) or obtain(
-        model, with_code=settings.for_model(model).trust_remote_code
-    )
+    if checkpoint := _in_models_dir(model, settings):
+        return checkpoint
+    return obtain(model, with_code=settings.for_model(model).trust_remote_code)
 
 
 def full_name(model: str, settings: Settings) -> str:

@@ -8,7 +8,7 @@ from pathlib import Path
 from mlxserve.core.request import Json, Sampling
 from mlxserve.errors import MlxserveError, RequestError, first_line
 from mlxserve.models.shards import WEIGHTS, missing_weights
-from mlxserve.models.tensorfile import read_header
+from mlxserve.models.tensorfile import TensorLocation, locate_tensors
 
 _TEMPLATE_FILES = ("chat_template.jinja", "chat_template.json")
 _UNSTATED_TEMPERATURE = 0.7
@@ -90,11 +90,7 @@ class Checkpoint:
 
     def check_weights(self) -> None:
         for path in self.weight_files:
-            try:
-                with path.open("rb") as file:
-                    read_header(file)
-            except (OSError, ValueError) as error:
-                raise MlxserveError(f"Cannot read {path}: {first_line(error)}.") from None
+            tensors_in(path)
 
     @property
     def default_sampling(self) -> Sampling:
@@ -106,6 +102,14 @@ class Checkpoint:
             top_k=None if stated.get("top_k") is None else int(stated["top_k"]),
             **{name: stated.get(name) for name in names},
         )
+
+
+def tensors_in(path: Path) -> dict[str, TensorLocation]:
+    """Raises an error for the user, which names the file, if it is damaged."""
+    try:
+        return locate_tensors(path)
+    except (OSError, ValueError) as error:
+        raise MlxserveError(f"Cannot read {path}: {first_line(error)}.") from None
 
 
 def read_json(file: Path) -> Json:

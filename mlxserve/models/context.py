@@ -23,7 +23,7 @@ def context_length(checkpoint: Checkpoint, settings: Settings) -> int:
     stated = stated_length(checkpoint.text_config)
     if settings.context_size:
         return min(settings.context_size, stated or settings.context_size)
-    return stated or _usual_length(str(checkpoint.text_config.get("model_type")))
+    return stated or _default_length(str(checkpoint.text_config.get("model_type")))
 
 
 def stated_length(config: Json) -> int | None:
@@ -45,11 +45,11 @@ def _yarn_length(config: Json) -> int:
 
 
 @cache
-def _usual_length(model_type: str) -> int:
+def _default_length(model_type: str) -> int:
     """A config may leave out what equals transformers' default for its type, as Gemma 3's does."""
     from transformers import CONFIG_MAPPING
 
-    defaults = (
-        CONFIG_MAPPING[model_type]().get_text_config().to_dict() if model_type in CONFIG_MAPPING else {}
-    )
+    if model_type not in CONFIG_MAPPING:
+        return _UNSTATED_LENGTH
+    defaults = CONFIG_MAPPING[model_type]().get_text_config().to_dict()
     return max(stated_length(defaults) or 0, _UNSTATED_LENGTH)

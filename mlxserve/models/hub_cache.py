@@ -100,14 +100,14 @@ def clear_old_marker(model: str) -> None:
 
 def delete_abandoned_parts(model: str) -> None:
     """A download that is killed leaves its file, and the next one starts another."""
-    for part in _parts(model):
+    for part in _partial_downloads(model):
         with contextlib.suppress(TimeoutError), WeakFileLock(_lock_of(part), timeout=_LOCK_SECONDS):
             part.unlink(missing_ok=True)
 
 
 def is_downloading(model: str) -> bool:
     try:
-        for part in _parts(model):
+        for part in _partial_downloads(model):
             with WeakFileLock(_lock_of(part), timeout=_LOCK_SECONDS):
                 pass
     except TimeoutError:
@@ -148,7 +148,7 @@ def _is_whole(model: str, snapshot: Path) -> bool:
     return has_vocabulary or bool(drafter_format(read_json(snapshot / "config.json")))
 
 
-def _parts(model: str) -> list[Path]:
+def _partial_downloads(model: str) -> list[Path]:
     return list(repository_folder(model).glob("blobs/*.incomplete"))
 
 

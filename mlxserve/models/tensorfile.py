@@ -4,6 +4,7 @@ import json
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import BinaryIO
 
 _LONGEST_HEADER = 100 * 2**20
@@ -44,6 +45,12 @@ def read_header(file: BinaryIO) -> tuple[dict[str, str], dict[str, TensorLocatio
     if any(at.size < 0 or not 8 + length <= at.offset <= file_size - at.size for at in locations.values()):
         raise ValueError("it is shorter than its header says")
     return metadata, locations
+
+
+def locate_tensors(path: Path) -> dict[str, TensorLocation]:
+    """Raises OSError or ValueError for a file that cannot be read."""
+    with path.open("rb") as file:
+        return read_header(file)[1]
 
 
 def write_tensors(file: BinaryIO, tensors: Mapping[str, RawTensor], metadata: Mapping[str, str]) -> None:

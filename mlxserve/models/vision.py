@@ -9,7 +9,7 @@ from typing import Literal
 from mlxserve.config.settings import Settings
 from mlxserve.core.request import Json
 from mlxserve.models.checkpoint import Checkpoint, read_json
-from mlxserve.models.tensorfile import TensorLocation, read_header
+from mlxserve.models.tensorfile import TensorLocation, locate_tensors
 from mlxserve.system import extras
 
 FamilyName = Literal["qwen", "gemma", "smolvlm"]
@@ -90,8 +90,7 @@ def name_in_tower(tensor: str) -> str:
 
 def _tower_tensors(path: Path) -> dict[str, TensorLocation]:
     try:
-        with path.open("rb") as file:
-            _, tensors = read_header(file)
+        tensors = locate_tensors(path)
     except (OSError, ValueError):  # loading the model says what is wrong with the file
         return {}
     return {name: at for name, at in tensors.items() if _TOWER_TENSOR.fullmatch(name)}

@@ -23,13 +23,11 @@ class _SmolVlmArgs(llama.ModelArgs):  # type: ignore[misc]
 
 class _SmolVlmText(llama.Model):  # type: ignore[misc]
     def sanitize(self, weights: Arrays) -> Any:
-        names = {name: found[1] for name in weights if (found := _TEXT_TENSOR.fullmatch(name))}
-        return super().sanitize(
-            {
-                new if new.startswith("lm_head.") else f"model.{new}": weights[old]
-                for old, new in names.items()
-            }
-        )
+        renamed = {}
+        for name, weight in weights.items():
+            if found := _TEXT_TENSOR.fullmatch(name):
+                renamed[found[1] if found[1].startswith("lm_head.") else f"model.{found[1]}"] = weight
+        return super().sanitize(renamed)
 
 
 def model_classes(config: Json) -> Any:

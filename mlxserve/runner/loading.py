@@ -51,9 +51,8 @@ def read_encoder_tokenizer(spec: EncoderSpec) -> Tokenizer:
         raise RequestError(message, param="model", code="unsupported_model")
     importlib.import_module("mlx_vlm.models.pooling")
     try:
-        return AutoTokenizer.from_pretrained(
-            spec.checkpoint.folder, trust_remote_code=False
-        ).backend_tokenizer
+        tokenizer = AutoTokenizer.from_pretrained(spec.checkpoint.folder, trust_remote_code=False)
+        return tokenizer.backend_tokenizer
     except Exception as error:
         raise MlxserveError(f"Cannot load the tokenizer of {spec.name}: {first_line(error)}") from error
 

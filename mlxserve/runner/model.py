@@ -2,7 +2,7 @@
 
 import contextlib
 import logging
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from functools import cached_property
 from typing import Any
 
@@ -21,6 +21,7 @@ from mlxserve.runner import hooks, memory
 from mlxserve.runner.architectures import model_classes
 from mlxserve.runner.experts.layout import expert_bytes, expert_parameters, locate_experts
 from mlxserve.runner.experts.streamer import ExpertStreamer, staging_bytes
+from mlxserve.runner.lazy_weights import read_in_slices, release_random_graph
 from mlxserve.runner.loading import check_architecture_config, refuse_untrusted_code
 from mlxserve.runner.share import Share
 from mlxserve.system.host import format_bytes
@@ -28,7 +29,6 @@ from mlxserve.system.host import format_bytes
 log = logging.getLogger(__name__)
 
 _FLOAT32_SHARE_OF_MEMORY = 0.8
-_BYTES_IN_A_SLICE = 64 * 2**20
 
 
 class Model:
@@ -52,8 +52,7 @@ class Model:
         if dtype := self._choose_dtype(settings):
             self._cast(dtype)
         self.share.cut(self.module)
-        # Each layer drew random weights that nobody evaluates, and the thread's key would keep that graph.
-        mx.eval(mx.random.state)
+        release_random_graph()
         hooks.install(self.module)
         self._kv_group_size = self._choose_kv_group_size() if settings.kv_bits else None
         self.example_state = self.new_state()
@@ -79,22 +78,21 @@ class Model:
 
     @property
     def weight_bytes(self) -> int:
-        resident = (weight for weight in self._weights(with_experts=not self.experts))
-        return sum(weight.nbytes for weight in resident) + (self.experts.size if self.experts else 0)
+        resident = sum(weight.nbytes for weight in self._weights(with_experts=not self.experts))
+        return resident + (self.experts.size if self.experts else 0)
 
     @property
     def dtype(self) -> str:
-        floats = [
-            weight for weight in self._weights(with_experts=False) if mx.issubdtype(weight.dtype, mx.floating)
-        ]
+        weights = self._weights(with_experts=False)
+        floats = [weight for weight in weights if mx.issubdtype(weight.dtype, mx.floating)]
         return str(max(floats, key=lambda weight: weight.size).dtype).rpartition(".")[2]
 
     @property
     def number_format(self) -> str:
         """All that shapes a stored cache entry, beside the checkpoint."""
-        return self.dtype + (
-            f" kv {self._settings.kv_bits}/{self._kv_group_size}" if self._kv_group_size else ""
-        )
+        if not self._kv_group_size:
+            return self.dtype
+        return f"{self.dtype} kv {self._settings.kv_bits}/{self._kv_group_size}"
 
     def bytes_if_streamed(self) -> int | None:
         if not (experts := expert_bytes(self.module)):
@@ -188,14 +186,3 @@ class Model:
             return weight.astype(dtype, stream=mx.cpu) if wanted else weight
 
         self.module.update(tree_map_with_path(cast, self.module.parameters()))
-
-
-def read_in_slices(weights: Iterable[mx.array]) -> Iterator[None]:
-    in_this_slice = 0
-    for weight in weights:  # one by one, so that a cast never holds two whole copies
-        eval_sync(weight)
-        mx.clear_cache()
-        in_this_slice += weight.nbytes
-        if in_this_slice >= _BYTES_IN_A_SLICE:
-            in_this_slice = 0
-            yield

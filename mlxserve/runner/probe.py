@@ -85,7 +85,7 @@ class _Reference:
         errors = []
         for number, widths in enumerate([*trial.passes, [1] * _ROWS]):
             yield
-            rollback = None if number else trial.rollback
+            rollback = trial.rollback if number == 0 else None
             inputs = mx.stack([self._tokens[row, at : at + max(widths)] for row, at in enumerate(lengths)])
             logits = batch.forward(self._model.forward, inputs, widths, record=rollback is not None)
             if rollback:
@@ -96,13 +96,16 @@ class _Reference:
                 lengths[row] += kept
             mx.eval(errors)
         batch.release()
-        # A wrong recurrent state can hide in the logits of so short a text, so it is compared directly.
+        return errors + self._recurrent_errors(states, lengths)
+
+    def _recurrent_errors(self, states: list[ModelState], lengths: list[int]) -> list[mx.array]:
+        """A wrong recurrent state can hide in the logits of so short a text, so it is compared directly."""
+        errors = []
         for row, state in enumerate(states):
             if self._recurrent and lengths[row] == _LENGTH:
                 pairs = zip(_recurrent_parts(state), self._recurrent, strict=True)
-                errors.append(
-                    mx.stack([_relative_error(ours[0], all_rows[row]) for ours, all_rows in pairs]).mean()
-                )
+                by_part = [_relative_error(ours[0], all_rows[row]) for ours, all_rows in pairs]
+                errors.append(mx.stack(by_part).mean())
         return errors
 
 

@@ -27,7 +27,7 @@ from mlxserve.runner.share import Share
 from mlxserve.runner.sizing import check_fit, sizes_of
 from mlxserve.runner.transfers import Transfers
 from mlxserve.runner.vision.families import open_family
-from mlxserve.runner.vision.seeing import Seeing
+from mlxserve.runner.vision.runner import VisionRunner
 
 log = logging.getLogger(__name__)
 
@@ -39,12 +39,12 @@ Rows = dict[SequenceState, Chunk]
 
 @dataclass(slots=True)
 class PendingStep:
-    so_far: StepResult
+    partial: StepResult
     draws: dict[str, LazyDraw]
 
     def result(self) -> StepResult:
-        self.so_far.drawn = {sequence_id: draw.read() for sequence_id, draw in self.draws.items()}
-        return self.so_far
+        self.partial.drawn = {sequence_id: draw.read() for sequence_id, draw in self.draws.items()}
+        return self.partial
 
 
 class ModelRunner:
@@ -55,11 +55,11 @@ class ModelRunner:
         check_fit(self.model, spec.settings)
         self._drafting = open_drafting(spec, self.model)
         self.sizes = sizes_of(self.model, self._drafting)
-        self._seeing: Seeing | None = None
+        self._vision: VisionRunner | None = None
         if spec.vision:
             family = open_family(spec.vision, spec.vocabulary)
-            self._seeing = Seeing(family, self.model, memory.capacity(spec.settings))
-            self.sizes = replace(self.sizes, tower=self._seeing.sizes)
+            self._vision = VisionRunner(family, self.model, memory.capacity(spec.settings))
+            self.sizes = replace(self.sizes, tower=self._vision.sizes)
         self.abilities = Abilities()
         self._cache = cache
         self._states: dict[str, SequenceState] = {}
@@ -72,7 +72,7 @@ class ModelRunner:
     def lengths(self) -> dict[str, int]:
         return {sequence_id: len(state.tokens) for sequence_id, state in self._states.items()}
 
-    def keep_step_with(self, other_windows: Windows) -> None:
+    def set_other_windows(self, other_windows: Windows) -> None:
         self._batches.other_windows = other_windows
 
     def load_slice(self) -> Abilities | None:
@@ -92,8 +92,8 @@ class ModelRunner:
         return self.transfers.is_worth_prewarming(request, room)
 
     def drop_tower(self) -> None:
-        if self._seeing:
-            self._seeing.drop_tower()
+        if self._vision:
+            self._vision.drop_tower()
 
     def recover(self, error: Exception) -> None:
         self.transfers.recover(error)
@@ -108,8 +108,8 @@ class ModelRunner:
             self._free(sequence_id)
         for restore in step.restores:
             self.transfers.restore(restore)
-        if step.encode and self._seeing:
-            result.is_encoded = self._seeing.encode_slice(self._states[step.encode.id], step.encode.picture)
+        if step.encode and self._vision:
+            result.is_encoded = self._vision.encode_slice(self._states[step.encode.id], step.encode.picture)
         draws = {draw.id: LazyDraw.of(draw, self._states[draw.id]) for draw in step.draws}
         if draws:  # submitted by themselves, so that reading them need not wait for the pass
             mx.async_eval([draw.arrays for draw in draws.values()])
@@ -138,7 +138,7 @@ class ModelRunner:
     def _prefill(self, batch: Batch, inputs: mx.array, chunks: Rows) -> None:
         """Only the state is evaluated, so the logits are never computed."""
         drafting, widths = self._drafting, _widths(chunks)
-        with drafting.watching(widths) if drafting and drafting.watches_prefills else self.model.state_only():
+        with drafting.capturing(widths) if drafting and drafting.reads_prefills else self.model.state_only():
             batch.forward(self._forward_for(widths), inputs, list(widths.values()))
         for state in widths:
             state.context.shrink_windows()
@@ -153,20 +153,22 @@ class ModelRunner:
 
     def _decode(self, batch: Batch, inputs: mx.array, chunks: Rows) -> None:
         widths = _widths(chunks)
-        may_keep_a_part = self.abilities.rollback == "token" and any(state.num_drafted for state in widths)
-        with self._drafting.watching(widths) if self._drafting else contextlib.nullcontext():
+        may_roll_back = self.abilities.rollback == "token" and any(state.num_drafted for state in widths)
+        with self._drafting.capturing(widths) if self._drafting else contextlib.nullcontext():
             logits = batch.forward(
-                self._forward_for(widths), inputs, list(widths.values()), record=may_keep_a_part
+                self._forward_for(widths), inputs, list(widths.values()), record=may_roll_back
             )
         self._num_passes += 1
-        mx.async_eval(logits, [] if self._num_passes % _PASSES_BETWEEN_EVALUATIONS else batch.arrays())
+        # Cache state that the logits do not depend on would otherwise stay lazy, and hold Metal buffers.
+        evaluates_state = self._num_passes % _PASSES_BETWEEN_EVALUATIONS == 0
+        mx.async_eval(logits, batch.arrays() if evaluates_state else [])
         for row, (state, width) in enumerate(widths.items()):
             state.logits = logits[row, width - 1 - state.num_drafted : width]
             state.tokens += chunks[state].tokens
 
     def _forward_for(self, widths: dict[SequenceState, int]) -> Forward:
-        if self._seeing and any(state.request.pictures for state in widths):
-            return self._seeing.forward_for(widths)
+        if self._vision and any(state.request.pictures for state in widths):
+            return self._vision.forward_for(widths)
         return self.model.forward
 
     def _snapshot(self, state: SequenceState) -> None:
@@ -175,7 +177,6 @@ class ModelRunner:
             state.snapshots[len(state.tokens)] = Snapshot.of(state.context)
 
     def _store(self, store: Store, *, is_freed: bool) -> None:
-        """A failure here costs only a later prefill."""
         state = self._states[store.id]
         try:
             self._batches.release(state)
@@ -185,8 +186,7 @@ class ModelRunner:
                 self._snapshot(state)
             self.transfers.store(state, store.length, is_freed=is_freed)
         except Exception as error:
-            log.warning("Cannot keep %s in the prompt cache: %s", store.id, first_line(error))
-            self.recover(error)
+            self.transfers.recover_from_store(store.id, error)
 
     def _free(self, sequence_id: str) -> None:
         self.transfers.abandon(sequence_id)
@@ -201,15 +201,15 @@ class ModelRunner:
             drafter = self._drafting.drafter
             yield from drafter.weights.load()
             log.info("Drafting with %s", self._drafting.description)
-        share = self.transfers.share
+        model_cache = self.transfers.share
         self.abilities = replace(
             (yield from probe(self.model)),
             streams_experts=self.model.experts is not None,
-            needs_snapshots=share.needs_snapshots and share.limit != 0,
+            needs_snapshots=model_cache.needs_snapshots and model_cache.limit != 0,
             max_draft_depth=drafter.max_depth if drafter else 0,
             drafts_from_hidden=bool(drafter and drafter.taps),
         )
-        self._cache.add_model(share)
+        self._cache.add_model(model_cache)
         if self.model.experts:
             self.model.experts.take_counts()  # the probe's are no request's
 

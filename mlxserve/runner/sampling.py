@@ -50,7 +50,7 @@ class Sampler:
             logits = mx.where(allowed, logits, -mx.inf)
         if self._temperature < _LOWEST_TEMPERATURE:
             return mx.argmax(logits, axis=-1)
-        candidates, scores = narrow(logits.astype(mx.float32), self._sampling)
+        candidates, scores = filter_logits(logits.astype(mx.float32), self._sampling)
         scores = scores / self._temperature
         first_position = len(history) - self._prompt_length
         choices = mx.concatenate(
@@ -73,9 +73,8 @@ class Sampler:
         return self._bias
 
     def _penalise(self, logits: mx.array, history: list[int], draft: mx.array | None) -> mx.array:
-        recent = mx.array(
-            history[-(PENALTY_WINDOW if self._reply_penalties else REPETITION_WINDOW) :], mx.uint32
-        )
+        window = PENALTY_WINDOW if self._reply_penalties else REPETITION_WINDOW
+        recent = mx.array(history[-window:], mx.uint32)
         rows = []
         for row in range(len(logits)):
             seen = recent if draft is None else mx.concatenate([recent, draft[:row]])
@@ -90,7 +89,7 @@ class Sampler:
         return mx.concatenate(rows)
 
 
-def narrow(logits: mx.array, sampling: Sampling) -> tuple[mx.array | None, mx.array]:
+def filter_logits(logits: mx.array, sampling: Sampling) -> tuple[mx.array | None, mx.array]:
     """The tokens that may be drawn, or None for all, and their logits: -inf where a filter rules one out.
 
     These are the tokens that mlx-lm's top-p, min-p and top-k leave, but only the top k are ever sorted.

@@ -55,10 +55,12 @@ def sizes_of_encoder(spec: EncoderSpec, weight_bytes: int, dtype: mx.Dtype) -> M
     hidden, heads = config["hidden_size"], config["num_attention_heads"]
     is_fused = macos.runs_on_gpu() and (config.get("head_dim") or hidden // heads) in _FUSED_HEAD_SIZES
     has_window = spec.family in ("modernbert", "gemma3_text")
+    window_bytes = _MASK_COPIES if has_window else 0
+    attention_bytes = 0 if is_fused else _SCORE_COPIES * heads * dtype.size + mx.bool_.size
     return ModelSizes(
         weight_bytes=weight_bytes,
         activation_bytes=_ACTIVATION_COPIES * max(hidden, config["intermediate_size"]) * dtype.size,
-        score_bytes=has_window * _MASK_COPIES + (0 if is_fused else _SCORE_COPIES * heads * dtype.size + 1),
+        score_bytes=window_bytes + attention_bytes,
     )
 
 
@@ -66,16 +68,32 @@ def check_fit(model: Model, settings: Settings, drafting: Drafting | None = None
     needed, capacity = least_capacity(sizes_of(model, drafting), settings), memory.capacity(settings)
     if needed <= capacity:
         return
-    remedies = []
+    names = model.checkpoint.name + (f" with {drafting.description}" if drafting else "")
+    remedies = _ways_to_get_memory(needed) + _ways_to_need_less(model, settings, drafting, needed)
+    raise RequestError(
+        f"{names} needs {format_bytes(needed)} of memory, and {format_bytes(capacity)} can be used. "
+        + (" ".join(remedies) or "Choose a smaller or more quantised model."),
+        param="model",
+        code="insufficient_memory",
+    )
+
+
+def _ways_to_get_memory(needed: int) -> list[str]:
     if needed <= memory.machine_capacity():
-        remedies.append("Raise --memory-limit.")
-    elif macos.gpu_working_set() and needed < host.total_memory():
-        roomy = min(needed + _ROOM_TO_WORK, max(needed, host.total_memory() - macos.SYSTEM_RESERVE))
-        remedies.append(
-            f"This Mac has {format_bytes(host.total_memory())}. To let its GPU use more until it restarts, "
-            f"close other apps, run `sudo sysctl iogpu.wired_limit_mb={math.ceil(roomy / 2**20)}`, "
-            "and start mlxserve again."
-        )
+        return ["Raise --memory-limit."]
+    if not macos.gpu_working_set() or needed >= (total := host.total_memory()):
+        return []
+    roomy = min(needed + _ROOM_TO_WORK, max(needed, total - macos.SYSTEM_RESERVE))
+    return [
+        f"This Mac has {format_bytes(total)}. To let its GPU use more until it restarts, "
+        f"close other apps, run `sudo sysctl iogpu.wired_limit_mb={math.ceil(roomy / 2**20)}`, "
+        "and start mlxserve again."
+    ]
+
+
+def _ways_to_need_less(model: Model, settings: Settings, drafting: Drafting | None, needed: int) -> list[str]:
+    capacity = memory.capacity(settings)
+    remedies = []
     if drafting and least_capacity(sizes_of(model), settings) <= capacity:
         remedies.append(f"It fits without {'--draft-model' if settings.draft_model else 'the drafter'}.")
     if settings.shard:
@@ -85,13 +103,7 @@ def check_fit(model: Model, settings: Settings, drafting: Drafting | None = None
     streamed = None if model.experts or settings.shard else model.bytes_if_streamed()
     if streamed and (if_streamed := needed - model.weight_bytes + streamed) <= capacity:
         remedies.append(f"With --stream-experts it needs about {format_bytes(if_streamed)}.")
-    names = model.checkpoint.name + (f" with {drafting.description}" if drafting else "")
-    raise RequestError(
-        f"{names} needs {format_bytes(needed)} of memory, and {format_bytes(capacity)} can be used. "
-        + (" ".join(remedies) or "Choose a smaller or more quantised model."),
-        param="model",
-        code="insufficient_memory",
-    )
+    return remedies
 
 
 def _activation_bytes(model: Model) -> int:
@@ -102,7 +114,7 @@ def _activation_bytes(model: Model) -> int:
     widest = max((len(matrix) for matrix in matrices if len(matrix) != model.vocabulary_size), default=hidden)
     routed = int(config.get("num_experts_per_tok") or 1) * hidden
     windows = sum(layer.bytes_per_token for layer in model.example_state.snapshot_footprint().layers)
-    return _ACTIVATION_COPIES * max(widest, routed) * _number_size(model) + windows
+    return _ACTIVATION_COPIES * max(widest, routed) * _float_size(model) + windows
 
 
 def _score_bytes(model: Model) -> int:
@@ -110,7 +122,7 @@ def _score_bytes(model: Model) -> int:
         return 0
     config = model.checkpoint.text_config
     heads = int(config.get("num_attention_heads") or config.get("n_head") or config.get("n_heads") or 64)
-    return _SCORE_COPIES * heads * _number_size(model) + mx.bool_.size
+    return _SCORE_COPIES * heads * _float_size(model) + mx.bool_.size
 
 
 def _fuses_attention(model: Model) -> bool:
@@ -119,9 +131,8 @@ def _fuses_attention(model: Model) -> bool:
     def is_fused(keys: Any, values: Any) -> bool:
         return isinstance(keys, mx.array) and keys.shape[-1] == values.shape[-1] in _FUSED_HEAD_SIZES
 
-    layers = (
-        adapter.read() for adapter in model.example_state.adapters if isinstance(adapter, KeyValueAdapter)
-    )
+    adapters = model.example_state.adapters
+    layers = (adapter.read() for adapter in adapters if isinstance(adapter, KeyValueAdapter))
     return (
         macos.runs_on_gpu()
         and hooks.uses_common_attention(model.module)
@@ -130,5 +141,5 @@ def _fuses_attention(model: Model) -> bool:
     )
 
 
-def _number_size(model: Model) -> int:
+def _float_size(model: Model) -> int:
     return int(getattr(mx, model.dtype).size)

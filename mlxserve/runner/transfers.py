@@ -1,7 +1,7 @@
 """Moving one model's sequences into and out of the prompt cache, which runs these in slices."""
 
 import logging
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterator, Sequence
 
 import numpy as np
 
@@ -71,36 +71,38 @@ class Transfers:
             restoring.close()
 
     def cached_length(self, request: GenerationRequest) -> int:
-        return self.share.reach(np.array(request.keys(request.prompt[:-1]), np.int32))
+        return self.share.reach(_restorable_keys(request, request.prompt))
 
     def is_worth_prewarming(self, request: GenerationRequest, room: int) -> bool:
-        tokens = np.array(request.keys(request.prompt[:-1]), np.int32)  # as in any prompt, the last is left
-        if (shared := self.share.tree.path(tokens)[1]) == len(tokens):
+        keys = _restorable_keys(request, request.prompt)
+        _, shared = self.share.tree.path(keys)
+        if shared == len(keys):
             return False
         context, snapshot = self.sizes.context, self.sizes.snapshot
-        size = context.of(len(tokens)) - context.of(shared) + snapshot.of(shared)
-        return self._cache.would_keep(self.share, tokens, size, room)
+        size = context.of(len(keys)) - context.of(shared) + snapshot.of(shared)
+        return self._cache.would_keep(self.share, keys, size, room)
 
     def recover(self, error: Exception) -> None:
         if "alloc" in str(error) or "memory" in str(error).lower():
             self._cache.shrink(self._cache.size // 2)
         memory.probe()
 
+    def recover_from_store(self, sequence_id: str, error: Exception) -> None:
+        """A failed store costs only a later prefill, so it fails no request."""
+        log.warning("Cannot keep %s in the prompt cache: %s", sequence_id, first_line(error))
+        self.recover(error)
+
     def _guarded(self, storing: Iterator[None], sequence_id: str) -> Iterator[None]:
-        """A failure here costs only a later prefill."""
         try:
             yield from storing
         except Exception as error:
-            log.warning("Cannot keep %s in the prompt cache: %s", sequence_id, first_line(error))
-            self.recover(error)
+            self.recover_from_store(sequence_id, error)
 
     def _restore(self, restore: Restore) -> Generator[None, None, None]:
         request = restore.request
         try:
             sampler = Sampler(request.sampling, len(request.prompt))
-            # The last token is always computed, since its logits begin the reply.
-            keys = np.array(request.keys(restore.tokens[:-1]), np.int32)
-            hit = yield from self.share.read(keys, restore.reserved)
+            hit = yield from self.share.read(_restorable_keys(request, restore.tokens), restore.reserved)
             tokens = list(restore.tokens[: hit.length])
             state = SequenceState(request, sampler, self._model.new_state(), tokens, resumed_at=hit.length)
             self._fill(state, hit, restore.reserved)
@@ -122,3 +124,8 @@ class Transfers:
             state.context.reserve(self._model.example_state, capacity)
         if state.drafter and self._drafting:
             state.drafter.resume(self._drafting.example, hit.length, capacity)
+
+
+def _restorable_keys(request: GenerationRequest, tokens: Sequence[int]) -> np.ndarray:
+    """The last token is always computed, since its logits begin the reply."""
+    return np.array(request.keys(tokens[:-1]), np.int32)

@@ -42,13 +42,13 @@ def test_the_tower_comes_with_the_first_picture_and_gives_way_to_a_long_text(ser
     server = serve(seer(), memory_limit="12MB", prewarm=False)
     server.chat(thinking_budget=0)
     without = loaded_bytes(server)
-    assert server.runner._seeing._tower is None
+    assert server.runner._vision._tower is None
     assert_matches_mlx_vlm(server, seer(), ASKED)
     assert loaded_bytes(server) == without + server.runner.sizes.tower.weight_bytes > without
 
     fitting = (n for n in range(4000, 0, -100) if server.post([user(filler(n))], max_tokens=9).is_success)
     assert next(fitting) > 500
-    assert loaded_bytes(server) == without and server.runner._seeing._tower is None
+    assert loaded_bytes(server) == without and server.runner._vision._tower is None
     assert_matches_mlx_vlm(server, seer(), [user(picture(2))])
 
 
@@ -68,7 +68,7 @@ def test_a_picture_takes_no_more_memory_than_was_set_aside(serve, seer):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Qwen, "features", measured)
         server.chat([user(picture(1, (512, 512)))], max_tokens=1)
-    set_aside = idle - min(least) - server.runner._seeing._kept_bytes
+    set_aside = idle - min(least) - server.runner._vision._kept_bytes
     assert set_aside / 4 < mx.get_peak_memory() - before < set_aside
 
 

@@ -30,6 +30,6 @@ def test_the_setting_limits_the_number_of_tiles(serve, tmp_path):
     tiles = []
     for size in [(300, 300), (300, 60)]:
         first_token(server, [user(picture(1, size))])
-        *_, features = server.runner._seeing._tower._recent.values()
+        *_, features = server.runner._vision._tower._recent.values()
         tiles.append(len(features) // 16)
     assert tiles == [2 * 2 + 1, 4 + 1]

@@ -22,14 +22,7 @@ def choose_drafter(
     if not settings.wants_drafter:
         return None
     if name := settings.draft_model:
-        drafter = catalog.locate(name, settings)
-        if not (drafter or may_download):
-            raise MlxserveError(f"The draft model is not downloaded. Run: mlxserve pull {name}")
-        if not drafter and (config := _published_config(name)):
-            _kind_of(name, config, target, settings)  # so that gigabytes are not fetched only to be refused
-        if may_download or not drafter:  # one that is here may still lack its code
-            drafter = catalog.fetch(name, settings)
-        return named_drafter(drafter, target, settings)
+        return named_drafter(_find_or_fetch(name, target, settings, may_download), target, settings)
     # With sections in the config file, the mode may be meant for their models.
     is_required = is_default and settings.speculate == "model" and not settings.per_model
     head = mtp.find_head(target, settings, is_required=is_required)
@@ -76,6 +69,17 @@ def named_drafter(drafter: Checkpoint, target: Checkpoint, settings: Settings) -
     return DrafterSpec(kind, drafter, tuple(drafter.weight_files), is_required=True)
 
 
+def _find_or_fetch(name: str, target: Checkpoint, settings: Settings, may_download: bool) -> Checkpoint:
+    local = catalog.locate(name, settings)
+    if not may_download:
+        if not local:
+            raise MlxserveError(f"The draft model is not downloaded. Run: mlxserve pull {name}")
+        return local
+    if not local and (config := _published_config(name)):
+        _kind_of(name, config, target, settings)  # so that gigabytes are not fetched only to be refused
+    return catalog.fetch(name, settings)  # even a local one may still lack its code
+
+
 def _kind_of(name: str, config: Json, target: Checkpoint, settings: Settings) -> Kind:
     """Raises if it cannot draft for `target`."""
     if not (found := drafter_format(config)):
@@ -83,12 +87,10 @@ def _kind_of(name: str, config: Json, target: Checkpoint, settings: Settings) ->
     if not found.kind:
         raise MlxserveError(f"{name} is {found.purpose}. --draft-model takes {_USABLE}.")
     check_match(name, found.kind, config, target)
-    if found.kind == "dflash" and (settings.draft_tokens or 0) > (
-        most := dflash_options(config)["block_size"] - 1
-    ):
-        raise MlxserveError(
-            f"--draft-tokens is {settings.draft_tokens}, and {name} drafts at most {most} tokens."
-        )
+    if found.kind == "dflash":
+        asked, most = settings.draft_tokens or 0, dflash_options(config)["block_size"] - 1
+        if asked > most:
+            raise MlxserveError(f"--draft-tokens is {asked}, and {name} drafts at most {most} tokens.")
     return found.kind
 
 

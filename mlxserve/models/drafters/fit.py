@@ -53,7 +53,19 @@ def _mtp(config: Json, target: Checkpoint) -> Iterator[Comparison]:
 
 
 def _dflash(config: Json, target: Checkpoint) -> Iterator[Comparison]:
-    options, wanted = _section(config, "dflash_config"), target.text_config
+    _check_dflash_config(config)
+    options, wanted = config["dflash_config"], target.text_config
+    taps = options["target_layer_ids"]
+    layers = wanted.get("num_hidden_layers")
+    yield "hidden size", config["hidden_size"], wanted.get("hidden_size")
+    yield "vocabulary", config["vocab_size"], wanted.get("vocab_size")
+    yield "layers", (config | options).get("num_target_layers"), layers
+    if isinstance(layers, int) and max(taps) >= layers:
+        yield "tapped layers", taps, f"0 to {layers - 1}"
+
+
+def _check_dflash_config(config: Json) -> None:
+    options = _section(config, "dflash_config")
     _require_sizes(config, *_LAYER_SIZES, "num_key_value_heads", "head_dim", "intermediate_size")
     stated = config | options
     _require_sizes(stated, *(key for key in ("block_size", "num_target_layers") if key in stated))
@@ -67,12 +79,6 @@ def _dflash(config: Json, target: Checkpoint) -> Iterator[Comparison]:
         raise ValueError(_must_be("layer_types", f"{count} of {' or '.join(sorted(_LAYER_KINDS))}", kinds))
     if "sliding_attention" in (kinds or ()):
         _require_sizes(config, "sliding_window")
-    layers = wanted.get("num_hidden_layers")
-    yield "hidden size", config["hidden_size"], wanted.get("hidden_size")
-    yield "vocabulary", config["vocab_size"], wanted.get("vocab_size")
-    yield "layers", stated.get("num_target_layers"), layers
-    if isinstance(layers, int) and max(taps) >= layers:
-        yield "tapped layers", taps, f"0 to {layers - 1}"
 
 
 def _assistant(config: Json, target: Checkpoint) -> Iterator[Comparison]:

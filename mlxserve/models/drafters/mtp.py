@@ -12,7 +12,7 @@ from mlxserve.models.checkpoint import Checkpoint
 from mlxserve.models.drafters.fit import check_match
 from mlxserve.models.drafters.formats import drafter_format
 from mlxserve.models.drafters.spec import DrafterSpec
-from mlxserve.models.tensorfile import read_header
+from mlxserve.models.tensorfile import locate_tensors
 
 log = logging.getLogger(__name__)
 
@@ -87,8 +87,7 @@ def _holds_head(path: Path) -> bool:
     try:
         if not path.is_file():
             return False
-        with path.open("rb") as file:
-            names = read_header(file)[1]
+        names = locate_tensors(path)
         return "pre_fc_norm_embedding.weight" in names or any("mtp" in name.split(".") for name in names)
     except (OSError, ValueError) as error:
         log.warning("Passing over %s in the search for an MTP head: %s.", path, first_line(error))

@@ -9,11 +9,10 @@ from pydantic import BaseModel, PositiveInt, TypeAdapter, ValidationError
 from mlxserve.config.settings import Settings
 from mlxserve.core.encoding import SUGGESTED_MODELS, TASK_NAMES, Pooling, Task
 from mlxserve.core.request import Json
-from mlxserve.errors import MlxserveError, RequestError, first_line
-from mlxserve.models.checkpoint import Checkpoint, DamagedConfig, read_any_json, read_json
+from mlxserve.errors import RequestError
+from mlxserve.models.checkpoint import Checkpoint, DamagedConfig, read_any_json, read_json, tensors_in
 from mlxserve.models.config_check import check_config
 from mlxserve.models.encoders.task import is_classifier, num_labels
-from mlxserve.models.tensorfile import read_header
 
 _FAMILIES: dict[Task, dict[str, str]] = {
     "embedding": {
@@ -102,15 +101,22 @@ def read_encoder(checkpoint: Checkpoint, task: Task, settings: Settings) -> Enco
     spec = EncoderSpec(
         checkpoint, task, max_tokens(checkpoint), own.dtype, _text_options(checkpoint).do_lower_case
     )
-    if task == "rerank":
-        return spec
+    return spec if task == "rerank" else _with_embedding_head(spec, own.pooling)
+
+
+def _with_embedding_head(spec: EncoderSpec, given_pooling: Pooling | None) -> EncoderSpec:
+    """Add what turns hidden states into one vector. `given_pooling` is the user's, and comes first."""
+    checkpoint = spec.checkpoint
     modules = _modules(checkpoint)
     if unknown := next((module for module in modules if module.kind not in _KNOWN_MODULES), None):
-        raise _refusal(checkpoint, task, f"it has a {unknown.kind} module")
-    pooling = own.pooling or _pooling(checkpoint, modules)
-    inner_sizes = _dense_sizes(checkpoint.weight_files, r"dense\.\d+\.weight")  # as MLX conversions have them
-    layers = () if inner_sizes else _dense_layers(checkpoint, modules)
-    sizes = inner_sizes or _dense_sizes([layer.file for layer in layers], r"linear\.weight")
+        raise _refusal(checkpoint, spec.task, f"it has a {unknown.kind} module")
+    pooling = given_pooling or _pooling(checkpoint, modules)
+    # MLX conversions keep the dense layers among the main weights, and originals in folders of their own.
+    layers: tuple[DenseLayer, ...] = ()
+    sizes = _dense_sizes(checkpoint.weight_files, r"dense\.\d+\.weight")
+    if not sizes:
+        layers = _dense_layers(checkpoint, modules)
+        sizes = _dense_sizes([layer.file for layer in layers], r"linear\.weight")
     return replace(
         spec,
         pooling=pooling or "mean",
@@ -133,9 +139,15 @@ def why_unsupported(checkpoint: Checkpoint, task: Task) -> str | None:
         return "it has layers of its own, in Python code"
     if family == "gemma3_text" and not config.get("use_bidirectional_attention"):
         return "it is a Gemma whose attention is not bidirectional"
-    if task == "rerank" and (is_classifier(checkpoint) == (family == "qwen3") or num_labels(checkpoint) != 1):
+    if task == "rerank" and not _gives_one_score(checkpoint):
         return "it is neither a BERT-like classifier with one label nor a Qwen3 language model"
     return None
+
+
+def _gives_one_score(checkpoint: Checkpoint) -> bool:
+    """Qwen3 reranks as a language model that says yes or no, and the other families as classifiers."""
+    must_be_classifier = checkpoint.config.get("model_type") != "qwen3"
+    return is_classifier(checkpoint) == must_be_classifier and num_labels(checkpoint) == 1
 
 
 def max_tokens(checkpoint: Checkpoint) -> int:
@@ -218,11 +230,7 @@ def _dense_sizes(files: list[Path], pattern: str) -> list[int]:
     """The output size of each layer whose weight has such a name."""
     sizes = []
     for path in files:
-        try:
-            with path.open("rb") as file:
-                _, tensors = read_header(file)
-        except (OSError, ValueError) as error:
-            raise MlxserveError(f"Cannot read {path}: {first_line(error)}.") from None
+        tensors = tensors_in(path)
         sizes += [tensors[name].shape[0] for name in sorted(tensors) if re.fullmatch(pattern, name)]
     return sizes
 

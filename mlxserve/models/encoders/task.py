@@ -35,9 +35,8 @@ def _task_in_files(checkpoint: Checkpoint) -> Task | None:
         return "rerank" if num_labels(checkpoint) == 1 else None
     if read_json(folder / "config_sentence_transformers.json").get("model_type") == "CrossEncoder":
         return "rerank"
-    is_embedding_gemma = config.get("model_type") == "gemma3_text" and config.get(
-        "use_bidirectional_attention"
-    )
+    is_gemma = config.get("model_type") == "gemma3_text"
+    is_embedding_gemma = is_gemma and config.get("use_bidirectional_attention")
     has_pooling = (folder / "modules.json").exists() or (folder / "1_Pooling").is_dir()
     if has_pooling or is_embedding_gemma or _BARE_ENCODERS.intersection(_architectures(checkpoint)):
         return "embedding"
@@ -52,9 +51,6 @@ def _architectures(checkpoint: Checkpoint) -> list[str]:
 def _is_named(checkpoint: Checkpoint, typed: str | None) -> bool:
     if not typed:
         return False
-    path = Path(typed).expanduser()
-    return (
-        path.resolve() == checkpoint.folder.resolve()
-        if path.is_dir()
-        else may_stand_for(typed, checkpoint.name)
-    )
+    if (path := Path(typed).expanduser()).is_dir():
+        return path.resolve() == checkpoint.folder.resolve()
+    return may_stand_for(typed, checkpoint.name)

@@ -66,7 +66,7 @@ class Group:
         for cache in self._padded:
             cache.release()
 
-    def share_of(self, array: mx.array) -> mx.array:
+    def slice_of(self, array: mx.array) -> mx.array:
         """Of the queries, keys or values of a pass."""
         return array[self.rows, :, : self.width]
 
@@ -98,7 +98,7 @@ class GroupedCache:
 
     def update_and_fetch(self, keys: mx.array, values: mx.array) -> tuple[GroupedKeys, None]:
         entries = [
-            cache.update_and_fetch(group.share_of(keys), group.share_of(values))
+            cache.update_and_fetch(group.slice_of(keys), group.slice_of(values))
             for group, cache in zip(self._groups, self._caches, strict=True)
         ]
         return GroupedKeys(self._groups, self._caches, entries), None
@@ -109,7 +109,7 @@ def attend_by_group(
 ) -> mx.array:
     outputs = []
     for group, cache, entries, mask in zip(keys.groups, keys.caches, keys.entries, masks, strict=True):
-        output = attend(group.share_of(queries), *entries, cache=cache, mask=mask, **options)
+        output = attend(group.slice_of(queries), *entries, cache=cache, mask=mask, **options)
         if padding := queries.shape[2] - group.width:
             output = mx.pad(output, [(0, 0), (0, 0), (0, padding), (0, 0)])
         outputs.append(output)

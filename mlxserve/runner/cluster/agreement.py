@@ -35,34 +35,16 @@ class ShareFacts:
 
 
 def combine(shares: list[ShareFacts]) -> ShareFacts:
-    """Its weights are rank 0's."""
+    """The facts that the engine schedules by. They count only rank 0's weights."""
     room, first = min(share.room for share in shares), shares[0]
-
-    def most(size_of: Callable[[ModelSizes], int]) -> int:
-        return max(math.ceil(size_of(share.sizes) * room / share.room) for share in shares)
-
-    windows = tuple(dict.fromkeys(window for share in shares for window in share.windows))
-    snapshot_layers = [layer for share in shares for layer in share.sizes.snapshot.layers]
-    limits = [layer.max_tokens for layer in snapshot_layers if layer.bytes_per_token]
-    snapshot = (
-        LayerFootprint(fixed_bytes=most(lambda sizes: sizes.snapshot.of(0))),
-        LayerFootprint(
-            bytes_per_token=most(lambda sizes: sizes.snapshot.of(1) - sizes.snapshot.of(0)),
-            max_tokens=None if None in limits else max(filter(None, limits), default=None),
-        ),
-    )
-    # The budget asks for the largest layer too, so the attention stays in layers.
-    counts = (len(share.sizes.context.layers) - len(share.sizes.snapshot.layers) for share in shares)
-    num_layers = min((count for count in counts if count > 0), default=1)
-    per_token = most(lambda sizes: sizes.context.of(1) - sizes.snapshot.of(1))
-    attention = (LayerFootprint(bytes_per_token=math.ceil(per_token / num_layers)),) * num_layers
+    snapshot = _snapshot_layers(shares)
     sizes = replace(
         first.sizes,
-        context=Footprint((*attention, *snapshot)),
+        context=Footprint((*_attention_layers(shares), *snapshot)),
         snapshot=Footprint(snapshot),
-        activation_bytes=most(lambda sizes: sizes.activation_bytes),
-        logit_bytes=most(lambda sizes: sizes.logit_bytes),
-        score_bytes=most(lambda sizes: sizes.score_bytes),
+        activation_bytes=_largest_scaled(shares, lambda sizes: sizes.activation_bytes),
+        logit_bytes=_largest_scaled(shares, lambda sizes: sizes.logit_bytes),
+        score_bytes=_largest_scaled(shares, lambda sizes: sizes.score_bytes),
         fuses_attention=all(share.sizes.fuses_attention for share in shares),
     )
     return ShareFacts(
@@ -71,7 +53,7 @@ def combine(shares: list[ShareFacts]) -> ShareFacts:
         capacity=first.sizes.weight_bytes + room,
         default_cache_size=min(share.default_cache_size * room // share.room for share in shares),
         needs_snapshots=any(share.needs_snapshots for share in shares),
-        windows=windows,
+        windows=tuple(dict.fromkeys(window for share in shares for window in share.windows)),
         num_arrays=max(share.num_arrays for share in shares),
     )
 
@@ -85,3 +67,27 @@ def common_abilities(each: list[Abilities]) -> Abilities:
         rollback=min((abilities.rollback for abilities in each), key=_ROLLBACKS.index),
         runs_ahead=False,
     )
+
+
+def _largest_scaled(shares: list[ShareFacts], size_of: Callable[[ModelSizes], int]) -> int:
+    """The largest size on any rank, after scaling each to the room of the rank that has the least."""
+    least_room = min(share.room for share in shares)
+    return max(math.ceil(size_of(share.sizes) * least_room / share.room) for share in shares)
+
+
+def _snapshot_layers(shares: list[ShareFacts]) -> tuple[LayerFootprint, ...]:
+    """One layer stands for all recurrent states, and another for all sliding windows."""
+    layers = [layer for share in shares for layer in share.sizes.snapshot.layers]
+    limits = [layer.max_tokens for layer in layers if layer.bytes_per_token]
+    fixed = _largest_scaled(shares, lambda sizes: sizes.snapshot.of(0))
+    per_token = _largest_scaled(shares, lambda sizes: sizes.snapshot.of(1) - sizes.snapshot.of(0))
+    longest = None if None in limits else max(filter(None, limits), default=None)
+    return LayerFootprint(fixed_bytes=fixed), LayerFootprint(bytes_per_token=per_token, max_tokens=longest)
+
+
+def _attention_layers(shares: list[ShareFacts]) -> tuple[LayerFootprint, ...]:
+    """Full attention is not merged into one layer, since the budget also asks for the largest layer."""
+    counts = (len(share.sizes.context.layers) - len(share.sizes.snapshot.layers) for share in shares)
+    num_layers = min((count for count in counts if count > 0), default=1)
+    per_token = _largest_scaled(shares, lambda sizes: sizes.context.of(1) - sizes.snapshot.of(1))
+    return (LayerFootprint(bytes_per_token=math.ceil(per_token / num_layers)),) * num_layers

@@ -33,7 +33,7 @@ log = logging.getLogger(__name__)
 
 _RETRY_SECONDS = 1.0
 _CONNECT_SECONDS = 5.0
-_SECONDS_FOR_A_VERDICT = 3.0
+_SECONDS_TO_LEARN_THE_CAUSE = 3.0
 
 
 class Follower:
@@ -48,8 +48,7 @@ class Follower:
         threading.Thread(target=self._work, args=(open_model,), name="mlx", daemon=True).start()
         failure = self._endings.get()
         if self._link and not self._link.has_ended.is_set():
-            is_permanent = bool(failure) and not isinstance(failure, EngineFailure)
-            self._link.send(Farewell(f"has stopped. {failure}" if failure else "was stopped", is_permanent))
+            self._link.send(Farewell.of_failure(failure) if failure else Farewell("was stopped"))
         if failure:
             raise failure
 
@@ -61,9 +60,8 @@ class Follower:
         try:
             spec = open_model()
             check_features(spec.settings)
-            hello = Hello(
-                self._topology.rank, identity_of(spec.checkpoint, self._topology), self._device.capacity
-            )
+            identity = identity_of(spec.checkpoint, self._topology)
+            hello = Hello(self._topology.rank, identity, self._device.capacity)
             link = self._link = self._connect()
             link.send(hello)
             link.listen(self._receive, self._heartbeat)
@@ -73,7 +71,8 @@ class Follower:
                 self._carry_out(self._orders.get(), rank, link)
         except Exception as error:
             if self._link and not isinstance(error, EngineFailure):
-                time.sleep(_SECONDS_FOR_A_VERDICT)  # if another rank was lost, rank 0 is about to say which
+                # If another rank was lost, rank 0 is about to say which.
+                time.sleep(_SECONDS_TO_LEARN_THE_CAUSE)
             failure = EngineFailure(f"Its step failed: {first_line(error)}")
             self._endings.put(error if isinstance(error, MlxserveError) else failure)
 
@@ -82,9 +81,8 @@ class Follower:
         log.info("Rank %d is joining rank 0 at %s:%d", self._topology.rank, host, port)
         while True:
             try:
-                return Link(
-                    socket.create_connection(address, _CONNECT_SECONDS), self._topology.key, is_leader=False
-                )
+                connection = socket.create_connection(address, _CONNECT_SECONDS)
+                return Link(connection, self._topology.key, is_leader=False)
             except WrongKey:
                 raise MlxserveError("Rank 0 has another MLXSERVE_CLUSTER_KEY.") from None
             except OSError:
@@ -94,10 +92,8 @@ class Follower:
         match message:
             case Farewell(None):
                 self._endings.put(None)
-            case Farewell(cause, is_permanent):
-                self._endings.put(
-                    (MlxserveError if is_permanent else EngineFailure)(f"Rank 0 {cause}".rstrip(".") + ".")
-                )
+            case Farewell():
+                self._endings.put(message.as_error(sender=0))
             case Heartbeat():
                 pass
             case _:
@@ -108,17 +104,19 @@ class Follower:
 
     def _carry_out(self, order: Message, rank: Rank, link: Link) -> None:
         if isinstance(order, Run):
-            if order.state != rank.state:
+            if order.checksum != rank.checksum:
                 raise EngineFailure("It disagrees with rank 0 about what has been computed.")
             rank.runner.execute(order.step).result()
         elif isinstance(order, Open):
             link.send(Opened(rank.open(order)))
-        elif isinstance(order, PlainOrder):
-            rank.obey(order)
-        if isinstance(order, Load):
+        elif isinstance(order, Load):
+            rank.handle(order)
             while not (abilities := rank.runner.load_slice()):
                 pass
             link.send(self._heartbeat())
             link.send(Loaded(abilities))
         elif isinstance(order, Rest | Reclaim):
-            link.send(self._heartbeat())
+            rank.handle(order)
+            link.send(self._heartbeat())  # so that rank 0 learns at once of the memory that was freed
+        elif isinstance(order, PlainOrder):
+            rank.handle(order)

@@ -20,7 +20,7 @@ _PARTING_SECONDS = 2.0
 
 
 @dataclass(eq=False)
-class Follower:
+class JoinedRank:
     link: Link
     capacity: int
     memory_bytes: int = 0
@@ -31,7 +31,7 @@ class Followers:
     def __init__(self, topology: Topology, on_failure: Callable[[MlxserveError], None]) -> None:
         """It binds at once, so that a busy port is known before a download."""
         self._topology, self._on_failure = topology, on_failure
-        self.by_rank: dict[int, Follower] = {}
+        self.by_rank: dict[int, JoinedRank] = {}
         self.failure: MlxserveError | None = None
         self.has_failed = threading.Event()
         self._failing = threading.Lock()
@@ -42,9 +42,8 @@ class Followers:
             self._listener = socket.create_server(topology.address, family=family)
         except OSError as error:
             # After a restart, the interface may not be up yet.
-            raise EngineFailure(
-                f"Rank 0 cannot listen on {host}:{port}, its address: {error.strerror}."
-            ) from None
+            message = f"Rank 0 cannot listen on {host}:{port}, its address: {error.strerror}."
+            raise EngineFailure(message) from None
 
     def absent(self) -> list[int]:
         """Any thread may ask."""
@@ -88,11 +87,7 @@ class Followers:
 
     def close(self, failure: MlxserveError | None) -> None:
         self._is_closing = True
-        farewell = (
-            Farewell(f"has stopped. {failure}", not isinstance(failure, EngineFailure))
-            if failure
-            else Farewell()
-        )
+        farewell = Farewell.of_failure(failure) if failure else Farewell()
         followers = [each for each in list(self.by_rank.values()) if not each.link.has_ended.is_set()]
         for follower in followers:
             follower.link.send(farewell)
@@ -114,13 +109,13 @@ class Followers:
             link.close()
             return False
         problem = first_difference(hello.identity, identity)
-        if problem or hello.rank in self.by_rank:
-            refusal = MlxserveError(
-                f"Rank {hello.rank} {problem or 'has joined twice. Give each Mac its own rank'}."
-            )
-            link.send(Farewell(f"has stopped. {refusal}", is_permanent=True))
+        if not problem and hello.rank in self.by_rank:
+            problem = "has joined twice. Give each Mac its own rank"
+        if problem:
+            refusal = MlxserveError(f"Rank {hello.rank} {problem}.")
+            link.send(Farewell.of_failure(refusal))
             raise refusal
-        self.by_rank[hello.rank] = Follower(link, hello.capacity)
+        self.by_rank[hello.rank] = JoinedRank(link, hello.capacity)
         link.listen(partial(self._receive, hello.rank), Heartbeat)
         log.info("Rank %d has joined from %s", hello.rank, host)
         return True
@@ -130,12 +125,8 @@ class Followers:
         match message:
             case Heartbeat(memory_bytes):
                 follower.memory_bytes = memory_bytes
-            case Farewell(cause, is_permanent):
+            case Farewell():
                 if not self._is_closing:
-                    self.fail(
-                        (MlxserveError if is_permanent else EngineFailure)(
-                            f"Rank {rank} {cause}".rstrip(".") + "."
-                        )
-                    )
+                    self.fail(message.as_error(sender=rank))
             case _:
                 follower.answers.put(message)

@@ -55,9 +55,8 @@ def connect_mlx(topology: Topology) -> Any:
         try:
             return mx.distributed.init(strict=True, backend=topology.backend)
         except Exception as error:
-            raise EngineFailure(
-                f"MLX cannot start its {topology.backend} link: {first_line(error)}"
-            ) from error
+            message = f"MLX cannot start its {topology.backend} link: {first_line(error)}"
+            raise EngineFailure(message) from error
         finally:
             signal.alarm(0)
 

@@ -29,7 +29,7 @@ from mlxserve.system import macos
 
 log = logging.getLogger(__name__)
 
-_SECONDS_FOR_A_VERDICT = 2.0
+_SECONDS_TO_LEARN_THE_CAUSE = 2.0
 _SECONDS_IN_A_WAIT = 0.05
 
 
@@ -63,10 +63,8 @@ class ClusterDevice:
 
     def ranks(self) -> list[RankStatus]:
         """Any thread may ask."""
-        used = [
-            self.active_bytes,
-            *(follower.memory_bytes for follower in list(self.followers.by_rank.values())),
-        ]
+        followers = list(self.followers.by_rank.values())
+        used = [self.active_bytes, *(follower.memory_bytes for follower in followers)]
         return [
             RankStatus(rank, share.description, memory_bytes, share.capacity)
             for rank, (share, memory_bytes) in enumerate(zip(self._shares, used, strict=False))
@@ -86,10 +84,8 @@ class ClusterDevice:
         with self.ending_on_failure():
             self.followers.send(order)
             own = self.rank.open(order)
-            self._shares = [
-                own,
-                *(each.facts for each in self.followers.answers() if isinstance(each, messages.Opened)),
-            ]
+            others = [each.facts for each in self.followers.answers() if isinstance(each, messages.Opened)]
+            self._shares = [own, *others]
         facts = combine(self._shares)
         self.capacity = facts.capacity
         self.order(messages.Adopt(facts))
@@ -121,7 +117,7 @@ class ClusterDevice:
     def order(self, order: messages.PlainOrder) -> None:
         with self.ending_on_failure():
             self.followers.send(order)
-            self.rank.obey(order)
+            self.rank.handle(order)
 
     @contextlib.contextmanager
     def ending_on_failure(self) -> Iterator[None]:
@@ -130,7 +126,7 @@ class ClusterDevice:
             yield
         except Exception as error:
             # MLX's error for a lost peer names nobody, and our own link is about to.
-            self.followers.has_failed.wait(_SECONDS_FOR_A_VERDICT)
+            self.followers.has_failed.wait(_SECONDS_TO_LEARN_THE_CAUSE)
             failure = EngineFailure(f"Rank 0 has failed: {first_line(error)}")
             raise self.followers.fail(error if isinstance(error, MlxserveError) else failure) from error
 
@@ -168,7 +164,7 @@ class ClusterRunner:
     def execute(self, step: Step) -> PendingStep:
         try:
             with self._device.ending_on_failure():
-                self._device.followers.send(messages.Run(_for_followers(step), self._rank.state))
+                self._device.followers.send(messages.Run(_for_followers(step), self._rank.checksum))
                 return _Done(self._rank.runner.execute(step).result())
         except MlxserveError as error:
             raise RequestError(str(error), code="unavailable", status=503) from None
@@ -249,19 +245,11 @@ def _settings_for_all(model: ModelSpec) -> Json:
 
 def _for_followers(step: Step) -> Step:
     """Their draws are thrown away, so they need nothing that steers one."""
-    restores = [
-        replace(
-            restore,
-            request=replace(
-                restore.request,
-                prompt=(),
-                sampling=Sampling(),
-                top_logprobs=None,
-                stops=(),
-                tool_use=ToolUse(),
-                grammar=None,
-            ),
-        )
-        for restore in step.restores
-    ]
+    restores = [replace(restore, request=_without_steering(restore.request)) for restore in step.restores]
     return replace(step, restores=restores, draws=[Draw(draw.id) for draw in step.draws])
+
+
+def _without_steering(request: GenerationRequest) -> GenerationRequest:
+    return replace(
+        request, prompt=(), sampling=Sampling(), top_logprobs=None, stops=(), tool_use=ToolUse(), grammar=None
+    )

@@ -7,6 +7,7 @@ from pydantic import TypeAdapter
 
 from mlxserve.core.request import Json
 from mlxserve.engine.step import Abilities, Step
+from mlxserve.errors import EngineFailure, MlxserveError
 from mlxserve.runner.cluster.agreement import ShareFacts
 from mlxserve.runner.cluster.sharding import Method
 
@@ -23,7 +24,15 @@ class Farewell:
     cause: str | None = None
     """None is an orderly stop."""
     is_permanent: bool = False
-    """Starting again would not help."""
+    """Whether starting again would fail in the same way."""
+
+    @classmethod
+    def of_failure(cls, failure: MlxserveError) -> "Farewell":
+        return cls(f"has stopped. {failure}", is_permanent=not isinstance(failure, EngineFailure))
+
+    def as_error(self, sender: int) -> MlxserveError:
+        message = f"Rank {sender} {self.cause}".rstrip(".") + "."
+        return MlxserveError(message) if self.is_permanent else EngineFailure(message)
 
 
 # From a rank to rank 0
@@ -78,7 +87,7 @@ class Connect:
 @dataclass(frozen=True)
 class Run:
     step: Step
-    state: int
+    checksum: int
     """A checksum of what rank 0 holds before it."""
 
 

@@ -49,7 +49,7 @@ class Rank:
         return self._runner
 
     @property
-    def state(self) -> int:
+    def checksum(self) -> int:
         """A checksum of its sequences and its prompt cache."""
         return zlib.crc32(repr((self.runner.lengths, self._device.cache.size)).encode())
 
@@ -61,19 +61,18 @@ class Rank:
         runner = self._runner = self._device.open(spec, share)
         example, capacity = runner.model.example_state, self._device.capacity
         log.info("Rank %d of %d holds %s.", self._topology.rank, self._topology.size, share.description)
+        windows = (each.window for each in example.adapters if isinstance(each, KeyValueAdapter))
         return ShareFacts(
-            share.description,
-            runner.sizes,
-            capacity,
-            memory.default_cache_size(capacity, runner.sizes.weight_bytes),
-            example.needs_snapshots,
-            tuple(
-                dict.fromkeys(each.window for each in example.adapters if isinstance(each, KeyValueAdapter))
-            ),
-            len(example.arrays()),
+            description=share.description,
+            sizes=runner.sizes,
+            capacity=capacity,
+            default_cache_size=memory.default_cache_size(capacity, runner.sizes.weight_bytes),
+            needs_snapshots=example.needs_snapshots,
+            windows=tuple(dict.fromkeys(windows)),
+            num_arrays=len(example.arrays()),
         )
 
-    def obey(self, order: PlainOrder) -> None:
+    def handle(self, order: PlainOrder) -> None:
         device = self._device
         match order:
             case Adopt(facts):
@@ -87,9 +86,8 @@ class Rank:
             case Shrink(room):
                 device.cache.shrink(room)
             case Advance(room, awaited):
-                device.cache.advance(
-                    room, lambda: [(self._spec.name, np.array(keys, np.int32)) for keys in awaited]
-                )
+                name = self._spec.name
+                device.cache.advance(room, lambda: [(name, np.array(keys, np.int32)) for keys in awaited])
             case Rest() if self._topology.rank:
                 memory.release()  # it stays awake, since no request could wake it
             case Rest():
@@ -109,5 +107,5 @@ class Rank:
         transfers.sizes = sizes
         transfers.share.needs_snapshots = facts.needs_snapshots
         transfers.share.tree.measure = MeasureByTokens(sizes.context, sizes.snapshot, facts.num_arrays)
-        self.runner.keep_step_with(facts.windows)
+        self.runner.set_other_windows(facts.windows)
         self._default_cache_size = facts.default_cache_size

@@ -8,11 +8,11 @@ import mlx.core as mx
 from mlx_lm.models.cache import CacheList, make_prompt_cache
 from mlx_lm.models.pipeline import PipelineMixin
 
-from mlxserve.cache.adapters import flatten
 from mlxserve.errors import MlxserveError, first_line
 from mlxserve.models.checkpoint import Checkpoint
 from mlxserve.runner.batch.attention import GroupedCache
 from mlxserve.runner.batch.padded import PaddedCache
+from mlxserve.runner.lazy_weights import weight_bytes_of
 from mlxserve.runner.share import Share
 
 Method = Literal["pipeline", "tensor"]
@@ -44,9 +44,8 @@ class Shard(Share):
         if not self._method:
             reasons = [f"by {method}, {obstacles[method]}" for method in self._methods]
             other = next((method for method, obstacle in obstacles.items() if not obstacle), None)
-            raise self._refusal(
-                "; ".join(reasons), f"--shard {other} would work." if other else self._advice(module)
-            )
+            advice = f"--shard {other} would work." if other else self._advice(module)
+            raise self._refusal("; ".join(reasons), advice)
         if self._method == "pipeline":
             self._cut_layers(module)
         else:
@@ -79,11 +78,9 @@ class Shard(Share):
         """mlx-lm does not check, and some uneven splits would run, with wrong numbers."""
         config = self._checkpoint.text_config
         counts = {name: count for name in _HEAD_COUNTS if (count := config.get(name))}
-        if (
-            self._checkpoint.family.startswith("qwen3_5")
-            and num_ranks % counts.get("num_key_value_heads", 1) == 0
-        ):
-            counts.pop("num_key_value_heads", None)  # it gives several ranks a copy of each
+        copies_kv_heads = self._checkpoint.family.startswith("qwen3_5")
+        if copies_kv_heads and num_ranks % counts.get("num_key_value_heads", 1) == 0:
+            counts.pop("num_key_value_heads", None)  # mlx-lm gives several ranks a copy of each head
         return ", ".join(f"{name} is {count}" for name, count in counts.items() if count % num_ranks)
 
     def _advice(self, module: Any) -> str:
@@ -94,25 +91,21 @@ class Shard(Share):
 
     def _cut_layers(self, module: Any) -> None:
         trunk = _pipeline_of(module)
-        layer_bytes = [_bytes_of(layer) for layer in trunk.layers]
-        on_every_rank = _bytes_of(module) - sum(layer_bytes)
-        trunk.pipeline(
-            self._group, split_layers(layer_bytes, [each - on_every_rank for each in self._capacities])
-        )
+        layer_bytes = [weight_bytes_of(layer) for layer in trunk.layers]
+        on_every_rank = weight_bytes_of(module) - sum(layer_bytes)
+        rooms = [capacity - on_every_rank for capacity in self._capacities]
+        trunk.pipeline(self._group, split_layers(layer_bytes, rooms))
         self.description = f"layers {trunk.start_idx + 1} to {trunk.end_idx} of {len(layer_bytes)}"
-        trunk.pipeline_rank, trunk.pipeline_size = (
-            0,
-            1,
-        )  # until `connect`, it runs as a small model of its own
+        # Until `connect`, the stage runs as a small model of its own, so that it can be probed alone.
+        trunk.pipeline_rank, trunk.pipeline_size = 0, 1
 
     def _cut_tensors(self, module: Any) -> None:
         try:
             module.shard(self._group)
             module(mx.zeros((1, 2), mx.int32), cache=make_prompt_cache(module))  # never evaluated
         except Exception as error:
-            cause = (
-                f"by tensor, its matrices or their quantisation groups do not divide ({first_line(error)})"
-            )
+            detail = first_line(error)
+            cause = f"by tensor, its matrices or their quantisation groups do not divide ({detail})"
             has_pipeline = not self._obstacle_to_a_pipeline(module)
             advice = "--shard pipeline would work." if has_pipeline else "Try another number of Macs."
             raise self._refusal(cause, advice) from error
@@ -127,22 +120,19 @@ class Shard(Share):
 def split_layers(layer_bytes: list[int], rooms: list[int]) -> list[int]:
     """How many layers each rank gets, in proportion to its room. Rank 0 has the last ones, as in mlx-lm."""
     rooms = [max(1, room) for room in rooms]
-    taken = [0, *itertools.accumulate(reversed(layer_bytes))]
+    bytes_taken = [0, *itertools.accumulate(reversed(layer_bytes))]
     ends = [0]
     for rank, room_so_far in enumerate(itertools.accumulate(rooms[:-1])):
-        target = taken[-1] * room_so_far / sum(rooms)
+        target = bytes_taken[-1] * room_so_far / sum(rooms)
         ranks_left = len(rooms) - rank - 1
-        possible = range(ends[-1] + 1, len(layer_bytes) - ranks_left + 1)
-        ends.append(min((abs(taken[end] - target), end) for end in possible)[1])
+        possible_ends = range(ends[-1] + 1, len(layer_bytes) - ranks_left + 1)  # every rank gets a layer
+        _, nearest = min((abs(bytes_taken[end] - target), end) for end in possible_ends)
+        ends.append(nearest)
     return [end - start for start, end in itertools.pairwise([*ends, len(layer_bytes)])]
 
 
 def _pipeline_of(module: Any) -> Any:
     return next((part for part in module.modules() if isinstance(part, PipelineMixin)), None)
-
-
-def _bytes_of(module: Any) -> int:
-    return sum(weight.nbytes for weight in flatten(module.parameters()).values())
 
 
 @cache

@@ -15,11 +15,12 @@ from mlxserve.cache.adapters import KeyValueAdapter
 from mlxserve.core.request import Json
 from mlxserve.models.drafters import DrafterSpec
 from mlxserve.runner.batch.attention import GroupedKeys
-from mlxserve.runner.drafters.attention import lone_rows
+from mlxserve.runner.drafters.attention import one_group_per_row
 from mlxserve.runner.drafters.base import Drafter, DraftRow
 from mlxserve.runner.drafters.state import DrafterState
 from mlxserve.runner.drafters.target import Target
-from mlxserve.runner.drafters.weights import DrafterWeights, read_tensors
+from mlxserve.runner.drafters.weights import DrafterWeights
+from mlxserve.runner.lazy_weights import open_tensors
 
 _DEFAULTS = {"tie_word_embeddings": True, "num_centroids": 2048, "centroid_intermediate_top_k": 32}
 
@@ -71,7 +72,7 @@ class AssistantDrafter(Drafter):
         self.taps = [target.trunk.norm]
         config = _DEFAULTS | spec.checkpoint.config
         self._network = _Network(config)
-        tensors = {name.removeprefix("model."): tensor for name, tensor in read_tensors(spec).items()}
+        tensors = {name.removeprefix("model."): tensor for name, tensor in open_tensors(spec.files).items()}
         if config["tie_word_embeddings"]:
             tensors.pop("lm_head.weight", None)
         self.weights = DrafterWeights(self._network, tensors, target)
@@ -110,4 +111,4 @@ class AssistantDrafter(Drafter):
         entries = [row.read_target(number) for row in rows]
         if window := example.window:  # the new token takes one of its places
             entries = tree_map(lambda part: part[:, :, 1 - window :], entries)
-        return GroupedKeys(lone_rows(len(rows), 1), [example.layer] * len(rows), entries)
+        return GroupedKeys(one_group_per_row(len(rows), 1), [example.layer] * len(rows), entries)

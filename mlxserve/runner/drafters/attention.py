@@ -30,13 +30,13 @@ class CacheTail:
         return keys[:, :, self._start :], values[:, :, self._start :]
 
 
-def lone_rows(count: int, width: int) -> list[Group]:
+def one_group_per_row(count: int, width: int) -> list[Group]:
     """Rows share a drafter's weights in one pass, and each attends to its own cache."""
     return [Group(slice(row, row + 1), [], width) for row in range(count)]
 
 
-def side_by_side(caches: list[CacheTail], width: int) -> GroupedCache:
+def grouped_by_row(caches: list[CacheTail], width: int) -> GroupedCache:
     """For one pass, which takes a list with a mask for each row."""
-    grouped = GroupedCache(lone_rows(len(caches), width), caches)
+    grouped = GroupedCache(one_group_per_row(len(caches), width), caches)
     grouped.offset = mx.array([cache.offset for cache in caches])
     return grouped

@@ -15,12 +15,13 @@ from mlx_lm.models.cache import KVCache
 from mlxserve.core.request import Json
 from mlxserve.models.drafters import DrafterSpec
 from mlxserve.models.drafters.formats import dflash_options
-from mlxserve.runner.drafters.attention import CacheTail, side_by_side
+from mlxserve.runner.drafters.attention import CacheTail, grouped_by_row
 from mlxserve.runner.drafters.base import Drafter, DraftRow
 from mlxserve.runner.drafters.dflash2 import CandidateSelector, Convolution
 from mlxserve.runner.drafters.state import DrafterState
 from mlxserve.runner.drafters.target import Target
-from mlxserve.runner.drafters.weights import DrafterWeights, read_tensors
+from mlxserve.runner.drafters.weights import DrafterWeights
+from mlxserve.runner.lazy_weights import open_tensors
 
 
 class _Layer(qwen3.TransformerBlock):  # type: ignore[misc]
@@ -36,7 +37,7 @@ class _Layer(qwen3.TransformerBlock):  # type: ignore[misc]
         masks = [self._mask(cache.size, width) for cache in caches]
 
         def attend(inputs: mx.array) -> Any:
-            return self.self_attn(inputs, masks, side_by_side(caches, width))
+            return self.self_attn(inputs, masks, grouped_by_row(caches, width))
 
         block = block + self._run(attend, self.input_layernorm(block), self.get("attention_conv"))
         return block + self._run(self.mlp, self.post_attention_layernorm(block), self.get("mlp_conv"))
@@ -81,7 +82,7 @@ class DFlashDrafter(Drafter):
         self.taps = [target.trunk.layers[number] for number in config["target_layer_ids"]]
         tensors = {
             f"{name}.weight" if name.endswith("_codebook") else name: tensor
-            for name, tensor in read_tensors(spec).items()
+            for name, tensor in open_tensors(spec.files).items()
         }
         self.weights = DrafterWeights(self._network, tensors, target)
 
@@ -103,9 +104,8 @@ class DFlashDrafter(Drafter):
             for row in rows:
                 undo.enter_context(row.state.tentatively())
             for number, layer in enumerate(network.layers):
-                block = layer(
-                    block, [layer.visible_part(row.state.caches[number], row.state.start) for row in rows]
-                )
+                caches = [layer.visible_part(row.state.caches[number], row.state.start) for row in rows]
+                block = layer(block, caches)
         hidden = network.norm(block[:, 1:])
         logits = self._target.logits(hidden)
         if "candidate_selector" not in network:

@@ -35,7 +35,7 @@ class Drafting:
         """For each position of a pass."""
 
     @property
-    def watches_prefills(self) -> bool:
+    def reads_prefills(self) -> bool:
         """Otherwise a prefill may skip those of the target's last layers that no cache depends on."""
         return bool(self.drafter.taps and self.example.caches)
 
@@ -50,22 +50,16 @@ class Drafting:
             state = _state_of(sequence)
             state.grow(len(sequence.tokens) + chunk.width, chunk.reserved)
             # A drafter with taps needs the hidden state before the last token, which no pass has made yet.
-            drafts = chunk.draft_depth and not (self.drafter.taps and len(chunk.tokens) > 1)
+            will_draft = chunk.draft_depth and not (self.drafter.taps and len(chunk.tokens) > 1)
             backlog = max(len(sequence.tokens) - state.length, state.num_held)
-            if (drafts and self.drafter.taps) or backlog >= MAX_BACKLOG:
+            if (will_draft and self.drafter.taps) or backlog >= MAX_BACKLOG:
                 self._catch_up(sequence)
-            if drafts and not state.has_failed:
+            if will_draft and not state.has_failed:
                 rows[sequence] = DraftRow(state, _unseen(sequence, chunk), partial(batch.read, row))
-        if not rows:
-            return {}
-        with self._failing([row.state for row in rows.values()]):
-            drafted = self.drafter.draft(list(rows.values()), max(chunks[each].draft_depth for each in rows))
-            mx.async_eval(drafted, [row.state.arrays() for row in rows.values()])
-            return {each: drafted[row, : chunks[each].draft_depth] for row, each in enumerate(rows)}
-        return {}
+        return self._draft_rows(rows, chunks) if rows else {}
 
     @contextmanager
-    def watching(self, widths: dict[SequenceState, int]) -> Iterator[None]:
+    def capturing(self, widths: dict[SequenceState, int]) -> Iterator[None]:
         """Around the target's pass, before its tokens are added to the sequences."""
         with hooks.tapping(self.drafter.taps) as outputs:
             yield
@@ -81,6 +75,15 @@ class Drafting:
             state.blank(self.example, len(sequence.tokens))
         eval_sync(state.arrays())
 
+    def _draft_rows(
+        self, rows: dict[SequenceState, DraftRow], chunks: dict[SequenceState, Chunk]
+    ) -> dict[SequenceState, mx.array]:
+        with self._disabling_on_failure([row.state for row in rows.values()]):
+            drafted = self.drafter.draft(list(rows.values()), max(chunks[each].draft_depth for each in rows))
+            mx.async_eval(drafted, [row.state.arrays() for row in rows.values()])
+            return {each: drafted[row, : chunks[each].draft_depth] for row, each in enumerate(rows)}
+        return {}  # the drafter failed
+
     def _catch_up(self, sequence: SequenceState) -> None:
         """Add all that the target has computed. None of that may be rolled back afterwards."""
         state, end = _state_of(sequence), len(sequence.tokens)
@@ -88,7 +91,7 @@ class Drafting:
         if state.length >= end:
             return
         if not state.has_failed:
-            with self._failing([state]):
+            with self._disabling_on_failure([state]):
                 self.drafter.remember(state, mx.array([sequence.tokens[state.length :]], mx.uint32), hidden)
                 state.shrink_windows()
                 mx.async_eval(state.arrays())
@@ -111,7 +114,7 @@ class Drafting:
         return hidden.nbytes // tokens.size
 
     @contextmanager
-    def _failing(self, states: list[DrafterState]) -> Iterator[None]:
+    def _disabling_on_failure(self, states: list[DrafterState]) -> Iterator[None]:
         try:
             yield
         except Exception as error:

@@ -17,11 +17,12 @@ from mlx_lm.models.cache import ArraysCache, KVCache
 
 from mlxserve.cache.adapters import Arrays
 from mlxserve.models.drafters import DrafterSpec
-from mlxserve.runner.drafters.attention import CacheTail, side_by_side
+from mlxserve.runner.drafters.attention import CacheTail, grouped_by_row
 from mlxserve.runner.drafters.base import Drafter, DraftRow
 from mlxserve.runner.drafters.state import DrafterState
 from mlxserve.runner.drafters.target import Target
-from mlxserve.runner.drafters.weights import DrafterWeights, read_tensors
+from mlxserve.runner.drafters.weights import DrafterWeights
+from mlxserve.runner.lazy_weights import open_tensors
 
 _ONE_EXPERT = re.compile(r"(.+)\.experts\.(\d+)\.(.+)")
 
@@ -49,7 +50,7 @@ class MtpDrafter(Drafter):
         config = copy.deepcopy(spec.checkpoint.text_config)  # mlx-lm rewrites its rope keys
         self._head = _Head(qwen3_5.TextModelArgs.from_dict(config))
         with mx.stream(mx.cpu):
-            tensors = _with_full_norms(_with_stacked_experts(_of_the_head(read_tensors(spec))))
+            tensors = _with_full_norms(_with_stacked_experts(_head_tensors(open_tensors(spec.files))))
         self.weights = DrafterWeights(self._head, tensors, target)
 
     def new_caches(self) -> list[Any]:
@@ -60,10 +61,9 @@ class MtpDrafter(Drafter):
         entries, last = state.caches
         before = mx.zeros_like(hidden[:, :1]) if last[0] is None else last[0]
         last[0] = mx.contiguous(hidden[:, -1:])
+        preceding = mx.concatenate([before, hidden[:, :-1]], axis=1)
         # The output is dropped, so only the keys and values are ever computed.
-        self._head(
-            self._target.embed(tokens), mx.concatenate([before, hidden[:, :-1]], axis=1), None, entries
-        )
+        self._head(self._target.embed(tokens), preceding, None, entries)
 
     def draft(self, rows: list[DraftRow], depth: int) -> mx.array:
         # The first token has no hidden state before it, and so no true entry.
@@ -75,12 +75,12 @@ class MtpDrafter(Drafter):
                 undo.enter_context(row.state.tentatively())
             for _ in range(depth):
                 embeddings = self._target.embed(tokens[-1])
-                hidden = self._head(embeddings, hidden, [None] * len(rows), side_by_side(caches, 1))
+                hidden = self._head(embeddings, hidden, [None] * len(rows), grouped_by_row(caches, 1))
                 tokens.append(mx.argmax(self._target.logits(hidden), axis=-1))
         return mx.concatenate(tokens[1:], axis=1)
 
 
-def _of_the_head(tensors: Arrays) -> Arrays:
+def _head_tensors(tensors: Arrays) -> Arrays:
     """Beside the target's tensors they have a prefix, and in a file of their own perhaps none."""
     prefixed = {name.partition("mtp.")[2]: tensor for name, tensor in tensors.items() if "mtp." in name}
     return prefixed or tensors
@@ -111,7 +111,7 @@ def _with_full_norms(tensors: Arrays) -> Arrays:
 
     The embedding's norm does: its weights are about -0.73 before, and so positive after.
     """
-    telltale = tensors.get("pre_fc_norm_embedding.weight")
-    if telltale is None or telltale.astype(mx.float32).mean() >= 0:
+    embedding_norm = tensors.get("pre_fc_norm_embedding.weight")
+    if embedding_norm is None or embedding_norm.astype(mx.float32).mean() >= 0:
         return tensors
     return {name: tensor + 1 if "norm" in name else tensor for name, tensor in tensors.items()}

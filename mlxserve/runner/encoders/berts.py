@@ -30,12 +30,11 @@ class Bert(_FromMlxVlm):
 
     def fit_tensors(self, tensors: Arrays) -> Arrays:
         """The oldest checkpoints have TensorFlow's names for a norm's weight and bias."""
-        return {
-            name.replace("LayerNorm.gamma", "LayerNorm.weight").replace(
-                "LayerNorm.beta", "LayerNorm.bias"
-            ): tensor
-            for name, tensor in super().fit_tensors(tensors).items()
-        }
+        renamed = {}
+        for name, tensor in super().fit_tensors(tensors).items():
+            with_weight = name.replace("LayerNorm.gamma", "LayerNorm.weight")
+            renamed[with_weight.replace("LayerNorm.beta", "LayerNorm.bias")] = tensor
+        return renamed
 
     def hidden_states(self, batch: PaddedBatch) -> Iterator[mx.array]:
         hidden = self.module.embeddings(batch.tokens, batch.types)

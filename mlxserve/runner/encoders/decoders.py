@@ -19,9 +19,8 @@ class Qwen3(Family):
         return self.reranks and not self.config.get("tie_word_embeddings")
 
     def build(self) -> Any:
-        return qwen3.Model(
-            qwen3.ModelArgs.from_dict(self.config | {"tie_word_embeddings": not self._has_own_head})
-        )
+        config = self.config | {"tie_word_embeddings": not self._has_own_head}
+        return qwen3.Model(qwen3.ModelArgs.from_dict(config))
 
     def fit_tensors(self, tensors: Arrays) -> Arrays:
         head = {name: tensor for name, tensor in tensors.items() if name.startswith("lm_head.")}

@@ -8,7 +8,7 @@ import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
 
-from mlxserve.cache.adapters import Arrays, flatten
+from mlxserve.cache.adapters import Arrays
 from mlxserve.cache.arrays import eval_sync
 from mlxserve.core.encoding import normalized
 from mlxserve.engine.encoders.jobs import EncoderModel, TokenizedText
@@ -16,8 +16,7 @@ from mlxserve.errors import MlxserveError, first_line
 from mlxserve.runner.encoders.berts import Bert, ModernBert, XlmRoberta
 from mlxserve.runner.encoders.decoders import EmbeddingGemma, Qwen3
 from mlxserve.runner.encoders.family import Family, PaddedBatch, pooled
-from mlxserve.runner.lazy_weights import cast_floats, fill
-from mlxserve.runner.model import read_in_slices
+from mlxserve.runner.lazy_weights import cast_floats, fill, open_tensors, read_in_slices, weights_of
 from mlxserve.runner.sizing import sizes_of_encoder
 from mlxserve.system import macos
 from mlxserve.system.host import format_bytes
@@ -48,10 +47,7 @@ class MlxEncoder:
             self._head = _build_head(dense, spec.checkpoint.config["hidden_size"])
         except Exception as error:
             raise MlxserveError(f"Cannot load {spec.name}: {first_line(error)}") from error
-        weights = [
-            *flatten(self._family.module.parameters()).values(),
-            *flatten(self._head.parameters()).values(),
-        ]
+        weights = weights_of(self._family.module) + weights_of(self._head)
         self.sizes = sizes_of_encoder(spec, sum(weight.nbytes for weight in weights), self.dtype)
         self._loading = self._load(weights)
 
@@ -81,11 +77,9 @@ class MlxEncoder:
 
     def _read_tensors(self) -> Arrays:
         """Dense layers get the names that they have in an MLX conversion."""
-        tensors: Arrays = {}
-        for file in self._spec.checkpoint.weight_files:
-            tensors |= flatten(mx.load(str(file)))
+        tensors = open_tensors(self._spec.checkpoint.weight_files)
         for number, layer in enumerate(self._spec.dense_layers):
-            for name, tensor in flatten(mx.load(str(layer.file))).items():
+            for name, tensor in open_tensors([layer.file]).items():
                 tensors[f"dense.{number}.{name.removeprefix('linear.')}"] = tensor
         return tensors
 
@@ -102,7 +96,8 @@ def _build_head(tensors: Arrays, width: int) -> Any:
     """The dense layers that follow the pooling."""
     head = nn.Module()
     head.dense = []
-    while (name := f"dense.{len(head.dense)}") + ".weight" in tensors:
+    while f"dense.{len(head.dense)}.weight" in tensors:
+        name = f"dense.{len(head.dense)}"
         inputs, width = width, len(tensors[f"{name}.weight"])
         head.dense.append(nn.Linear(inputs, width, bias=f"{name}.bias" in tensors))
     if tensors:

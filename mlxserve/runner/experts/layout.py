@@ -12,9 +12,11 @@ from mlx_lm.models.switch_layers import QuantizedSwitchLinear, SwitchGLU, Switch
 from mlxserve.cache.arrays import DTYPES
 from mlxserve.errors import MlxserveError
 from mlxserve.models.checkpoint import Checkpoint
-from mlxserve.models.tensorfile import TensorLocation, read_header
+from mlxserve.models.tensorfile import TensorLocation, locate_tensors
 
 Stored = tuple[Path, TensorLocation]
+ExpertParameter = tuple[str, Any, str]
+"""A parameter's full name, the projection that holds it, and its key there."""
 Shape = tuple[tuple[tuple[int, ...], mx.Dtype], ...]
 """Of one expert, tensor by tensor. Layers of one shape can share memory."""
 
@@ -53,8 +55,8 @@ class ExpertLayer:
         return sum(stack.stride for stack in self.stacks)
 
 
-def expert_parameters(model: Any) -> dict[Any, list[tuple[str, Any, str]]]:
-    """For each switch module's path: the full name, the projection and the key of each of its parameters."""
+def expert_parameters(model: Any) -> dict[str, list[ExpertParameter]]:
+    """The parameters of each switch module, by the module's path."""
     return {
         path: [
             (f"{path}.{name}.{key}", projection, key)
@@ -69,9 +71,8 @@ def expert_parameters(model: Any) -> dict[Any, list[tuple[str, Any, str]]]:
 
 
 def expert_bytes(model: Any) -> int:
-    return sum(
-        projection[key].nbytes for layer in expert_parameters(model).values() for _, projection, key in layer
-    )
+    layers = expert_parameters(model).values()
+    return sum(projection[key].nbytes for layer in layers for _, projection, key in layer)
 
 
 def locate_experts(model: Any, checkpoint: Checkpoint) -> list[ExpertLayer]:
@@ -82,30 +83,34 @@ def locate_experts(model: Any, checkpoint: Checkpoint) -> list[ExpertLayer]:
         )
     stored: dict[str, Stored] = {}
     for path in checkpoint.weight_files:
-        with path.open("rb") as file:
-            stored |= {name: (path, at) for name, at in read_header(file)[1].items()}
+        stored |= {name: (path, at) for name, at in locate_tensors(path).items()}
     stored = _renamed(stored, [name for entries in parameters.values() for name, _, _ in entries])
     modules = dict(model.named_modules())
     layers = []
     for module_path, entries in parameters.items():
-        stacks = []
-        for name, projection, key in entries:
-            weight, found = projection[key], stored.get(name)
-            if not found or found[1].shape != weight.shape or not _is_readable(found[1].dtype, weight.dtype):
-                raise _not_in_mlx_layout(checkpoint, name)
-            path, at = found
-            stride = at.size // at.shape[0]
-            stacks.append(
-                Stack(projection, key, path, at.offset, stride, DTYPES[at.dtype], weight.dtype, at.shape[1:])
-            )
-        layers.append(ExpertLayer(modules[module_path], tuple(stacks), experts=weight.shape[0]))
+        stacks = tuple(_locate_stack(checkpoint, stored, entry) for entry in entries)
+        num_experts = len(stacks[-1].projection[stacks[-1].parameter])
+        layers.append(ExpertLayer(modules[module_path], stacks, num_experts))
     return layers
+
+
+def _locate_stack(checkpoint: Checkpoint, stored: dict[str, Stored], parameter: ExpertParameter) -> Stack:
+    name, projection, key = parameter
+    if name not in stored:
+        raise _not_in_mlx_layout(checkpoint, name)
+    weight, (path, at) = projection[key], stored[name]
+    if at.shape != weight.shape or not _is_readable(at.dtype, weight.dtype):
+        raise _not_in_mlx_layout(checkpoint, name)
+    stride = at.size // at.shape[0]
+    return Stack(projection, key, path, at.offset, stride, DTYPES[at.dtype], weight.dtype, at.shape[1:])
 
 
 def _renamed(stored: dict[str, Stored], names: list[str]) -> dict[str, Stored]:
     """Multimodal converters put the language model under a prefix of their own."""
+    if names[0] in stored:
+        return stored
     ours, layers, ending = names[0].partition(".layers.")
-    for other in stored if names[0] not in stored else ():
+    for other in stored:
         if other.endswith(layers + ending):
             theirs = other.removesuffix(layers + ending)
             spelled = {name: theirs + name.removeprefix(ours) for name in names}
@@ -115,10 +120,9 @@ def _renamed(stored: dict[str, Stored], names: list[str]) -> dict[str, Stored]:
 
 
 def _is_readable(stored: str, wanted: mx.Dtype) -> bool:
-    dtype = DTYPES.get(stored)
-    return dtype is not None and (
-        dtype == wanted or all(mx.issubdtype(d, mx.floating) for d in (dtype, wanted))
-    )
+    if (dtype := DTYPES.get(stored)) is None:
+        return False
+    return dtype == wanted or all(mx.issubdtype(each, mx.floating) for each in (dtype, wanted))
 
 
 def _not_in_mlx_layout(checkpoint: Checkpoint, name: str) -> MlxserveError:

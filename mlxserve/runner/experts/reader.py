@@ -25,8 +25,8 @@ class Reader:
         weakref.finalize(self, _close, list(self._descriptors.values()))
 
     def read(self, reads: Sequence[Read], total_bytes: int) -> None:
-        shares = max(1, min(_THREADS, len(reads), total_bytes // _LEAST_BYTES_PER_THREAD))
-        size = -(-len(reads) // shares)
+        num_threads = max(1, min(_THREADS, len(reads), total_bytes // _LEAST_BYTES_PER_THREAD))
+        size = -(-len(reads) // num_threads)
         others = [
             self._pool.submit(self._read_all, reads[i : i + size]) for i in range(size, len(reads), size)
         ]

@@ -43,13 +43,15 @@ class Slots:
 
     def reads(self, layer: ExpertLayer, placements: Sequence[tuple[int, int]]) -> list[Read]:
         """For each (expert, slot). Neighbours in both the file and the slots share one read."""
-        runs: list[list[int]] = []
+        runs: list[tuple[int, int, int]] = []
         longest = _LONGEST_RUN_BYTES // layer.expert_bytes
         for expert, slot in placements:
-            if runs and expert - runs[-1][0] == slot - runs[-1][1] == runs[-1][2] < longest:
-                runs[-1][2] += 1
-            else:
-                runs.append([expert, slot, 1])
+            if runs:
+                first_expert, first_slot, length = runs[-1]
+                if expert == first_expert + length and slot == first_slot + length and length < longest:
+                    runs[-1] = first_expert, first_slot, length + 1
+                    continue
+            runs.append((expert, slot, 1))
         return [
             (stack, expert, memory[slot * size : (slot + length) * size])
             for expert, slot, length in runs

@@ -57,9 +57,8 @@ class ExpertStreamer:
 
     @property
     def size(self) -> int:
-        return 2 * self._half_arena + sum(
-            bytes_for(shape, count) for shape, count in self._hot_counts.items()
-        )
+        hot_bytes = sum(bytes_for(shape, count) for shape, count in self._hot_counts.items())
+        return 2 * self._half_arena + hot_bytes
 
     def allocate(self) -> None:
         arenas = [mx.zeros((self._half_arena,), mx.uint8) for _ in range(2)]
@@ -112,7 +111,7 @@ class ExpertStreamer:
         chosen = np.array(indices)
         experts = sorted(set(chosen.ravel().tolist()))
         tokens = chosen.size // chosen.shape[-1]
-        self._counts["tokens"] += tokens * (layer is self._layers[0])
+        self._counts["tokens"] += tokens if layer is self._layers[0] else 0
         staging, hot = self._memory[layer]
         if hot and len(experts) <= hot.slots.count and tokens <= _MOST_TOKENS_THAT_USE_THE_CACHE:
             output = compute(x, _renumbered(chosen, experts, self._load_hot(layer, hot, experts)))
@@ -120,8 +119,9 @@ class ExpertStreamer:
             output = compute(x, _renumbered(chosen, experts, self._load(layer, staging[0], experts)))
         else:
             output = self._run_in_groups(layer, compute, x, chosen, experts)
-        for stack in layer.stacks if layer.needs_cast else ():
-            stack.projection[stack.parameter] = None  # or every layer would keep its cast copy
+        if layer.needs_cast:
+            for stack in layer.stacks:  # or every layer would keep its cast copy
+                stack.projection[stack.parameter] = None
         self._in_flight = [output]
         return output
 
@@ -134,12 +134,12 @@ class ExpertStreamer:
         order = np.argsort(flat, kind="stable")
         outputs: list[mx.array] = []
         self._in_flight = outputs
-        # A small first group gets the computing started sooner.
         size = staging[0].count
-        starts = [0, *range(max(1, min(size, len(experts) // 4)), len(experts), size), len(experts)]
+        first_size = max(1, min(size, len(experts) // 4))  # a small first group starts the computing sooner
+        starts = [0, *range(first_size, len(experts), size), len(experts)]
         for number, (start, end) in enumerate(itertools.pairwise(starts)):
             group = experts[start:end]
-            if number >= 2:
+            if number >= 2:  # this group overwrites the slots of the one before last
                 mx.eval(outputs[-2])
             slots = self._load(layer, staging[number % 2], group)
             first, last = np.searchsorted(flat, [group[0], group[-1] + 1], sorter=order)

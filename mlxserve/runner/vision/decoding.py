@@ -16,7 +16,7 @@ if TYPE_CHECKING:  # Pillow comes with the extra
     from PIL.Image import Image
 
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF")
-_TURNS = {
+_TRANSPOSES = {
     2: "FLIP_LEFT_RIGHT", 3: "ROTATE_180", 4: "FLIP_TOP_BOTTOM", 5: "TRANSPOSE", 6: "ROTATE_270",
     7: "TRANSVERSE", 8: "ROTATE_90",
 }  # fmt: skip
@@ -36,7 +36,7 @@ def decoded(picture: Picture) -> Iterator["Image"]:
             image = Image.open(io.BytesIO(bytes_of(picture.data)), formats=_FORMATS)
             if image.width * image.height > MAX_PIXELS:
                 raise Image.DecompressionBombError
-            upright = _on_white(_turned(image))
+            upright = _on_white(_upright(image))
         except UnreadableFile as reason:
             raise picture.refusal(f"it {reason}.") from None
         except UnidentifiedImageError:
@@ -49,16 +49,16 @@ def decoded(picture: Picture) -> Iterator["Image"]:
         yield upright
 
 
-def _turned(image: "Image") -> "Image":
+def _upright(image: "Image") -> "Image":
     """Not by `ImageOps.exif_transpose`, which also rewrites the other tags, and fails on any odd one."""
     from PIL import ExifTags, Image
 
     image.load()
     try:
-        turn = _TURNS.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+        method = _TRANSPOSES.get(image.getexif().get(ExifTags.Base.Orientation, 1))
     except Exception:  # viewers show such a picture as it is stored
         return image
-    return image.transpose(Image.Transpose[turn]) if turn else image
+    return image.transpose(Image.Transpose[method]) if method else image
 
 
 def _on_white(image: "Image") -> "Image":

@@ -88,9 +88,8 @@ class Gemma(Family):
     ) -> tuple[mx.array, mx.array]:
         """mlx-lm scales whatever it is given. The small models also look up each token, and take padding."""
         _, embeddings = super().embed(trunk, tokens, is_image, features / trunk.embed_scale)
-        return mx.where(
-            is_image, self.spec.checkpoint.text_config.get("pad_token_id") or 0, tokens
-        ), embeddings
+        padding = self.spec.checkpoint.text_config.get("pad_token_id") or 0
+        return mx.where(is_image, padding, tokens), embeddings
 
     def attending(self, trunk: Any, rows: list[Row]) -> contextlib.AbstractContextManager[None]:
         if not (self._is_bidirectional and rows[0].picture):

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 Rope = Callable[..., mx.array]
 
 _AXES = 3
-_USUAL_SECTIONS = (11, 11, 10)
+_DEFAULT_SECTIONS = (11, 11, 10)
 
 
 class Qwen(Family):
@@ -76,15 +76,15 @@ class Qwen(Family):
         layers = [layer.self_attn for layer in trunk.layers if not layer.is_linear]
         if rows[0].picture:
             axes = self._axis_of_each_dimension(layers[0].head_dim, layers[0].rope.dims)
-            rotate = partial(_on_three_axes, positions=mx.array(_positions(rows[0])), axes=mx.array(axes))
+            rotate = partial(_rotate_on_axes, positions=mx.array(_positions(rows[0])), axes=mx.array(axes))
         else:
-            rotate = partial(_from, first=mx.array([_first_position(row, row.start) for row in rows]))
+            rotate = partial(_rotate_from, first=mx.array([_first_position(row, row.start) for row in rows]))
         return hooks.wrapping(layers, "rope", rotate)
 
     def _axis_of_each_dimension(self, head_size: int, num_rotated: int) -> np.ndarray:
         """The axes take the frequencies in turn, until each has its section. Two dimensions share each."""
         rope = self.spec.checkpoint.text_config.get("rope_parameters") or {}
-        sections = np.array(rope.get("mrope_section") or _USUAL_SECTIONS)
+        sections = np.array(rope.get("mrope_section") or _DEFAULT_SECTIONS)
         frequencies = np.arange(num_rotated // 2)
         turn = frequencies % _AXES
         axes = np.where(frequencies < _AXES * sections[turn], turn, 0)
@@ -104,11 +104,13 @@ def _positions(row: Row) -> np.ndarray:
     return np.array(_first_position(row, picture.start) + np.stack([0 * y, y, x]), np.int32)
 
 
-def _from(rope: Rope, heads: mx.array, *, first: mx.array, **_: Any) -> mx.array:
+def _rotate_from(rope: Rope, heads: mx.array, *, first: mx.array, **_: Any) -> mx.array:
     return rope(heads, offset=first)
 
 
-def _on_three_axes(rope: Rope, heads: mx.array, *, positions: mx.array, axes: mx.array, **_: Any) -> mx.array:
+def _rotate_on_axes(
+    rope: Rope, heads: mx.array, *, positions: mx.array, axes: mx.array, **_: Any
+) -> mx.array:
     """The model's own rope does the rotating, whatever its scaling: each token is a row with an offset."""
     by_token = heads.swapaxes(0, 2)
     time, down, across = (rope(by_token, offset=offsets) for offsets in positions)

@@ -29,10 +29,11 @@ class SmolVlm(Family):
 
     @property
     def _patches_in_a_tile(self) -> int:
-        return (
-            int(self._processor.max_image_size["longest_edge"] // self.config["vision_config"]["patch_size"])
-            ** 2
+        tile, patch = (
+            self._processor.max_image_size["longest_edge"],
+            self.config["vision_config"]["patch_size"],
         )
+        return int(tile // patch) ** 2
 
     @property
     def _tokens_in_a_tile(self) -> int:
@@ -41,9 +42,8 @@ class SmolVlm(Family):
     def layout(self, width: int, height: int) -> PictureLayout:
         from mlx_vlm.models.idefics3.processing_idefics3 import get_image_prompt_string
 
-        _, rows, columns = self._processor.get_number_of_image_patches(
-            height, width, self._options(width, height)
-        )
+        options = self._options(width, height)
+        _, rows, columns = self._processor.get_number_of_image_patches(height, width, options)
         text = get_image_prompt_string(
             rows, columns, self._tokens_in_a_tile, "<fake_token_around_image>", "<image>", "<global-img>"
         )

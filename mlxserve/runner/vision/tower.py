@@ -9,14 +9,13 @@ from typing import Any
 import mlx.core as mx
 import mlx.nn as nn
 
-from mlxserve.cache.adapters import Arrays, flatten
+from mlxserve.cache.adapters import Arrays
 from mlxserve.cache.arrays import eval_sync
 from mlxserve.core.pictures import Picture, PlacedPicture
 from mlxserve.errors import MlxserveError, first_line
 from mlxserve.models.vision import name_in_tower
 from mlxserve.runner import hooks
-from mlxserve.runner.lazy_weights import cast_floats, fill
-from mlxserve.runner.model import read_in_slices
+from mlxserve.runner.lazy_weights import cast_floats, fill, open_tensors, read_in_slices, weights_of
 from mlxserve.runner.vision.decoding import decoded
 from mlxserve.runner.vision.family import Family
 
@@ -39,7 +38,7 @@ class Tower:
             raise MlxserveError(f"Cannot load the vision tower of {name}: {first_line(error)}") from error
         self._blocks = family.blocks(self._module)
         hooks.install_taps(self._blocks)
-        self._loading = read_in_slices(flatten(self._module.parameters()).values())
+        self._loading = read_in_slices(weights_of(self._module))
 
     def encode(self, placed: PlacedPicture) -> Generator[None, None, mx.array]:
         """A row for each image token. It yields after each layer, so other requests wait for only one."""
@@ -85,12 +84,8 @@ class Tower:
 
     def _read_tensors(self) -> Arrays:
         spec = self._family.spec
-        tensors = {
-            name_in_tower(name): tensor
-            for file in spec.files
-            for name, tensor in flatten(mx.load(str(file))).items()
-            if name in spec.tensors
-        }
+        stored = open_tensors(spec.files)
+        tensors = {name_in_tower(name): tensor for name, tensor in stored.items() if name in spec.tensors}
         return cast_floats(tensors, self._dtype)
 
 

@@ -22,7 +22,7 @@ _SCORE_COPIES = 2
 _PIXEL_COPIES = 3  # in float32, as a processor scales them
 
 
-class Seeing:
+class VisionRunner:
     def __init__(self, family: Family, model: Model, capacity: int) -> None:
         self._family, self._model = family, model
         self._dtype: mx.Dtype = getattr(mx, model.dtype)
@@ -31,18 +31,18 @@ class Seeing:
 
     @property
     def sizes(self) -> TowerSizes:
-        spec, number = self._family.spec, self._dtype.size
+        spec, float_size = self._family.spec, self._dtype.size
         config = spec.checkpoint.config["vision_config"]
         heads = config.get("num_heads") or config.get("num_attention_heads") or 16
         widest = config.get("intermediate_size") or 4 * config.get("hidden_size", 1024)
         pixels = self._family.patches_per_token * 3 * config.get("patch_size", 16) ** 2
-        features = 2 * spec.checkpoint.text_config.get("hidden_size", 4096) * number
+        features = 2 * spec.checkpoint.text_config.get("hidden_size", 4096) * float_size
         return TowerSizes(
-            weight_bytes=spec.weight_bytes(number) + self._kept_bytes,
+            weight_bytes=spec.weight_bytes(float_size) + self._kept_bytes,
             token_bytes=_PIXEL_COPIES * pixels * mx.float32.size + features,
-            patch_bytes=_ACTIVATION_COPIES * widest * number,
+            patch_bytes=_ACTIVATION_COPIES * widest * float_size,
             # Metal fuses the towers' attention, which leaves only a mask.
-            score_bytes=number * (1 if macos.runs_on_gpu() else 1 + _SCORE_COPIES * heads),
+            score_bytes=float_size * (1 if macos.runs_on_gpu() else 1 + _SCORE_COPIES * heads),
         )
 
     def encode_slice(self, state: SequenceState, picture: PlacedPicture) -> bool:
