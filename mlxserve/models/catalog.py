@@ -24,7 +24,7 @@ _LAYOUTS = ("*/*/config.json", "*/config.json", "config.json")
 def scan(
     settings: Settings, can_load: Callable[[Checkpoint], bool], *, named: str | None = None
 ) -> dict[str, Checkpoint]:
-    """The chat models. With `named`, only those that it may stand for are read."""
+    """The chat models on this disk. With `named`, only those that this name may stand for are read."""
     found: dict[str, Checkpoint] = {}
     for checkpoint in whole_checkpoints(settings, named):
         with contextlib.suppress(MlxserveError):
@@ -46,7 +46,7 @@ def scan_encoders(settings: Settings) -> dict[str, tuple[Checkpoint, Task]]:
 
 
 def locate(model: str, settings: Settings) -> Checkpoint | None:
-    """A model that the user named. None is a hub id that is not downloaded."""
+    """Find a model that the user named. Returns None for a hub id that is not downloaded."""
     model = full_name(model, settings)
     return _in_models_dir(model, settings) or find_local(model)
 
@@ -104,7 +104,7 @@ def _is_chat_model(checkpoint: Checkpoint, settings: Settings) -> bool:
 
 
 def _located_encoder(task: Task, settings: Settings) -> Checkpoint | None:
-    """It may be a folder that no scan would find."""
+    """The encoder that the settings name, which may be a folder that no scan would find."""
     name = settings.encoder_for(task)
     try:
         return locate(name, settings) if name else None
@@ -113,7 +113,7 @@ def _located_encoder(task: Task, settings: Settings) -> Checkpoint | None:
 
 
 def _in_models_dir(model: str, settings: Settings) -> Checkpoint | None:
-    """One in a models folder keeps the name that it has there, or it would be listed and loaded twice."""
+    """A model in a models folder keeps the name that it has there, or it would be listed and loaded twice."""
     for name, folder in _candidates(settings):
         if folder and (name == model or folder.resolve() == Path(model).expanduser().resolve()):
             return Checkpoint.read(name, folder)

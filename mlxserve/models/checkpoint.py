@@ -50,7 +50,7 @@ class Checkpoint:
 
     @property
     def family(self) -> str:
-        """The model type, less what only says how pictures and sound get in."""
+        """The model type, without the suffixes that only say whether it takes pictures and sound."""
         return str(self.config.get("model_type")).removesuffix("_text").removesuffix("_unified")
 
     @property
@@ -67,7 +67,7 @@ class Checkpoint:
 
     @property
     def template_text(self) -> str:
-        """Every chat template that the files hold, or the name of one of mlx-lm's. For searching only."""
+        """Every chat template in the files, or the name of one of mlx-lm's, joined into a text to search."""
         tokenizer = read_json(self.folder / "tokenizer_config.json")
         texts = [str(tokenizer.get(key) or "") for key in ("chat_template", "chat_template_type")]
         files = (self.folder / name for name in _TEMPLATE_FILES)
@@ -79,7 +79,7 @@ class Checkpoint:
 
     @property
     def lacks_code(self) -> bool:
-        """Code is downloaded only once it is trusted."""
+        """Whether it needs Python files that are absent. They are downloaded only once they are trusted."""
         tokenizer = read_json(self.folder / "tokenizer_config.json")
         wanted = self.config.get("model_file") or tokenizer.get("auto_map")
         return bool(wanted) and not any(self.folder.glob("*.py"))

@@ -14,7 +14,7 @@ class _Values(BaseModel):
 
 
 class _RopeScaling(BaseModel):
-    """People add this block by hand."""
+    """People add this block by hand, so mistakes are likely."""
 
     model_config = ConfigDict(strict=True, allow_inf_nan=False)
 
@@ -51,7 +51,8 @@ def check_config(checkpoint: Checkpoint) -> None:
             shape.model_validate(values)
         except ValidationError as failure:
             error = failure.errors()[0]
-            key = ".".join(str(step) for step in error["loc"] if step != "int")  # less a union's member
+            # For a union, pydantic adds the name of the member that failed, which is not a key of the file.
+            key = ".".join(str(step) for step in error["loc"] if step != "int")
             expected = "Input should be a JSON object" if error["type"] == "model_type" else error["msg"]
             problem = f"{key} is {error['input']!r}. {expected}."
             raise DamagedConfig(f"Cannot use {checkpoint.folder / file}: {problem}") from None

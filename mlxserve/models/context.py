@@ -32,7 +32,7 @@ def stated_length(config: Json) -> int | None:
 
 
 def _yarn_length(config: Json) -> int:
-    """Model cards have people add the scaling, and leave the stated length alone."""
+    """Model cards tell people to add YaRN scaling without raising the stated length, so work it out."""
     rope: Json = config.get("rope_scaling") or config.get("rope_parameters") or {}
     match rope:
         case {

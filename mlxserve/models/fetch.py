@@ -26,7 +26,7 @@ def fetch_default_model(settings: Settings) -> Checkpoint:
 
 
 def fetch_default_encoder(task: Task, settings: Settings) -> Checkpoint | None:
-    """The one that the settings name, if any."""
+    """The encoder that the settings name for this task, if any."""
     if not (name := settings.encoder_for(task)):
         return None
     checkpoint = catalog.fetch(name, settings)

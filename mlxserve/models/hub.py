@@ -111,7 +111,8 @@ def download(listing: Listing, *, with_code: bool = False) -> Checkpoint:
             log.info("Downloading %s (%s)", model, format_bytes(size))
         with contextlib.nullcontext() if lacking else disable_progress_bars():
             snapshot = Path(huggingface_hub.snapshot_download(model, allow_patterns=patterns))
-        # The hub's client takes any file that is there for whole, and returns what it has if the hub goes.
+        # The hub's client assumes that any existing file is whole, and returns a partial snapshot if it
+        # loses the connection. So the sizes are checked here.
         files = hub_cache.published_files(model, snapshot) or listing.files
         present = {name: size for name, size in files.items() if (snapshot / name).exists()}
         for name in lacking_files(snapshot, matching(files, patterns) | present):
@@ -128,7 +129,7 @@ def explaining_failure(model: str) -> Iterator[None]:
         yield
     except MlxserveError:
         raise
-    except Exception as error:  # the hub's client raises those of its HTTP library as they are
+    except Exception as error:  # the hub's client lets its HTTP library's errors through
         raise MlxserveError(f"{model} cannot be downloaded: {_cause(error)}.") from error
 
 
@@ -147,7 +148,7 @@ def fetch_file(model: str, name: str, revision: str | None = None) -> Path:
 
 
 def fetch_config(model: str) -> Json:
-    """It leaves nothing in the cache, where the model may never follow."""
+    """Download only the config. It is kept out of the cache, since the model may never be downloaded."""
     with tempfile.TemporaryDirectory() as scratch, disable_progress_bars():
         return read_json(Path(huggingface_hub.hf_hub_download(model, "config.json", cache_dir=scratch)))
 

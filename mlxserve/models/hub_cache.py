@@ -15,7 +15,7 @@ from mlxserve.models.drafters.formats import drafter_format
 from mlxserve.models.shards import WEIGHTS, missing_weights
 
 FileSizes = dict[str, int]
-"""By the path within a repository."""
+"""The size of each file, by its path within a repository."""
 
 _VOCABULARIES = (
     "tokenizer.json", "tokenizer.model", "tokenizer.jsonl", "*.tiktoken", "tiktoken.model", "vocab.json",
@@ -28,7 +28,7 @@ NEEDED_FILES = (
     "config_sentence_transformers.json", "*_Pooling/config.json", "*_Dense/config.json",
     "*_Dense/model.safetensors",
 )  # fmt: skip
-"""Those that loading reads, if the repository has them. Other programs may leave the rest out."""
+"""The files that loading reads, if the repository has them. Other programs may leave the rest out."""
 
 # Earlier releases kept this in a repository's folder while they downloaded its main branch.
 _OLD_MARKER = ".mlxserve-downloading"
@@ -40,7 +40,7 @@ def repository_folder(model: str) -> Path:
 
 
 def repository_names() -> list[str]:
-    """Whole or not."""
+    """The name of every repository in the cache, even one that is only partly downloaded."""
     folders = _root().glob("models--*--*")
     return sorted(folder.name.removeprefix("models--").replace("--", "/", 1) for folder in folders)
 
@@ -50,9 +50,10 @@ def snapshot_folder(model: str, commit: str) -> Path:
 
 
 def whole_snapshot(model: str) -> Path | None:
-    """The main branch's if it is whole, or else the newest that is.
+    """The snapshot of the main branch if it is whole, or else the newest that is.
 
-    A download by commit writes no ref, and any program that fetches one newer file moves it.
+    The ref alone is not enough: a download by commit writes none, and any program that fetches one newer file
+    moves it.
     """
     repository = repository_folder(model)
     ref = repository / "refs" / "main"
@@ -74,7 +75,7 @@ def published_files(model: str, snapshot: Path) -> FileSizes:
 
 
 def matching(files: FileSizes, patterns: Iterable[str]) -> FileSizes:
-    """A star stays within one folder."""
+    """The files that match a pattern. A `*` does not match across folders."""
     return {
         name: size
         for name, size in files.items()
@@ -83,7 +84,7 @@ def matching(files: FileSizes, patterns: Iterable[str]) -> FileSizes:
 
 
 def lacking_files(snapshot: Path, files: FileSizes) -> list[str]:
-    """Those that are absent or cut short. A config or a template of another size may be the user's edit."""
+    """The files that are absent or cut short. A text file of another size may be the user's edit."""
 
     def is_intact(file: Path, size: int) -> bool:
         if not file.is_file():
@@ -122,9 +123,9 @@ def stored_files(model: str) -> dict[Path, int]:
 
 
 def delete(model: str) -> int:
-    """Every revision, whole or not. Returns the bytes freed, which leave out what another model shares."""
+    """Delete every revision. Returns the bytes freed, which leave out what another model shares."""
     repository, files = repository_folder(model).resolve(), stored_files(model)
-    # Not `delete_revisions`: it passes over a damaged repository, and a copied one has the same commits.
+    # `delete_revisions` would skip a damaged repository, and confuse a copied one with its original.
     huggingface_hub.DeleteCacheStrategy(
         expected_freed_size=sum(files.values()),
         repos=frozenset({repository}),
@@ -153,7 +154,7 @@ def _partial_downloads(model: str) -> list[Path]:
 
 
 def _lock_of(part: Path) -> Path:
-    """The hub's client holds it for as long as it writes that blob."""
+    """The lock that the hub's client holds for as long as it writes that blob."""
     return _root() / ".locks" / part.parents[1].name / f"{part.name.partition('.')[0]}.lock"
 
 

@@ -14,7 +14,7 @@ def may_stand_for(typed: str, name: str) -> bool:
 
 
 def closest_names(typed: str, names: Iterable[str]) -> list[str]:
-    """The name as typed; else the same name in another case; else all that end in it."""
+    """The exact name if it is there, or else the same in another case, or else all that end in it."""
     typed = without_tag(typed)
     possible = [name for name in dict.fromkeys(names) if may_stand_for(typed, name)]
     if typed in possible:

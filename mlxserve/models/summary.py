@@ -11,7 +11,7 @@ from mlxserve.models.vision import VisionSpec, find_vision
 from mlxserve.thinking.protocols import PROTOCOLS
 
 _FLOAT_NAMES = {"bfloat16": "BF16", "float16": "F16", "float32": "F32"}
-# The usual switch, and the names of the templates that mlx-lm has as code.
+# A template thinks if it has the usual switch, or is one of these that mlx-lm implements in Python.
 _SIGNS_OF_THINKING = ("enable_thinking", "deepseek_v32", "muse_spark")
 
 
@@ -39,7 +39,7 @@ def summarize(checkpoint: Checkpoint, settings: Settings) -> ModelSummary:
 
 
 def capabilities(*, thinks: bool, sees: bool) -> tuple[str, ...]:
-    """In Ollama's words. Tools work with any template."""
+    """The capabilities under Ollama's names for them. Tools work with any template."""
     abilities = {"completion": True, "vision": sees, "tools": True, "thinking": thinks}
     return tuple(name for name, is_there in abilities.items() if is_there)
 

@@ -1,4 +1,4 @@
-"""Whether a checkpoint can see, and which of its tensors do the seeing. This comes from its files alone."""
+"""Whether a checkpoint takes pictures, and which tensors are its vision tower's, from its files alone."""
 
 import math
 import re
@@ -32,13 +32,13 @@ class VisionSpec:
     checkpoint: Checkpoint
     family: FamilyName
     image_tokens: int | None
-    """The setting."""
+    """The value of --image-tokens."""
     tensors: dict[str, TensorLocation]
-    """The tower's, by their names in the files."""
+    """The tower's tensors, by their names in the files."""
     files: tuple[Path, ...]
 
     def weight_bytes(self, float_size: int) -> int:
-        """Once the tower is in its language model's precision."""
+        """The tower's size once it is cast to its language model's precision."""
         tensors = self.tensors.values()
         return sum(math.prod(at.shape) * float_size if at.dtype in _FLOATS else at.size for at in tensors)
 
@@ -53,7 +53,7 @@ class VisionSpec:
 @dataclass(frozen=True)
 class NoVision:
     reason: str
-    """It follows a colon."""
+    """It is written after a colon in an error message, so it does not start a sentence."""
 
 
 def find_vision(checkpoint: Checkpoint, settings: Settings) -> VisionSpec | NoVision:

@@ -11,6 +11,7 @@ from tokenizers import Tokenizer
 
 from mlxserve.errors import RequestError, first_line
 
+# Byte-level BPE spells each byte as one printable character, by GPT-2's table.
 _VISIBLE_BYTES = [*range(33, 127), *range(161, 173), *range(174, 256)]
 _OTHER_BYTES = [byte for byte in range(256) if byte not in _VISIBLE_BYTES]
 _BYTE_OF_LETTER = {chr(byte): byte for byte in _VISIBLE_BYTES} | {
@@ -21,7 +22,10 @@ _BYTE_FALLBACK = re.compile(r"<0x([0-9A-F]{2})>")
 
 @contextmanager
 def refusing_on_panic() -> Iterator[None]:
-    """The tokenizer's pattern gives up on millions of like characters, and Rust's panic is no Exception."""
+    """Turn a panic in the tokenizer into a refusal.
+
+    Its regular expression gives up on millions of like characters, and a Rust panic is not an `Exception`.
+    """
     try:
         yield
     except BaseException as error:
@@ -46,7 +50,7 @@ class Vocabulary:
 
     @classmethod
     def of(cls, wrapper: Any) -> "Vocabulary":
-        """From the tokenizer that mlx-lm loads."""
+        """Build it from the wrapped tokenizer that mlx-lm loads."""
         return cls(wrapper._tokenizer, wrapper.eos_token_ids)
 
     def __len__(self) -> int:

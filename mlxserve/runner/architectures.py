@@ -1,4 +1,4 @@
-"""The mlx-lm classes for a checkpoint. It lacks SmolVLM, whose language model is a Llama by other names."""
+"""The mlx-lm classes for a checkpoint. mlx-lm lacks SmolVLM, whose language model is a renamed Llama."""
 
 import re
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ from mlx_lm.utils import _get_classes
 from mlxserve.cache.adapters import Arrays
 from mlxserve.core.request import Json
 
-# As published, and as mlx-vlm converts it.
+# The names of the language model's tensors, both as published and as mlx-vlm converts them.
 _TEXT_TENSOR = re.compile(r"(?:model\.text_model\.|language_model\.|(?=lm_head\.))(.+)")
 
 

@@ -43,12 +43,12 @@ class MlxDevice:
     def make_room_for(self, model: ModelSpec, all_weight_bytes: int) -> None:
         pool = slack_bytes(self.capacity, all_weight_bytes)
         memory.limit_allocator(self.capacity, pool, streaming=model.settings.stream_experts)
-        self._follow_weights(model, all_weight_bytes)
+        self._adjust_to_weights(model, all_weight_bytes)
 
     def reclaim(self, model: ModelSpec, all_weight_bytes: int) -> None:
         self.cache.remove_model(model.name)
         memory.release(collect=True)
-        self._follow_weights(model, all_weight_bytes)
+        self._adjust_to_weights(model, all_weight_bytes)
 
     def open_encoder(self, model: EncoderModel) -> MlxEncoder:
         return MlxEncoder(model)
@@ -66,9 +66,9 @@ class MlxDevice:
 
     def close(self) -> None:
         self.awake.release()
-        mx.clear_streams()  # left to the thread's own teardown, this can abort an exiting process
+        mx.clear_streams()  # leaving them to the thread's teardown can abort an exiting process
 
-    def _follow_weights(self, model: ModelSpec, all_weight_bytes: int) -> None:
+    def _adjust_to_weights(self, model: ModelSpec, all_weight_bytes: int) -> None:
         self.cache.default_limit = memory.default_cache_size(self.capacity, all_weight_bytes)
         if model.settings.wired_memory:
             macos.wire(all_weight_bytes)

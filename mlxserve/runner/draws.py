@@ -19,7 +19,7 @@ class LazyDraw:
     draft: mx.array | None
     logprobs: tuple[mx.array, ...]
     is_fed: bool = False
-    """The same step's pass runs on it."""
+    """Whether the same step's forward pass takes the drawn token as its input."""
 
     @classmethod
     def of(cls, draw: Draw, state: SequenceState) -> "LazyDraw":

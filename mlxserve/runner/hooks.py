@@ -1,6 +1,7 @@
 """Our only changes to mlx-lm's dense layers. Each acts as before until one of our passes asks for more.
 
-`runner.probe` checks those for batches on each model as it loads. A tap only looks on.
+`runner.probe` checks the hooks for batches on each model as it loads. A tap needs no check, since it only
+records a layer's output.
 """
 
 import inspect
@@ -27,7 +28,7 @@ _UPDATE_SIGNATURE = inspect.signature(gated_delta_update)
 class _Recording:
     recurrences: list[Recurrence]
     convolution_inputs: list[mx.array] = field(default_factory=list)
-    """Since the last recurrence, and so of the layer that is running."""
+    """The inputs since the last recurrence, which belong to the layer that is running."""
 
 
 _recording: ContextVar[_Recording | None] = ContextVar("recording", default=None)
@@ -54,7 +55,7 @@ def uses_common_attention(model: Any) -> bool:
 
 @contextmanager
 def recording(recurrences: list[Recurrence]) -> Iterator[None]:
-    """Add each gated delta layer that runs inside to `recurrences`."""
+    """Add each gated delta layer that runs within the block to `recurrences`."""
     token = _recording.set(_Recording(recurrences))
     try:
         yield
@@ -64,7 +65,7 @@ def recording(recurrences: list[Recurrence]) -> Iterator[None]:
 
 @contextmanager
 def wrapping(layers: Sequence[Any], name: str, wrapper: Callable[..., Any]) -> Iterator[None]:
-    """Inside, calling a layer's `name` calls `wrapper`, with the original as its first argument."""
+    """Within the block, each layer's `name` calls `wrapper`, with the original as its first argument."""
     for layer in layers:
         vars(layer)[name] = partial(wrapper, getattr(layer, name))
     try:
@@ -82,7 +83,7 @@ def install_taps(layers: Sequence[Any]) -> None:
 
 @contextmanager
 def tapping(layers: Sequence[Any]) -> Iterator[list[mx.array]]:
-    """Afterwards the list holds what each of `layers` gave in the pass that was made inside."""
+    """After the block, the list holds the output of each of `layers` in the pass that the block made."""
     outputs: list[mx.array] = []
     by_layer: dict[int, mx.array] = {}
     token = _tapped_outputs.set(by_layer)

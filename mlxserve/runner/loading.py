@@ -34,7 +34,7 @@ def read_tokenizer(checkpoint: Checkpoint, settings: Settings) -> Any:
         if "trust_remote_code" in str(error):
             raise _needs_trust(checkpoint) from error
         raise MlxserveError(f"Cannot load the tokenizer of {checkpoint.name}: {first_line(error)}") from error
-    # Checkpoints leave the end of a turn, or of a call, out of their stop tokens.
+    # Some checkpoints leave the end of a turn, or of a tool call, out of their stop tokens.
     call_ends = {protocol.headers.call_end for protocol in PROTOCOLS if protocol.headers}
     for stop in (stops_of_template(tokenizer, settings) | call_ends) & tokenizer.get_added_vocab().keys():
         tokenizer.add_eos_token(stop)
@@ -42,7 +42,7 @@ def read_tokenizer(checkpoint: Checkpoint, settings: Settings) -> Any:
 
 
 def read_encoder_tokenizer(spec: EncoderSpec) -> Tokenizer:
-    """It also imports mlx-vlm, which would hold up every stream for a second on the engine's thread."""
+    """This also imports mlx-vlm, which on the engine's thread would hold up every stream for a second."""
     if extras.lacks_mlx_vlm():
         message = (
             f"{spec.name} needs mlxserve's embeddings extra. "
@@ -66,7 +66,7 @@ def can_load(checkpoint: Checkpoint) -> bool:
 
 
 def check_architecture_config(checkpoint: Checkpoint) -> None:
-    """mlx-lm checks no types, so a number in quotes would fail deep in a layer, and unnamed."""
+    """mlx-lm checks no types, so a number in quotes would fail deep in a layer, without naming its key."""
     if checkpoint.config.get("model_file"):
         return
     for config in (checkpoint.config, checkpoint.text_config):

@@ -26,7 +26,8 @@ def capacity(settings: Settings) -> int:
 def limit_allocator(capacity: int, pool: int, *, streaming: bool) -> None:
     """Left alone, MLX keeps freed buffers without bound, and allocates for work far ahead of the device.
 
-    Streaming does better with the pool's memory as page cache.
+    When experts are streamed, the pool of freed buffers is kept small, since that memory does more good as
+    the system's page cache.
     """
     mx.set_cache_limit(min(pool, _STREAMING_POOL_LIMIT) if streaming else pool)
     mx.set_memory_limit(capacity)
@@ -43,7 +44,7 @@ def release(*, collect: bool = False) -> None:
 
 
 def probe() -> None:
-    """After a failure: if the device itself is gone, this raises and the engine dies."""
+    """Check the device after a failure. If the device itself is gone, this raises and the engine dies."""
     release()
     mx.eval(mx.ones(8).sum())
 

@@ -56,7 +56,7 @@ class Model:
         hooks.install(self.module)
         self._kv_group_size = self._choose_kv_group_size() if settings.kv_bits else None
         self.example_state = self.new_state()
-        """It has seen a pass that is never evaluated, so it knows its shapes without reading a weight."""
+        """A state whose one pass is never evaluated, so its shapes are known without reading a weight."""
         self.vocabulary_size = self._trace(self.example_state).shape[-1]
         self.footprint = self.example_state.footprint()
         self.experts: ExpertStreamer | None = None
@@ -89,17 +89,18 @@ class Model:
 
     @property
     def number_format(self) -> str:
-        """All that shapes a stored cache entry, beside the checkpoint."""
+        """The precision of the cached numbers. A stored cache entry is valid only for the same format."""
         if not self._kv_group_size:
             return self.dtype
         return f"{self.dtype} kv {self._settings.kv_bits}/{self._kv_group_size}"
 
     def bytes_if_streamed(self) -> int | None:
+        """The weights' memory with --stream-experts, or None for a model with no experts."""
         if not (experts := expert_bytes(self.module)):
             return None
         try:
             staging = staging_bytes(locate_experts(self.module, self.checkpoint))
-        except MlxserveError:  # the flag will say how to convert it
+        except MlxserveError:  # --stream-experts itself will say how to convert the checkpoint
             staging = 0
         return self.weight_bytes - experts + staging
 
@@ -120,11 +121,11 @@ class Model:
         return logits
 
     def state_only(self) -> contextlib.AbstractContextManager[None]:
-        """For a pass whose logits will not be evaluated."""
+        """Wrap a pass whose logits will not be evaluated, so that streaming reads no needless experts."""
         return self.experts.state_only() if self.experts else contextlib.nullcontext()
 
     def shapes_only(self) -> contextlib.AbstractContextManager[None]:
-        """For a pass of which nothing will be evaluated."""
+        """Wrap a pass of which nothing will be evaluated, so that streaming reads no experts."""
         return self.experts.shapes_only() if self.experts else contextlib.nullcontext()
 
     def prefill(self, inputs: mx.array, state: ModelState) -> None:
@@ -148,7 +149,7 @@ class Model:
         return ModelState(caches)
 
     def _choose_kv_group_size(self) -> int | None:
-        """Found by trying, lazily: some attention, such as that with sinks, cannot read quantised keys."""
+        """Sizes are tried in a lazy pass: some attention, as with sinks, cannot read quantised keys."""
         for group_size in (64, 32):
             state = self._new_state(group_size)
             with contextlib.suppress(Exception):
@@ -182,7 +183,7 @@ class Model:
 
         def cast(path: str, weight: mx.array) -> mx.array:
             wanted = mx.issubdtype(weight.dtype, mx.floating) and (dtype == mx.float32 or may_narrow(path))
-            # On the CPU, since macOS kills GPU work that waits for a slow disk.
+            # The cast runs on the CPU, since macOS kills GPU work that waits for a slow disk.
             return weight.astype(dtype, stream=mx.cpu) if wanted else weight
 
         self.module.update(tree_map_with_path(cast, self.module.parameters()))

@@ -15,7 +15,8 @@ from mlxserve.runner.model import Model
 
 log = logging.getLogger(__name__)
 
-# Relative errors. Half precision rounds differently in each shape of pass, which can change an expert.
+# These are relative errors. Half precision rounds differently in each shape of pass, and that can make
+# the router pick another expert.
 _TOLERANCE, _FLOAT32_TOLERANCE = 0.15, 0.02
 _HEAD_STARTS = [0, 0, 2]
 _ROWS, _LENGTH = len(_HEAD_STARTS), 6
@@ -23,13 +24,13 @@ _ROWS, _LENGTH = len(_HEAD_STARTS), 6
 
 @dataclass(frozen=True)
 class _Trial:
-    """Passes by three rows, the last of which has a head start. They end with a pass of one token each."""
+    """Passes of three rows, of which the last has a head start. A pass of one token each follows them."""
 
     group_sizes: list[int]
     passes: list[list[int]]
-    """The rows' widths in each."""
+    """For each pass, the number of tokens in each row."""
     rollback: list[int] | None = None
-    """After the first."""
+    """The number of tokens that each row takes back after the first pass."""
 
 
 _EVERYTHING = _Trial([1, 2], [[4, 6, 3], [2, 1, 2]], rollback=[1, 2, 2])
@@ -40,13 +41,13 @@ _REPLAY = _Trial([3], [[5, 5, 5]], rollback=[0, 0, 2])
 
 
 def probe(model: Model) -> Generator[None, None, Abilities]:
-    """It yields between passes. Most models pass the first trial, and so need no other."""
+    """Yields between passes. Most models pass the first trial, and so need no other."""
     model.share.all_agree(True)  # wait here for a slower rank: macOS kills GPU work that waits too long
     if model.example_state.is_opaque:
         return _logged(model, Abilities(batches=False, ragged=False, grouped=False, rollback="none"))
     try:
         reference = _Reference(model)
-    except ValueError:  # its shapes allow only one row
+    except ValueError:  # the model cannot take more than one row
         return _logged(model, Abilities(batches=False, ragged=False, grouped=False, rollback="pass"))
     yield
     if (yield from reference.agrees_with(_EVERYTHING)):

@@ -34,7 +34,7 @@ log = logging.getLogger(__name__)
 _PASSES_BETWEEN_EVALUATIONS = 256
 
 Rows = dict[SequenceState, Chunk]
-"""Of a pass, in the order of its batch."""
+"""Each sequence's chunk in a pass, in the order of the batch's rows."""
 
 
 @dataclass(slots=True)
@@ -191,7 +191,7 @@ class ModelRunner:
     def _free(self, sequence_id: str) -> None:
         self.transfers.abandon(sequence_id)
         if state := self._states.pop(sequence_id, None):
-            state.encoding = None  # it refers to the state, and the cycle would keep both in memory
+            state.encoding = None  # the generator refers to the state, and the cycle would keep both
             self._batches.release(state)
 
     def _load(self) -> Generator[None, None, None]:
@@ -211,11 +211,11 @@ class ModelRunner:
         )
         self._cache.add_model(model_cache)
         if self.model.experts:
-            self.model.experts.take_counts()  # the probe's are no request's
+            self.model.experts.take_counts()  # discard the probe's, or the first request would be charged
 
 
 def _widths(chunks: Rows) -> dict[SequenceState, int]:
-    """Once the drafts are made."""
+    """The number of tokens in each row. It includes the draft, so the drafts must be made first."""
     return {state: max(1, len(chunk.tokens)) + state.num_drafted for state, chunk in chunks.items()}
 
 

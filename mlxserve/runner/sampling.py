@@ -62,6 +62,7 @@ class Sampler:
         return choices if candidates is None else mx.take_along_axis(candidates, choices[:, None], -1)[:, 0]
 
     def _key(self, position: int) -> mx.array:
+        # The multiplier spreads the seeds apart, so that near seeds share no keys at shifted positions.
         return mx.random.key(((self._sampling.seed or 0) * 0x9E3779B97F4A7C15 + position) % 2**64)
 
     def _logit_bias(self, size: int) -> mx.array:

@@ -18,17 +18,18 @@ class SequenceState:
     sampler: Sampler
     context: ModelState
     tokens: list[int]
-    """Those in `context`. A lazy one is added once it has been read."""
+    """The tokens in `context`. A token that is still being computed is added once it has been read."""
     drafter: DrafterState | None = None
-    """`context` carries its layers."""
+    """The drafter's state, whose layers are also part of `context`."""
     resumed_at: int = 0
     snapshots: dict[int, Snapshot] = field(default_factory=dict)
     logits: mx.array | None = None
-    """From its last pass: a row for its last known token, and one for each token of `draft`."""
+    """The last pass's logits: a row for the last known token, and one for each token of `draft`."""
     draft: mx.array | None = None
     encoding: Iterator[None] | None = None
+    """The vision tower's unfinished work on a picture."""
     features: mx.array | None = None
-    """Of the picture that it is being fed, once `encoding` is done."""
+    """The features of the picture that is being prefilled. They are set when `encoding` is done."""
 
     @property
     def num_drafted(self) -> int:

@@ -1,10 +1,10 @@
-"""How much of a model this process holds. `runner/cluster/sharding.py` has the parts."""
+"""How much of a model this process holds. `runner/cluster/sharding.py` has the split models."""
 
 from typing import Any
 
 
 class Share:
-    """All of it."""
+    """The whole model, as on a single Mac."""
 
     description = "the whole model"
 
@@ -12,8 +12,8 @@ class Share:
         """Drop what other ranks hold, before any weight is read."""
 
     def all_agree(self, is_true: bool) -> bool:
-        """Among the ranks that make each pass of a probe together."""
+        """Whether it is true on all the ranks that make a probe's passes together."""
         return is_true
 
     def connect(self, module: Any) -> None:
-        """After the probe."""
+        """Join this part to the other ranks' parts, once it has been probed."""

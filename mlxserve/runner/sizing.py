@@ -18,17 +18,19 @@ from mlxserve.runner.model import Model
 from mlxserve.system import host, macos
 from mlxserve.system.host import format_bytes
 
-_FUSED_HEAD_SIZES = (64, 80, 128)  # on every Mac; the newest fuse more
-_SCORE_COPIES = 2  # before and after the mask
-_MASK_COPIES = 4  # of a window's, as it is built
-_LOGIT_COPIES = 3  # in float32, as a sampler shapes them
-_ACTIVATION_COPIES = 8  # of the widest, that one layer has at a time
-_HIDDEN_COPIES = 2  # that a drafter reads: as the layers gave them, and joined
+# Metal fuses attention for these head sizes on every Mac. The newest Macs fuse more.
+_FUSED_HEAD_SIZES = (64, 80, 128)
+# A pass holds this many copies of each kind of array at once.
+_SCORE_COPIES = 2  # attention scores, before and after the mask
+_MASK_COPIES = 4  # a sliding window's mask, while it is built
+_LOGIT_COPIES = 3  # float32 logits, while a sampler filters them
+_ACTIVATION_COPIES = 8  # the widest activation in a layer
+_HIDDEN_COPIES = 2  # the hidden states that a drafter reads, as the layers gave them and then joined
 _ROOM_TO_WORK = 2 * 2**30
 
 
 def sizes_of(model: Model, drafting: Drafting | None = None) -> ModelSizes:
-    """Of a model and its drafter. Their passes do not overlap."""
+    """The sizes of a model with its drafter. Their passes do not overlap, so only the larger one counts."""
     models, states = [model], [model.example_state]
     weight_bytes, backlog_bytes, hidden_bytes = model.weight_bytes, 0, 0
     if drafting:
@@ -107,7 +109,7 @@ def _ways_to_need_less(model: Model, settings: Settings, drafting: Drafting | No
 
 
 def _activation_bytes(model: Model) -> int:
-    """Until its end, a pass also keeps all its tokens in every sliding layer."""
+    """The memory for each token of a pass. Until the pass ends, every sliding layer also keeps them all."""
     config = model.checkpoint.text_config
     hidden = int(config.get("hidden_size") or 4096)
     matrices = (weight for weight in flatten(model.module.parameters()).values() if weight.ndim == 2)
@@ -126,7 +128,7 @@ def _score_bytes(model: Model) -> int:
 
 
 def _fuses_attention(model: Model) -> bool:
-    """Never on a CPU, with a quantised or latent cache, or in an architecture that has its own attention."""
+    """Attention is not fused on a CPU, with a quantised or latent cache, or by a model's own function."""
 
     def is_fused(keys: Any, values: Any) -> bool:
         return isinstance(keys, mx.array) and keys.shape[-1] == values.shape[-1] in _FUSED_HEAD_SIZES

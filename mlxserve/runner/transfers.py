@@ -1,4 +1,4 @@
-"""Moving one model's sequences into and out of the prompt cache, which runs these in slices."""
+"""Stores one model's sequences in the prompt cache, and restores them. The cache does both in slices."""
 
 import logging
 from collections.abc import Generator, Iterator, Sequence

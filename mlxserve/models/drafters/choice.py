@@ -18,7 +18,7 @@ _USABLE = "a Qwen3.5-family MTP head, a DFlash drafter, a Gemma 4 assistant or a
 def choose_drafter(
     target: Checkpoint, settings: Settings, *, is_default: bool = True, may_download: bool = False
 ) -> DrafterSpec | None:
-    """`settings` are the target's own. Only the default model is held to --speculate model."""
+    """`settings` are the target's own. --speculate model demands a drafter only of the default model."""
     if not settings.wants_drafter:
         return None
     if name := settings.draft_model:
@@ -81,7 +81,7 @@ def _find_or_fetch(name: str, target: Checkpoint, settings: Settings, may_downlo
 
 
 def _kind_of(name: str, config: Json, target: Checkpoint, settings: Settings) -> Kind:
-    """Raises if it cannot draft for `target`."""
+    """The kind of drafter that `config` describes. Raises if it cannot draft for `target`."""
     if not (found := drafter_format(config)):
         return "model"
     if not found.kind:

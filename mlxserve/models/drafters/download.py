@@ -17,7 +17,7 @@ def fetch_head(target: Checkpoint, settings: Settings) -> None:
     try:
         if not _fetch_sidecar(target) and mtp.declares_head(target):
             _fetch_companion(target)
-    except Exception as error:  # the hub's client raises those of its HTTP library as they are
+    except Exception as error:  # the hub's client lets its HTTP library's errors through
         log.warning("Could not fetch an MTP head for %s: %s", target.name, first_line(error))
 
 

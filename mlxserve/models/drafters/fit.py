@@ -34,7 +34,7 @@ def check_match(name: str, kind: Kind, config: Json, target: Checkpoint) -> None
 def check_vocabulary(
     drafter: DrafterSpec, target: Checkpoint, tokenizer: Any, read_tokenizer: Callable[[Checkpoint], Any]
 ) -> None:
-    """All that an ordinary small model must share. The other kinds have no tokenizer."""
+    """A small model need share only the target's vocabulary. The other kinds have no tokenizer."""
     if drafter.kind == "model" and read_tokenizer(drafter.checkpoint).get_vocab() != tokenizer.get_vocab():
         raise MlxserveError(
             f"--draft-model {drafter.checkpoint.name} has another vocabulary than {target.name}."
@@ -48,7 +48,7 @@ def _mtp(config: Json, target: Checkpoint) -> Iterator[Comparison]:
     yield "family", "qwen3_5_moe" if own.get("num_experts") else "qwen3_5", target.family
     yield "hidden size", own["hidden_size"], wanted.get("hidden_size")
     yield "vocabulary", own["vocab_size"], wanted.get("vocab_size")
-    if own.get("num_hidden_layers") != 1:  # which would be the head's own
+    if own.get("num_hidden_layers") != 1:  # a count of 1 describes the head, not its target
         yield "layers", own.get("num_hidden_layers"), wanted.get("num_hidden_layers")
 
 
@@ -90,7 +90,7 @@ def _assistant(config: Json, target: Checkpoint) -> Iterator[Comparison]:
     yield "vocabulary", own["vocab_size"], wanted.get("vocab_size")
     if target.family != "gemma4":
         return
-    # It reads the target's keys and values, so they must have the shapes that it was trained on.
+    # An assistant reads the target's keys and values, so they must have the shapes that it was trained on.
     yield "head size", own.get("head_dim"), wanted.get("head_dim")
     yield "KV heads", own.get("num_key_value_heads"), wanted.get("num_key_value_heads")
     yield "global head size", own.get("global_head_dim"), wanted.get("global_head_dim")

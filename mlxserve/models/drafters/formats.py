@@ -24,9 +24,9 @@ class DrafterFormat:
 
 
 def drafter_format(config: Json) -> DrafterFormat | None:
-    """None for an ordinary model."""
+    """Returns None for a model that is not a drafter."""
     model_type, classes = str(config.get("model_type")), _architectures(config)
-    if relative := _unsupported(config):  # first, since several have DFlash's keys
+    if relative := _unsupported(config):  # checked first, since several also have DFlash's keys
         return DrafterFormat(relative)
     if model_type == "qwen3_5_mtp":
         return DrafterFormat("an MTP head of the Qwen3.5 family", "mtp")
@@ -46,7 +46,7 @@ def drafter_format(config: Json) -> DrafterFormat | None:
 
 
 def dflash_options(config: Json) -> Json:
-    """With their defaults. Older files have some of them at the top."""
+    """A DFlash drafter's options, with defaults. Older configs have some of them at the top level."""
     options: Json = _DFLASH_DEFAULTS | config | config["dflash_config"]
     stated = (options.get(key) for key in ("is_causal", "causal", "dflash_query_causal"))
     return options | {"is_causal": next((value for value in stated if value is not None), None)}

@@ -1,4 +1,8 @@
-"""Where the MTP head of a Qwen3.5, 3.6 or 3.8 lies: in a sidecar, in the shards or in a companion."""
+"""Finding the MTP head of a Qwen3.5, 3.6 or 3.8.
+
+It may be in a sidecar (a file of its own in the model's folder), in the model's shards, or in a companion (a
+repository of its own).
+"""
 
 import logging
 import re
@@ -27,12 +31,12 @@ def may_have_head(target: Checkpoint) -> bool:
 
 
 def declares_head(target: Checkpoint) -> bool:
-    """The key survives a conversion that drops the tensors."""
+    """Whether the config mentions a head. It still does after a conversion that drops the tensors."""
     return may_have_head(target) and bool(target.text_config.get("mtp_num_hidden_layers"))
 
 
 def find_head(target: Checkpoint, settings: Settings, *, is_required: bool = False) -> DrafterSpec | None:
-    """One that is on this disk. What cannot be used is logged and passed over."""
+    """Find a head on this disk. One that cannot be used is logged and passed over."""
     if not may_have_head(target):
         return None
     if files := _own_files(target):
@@ -48,7 +52,7 @@ def sidecar_names(target: Checkpoint) -> list[str]:
     named = extra.get("mtp_file") if isinstance(extra, dict) else None
     if named is None:
         return list(_SIDECARS)
-    # Judged by its spelling: in the hub's cache every file is a link that leads out of the folder.
+    # The path is not resolved, since in the hub's cache every file is a link that leads out of the folder.
     path = PurePosixPath(str(named))
     if path.is_absolute() or ".." in path.parts or path.suffix != ".safetensors":
         log.warning(
@@ -68,7 +72,7 @@ def companion_names(model: str) -> list[str]:
 
 
 def check_companion(name: str, config: Json, target: Checkpoint) -> None:
-    """A name proves nothing: some publishers call a whole model so."""
+    """A name proves nothing, since some publishers put MTP in the name of a whole model."""
     found = drafter_format(config)
     if not found or found.kind != "mtp":
         raise MlxserveError(f"{name} is not an MTP head alone.")

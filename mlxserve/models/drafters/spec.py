@@ -20,11 +20,11 @@ _NAMES: dict[Kind, str] = {
 class DrafterSpec:
     kind: Kind
     checkpoint: Checkpoint
-    """The target itself, for a head that lies among its files."""
+    """The drafter's checkpoint. For a head that lies among the target's files, it is the target's."""
     files: tuple[Path, ...]
-    """Those that hold the drafter's tensors. A shard has the target's too."""
+    """The files that hold the drafter's tensors. A shard holds the target's too."""
     is_required: bool
-    """The user asked for it. One that was merely found is left out if it cannot be used."""
+    """Whether the user asked for it. A drafter that was merely found is left out if it cannot be used."""
 
     @property
     def description(self) -> str:

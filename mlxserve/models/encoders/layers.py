@@ -5,7 +5,7 @@ from mlxserve.errors import MlxserveError
 
 
 def rope_thetas(config: Json, *, full: str, sliding: str) -> Json:
-    """Under the old keys `full` and `sliding`. Empty for an older config."""
+    """The rope bases, under the old keys that `full` and `sliding` name. Empty for an older config."""
     stated = config.get("rope_parameters") or {}
     thetas = {}
     for key, layer_type in ((full, "full_attention"), (sliding, "sliding_attention")):
@@ -17,7 +17,7 @@ def rope_thetas(config: Json, *, full: str, sliding: str) -> Json:
 
 
 def full_attention_period(config: Json, key: str, *, first_is_full: bool) -> Json:
-    """Under the old `key`: one layer in this many has full attention. Empty for an older config."""
+    """How often a layer has full attention, under the old `key`. Empty for an older config."""
     is_full = [layer_type == "full_attention" for layer_type in config.get("layer_types") or ()]
     if not is_full:
         return {}

@@ -45,7 +45,7 @@ _UNSTATED_LENGTH = 512
 
 @dataclass(frozen=True)
 class DenseLayer:
-    """One that follows the pooling."""
+    """A dense layer that follows the pooling."""
 
     file: Path
     has_tanh: bool
@@ -56,12 +56,12 @@ class EncoderSpec:
     checkpoint: Checkpoint = field(compare=False)
     task: Task
     max_tokens: int
-    """Of one text, or of a query and a document, special tokens included."""
+    """The longest text, or query and document together, with the special tokens counted."""
     dtype: str
-    """The setting."""
+    """The value of --dtype."""
     lowercases: bool
     pooling: Pooling | None = None
-    """This and the rest are an embedder's."""
+    """This field and those below apply only to embedding models."""
     is_pooling_assumed: bool = False
     dense_layers: tuple[DenseLayer, ...] = ()
     dimensions: int | None = None
@@ -93,7 +93,7 @@ class _TextOptions(BaseModel):
 
 
 def read_encoder(checkpoint: Checkpoint, task: Task, settings: Settings) -> EncoderSpec:
-    """Raises for one that we would not compute as its makers do."""
+    """Raises for an encoder that we would not compute as its makers do."""
     if problem := why_unsupported(checkpoint, task):
         raise _refusal(checkpoint, task, problem)
     check_config(checkpoint)
@@ -128,7 +128,7 @@ def _with_embedding_head(spec: EncoderSpec, given_pooling: Pooling | None) -> En
 
 
 def why_unsupported(checkpoint: Checkpoint, task: Task) -> str | None:
-    """By config.json alone, which is quick enough for a listing."""
+    """This reads only config.json, so it is quick enough for a listing."""
     config, families = checkpoint.config, _FAMILIES[task]
     if (family := str(config.get("model_type"))) not in families:
         *others, last = families.values()
@@ -151,7 +151,7 @@ def _gives_one_score(checkpoint: Checkpoint) -> bool:
 
 
 def max_tokens(checkpoint: Checkpoint) -> int:
-    """sentence-transformers' own setting comes first, since the vectors differ with the cut."""
+    """sentence-transformers' own setting comes first, since a vector depends on where its text is cut."""
     config = checkpoint.config
     positions = config.get("max_position_embeddings")
     positions = int(positions) if isinstance(positions, int | float) else _UNSTATED_LENGTH
@@ -236,7 +236,7 @@ def _dense_sizes(files: list[Path], pattern: str) -> list[int]:
 
 
 def _default_prompt(checkpoint: Checkpoint) -> str:
-    """sentence-transformers writes it before every text, and no app would know to."""
+    """sentence-transformers puts this before every text. No app would know to, so we do it too."""
     config = read_json(checkpoint.folder / "config_sentence_transformers.json")
     prompts, name = config.get("prompts"), config.get("default_prompt_name")
     return str(prompts.get(name) or "") if isinstance(prompts, dict) and isinstance(name, str) else ""

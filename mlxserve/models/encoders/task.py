@@ -14,7 +14,7 @@ _BARE_ENCODERS = frozenset({
 
 
 def task_of(checkpoint: Checkpoint, settings: Settings) -> Task | None:
-    """None for any other model. A setting decides only where the files could be a chat model's."""
+    """Returns None for a model that is no encoder. A setting decides only where the files do not."""
     named = (task for task in TASKS if _is_named(checkpoint, settings.encoder_for(task)))
     in_section: Task | None = settings.per_model.get(checkpoint.name, {}).get("task")
     return _task_in_files(checkpoint) or in_section or next(named, None)

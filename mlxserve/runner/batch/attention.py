@@ -14,7 +14,7 @@ from mlxserve.cache.adapters import KeyValueAdapter
 from mlxserve.runner.batch.padded import Layout, PaddedCache
 
 Windows = tuple[int | None, ...]
-"""Of kinds of attention layer. None is full attention."""
+"""The window size of each kind of attention layer. None means full attention."""
 
 
 class Group:
@@ -23,7 +23,7 @@ class Group:
     def __init__(self, rows: slice, lengths: list[int], width: int, other_windows: Windows = ()) -> None:
         self.rows = rows
         self.width = width
-        """Of the current pass."""
+        """The most tokens that any of its rows has in the current pass."""
         self._first_lengths = lengths
         self._own: list[KeyValueAdapter] = []
         self._layouts: dict[int | None, Layout] = {}
@@ -67,13 +67,13 @@ class Group:
             cache.release()
 
     def slice_of(self, array: mx.array) -> mx.array:
-        """Of the queries, keys or values of a pass."""
+        """This group's part of the queries, keys or values of a pass."""
         return array[self.rows, :, : self.width]
 
 
 @dataclass(frozen=True)
 class GroupedKeys:
-    """Stands where a model expects keys. It is no array, so a model that computes on it raises."""
+    """Passed where a model expects keys. It is not an array, so a model that computes on it raises."""
 
     groups: list[Group]
     caches: list[Any]

@@ -26,7 +26,7 @@ class Batch:
         width: int,
         other_windows: Windows = (),
     ) -> None:
-        """The batch holds `states` until `release`. `width` is that of its first pass."""
+        """The batch holds the caches of `states` until `release`. `width` is the width of its first pass."""
         self._lengths = lengths
         bounds = itertools.pairwise([0, *itertools.accumulate(group_sizes)])
         self._groups = [
@@ -64,7 +64,10 @@ class Batch:
         return logits
 
     def rollback(self, counts: list[int]) -> None:
-        """Take back the end of each row's last pass. An unrecorded recurrence keeps all of it or none."""
+        """Take back the end of each row's last pass.
+
+        If that pass was not recorded, a recurrent layer can only keep all of a row's tokens or none.
+        """
         self._lengths = [length - count for length, count in zip(self._lengths, counts, strict=True)]
         for group in self._groups:
             group.rollback(counts)
@@ -99,7 +102,7 @@ class Batch:
             [alone] = adapters  # a class that we do not know cannot be shared
             return alone.layer
         caches = [group.add_layer(adapters) for group in self._groups]
-        if len(caches) == 1:  # which every architecture takes, with no hook
+        if len(caches) == 1:  # a single cache works with every architecture, and needs no hook
             return caches[0]
         self._grouped.append(GroupedCache(self._groups, caches))
         return self._grouped[-1]

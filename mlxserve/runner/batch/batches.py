@@ -1,4 +1,4 @@
-"""Which batch holds each sequence's caches. One is rebuilt only when its members change or it is full."""
+"""Which batch holds each sequence's caches. A batch is rebuilt only if its members change or it is full."""
 
 from typing import NamedTuple
 
@@ -17,7 +17,7 @@ class Batches:
     def __init__(self) -> None:
         self._holding: dict[SequenceState, Members] = {}
         self.other_windows: Windows = ()
-        """Of other ranks' layers. A full batch is sorted anew, so it must fill on all ranks at once."""
+        """The windows of other ranks' layers. Rebuilding reorders rows, so all ranks must do it together."""
 
     def gather(self, widths: dict[SequenceState, int], *, grouped: bool) -> Members:
         """A batch of exactly these sequences, with room for a pass of these widths."""
@@ -41,14 +41,14 @@ class Batches:
         return members
 
     def rollback(self, counts: dict[SequenceState, int]) -> None:
-        """All of them were in the last pass, and so share a batch."""
+        """All these sequences were in the last pass, and so share a batch."""
         members = self._holding[next(iter(counts))]
         members.batch.rollback([counts.get(state, 0) for state in members.rows])
         for state, count in counts.items():
             del state.tokens[-count:]
 
     def release(self, state: SequenceState) -> None:
-        """Afterwards it has its own caches, and so do the others that were in its batch."""
+        """Give this sequence its own caches back, and likewise the others in its batch."""
         if members := self._holding.get(state):
             for row in members.rows:
                 del self._holding[row]

@@ -49,7 +49,7 @@ class PaddedCache:
     def __init__(self, adapters: list[KeyValueAdapter], layout: Layout) -> None:
         self._adapters = adapters
         self._layout = layout
-        if hasattr(own := adapters[0].layer, "bits"):  # which is how mlx-lm's attention knows
+        if hasattr(own := adapters[0].layer, "bits"):  # mlx-lm's attention detects quantising by this
             self.bits, self.group_size = own.bits, own.group_size
         self.state: Any = None
         for row, adapter in enumerate(adapters):

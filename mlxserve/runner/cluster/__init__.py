@@ -1,6 +1,6 @@
 """One model over several Macs. A single Mac imports none of this.
 
-Rank 0's engine runs as ever, on a `ClusterDevice`. That sends each call to the other ranks as an order, and
+Rank 0 runs the usual engine on a `ClusterDevice`, which sends each call to the other ranks as an order, and
 every rank, 0 included, carries it out with the same code (`Rank.handle`). Only rank 0's samples count.
 
 MLX's collectives carry no tag, so ranks that differ in the least would give wrong logits with no error.

@@ -18,7 +18,7 @@ _ROLLBACKS = ("none", "pass", "token")
 
 @dataclass(frozen=True)
 class ShareFacts:
-    """One rank's."""
+    """What one rank's share of the model takes, and how much memory the rank has."""
 
     description: str
     sizes: ModelSizes
@@ -27,7 +27,7 @@ class ShareFacts:
     needs_snapshots: bool
     windows: Windows
     num_arrays: int
-    """In one context."""
+    """The number of arrays in one sequence's caches."""
 
     @property
     def room(self) -> int:

@@ -53,7 +53,7 @@ class Follower:
             raise failure
 
     def stop(self) -> None:
-        """A signal handler may call it."""
+        """This is safe to call from a signal handler."""
         self._endings.put(None)
 
     def _work(self, open_model: Callable[[], ModelSpec]) -> None:

@@ -29,7 +29,7 @@ class JoinedRank:
 
 class Followers:
     def __init__(self, topology: Topology, on_failure: Callable[[MlxserveError], None]) -> None:
-        """It binds at once, so that a busy port is known before a download."""
+        """The socket is bound at once, so that a busy port is reported before a download."""
         self._topology, self._on_failure = topology, on_failure
         self.by_rank: dict[int, JoinedRank] = {}
         self.failure: MlxserveError | None = None
@@ -46,7 +46,7 @@ class Followers:
             raise EngineFailure(message) from None
 
     def absent(self) -> list[int]:
-        """Any thread may ask."""
+        """The ranks that have not joined yet. Any thread may call this."""
         return [rank for rank in range(1, self._topology.size) if rank not in self.by_rank]
 
     def wait_for_all(self, identity: dict[str, str]) -> None:
@@ -68,7 +68,7 @@ class Followers:
         return not any(follower.answers.empty() for follower in self.by_rank.values())
 
     def answers(self) -> list[Message]:
-        """One from each, in the order of their ranks."""
+        """Wait for one answer from each follower, in the order of their ranks."""
         answers = [follower.answers.get() for follower in self.by_rank.values()]
         if self.failure:
             raise self.failure
@@ -82,7 +82,7 @@ class Followers:
                 self.has_failed.set()
                 self._on_failure(error)
                 for follower in list(self.by_rank.values()):
-                    follower.answers.put(Farewell())
+                    follower.answers.put(Farewell())  # wakes a thread that is waiting in `answers`
             return self.failure
 
     def close(self, failure: MlxserveError | None) -> None:
@@ -95,11 +95,14 @@ class Followers:
             follower.link.has_ended.wait(_PARTING_SECONDS)
 
     def _admit(self, identity: dict[str, str]) -> bool:
-        """One that lacks the key is turned away, and stops nothing."""
+        """Accept one connection, and say whether a rank joined.
+
+        A peer without the key is only turned away.
+        """
         connection, (host, *_) = self._listener.accept()
         try:
             link = Link(connection, self._topology.key, is_leader=True)
-        except OSError:  # such as a rank that tired of waiting while this one downloaded; it will call again
+        except OSError:  # a rank may have timed out while rank 0 was downloading, and will connect again
             return False
         except WrongKey:
             log.warning("Turned away %s, which did not prove that it has the cluster's key.", host)

@@ -35,7 +35,7 @@ def identity_of(checkpoint: Checkpoint, topology: Topology) -> dict[str, str]:
 
 
 def first_difference(theirs: dict[str, str], ours: dict[str, str]) -> str | None:
-    """It follows the other rank's name."""
+    """The end of a sentence that begins with the other rank's name, or None if nothing differs."""
     name = next((name for name in ours if theirs.get(name) != ours[name]), None)
     return name and f"has another {name}: {theirs.get(name)}, where rank 0 has {ours[name]}"
 

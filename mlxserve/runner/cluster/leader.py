@@ -62,7 +62,7 @@ class ClusterDevice:
         self.followers.wait_for_all(identity_of(spec.checkpoint, self._topology))
 
     def ranks(self) -> list[RankStatus]:
-        """Any thread may ask."""
+        """The status of each rank. Any thread may call this."""
         followers = list(self.followers.by_rank.values())
         used = [self.active_bytes, *(follower.memory_bytes for follower in followers)]
         return [
@@ -101,7 +101,7 @@ class ClusterDevice:
         raise self._only_one_model(model.spec.name)
 
     def reclaim_encoder(self) -> None:
-        """None is ever opened."""
+        """A cluster never opens an encoder."""
 
     def wake(self) -> None:
         self._local.wake()
@@ -121,11 +121,11 @@ class ClusterDevice:
 
     @contextlib.contextmanager
     def ending_on_failure(self) -> Iterator[None]:
-        """Nothing can be tried again: the ranks are now out of step, and MLX's next collective would hang."""
+        """Any error ends the cluster: the ranks are out of step, so MLX's next collective would hang."""
         try:
             yield
         except Exception as error:
-            # MLX's error for a lost peer names nobody, and our own link is about to.
+            # MLX's error does not say which rank was lost, so wait briefly for our own link to find out.
             self.followers.has_failed.wait(_SECONDS_TO_LEARN_THE_CAUSE)
             failure = EngineFailure(f"Rank 0 has failed: {first_line(error)}")
             raise self.followers.fail(error if isinstance(error, MlxserveError) else failure) from error
@@ -179,7 +179,7 @@ class ClusterRunner:
         return self._rank.runner.is_worth_prewarming(request, room)
 
     def drop_tower(self) -> None:
-        """None is ever loaded."""
+        """A cluster never loads a vision tower."""
 
     def recover(self, error: Exception) -> None:
         raise self._device.followers.failure or error
@@ -215,7 +215,10 @@ class ClusterCache:
             self._device.order(messages.Shrink(room))
 
     def advance(self, room: int, awaited: Awaited) -> bool:
-        """Rank 0 goes first here, since the awaited prompts are long, and seldom needed."""
+        """Rank 0 advances before it sends the order, so that it sends the awaited prompts only if needed.
+
+        They are long, and the cache asks for them only when it evicts something.
+        """
         if not self._own.is_busy:
             return False
         consulted: list[tuple[str, np.ndarray]] = []
@@ -237,14 +240,14 @@ class ClusterCache:
 
 
 def _settings_for_all(model: ModelSpec) -> Json:
-    """On a CPU, `auto` would go by each rank's own memory, and by the weights of the whole model."""
+    """Settle the dtype here: on a CPU, each rank would otherwise choose one by its own memory."""
     settings = model.settings
     dtype = "float32" if settings.dtype == "auto" and not macos.runs_on_gpu() else settings.dtype
     return {"dtype": dtype, "kv_bits": settings.kv_bits, "cache_size": settings.cache_size}
 
 
 def _for_followers(step: Step) -> Step:
-    """Their draws are thrown away, so they need nothing that steers one."""
+    """The followers' draws are thrown away, so they are sent nothing that steers sampling."""
     restores = [replace(restore, request=_without_steering(restore.request)) for restore in step.restores]
     return replace(step, restores=restores, draws=[Draw(draw.id) for draw in step.draws])
 

@@ -1,4 +1,4 @@
-"""The socket between rank 0 and another rank. It is ours, since a rank that waits inside MLX spins."""
+"""The socket between rank 0 and another rank. We use our own, since waiting inside MLX keeps a core busy."""
 
 import contextlib
 import hmac
@@ -35,12 +35,12 @@ class Link:
         connection.settimeout(SILENCE_SECONDS)
 
     def send(self, message: Message) -> None:
-        """A failure is left for the listening thread to find and to name."""
+        """A failure is ignored here, since the listening thread will find it and report it."""
         with self._sending, contextlib.suppress(OSError):
             self._socket.sendall(encode(message))
 
     def receive(self) -> Message:
-        """A link that has failed gives a farewell that says how. Its cause follows the other rank's name."""
+        """If the link has failed, this returns a farewell that says how."""
         try:
             line = self._input.readline()
             return decode(line) if line.endswith(b"\n") else Farewell("has gone away")
@@ -52,7 +52,7 @@ class Link:
             return Farewell("sent a message that this version cannot read")
 
     def listen(self, on_message: Callable[[Message], None], heartbeat: Callable[[], Heartbeat]) -> None:
-        """On threads of its own, so that it goes on while MLX waits. The last message is a farewell."""
+        """Read and send heartbeats on new threads, which go on while MLX waits. A farewell ends them."""
 
         def read() -> None:
             while not self.has_ended.is_set():
@@ -72,7 +72,7 @@ class Link:
         self._socket.close()
 
     def _authenticate(self, key: bytes, is_leader: bool) -> None:
-        """Rank 0 gives its proof only to one that has given its own."""
+        """Rank 0 gives its proof only to a peer that has already given a valid one."""
         ours = secrets.token_bytes(_TOKEN_BYTES)
         self._socket.sendall(ours)
         theirs = self._read_token()

@@ -22,7 +22,7 @@ class Heartbeat:
 @dataclass(frozen=True)
 class Farewell:
     cause: str | None = None
-    """None is an orderly stop."""
+    """The end of a sentence that begins with the sender's rank. None means an orderly stop."""
     is_permanent: bool = False
     """Whether starting again would fail in the same way."""
 
@@ -66,11 +66,13 @@ class Open:
     methods: tuple[Method, ...]
     capacities: tuple[int, ...]
     settings: Json
-    """Rank 0's, of those that shape a rank's work."""
+    """Rank 0's values for the settings that must be the same on every rank."""
 
 
 @dataclass(frozen=True)
 class Adopt:
+    """Measure the prompt cache by the combined sizes, so that every rank evicts alike."""
+
     facts: ShareFacts
 
 
@@ -81,6 +83,8 @@ class Load:
 
 @dataclass(frozen=True)
 class Connect:
+    """Join the shares into one model, with the abilities that all of them have."""
+
     abilities: Abilities
 
 
@@ -88,7 +92,7 @@ class Connect:
 class Run:
     step: Step
     checksum: int
-    """A checksum of what rank 0 holds before it."""
+    """A checksum of what rank 0 holds before the step."""
 
 
 @dataclass(frozen=True)
@@ -100,7 +104,7 @@ class Shrink:
 class Advance:
     room: int
     awaited: tuple[tuple[int, ...], ...]
-    """Empty unless something is evicted."""
+    """The keys of the prompts that waiting requests need. It is empty unless something is evicted."""
 
 
 @dataclass(frozen=True)
@@ -114,7 +118,7 @@ class Reclaim:
 
 
 PlainOrder = Adopt | Load | Connect | Shrink | Advance | Rest | Reclaim
-"""Those that give no result."""
+"""The orders that return no result."""
 Order = Open | Run | PlainOrder
 Message = Heartbeat | Farewell | Hello | Opened | Loaded | Order
 
@@ -124,13 +128,13 @@ _ADAPTERS: dict[bytes, TypeAdapter[Any]] = {
 
 
 def encode(message: Message) -> bytes:
-    """A line: its kind, and then its fields."""
+    """One line, with the message's kind and then its fields."""
     kind = type(message).__name__.encode()
     return b"%b %b\n" % (kind, _ADAPTERS[kind].dump_json(message))
 
 
 def decode(line: bytes) -> Message:
-    """Raises ValueError for anything else."""
+    """Raises ValueError for a line that is not a message."""
     kind, _, fields = line.partition(b" ")
     if kind not in _ADAPTERS:
         raise ValueError("an unknown kind of message")

@@ -77,7 +77,7 @@ class Rank:
         match order:
             case Adopt(facts):
                 self._adopt(facts)
-            case Load():  # the slices that follow are each rank's own affair
+            case Load():  # each rank then reads its weights at its own pace
                 device.make_room_for(self._spec, self.runner.sizes.weight_bytes)
                 device.cache.default_limit = self._default_cache_size
             case Connect(abilities):
@@ -89,7 +89,7 @@ class Rank:
                 name = self._spec.name
                 device.cache.advance(room, lambda: [(name, np.array(keys, np.int32)) for keys in awaited])
             case Rest() if self._topology.rank:
-                memory.release()  # it stays awake, since no request could wake it
+                memory.release()  # a follower stays awake, since no request could wake it
             case Rest():
                 device.rest()
             case Reclaim():
@@ -97,7 +97,7 @@ class Rank:
                 device.reclaim(self._spec, 0)
 
     def _check_files(self) -> None:
-        """The ranks compared them only on joining, which they do again when they restart."""
+        """The ranks compare checkpoints only when they join, so changed files call for a restart."""
         joined_with = self._spec.checkpoint
         if not Checkpoint.read(joined_with.name, joined_with.folder).has_same_files(joined_with):
             raise EngineFailure(f"The files of {joined_with.name} have changed since it joined.")

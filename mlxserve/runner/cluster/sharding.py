@@ -30,7 +30,7 @@ class Shard(Share):
     def __init__(
         self, checkpoint: Checkpoint, group: Any, methods: tuple[Method, ...], capacities: tuple[int, ...]
     ) -> None:
-        """It takes the first of `methods` that the model allows. Every rank comes to the same."""
+        """The first of `methods` that the model allows is used, so every rank chooses the same one."""
         self._checkpoint, self._group = checkpoint, group
         self._methods, self._capacities = methods, capacities
         self._method: Method | None = None
@@ -138,7 +138,7 @@ def _pipeline_of(module: Any) -> Any:
 @cache
 def _as_a_stage(base: Any) -> type:
     def call(trunk: Any, inputs: mx.array, cache: Any = None, *others: Any, **options: Any) -> Any:
-        # mlx-lm hangs its send on the last cache's `keys`, which our shared caches lack and do not need.
+        # mlx-lm ties its send to the last cache's `keys`. Our shared caches have none, so give them a dummy.
         last = cache[-1][0] if isinstance(cache[-1], CacheList) else cache[-1]
         if isinstance(last, GroupedCache | PaddedCache):
             vars(last)["keys"] = mx.zeros(1)

@@ -107,8 +107,11 @@ class AssistantDrafter(Drafter):
 
     @staticmethod
     def _target_keys(rows: list[DraftRow], number: int, example: KeyValueAdapter) -> GroupedKeys:
-        """Attention asks the example's cache whether the entries are quantised."""
+        """The target's keys and values.
+
+        `example` is passed on, so that attention sees if they are quantised.
+        """
         entries = [row.read_target(number) for row in rows]
-        if window := example.window:  # the new token takes one of its places
+        if window := example.window:  # the new token takes one place in the window
             entries = tree_map(lambda part: part[:, :, 1 - window :], entries)
         return GroupedKeys(one_group_per_row(len(rows), 1), [example.layer] * len(rows), entries)

@@ -36,7 +36,7 @@ def one_group_per_row(count: int, width: int) -> list[Group]:
 
 
 def grouped_by_row(caches: list[CacheTail], width: int) -> GroupedCache:
-    """For one pass, which takes a list with a mask for each row."""
+    """One cache for a pass of several rows. The pass must be given a list with a mask for each row."""
     grouped = GroupedCache(one_group_per_row(len(caches), width), caches)
     grouped.offset = mx.array([cache.offset for cache in caches])
     return grouped

@@ -1,4 +1,4 @@
-"""What every drafter is. A wrong draft costs time, and never changes a reply."""
+"""The interface of every drafter. A wrong draft costs time, and never changes a reply."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
@@ -24,9 +24,9 @@ class Weights(Protocol):
 class DraftRow:
     state: DrafterState
     tokens: list[int]
-    """Those that follow `state`. For a drafter with taps, only the one that the target has yet to see."""
+    """The tokens that `state` lacks. For a drafter with taps, only the one that the target has yet to see."""
     read_target: Callable[[int], Any]
-    """The keys and values in one of the target's attention layers."""
+    """Returns the keys and values in the target's attention layer of a given number."""
 
 
 class Drafter(ABC):
@@ -34,7 +34,7 @@ class Drafter(ABC):
     max_depth: int
     """The deepest draft that is worth trying."""
     taps: Sequence[Any] = ()
-    """The target's layers whose outputs it reads. Side by side, those are a position's hidden state."""
+    """The target's layers whose outputs the drafter reads. Concatenated, they are a token's hidden state."""
 
     @abstractmethod
     def new_caches(self) -> list[Any]:
@@ -46,4 +46,4 @@ class Drafter(ABC):
 
     @abstractmethod
     def draft(self, rows: list[DraftRow], depth: int) -> mx.array:
-        """A row of `depth` lazy tokens for each. None of them stays in a state."""
+        """Draft `depth` lazy tokens for each row. No drafted token stays in a drafter's state."""

@@ -21,7 +21,7 @@ from mlxserve.runner.sequence_state import SequenceState
 log = logging.getLogger(__name__)
 
 MAX_BACKLOG = 64
-"""While a sequence does not draft, its drafter reads this many tokens at once, which is far cheaper."""
+"""While a sequence is not drafting, its drafter catches up this many tokens at a time, which is cheaper."""
 
 
 class Drafting:
@@ -30,13 +30,13 @@ class Drafting:
         self.drafter, self.prefix, self.description = drafter, prefix, description
         hooks.install_taps(drafter.taps)
         self.example = self._new_state()
-        """Like the target's, it has seen a pass that is never evaluated."""
+        """A state whose one pass is never evaluated, so that its shapes are known."""
         self.hidden_bytes = self._trace(target)
-        """For each position of a pass."""
+        """The size of the hidden state that the drafter reads for each token."""
 
     @property
     def reads_prefills(self) -> bool:
-        """Otherwise a prefill may skip those of the target's last layers that no cache depends on."""
+        """Whether it needs a prefill's hidden states. If not, a prefill may skip the target's last layers."""
         return bool(self.drafter.taps and self.example.caches)
 
     def attach(self, context: ModelState) -> DrafterState:
@@ -44,7 +44,7 @@ class Drafting:
         return state
 
     def draft(self, batch: Batch, chunks: dict[SequenceState, Chunk]) -> dict[SequenceState, mx.array]:
-        """Before a pass. `chunks` is in the order of the batch's rows."""
+        """Make the drafts for the target's next pass. `chunks` is in the order of the batch's rows."""
         rows = {}
         for row, (sequence, chunk) in enumerate(chunks.items()):
             state = _state_of(sequence)
@@ -60,7 +60,7 @@ class Drafting:
 
     @contextmanager
     def capturing(self, widths: dict[SequenceState, int]) -> Iterator[None]:
-        """Around the target's pass, before its tokens are added to the sequences."""
+        """Keep the hidden states of the target's pass. Its tokens must not be in the sequences yet."""
         with hooks.tapping(self.drafter.taps) as outputs:
             yield
         if outputs:
@@ -85,7 +85,10 @@ class Drafting:
         return {}  # the drafter failed
 
     def _catch_up(self, sequence: SequenceState) -> None:
-        """Add all that the target has computed. None of that may be rolled back afterwards."""
+        """Give the drafter all the tokens that the target has computed.
+
+        None may be rolled back afterwards.
+        """
         state, end = _state_of(sequence), len(sequence.tokens)
         hidden = state.take_hidden(end)
         if state.length >= end:
@@ -101,7 +104,10 @@ class Drafting:
         return DrafterState(self.drafter.new_caches(), self.prefix)
 
     def _trace(self, target: Model) -> int:
-        """Raises if the drafter's shapes do not fit the target's."""
+        """Returns the bytes of a token's hidden state.
+
+        Raises if the drafter's shapes do not fit the target.
+        """
         context, tokens = target.new_state(), mx.zeros((1, 2), mx.uint32)
         batch = Batch([context], [0], [1], tokens.size)
         with hooks.tapping(self.drafter.taps) as outputs, target.shapes_only():
@@ -129,6 +135,6 @@ def _state_of(sequence: SequenceState) -> DrafterState:
 
 
 def _unseen(sequence: SequenceState, chunk: Chunk) -> list[int]:
-    """A small model may be ahead of the target, if that had to take back a whole pass."""
+    """The tokens that the drafter lacks. A small model is ahead if the target took back a whole pass."""
     length = _state_of(sequence).length
     return [*sequence.tokens[length:], *chunk.tokens[max(0, length - len(sequence.tokens)) :]]

@@ -54,7 +54,7 @@ class MtpDrafter(Drafter):
         self.weights = DrafterWeights(self._head, tensors, target)
 
     def new_caches(self) -> list[Any]:
-        """The second holds the last hidden state, so that a snapshot has it for the token that follows."""
+        """The second cache holds the last hidden state, so that a snapshot has it for the next token."""
         return [KVCache(), ArraysCache(1)]
 
     def remember(self, state: DrafterState, tokens: mx.array, hidden: mx.array) -> None:
@@ -81,7 +81,7 @@ class MtpDrafter(Drafter):
 
 
 def _head_tensors(tensors: Arrays) -> Arrays:
-    """Beside the target's tensors they have a prefix, and in a file of their own perhaps none."""
+    """The head's tensors have a prefix among the target's. In a file of their own they may have none."""
     prefixed = {name.partition("mtp.")[2]: tensor for name, tensor in tensors.items() if "mtp." in name}
     return prefixed or tensors
 
@@ -107,9 +107,10 @@ def _with_stacked_experts(tensors: Arrays) -> Arrays:
 
 
 def _with_full_norms(tensors: Arrays) -> Arrays:
-    """Qwen stores every norm less one, and only some conversions add it. No name or metadata says which.
+    """Qwen stores each norm's weights minus one, and only some conversions add the one back.
 
-    The embedding's norm does: its weights are about -0.73 before, and so positive after.
+    No name or metadata says which, but the embedding's norm shows it: its weights are about -0.73 as Qwen
+    stores them, and positive once converted.
     """
     embedding_norm = tensors.get("pre_fc_norm_embedding.weight")
     if embedding_norm is None or embedding_norm.astype(mx.float32).mean() >= 0:

@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 
 
 def open_drafting(spec: ModelSpec, target: Model) -> Drafting | None:
-    """A head that was merely found never keeps its model from serving."""
+    """A drafter that cannot be used is an error only if the user asked for it. Otherwise it is left out."""
     if not spec.drafter:
         return None
     if target.example_state.is_opaque:
@@ -38,7 +38,7 @@ def open_drafting(spec: ModelSpec, target: Model) -> Drafting | None:
 
 
 def open_drafter(drafter: DrafterSpec, spec: ModelSpec, target: Model) -> Drafting:
-    """Whether or not it fits in memory."""
+    """Unlike `open_drafting`, this does not check that the drafter fits in memory."""
     try:
         opened = _drafter(drafter, spec, target)
         prefix = drafter_prefix(drafter.checkpoint.config, drafter.files, opened.weights.dtype)

@@ -27,7 +27,7 @@ class SmallModelDrafter(Drafter):
         self._forward(state, tokens)
 
     def draft(self, rows: list[DraftRow], depth: int) -> mx.array:
-        """Row by row, since not every architecture can attend to several caches in a pass."""
+        """Drafts one row at a time, since not every architecture can attend to several caches in a pass."""
         return mx.concatenate([self._continuation(row.state, row.tokens, depth) for row in rows])
 
     def _continuation(self, state: DrafterState, unseen: list[int], depth: int) -> mx.array:

@@ -12,9 +12,9 @@ class DrafterState(ModelState):
     def __init__(self, caches: list[Any], prefix: str) -> None:
         super().__init__(caches, prefix)
         self.length = 0
-        """The tokens in its caches. Usually the target is a few ahead."""
+        """The number of tokens in its caches. Usually the target is a few ahead."""
         self.start = 0
-        """Entries before this are blank, since the prompt cache had those tokens without them."""
+        """Entries before this are blank: the prompt cache had those tokens only for the target."""
         self.last_hidden: mx.array | None = None
         self.has_failed = False
         self._backlog: list[tuple[int, mx.array]] = []
@@ -31,6 +31,7 @@ class DrafterState(ModelState):
         if full := next((each for each in self.adapters if isinstance(each, AttentionAdapter)), None):
             keys, _ = full.read()
             is_known = keys[0, 0].any(axis=-1)
+            # Attention starts after the last blank entry, whose key is all zeros.
             self.start = int(mx.where(is_known, 0, mx.arange(1, length + 1)).max())
 
     def blank(self, example: "DrafterState", length: int) -> None:
@@ -41,7 +42,7 @@ class DrafterState(ModelState):
 
     @property
     def num_held(self) -> int:
-        """The hidden states that await `take_hidden`, with those of rejected drafts."""
+        """The number of hidden states that await `take_hidden`, including those of rejected drafts."""
         return sum(hidden.shape[1] for _, hidden in self._backlog)
 
     def note_pass(self, first_position: int, hidden: mx.array) -> None:
@@ -49,7 +50,10 @@ class DrafterState(ModelState):
         self._backlog.append((first_position, hidden))
 
     def take_hidden(self, end: int) -> mx.array:
-        """Those of the tokens up to `end`. What a pass took back lies beyond the start of the next."""
+        """Remove and return the kept hidden states of the tokens up to `end`.
+
+        Each pass is cut where the next one starts, which drops the tokens that were rolled back.
+        """
         backlog, self._backlog = self._backlog, []
         if not backlog:
             return mx.zeros((1, 0, 0))

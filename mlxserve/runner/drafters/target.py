@@ -17,7 +17,7 @@ class Target:
 
     @property
     def bits(self) -> int | None:
-        """Of its coarsest layers. None if it is not quantised."""
+        """The bits of its most coarsely quantised layers, or None if it is not quantised."""
         return min((each.bits for each in self.model.module.modules() if "scales" in each), default=None)
 
     def embed(self, tokens: mx.array) -> mx.array:

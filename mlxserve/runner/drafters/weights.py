@@ -19,7 +19,7 @@ from mlxserve.runner.lazy_weights import (
 
 _GROUP_SIZE = 64
 _FEWEST_BITS = 4
-# They are small, and a rounding in them picks another expert or token outright.
+# These layers are small, and a rounding error in one would pick another expert or token outright.
 _NEVER_QUANTISED = ("gate", "shared_expert_gate", "centroids", "kernel_projection", "hidden_projection")
 
 

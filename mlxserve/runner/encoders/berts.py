@@ -68,7 +68,7 @@ class ModernBert(_FromMlxVlm):
         module = self.build_from(modernbert, self.config | thetas | period)
         for part in module.modules():
             if isinstance(part.get("act"), nn.GELU):
-                part.act = nn.GELU()  # mlx-vlm has an approximation, where the model was trained with this
+                part.act = nn.GELU()  # the model was trained with exact GELU, which mlx-vlm approximates
         return module
 
     def hidden_states(self, batch: PaddedBatch) -> Iterator[mx.array]:

@@ -32,7 +32,7 @@ class PaddedBatch(NamedTuple):
         return self.is_real[:, None, None, :]
 
     def window_mask(self, reach: int) -> mx.array:
-        """Padding sees itself, since a row that sees nothing is not finite, and would spread that."""
+        """Padding attends to itself, since a row with nothing to attend to gives NaN, which would spread."""
         keys = mx.arange(self.tokens.shape[1])
         queries = keys[:, None]
         is_near = (keys >= queries - reach) & (keys <= queries + reach)
@@ -52,14 +52,14 @@ class Family(ABC):
 
     @abstractmethod
     def fit_tensors(self, tensors: Arrays) -> Arrays:
-        """By the module's names, and without those that it does not use."""
+        """Rename the tensors as the module names them, and drop those that it does not use."""
 
     @abstractmethod
     def hidden_states(self, batch: PaddedBatch) -> Iterator[mx.array]:
-        """After each layer. The last is the model's output."""
+        """The hidden states after each layer. The last is the model's output."""
 
     def logits(self, hidden: mx.array, batch: PaddedBatch) -> mx.array:
-        """A reranker's, one for each row."""
+        """A reranker's logit for each row."""
         raise NotImplementedError
 
 

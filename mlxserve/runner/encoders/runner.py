@@ -33,7 +33,7 @@ _FAMILIES: dict[str, type[Family]] = {
 
 
 class MlxEncoder:
-    """Its weights stay on disk until its first pass."""
+    """An encoder whose weights stay on disk until its first pass."""
 
     def __init__(self, model: EncoderModel) -> None:
         self._spec = spec = model.spec
@@ -52,7 +52,8 @@ class MlxEncoder:
         self._loading = self._load(weights)
 
     def encode(self, texts: list[TokenizedText]) -> Generator[None, None, np.ndarray]:
-        for _ in self._loading:  # not `yield from`, by which a pass that is abandoned would close it
+        # With `yield from`, a pass that is abandoned would close the loading for the next one too.
+        for _ in self._loading:
             yield
         if not texts:
             return np.empty(0, np.float32)

@@ -18,7 +18,7 @@ Stored = tuple[Path, TensorLocation]
 ExpertParameter = tuple[str, Any, str]
 """A parameter's full name, the projection that holds it, and its key there."""
 Shape = tuple[tuple[tuple[int, ...], mx.Dtype], ...]
-"""Of one expert, tensor by tensor. Layers of one shape can share memory."""
+"""The shape and type of each tensor of one expert. Layers whose experts are alike can share memory."""
 
 
 @dataclass(frozen=True, eq=False)

@@ -19,7 +19,7 @@ Read = tuple[Stack, int, memoryview]
 
 class Reader:
     def __init__(self, files: Iterable[Path]) -> None:
-        # Held open, so that a checkpoint that is replaced or deleted stays whole for us.
+        # The files are held open, so that we can still read a checkpoint that is replaced or deleted.
         self._descriptors = {file: os.open(file, os.O_RDONLY) for file in set(files)}
         self._pool = ThreadPoolExecutor(_THREADS - 1, "experts")
         weakref.finalize(self, _close, list(self._descriptors.values()))

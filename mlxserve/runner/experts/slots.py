@@ -12,7 +12,7 @@ from mlxserve.runner.experts.layout import ExpertLayer, Shape
 from mlxserve.runner.experts.reader import Read
 
 _ALIGNMENT = 256
-_LONGEST_RUN_BYTES = 8 * 2**20  # longer ones would leave the other readers idle
+_LONGEST_RUN_BYTES = 8 * 2**20  # a longer read would leave the other threads idle
 _CANDIDATES = 8
 
 
@@ -25,7 +25,7 @@ def _aligned(size: int) -> int:
 
 
 class Slots:
-    """Looks to a switch layer like its own weights, with `count` experts."""
+    """Arrays that a switch layer can use as its weights, with room for `count` experts."""
 
     def __init__(self, shape: Shape, count: int, arena: mx.array | None = None) -> None:
         """Slots that are never in use together can lie in one `arena` of bytes."""
@@ -42,7 +42,7 @@ class Slots:
         self._memory = [(memory_of(array), array.nbytes // count) for array in self.arrays]
 
     def reads(self, layer: ExpertLayer, placements: Sequence[tuple[int, int]]) -> list[Read]:
-        """For each (expert, slot). Neighbours in both the file and the slots share one read."""
+        """The reads that put each (expert, slot) in place. Neighbours in both file and memory share one."""
         runs: list[tuple[int, int, int]] = []
         longest = _LONGEST_RUN_BYTES // layer.expert_bytes
         for expert, slot in placements:
@@ -60,7 +60,7 @@ class Slots:
 
 
 class HotExperts:
-    """Much used experts of all layers of one shape. A hit costs nothing, not even a copy."""
+    """A cache of the most used experts of all layers of one shape. A hit costs nothing, not even a copy."""
 
     def __init__(self, shape: Shape, count: int) -> None:
         self.slots = Slots(shape, count)
@@ -81,12 +81,15 @@ class HotExperts:
         return [self._by_age[layer, expert] for expert in experts], missing
 
     def _evict(self, wanted: set[tuple[ExpertLayer, int]]) -> int:
-        """The least used of a few. Layers come round in a cycle, so the oldest is often needed next."""
+        """Free the slot of the least used among the few oldest experts.
+
+        Evicting simply the oldest would do badly: layers run in a cycle, so it is often needed next.
+        """
         candidates = list(itertools.islice((key for key in self._by_age if key not in wanted), _CANDIDATES))
         victim = min(reversed(candidates), key=self._uses.__getitem__)
         for key in candidates:
             self._by_age[key] = self._by_age.pop(key)
-            self._uses[key] -= self._uses[key] // 8  # old favourites fade
+            self._uses[key] -= self._uses[key] // 8  # counts decay, so that old uses matter less
         return self._by_age.pop(victim)
 
     def forget(self, layer: ExpertLayer, placements: Sequence[tuple[int, int]]) -> None:

@@ -15,7 +15,7 @@ from mlxserve.runner.experts.reader import Reader
 from mlxserve.runner.experts.slots import HotExperts, Slots, bytes_for
 
 _GROUP_BYTES = 128 * 2**20
-_LEAST_BYTES_TO_OVERLAP = 4 * 2**20  # less is read sooner than a second group is set up
+_LEAST_BYTES_TO_OVERLAP = 4 * 2**20  # reading less takes less time than setting up a second group
 _MOST_TOKENS_THAT_USE_THE_CACHE = 16  # a prefill touches every expert, and would flush it
 
 Compute = Callable[[mx.array, mx.array], mx.array]
@@ -50,7 +50,7 @@ class ExpertStreamer:
         self._hot_counts = {shape: int(count * share) for shape, count in experts.items()}
         self._memory: dict[ExpertLayer, tuple[list[Slots], HotExperts | None]] = {}
         for layer in layers:
-            for stack in layer.stacks:  # dropped unevaluated, so never read
+            for stack in layer.stacks:  # the lazy weights are dropped, so they are never read
                 stack.projection[stack.parameter] = mx.zeros((0, *stack.shape), stack.dtype)
             layer.module.__class__ = _streamed(layer.module.__class__)
             layer.module.stream = lambda *arguments, layer=layer: self._run(layer, *arguments)
@@ -83,7 +83,7 @@ class ExpertStreamer:
         self._unneeded_by_state = last if arrays_before == len(state_arrays()) else None
 
     def state_only(self) -> AbstractContextManager[None]:
-        """For a pass whose logits are unused. A resident model skips the same work by being lazy."""
+        """Wrap a pass whose logits are unused. A resident model skips the same work by being lazy."""
         return self._skipping(lambda layer: layer is self._unneeded_by_state)
 
     def shapes_only(self) -> AbstractContextManager[None]:
@@ -98,14 +98,14 @@ class ExpertStreamer:
             self._skipped = before
 
     def take_counts(self) -> Counter[str]:
-        """Of all passes since the last call."""
+        """The counts of tokens, hits, misses and bytes read since the last call."""
         counts, self._counts = self._counts, Counter[str]()
         return counts
 
     def _run(self, layer: ExpertLayer, compute: Compute, x: mx.array, indices: mx.array) -> mx.array:
         if self._skipped(layer):
             return mx.zeros((*indices.shape, x.shape[-1]), x.dtype)
-        # The layer's one wait. It also ends the last layer's work, so its slots may be overwritten.
+        # This waits for the router's choice, and for the previous layer, whose slots are then free.
         in_flight, self._in_flight = self._in_flight, []
         mx.eval(indices, in_flight)
         chosen = np.array(indices)
@@ -174,7 +174,7 @@ class ExpertStreamer:
 def _bind(layer: ExpertLayer, slots: Slots, places: Sequence[int]) -> Sequence[int]:
     """Give the module its weights, and say where in them each expert is."""
     arrays = slots.arrays
-    if layer.needs_cast:  # of the experts in use alone, not of all the slots
+    if layer.needs_cast:  # cast only the experts in use, not all the slots
         used = slice(len(places)) if isinstance(places, range) else mx.array(list(places))
         arrays = [array[used].astype(stack.dtype) for stack, array in zip(layer.stacks, arrays, strict=True)]
         places = range(len(places))

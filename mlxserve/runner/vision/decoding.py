@@ -20,7 +20,7 @@ _TRANSPOSES = {
     2: "FLIP_LEFT_RIGHT", 3: "ROTATE_180", 4: "FLIP_TOP_BOTTOM", 5: "TRANSPOSE", 6: "ROTATE_270",
     7: "TRANSVERSE", 8: "ROTATE_90",
 }  # fmt: skip
-"""By EXIF's orientation."""
+"""The transposition that makes a picture upright, for each EXIF orientation."""
 _TOO_LARGE = f"it has over {MAX_PIXELS:,} pixels. Scale it down."
 _one_at_a_time = threading.Lock()  # a small file can hold hundreds of megabytes of pixels
 
@@ -50,7 +50,7 @@ def decoded(picture: Picture) -> Iterator["Image"]:
 
 
 def _upright(image: "Image") -> "Image":
-    """Not by `ImageOps.exif_transpose`, which also rewrites the other tags, and fails on any odd one."""
+    """`ImageOps.exif_transpose` is avoided, since it also rewrites the other tags and fails on odd ones."""
     from PIL import ExifTags, Image
 
     image.load()

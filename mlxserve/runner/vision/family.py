@@ -1,4 +1,4 @@
-"""What each family that sees must supply. mlx-vlm is imported only once a picture has come."""
+"""What each family of vision models must supply. mlx-vlm is imported only once a picture has come."""
 
 import contextlib
 import json
@@ -33,7 +33,7 @@ class Row(NamedTuple):
 
     @property
     def picture(self) -> PlacedPicture | None:
-        """The one that its tokens belong to. Such a row has the pass to itself."""
+        """The picture that this row's tokens belong to, if any. Such a row has the pass to itself."""
         return next((each for each in self.pictures if each.start <= self.start < each.end), None)
 
 
@@ -85,11 +85,11 @@ class Family(ABC):
 
     @abstractmethod
     def build_tower(self) -> dict[str, Any]:
-        """Its modules, by the names that its tensors begin with."""
+        """The tower's modules, by the names that their tensors begin with."""
 
     @abstractmethod
     def fit_tensors(self, tower: Any, tensors: Arrays) -> Arrays:
-        """From the layout of a publisher or a converter to mlx-vlm's."""
+        """Convert the tensors from a publisher's or a converter's layout to mlx-vlm's."""
 
     @abstractmethod
     def blocks(self, tower: Any) -> Sequence[Any]:
@@ -97,7 +97,7 @@ class Family(ABC):
 
     @abstractmethod
     def features(self, tower: Any, tile: Any, dtype: mx.Dtype) -> mx.array:
-        """A lazy row for each image token."""
+        """The lazy features of one tile, with a row for each image token."""
 
     # The language model
 
@@ -108,5 +108,5 @@ class Family(ABC):
         return tokens, mx.where(is_image[..., None], features, trunk.embed_tokens(tokens))
 
     def attending(self, trunk: Any, rows: list[Row]) -> contextlib.AbstractContextManager[None]:
-        """Around every pass in which a row has pictures anywhere in its prompt."""
+        """Adjust positions or masks for a pass in which a row has a picture anywhere in its prompt."""
         return contextlib.nullcontext()

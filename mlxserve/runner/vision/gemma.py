@@ -86,7 +86,10 @@ class Gemma(Family):
     def embed(
         self, trunk: Any, tokens: mx.array, is_image: mx.array, features: mx.array
     ) -> tuple[mx.array, mx.array]:
-        """mlx-lm scales whatever it is given. The small models also look up each token, and take padding."""
+        """mlx-lm scales the embeddings that it is given, so the features are divided by that scale first.
+
+        The small models also look up each token in every layer, and expect padding in place of image tokens.
+        """
         _, embeddings = super().embed(trunk, tokens, is_image, features / trunk.embed_scale)
         padding = self.spec.checkpoint.text_config.get("pad_token_id") or 0
         return mx.where(is_image, padding, tokens), embeddings
@@ -104,14 +107,17 @@ def _look_up_positions(embedder: Any, _original: Any, positions: mx.array, _padd
 
 
 def _pool_in_float32(pool: Callable[..., Any], hidden: mx.array, *arguments: Any) -> Any:
-    """The scaling that follows can pass float16's range."""
+    """The scaling that follows the pooling can overflow float16."""
     return pool(hidden.astype(mx.float32), *arguments)
 
 
 def _masks_for_a_picture(
     trunk: Any, make_masks: Callable[..., list[Any]], hidden: mx.array, caches: list[Any]
 ) -> list[Any]:
-    """The pass is exactly one picture. Its tokens also see later ones. The window limits only the past."""
+    """Masks for a pass of exactly one picture, whose tokens also attend to its later tokens.
+
+    The sliding window limits only how far back they attend.
+    """
     is_sliding = [layer.layer_type == "sliding_attention" for layer in trunk.layers]
     cache = caches[is_sliding.index(True)]
     causal = create_attention_mask(hidden, cache, window_size=trunk.window_size, return_array=True)

@@ -82,7 +82,11 @@ class Qwen(Family):
         return hooks.wrapping(layers, "rope", rotate)
 
     def _axis_of_each_dimension(self, head_size: int, num_rotated: int) -> np.ndarray:
-        """The axes take the frequencies in turn, until each has its section. Two dimensions share each."""
+        """Which axis rotates each dimension of a head.
+
+        The axes take the frequencies in turn, until each has as many as its section says. Every frequency
+        rotates two dimensions.
+        """
         rope = self.spec.checkpoint.text_config.get("rope_parameters") or {}
         sections = np.array(rope.get("mrope_section") or _DEFAULT_SECTIONS)
         frequencies = np.arange(num_rotated // 2)
@@ -92,7 +96,7 @@ class Qwen(Family):
 
 
 def _first_position(row: Row, index: int) -> int:
-    """Of the token at `index`, which is text or the first of a picture."""
+    """The position of the token at `index`, which must be text or the first token of a picture."""
     grids = (picture.layout.grid for picture in row.pictures if picture.end <= index)
     return index - sum(rows * columns - max(rows, columns) for rows, columns in grids)
 
@@ -111,7 +115,7 @@ def _rotate_from(rope: Rope, heads: mx.array, *, first: mx.array, **_: Any) -> m
 def _rotate_on_axes(
     rope: Rope, heads: mx.array, *, positions: mx.array, axes: mx.array, **_: Any
 ) -> mx.array:
-    """The model's own rope does the rotating, whatever its scaling: each token is a row with an offset."""
+    """Rotate with the model's own rope, to keep its scaling. Each token becomes a row with an offset."""
     by_token = heads.swapaxes(0, 2)
     time, down, across = (rope(by_token, offset=offsets) for offsets in positions)
     return mx.where(axes == 0, time, mx.where(axes == 1, down, across)).swapaxes(0, 2)

@@ -16,17 +16,17 @@ from mlxserve.runner.vision.tower import Tower
 from mlxserve.system import macos
 
 _MOST_KEPT_BYTES = 512 * 2**20
-_KEPT_SHARE_OF_MEMORY = 32
+_KEPT_SHARE_OF_MEMORY = 1 / 32
 _ACTIVATION_COPIES = 8
 _SCORE_COPIES = 2
-_PIXEL_COPIES = 3  # in float32, as a processor scales them
+_PIXEL_COPIES = 3  # an image processor holds this many in float32 while it scales a picture
 
 
 class VisionRunner:
     def __init__(self, family: Family, model: Model, capacity: int) -> None:
         self._family, self._model = family, model
         self._dtype: mx.Dtype = getattr(mx, model.dtype)
-        self._kept_bytes = min(_MOST_KEPT_BYTES, capacity // _KEPT_SHARE_OF_MEMORY)
+        self._kept_bytes = min(_MOST_KEPT_BYTES, int(capacity * _KEPT_SHARE_OF_MEMORY))
         self._tower: Tower | None = None
 
     @property
@@ -62,7 +62,7 @@ class VisionRunner:
         mx.clear_cache()
 
     def forward_for(self, widths: dict[SequenceState, int]) -> Forward:
-        """For one pass of these rows."""
+        """The forward function for one pass of these rows, which puts in a picture's features."""
         rows = [Row(state.request.pictures, len(state.tokens), width) for state, width in widths.items()]
 
         def forward(tokens: mx.array, caches: list[object]) -> mx.array:

@@ -22,7 +22,7 @@ class SmolVlm(Family):
 
     @cached_property
     def _processor(self) -> Any:
-        """mlx-vlm too uses transformers' own."""
+        """mlx-vlm has no processor of its own for SmolVLM, and also uses this one from transformers."""
         from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3ImageProcessorPil
 
         return Idefics3ImageProcessorPil.from_dict(self.spec.processor_config)

@@ -27,7 +27,7 @@ _SECONDS_IN_A_WAIT = 0.01
 
 class Tower:
     def __init__(self, family: Family, dtype: mx.Dtype, kept_bytes: int) -> None:
-        """Its weights stay on disk until the first picture. `kept_bytes` is for features."""
+        """The weights stay on disk until the first picture. `kept_bytes` limits the cache of features."""
         self._family, self._dtype, self._kept_bytes = family, dtype, kept_bytes
         self._recent: OrderedDict[str, mx.array] = OrderedDict()
         name = family.spec.checkpoint.name
@@ -41,13 +41,14 @@ class Tower:
         self._loading = read_in_slices(weights_of(self._module))
 
     def encode(self, placed: PlacedPicture) -> Generator[None, None, mx.array]:
-        """A row for each image token. It yields after each layer, so other requests wait for only one."""
+        """Returns a row for each image token. It yields after each layer, so that other requests can step."""
         mark = placed.picture.mark
         if mark in self._recent:
             self._recent.move_to_end(mark)
             return self._recent[mark]
         tiles = _PREPROCESSING.submit(self._tiles, placed.picture)
-        for _ in self._loading:  # shared by all who wait, so `yield from` would let one of them close it
+        # Requests share this generator, and `yield from` would let a cancelled one close it.
+        for _ in self._loading:
             yield
         while not wait([tiles], _SECONDS_IN_A_WAIT).done:
             yield
@@ -90,6 +91,6 @@ class Tower:
 
 
 def _evaluate_in_turn(outputs: list[mx.array]) -> Iterator[None]:
-    while outputs:  # each is let go of, or every layer's would stay in memory
+    while outputs:  # popping frees each output, or those of all layers would stay in memory
         eval_sync(outputs.pop(0))
         yield
