@@ -219,7 +219,7 @@ def until(condition, timeout=60):
 def prewarmed(server):
     """Whether some entry ends in the header of a user's turn that follows an answer."""
     piece = server.spec.vocabulary.piece
-    nodes = list(server.runner.transfers.share.tree._parts)
+    nodes = list(server.runner.transfers.model_cache.tree._parts)
     endings = (b"".join(piece(key) for key in node.tokens.tolist() if key >= 0) for node in nodes)
     return any(ending.endswith(b"<|im_end|>\n<|im_start|>user") for ending in endings)
 

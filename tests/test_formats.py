@@ -12,7 +12,7 @@ from mlxserve.cache.entry import CacheEntry, Snapshot, Span
 from mlxserve.cache.folder import CacheFolder, drafter_prefix
 from mlxserve.cache.index import DiskIndex
 from mlxserve.cache.policy import Conversation
-from mlxserve.chat.turns.book import Turn, TurnBook, turn_keys
+from mlxserve.chat.turns.store import Turn, TurnStore, turn_keys
 from mlxserve.config.sources import config_file, load_configuration
 from mlxserve.core.request import Message, ToolCall
 from mlxserve.models.checkpoint import Checkpoint
@@ -106,13 +106,13 @@ def test_the_disk_cache_is_named_and_laid_out_as_in_version_1(tmp_path, monkeypa
     disk = DiskTier(DiskIndex(folder.root, 2**20), folder, "float32", needs_snapshots=True)
     reply = Message("assistant", "Hello", "Hm", (ToolCall("id", "f", '{"a":1}'),))
     *_, key = turn_keys([Message("user", "Hi"), reply])
-    TurnBook(folder).persist([Turn(key, 7, bytes(32), True, np.arange(5))])
+    TurnStore(folder).persist([Turn(key, 7, bytes(32), True, np.arange(5))])
     list(disk.save(context, Conversation(frozenset(), used_at=10**18)))
 
     assert digests_in(folder) == CACHE_VERSION_1
     read = [span.arrays["1.0"] for span in disk.read_spans(context.tokens, known=0)]
     assert mx.array_equal(mx.concatenate(read, axis=2), entries)
-    assert TurnBook(folder).find(key).tokens.tolist() == [0, 1, 2, 3, 4]
+    assert TurnStore(folder).find(key).tokens.tolist() == [0, 1, 2, 3, 4]
 
 
 def test_a_drafters_tensors_are_named_and_laid_out_as_in_version_2(tmp_path, monkeypatch):

@@ -66,7 +66,7 @@ class PromptPictures:
         marks = [mark for mark in MARK.findall(text) if mark in self._by_mark]
         _check_count(len(marks))
         if lost := self._by_mark.keys() - set(marks):
-            raise self._by_mark[min(lost)].picture.refusal("the model's chat template leaves it out.")
+            raise self._by_mark[min(lost)].picture.error("the model's chat template leaves it out.")
 
     def encode(self, text: str, encode_text: Callable[[str], list[int]]) -> list[int]:
         """The cache keys of a rendered prompt. They are its tokens, except within pictures."""
@@ -129,7 +129,7 @@ def _can_see(picture: Picture, processor: PictureProcessor | NoVision) -> bool:
     if picture.is_asked_about:
         reason = processor.reason if isinstance(processor, NoVision) else _NOT_INLINE
         # Ollama's generate route has its pictures in a parameter of their own.
-        raise picture.refusal(
+        raise picture.error(
             reason, "unsupported_parameter" if picture.param == "images" else "unsupported_content"
         )
     return False

@@ -8,8 +8,8 @@ from mlxserve.chat.pictures import PictureProcessor, PromptPictures
 from mlxserve.chat.probe.sentinels import ANSWER, FOLLOW_UP, QUESTION, THOUGHT
 from mlxserve.chat.render.messages import split_inline_reasoning, with_a_user
 from mlxserve.chat.render.template import ChatTemplate
-from mlxserve.chat.turns.book import Turn, TurnBook
 from mlxserve.chat.turns.history import History
+from mlxserve.chat.turns.store import Turn, TurnStore
 from mlxserve.core.events import Finished
 from mlxserve.core.request import ChatRequest, Message
 from mlxserve.errors import RequestError
@@ -28,11 +28,16 @@ class ChatPrompt:
         thinking: bool | None,
         template: ChatTemplate,
         vocabulary: Vocabulary,
-        book: TurnBook,
+        turn_store: TurnStore,
         context: int,
         processor: PictureProcessor | NoVision,
     ) -> None:
-        self._thinking, self._template, self._vocabulary, self._book = thinking, template, vocabulary, book
+        self._thinking, self._template, self._vocabulary, self._turn_store = (
+            thinking,
+            template,
+            vocabulary,
+            turn_store,
+        )
         protocol = template.facts.style.protocol
         self.pictures = PromptPictures(request.messages, processor)
         self._given = [split_inline_reasoning(message, protocol) for message in self.pictures.messages]
@@ -94,9 +99,9 @@ class ChatPrompt:
         turns = self._history.turns
         if self._is_whole_turn(end):
             turns.append(self._turn_of(end))
-            self._book.add(turns[-1])
+            self._turn_store.add(turns[-1])
         if end.usage.total_tokens >= SHORTEST_ON_DISK:
-            self._book.persist(turns)
+            self._turn_store.persist(turns)
 
     def next_prefix(self, end: Finished) -> list[int]:
         """The keys of the next prompt up to its new message, or nothing if the cache holds that already."""
@@ -134,7 +139,7 @@ class ChatPrompt:
 
     def _history_of(self, messages: list[Message]) -> History:
         messages = with_a_user(messages, self._template.facts)
-        return History(messages, self._template, self._vocabulary, self._book, self.pictures)
+        return History(messages, self._template, self._vocabulary, self._turn_store, self.pictures)
 
     def _render(self, messages: list[Message]) -> str:
         try:

@@ -43,7 +43,7 @@ class Picture:
         content = self.data.partition(",")[2] if self.data.startswith("data:") else self.data
         return MARK_START + hashlib.sha256(content.encode()).hexdigest()[:32] + _MARK_END
 
-    def refusal(self, reason: str, code: str = "unsupported_content") -> RequestError:
+    def error(self, reason: str, code: str = "unsupported_content") -> RequestError:
         # Claude Code removes a picture from its history only if the error begins with these words. After any
         # other error it sends the picture again with every request.
         return RequestError(f"Could not process image in {self.place}: {reason}", param=self.param, code=code)

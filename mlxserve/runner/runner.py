@@ -201,7 +201,7 @@ class ModelRunner:
             drafter = self._drafting.drafter
             yield from drafter.weights.load()
             log.info("Drafting with %s", self._drafting.description)
-        model_cache = self.transfers.share
+        model_cache = self.transfers.model_cache
         self.abilities = replace(
             (yield from probe(self.model)),
             streams_experts=self.model.experts is not None,

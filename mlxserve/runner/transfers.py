@@ -44,7 +44,7 @@ class Transfers:
         elif folder:
             prefix = drafting.prefix if drafting else None
             disk = DiskTier(disk_index, folder, model.number_format, example.needs_snapshots, prefix)
-        self.share = ModelCache(spec.name, spec.settings.cache_size, example.needs_snapshots, disk)
+        self.model_cache = ModelCache(spec.name, spec.settings.cache_size, example.needs_snapshots, disk)
         self._restoring: dict[str, Generator[None, None, None]] = {}
         self._restored: dict[str, CacheHit | Exception] = {}
 
@@ -52,8 +52,8 @@ class Transfers:
         snapshots = {at: snapshot for at, snapshot in state.snapshots.items() if at <= length}
         entry = CacheEntry.of(state.context, state.request.keys(state.tokens[:length]), snapshots)
         points = [*state.request.snapshot_points, state.resumed_at]
-        storing = self._cache.store(self.share, entry, points, is_prewarm=state.request.is_prewarm)
-        measure = self.share.tree.measure
+        storing = self._cache.store(self.model_cache, entry, points, is_prewarm=state.request.is_prewarm)
+        measure = self.model_cache.tree.measure
         held_bytes = measure.context(state.context, len(state.tokens)) + measure.snapshots(state.snapshots)
         self._cache.enqueue(self._guarded(storing, state.request.id), held_bytes if is_freed else 0)
 
@@ -71,16 +71,16 @@ class Transfers:
             restoring.close()
 
     def cached_length(self, request: GenerationRequest) -> int:
-        return self.share.reach(_restorable_keys(request, request.prompt))
+        return self.model_cache.reach(_restorable_keys(request, request.prompt))
 
     def is_worth_prewarming(self, request: GenerationRequest, room: int) -> bool:
         keys = _restorable_keys(request, request.prompt)
-        _, shared = self.share.tree.path(keys)
+        _, shared = self.model_cache.tree.path(keys)
         if shared == len(keys):
             return False
         context, snapshot = self.sizes.context, self.sizes.snapshot
         size = context.of(len(keys)) - context.of(shared) + snapshot.of(shared)
-        return self._cache.would_keep(self.share, keys, size, room)
+        return self._cache.would_keep(self.model_cache, keys, size, room)
 
     def recover(self, error: Exception) -> None:
         if "alloc" in str(error) or "memory" in str(error).lower():
@@ -102,7 +102,9 @@ class Transfers:
         request = restore.request
         try:
             sampler = Sampler(request.sampling, len(request.prompt))
-            hit = yield from self.share.read(_restorable_keys(request, restore.tokens), restore.reserved)
+            hit = yield from self.model_cache.read(
+                _restorable_keys(request, restore.tokens), restore.reserved
+            )
             tokens = list(restore.tokens[: hit.length])
             state = SequenceState(request, sampler, self._model.new_state(), tokens, resumed_at=hit.length)
             self._fill(state, hit, restore.reserved)

@@ -12,7 +12,7 @@ from mlxserve.chat.pictures import PictureProcessor
 from mlxserve.chat.probe.template import PROMPT_ENDING_TOKENS, opening_of
 from mlxserve.chat.prompt import ChatPrompt
 from mlxserve.chat.render.template import ChatTemplate
-from mlxserve.chat.turns.book import TurnBook
+from mlxserve.chat.turns.store import TurnStore
 from mlxserve.config.settings import Settings, flag_name
 from mlxserve.core.events import Finished
 from mlxserve.core.request import ChatRequest, Grammar, Sampling
@@ -47,7 +47,7 @@ class Frontend:
         on_disk = settings.disk_cache_size and settings.cache_size != 0
         folder = CacheFolder(settings.cache_root, checkpoint) if on_disk else None
         self._context = context_length(checkpoint, settings)
-        self._book = TurnBook(folder)
+        self._turn_store = TurnStore(folder)
         self.template = ChatTemplate(tokenizer, vocabulary, settings)
         tool_format = self.template.tool_format
         found = find_vision(checkpoint, settings)
@@ -117,7 +117,7 @@ class Frontend:
             thinking,
             self.template,
             self.model.vocabulary,
-            self._book,
+            self._turn_store,
             self._context,
             self._processor,
         )

@@ -67,7 +67,7 @@ class ThinkingBudgetProcessor:
             expects_header=bool(headers) and chooses_channel,
         )
         self._forces_separator = bool(rules.has_grammar or headers or style.protocol.frame)
-        self._telltale, self._may_call = style.protocol.telltale.encode(), rules.calls is not None
+        self._unique_prefix, self._may_call = style.protocol.unique_prefix.encode(), rules.calls is not None
         self._separator = vocabulary.encode_within(style.separator)
         self._overhead = self.plan.overhead
         self._tokens_left = math.inf if allowance.limit is None else allowance.limit
@@ -286,10 +286,10 @@ class ThinkingBudgetProcessor:
     def _reopening_tokens(self) -> set[int]:
         """Ban an opener at the first token that could be nothing else."""
         tokens, piece = self._channels.start.tokens, self._vocabulary.piece
-        if self._telltale:
+        if self._unique_prefix:
             before = b""
             for token in tokens:
-                if len(before + piece(token)) >= len(self._telltale):
+                if len(before + piece(token)) >= len(self._unique_prefix):
                     written = self._channels.header or self._channels.held
                     return {token} if written.endswith(before) else set()
                 before += piece(token)

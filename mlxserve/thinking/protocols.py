@@ -34,7 +34,7 @@ class ReasoningProtocol:
     end: str
     headers: Headers | None = None
     frame: Frame | None = None
-    telltale: str = ""
+    unique_prefix: str = ""
     """Where other markup begins as `start` does, the shortest beginning that can only be a thought's."""
 
     @property
@@ -83,7 +83,7 @@ HARMONY = ReasoningProtocol(
     Headers(
         "<|start|>assistant", "<|channel|>final<|message|>", "<|message|>", "analysis", "to=", "<|call|>"
     ),
-    telltale="<|channel|>a",
+    unique_prefix="<|channel|>a",
 )
 RECIPIENTS = ReasoningProtocol(
     "messages to self",
@@ -96,14 +96,14 @@ RECIPIENTS = ReasoningProtocol(
         "to=self<|message|>",
         call=" to={name}<|message|>",
     ),
-    telltale=" to=self",
+    unique_prefix=" to=self",
 )
 XTML = ReasoningProtocol(
     "XTML elements",
     "<|open|>think<|sep|>",
     "<|close|>think<|sep|>",
     frame=Frame("<|open|>response<|sep|>", "<|close|>response<|sep|>", "<|close|>message<|sep|>"),
-    telltale="<|open|>th",
+    unique_prefix="<|open|>th",
 )
 
 PROTOCOLS = (

@@ -100,7 +100,7 @@ def test_a_stored_entry_still_means_the_same(tmp_path, case, pinned):
     walk = Walk(case, tmp_path)
     walk.start("a", 12)
     walk.run(stores=[Store("a", 12, snapshot=True)])
-    entry = walk.runner.transfers.share.tree.find(np.array(walk.text[:12]))
+    entry = walk.runner.transfers.model_cache.tree.find(np.array(walk.text[:12]))
     arrays = entry.span(0, 12).arrays | (entry.snapshots[12].arrays if entry.snapshots else {})
     # Each number has a weight of its own, so that a shift or a swap shows.
     sums = {

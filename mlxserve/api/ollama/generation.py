@@ -119,7 +119,7 @@ def _generated_reply(body: _Generate) -> Response:
     if not question.text:
         return _LoadOrUnload(body, _GenerateTranslator())
     if body.raw and question.pictures:
-        raise question.pictures[0].refusal("a raw prompt has no place for it.", "unsupported_parameter")
+        raise question.pictures[0].error("a raw prompt has no place for it.", "unsupported_parameter")
     if body.raw:
         return body.reply(_GenerateTranslator(), raw_prompt=body.prompt)
     system = [Message("system", body.system)] if body.system else []

@@ -11,7 +11,7 @@ import numpy as np
 from mlxserve.chat.pictures import PromptPictures
 from mlxserve.chat.render.escaping import unescape
 from mlxserve.chat.render.template import ChatTemplate
-from mlxserve.chat.turns.book import Turn, TurnBook, turn_keys
+from mlxserve.chat.turns.store import Turn, TurnStore, turn_keys
 from mlxserve.core.request import Message
 from mlxserve.models.vocabulary import Vocabulary
 from mlxserve.thinking.protocols import ReasoningProtocol
@@ -23,7 +23,7 @@ class History:
         messages: Sequence[Message],
         template: ChatTemplate,
         vocabulary: Vocabulary,
-        book: TurnBook,
+        turn_store: TurnStore,
         pictures: PromptPictures,
     ) -> None:
         self.messages = list(messages)
@@ -33,7 +33,7 @@ class History:
         self._stretches: dict[str, list[int]] = {}
         self._own_turns: dict[int, Turn] = {}
         for index, (message, key) in enumerate(zip(messages[:-1], turn_keys(messages), strict=False)):
-            if message.role == "assistant" and (turn := book.find(key)):
+            if message.role == "assistant" and (turn := turn_store.find(key)):
                 self._own_turns[index] = turn
                 # Clients often leave an empty thought out, so it is restored here.
                 if turn.had_block and message.reasoning is None:

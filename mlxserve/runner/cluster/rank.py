@@ -105,7 +105,7 @@ class Rank:
     def _adopt(self, facts: ShareFacts) -> None:
         transfers, sizes = self.runner.transfers, facts.sizes
         transfers.sizes = sizes
-        transfers.share.needs_snapshots = facts.needs_snapshots
-        transfers.share.tree.measure = MeasureByTokens(sizes.context, sizes.snapshot, facts.num_arrays)
+        transfers.model_cache.needs_snapshots = facts.needs_snapshots
+        transfers.model_cache.tree.measure = MeasureByTokens(sizes.context, sizes.snapshot, facts.num_arrays)
         self.runner.set_other_windows(facts.windows)
         self._default_cache_size = facts.default_cache_size

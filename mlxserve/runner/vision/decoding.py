@@ -38,13 +38,13 @@ def decoded(picture: Picture) -> Iterator["Image"]:
                 raise Image.DecompressionBombError
             upright = _on_white(_upright(image))
         except UnreadableFile as reason:
-            raise picture.refusal(f"it {reason}.") from None
+            raise picture.error(f"it {reason}.") from None
         except UnidentifiedImageError:
-            raise picture.refusal("it is not a PNG, JPEG, WebP or GIF picture.") from None
+            raise picture.error("it is not a PNG, JPEG, WebP or GIF picture.") from None
         except Image.DecompressionBombError:
-            raise picture.refusal(_TOO_LARGE) from None
+            raise picture.error(_TOO_LARGE) from None
         except Exception as error:  # each decoder has errors of its own
-            raise picture.refusal(f"it is damaged ({first_line(error)}).") from None
+            raise picture.error(f"it is damaged ({first_line(error)}).") from None
         del image
         yield upright
 

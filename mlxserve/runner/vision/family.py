@@ -66,7 +66,7 @@ class Family(ABC):
         try:
             layout = self.layout(width, height)
         except ValueError as error:
-            raise picture.refusal(
+            raise picture.error(
                 f"the model cannot take {width} by {height} pixels: {first_line(error)}."
             ) from None
         if len(self._layouts) >= _MOST_LAYOUTS:

@@ -46,7 +46,7 @@ def turn_keys(messages: Sequence[Message]) -> Iterator[str]:
         yield own.hexdigest()[:32]
 
 
-class TurnBook:
+class TurnStore:
     """Recent turns in memory, and those of long conversations on disk too. Any thread may use it."""
 
     def __init__(self, folder: CacheFolder | None) -> None:
