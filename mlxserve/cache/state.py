@@ -87,9 +87,11 @@ class ModelState:
             else copy.deepcopy(vars(adapter.layer))
             for adapter in self.adapters
         ]
-        yield
-        for adapter, attributes in zip(self.adapters, saved, strict=True):
-            vars(adapter.layer).update(attributes)
+        try:
+            yield
+        finally:
+            for adapter, attributes in zip(self.adapters, saved, strict=True):
+                vars(adapter.layer).update(attributes)
 
 
 def _layers_in(caches: Any) -> Iterator[Any]:

@@ -40,7 +40,10 @@ def list_(**_flags: object) -> None:
 @with_settings("cache_dir")
 @cache.command()
 def clear(**_flags: object) -> None:
-    """Delete every stored conversation. It is safe while a server runs."""
+    """Delete every stored conversation.
+
+    Stop the server first if they must stay gone: it would write those that it has in memory again.
+    """
     root = current_settings().cache_root
     files = {Path(file): file.stat().st_size for file in cached_files(root)}
     click.echo(f"Deleted {format_bytes(delete_cache_files(files))} from {root}")

@@ -275,6 +275,8 @@ class Settings(BaseModel):
 
     per_model: dict[str, Json] = Field(default_factory=dict)
     """Each model's section of the config file, by the model's name."""
+    overridden: frozenset[str] = frozenset()
+    """The settings that a flag or a variable gave."""
 
     @model_validator(mode="after")
     def _related_settings_agree(self) -> "Settings":
@@ -324,11 +326,14 @@ class Settings(BaseModel):
         """These settings with the model's section of the config file applied."""
         shared = {key: value for key, value in self if is_default or key not in DEFAULT_MODEL_ONLY}
         section = self.per_model.get(name) or (self.per_model.get(self.model) if is_default else None)
-        return Settings(**shared | (section or {}))
+        # A flag beats a section, unless it is a flag that does not reach this model.
+        flagged = self.overridden.intersection(shared)
+        own = {key: value for key, value in (section or {}).items() if key not in flagged}
+        return Settings(**shared | own)
 
 
 SECTION_ONLY = ("aliases", "task", "pooling")
-NAMES = frozenset(Settings.model_fields) - {*SECTION_ONLY, "per_model"}
+NAMES = frozenset(Settings.model_fields) - {*SECTION_ONLY, "per_model", "overridden"}
 """The settings that have a flag, a variable and a key at the top of the config file."""
 SERVER_WIDE = frozenset({
     "model", "models_dir", "idle_unload", "cache_dir", "disk_cache_size", "wired_memory", "memory_limit",

@@ -14,6 +14,7 @@ import tomlkit
 from pydantic import ValidationError
 
 from mlxserve.config.settings import (
+    DEFAULT_MODEL_ONLY,
     MODEL_SETTINGS,
     NAMES,
     SECRETS,
@@ -56,12 +57,13 @@ def load_configuration(
     values = (defaults or {}) | from_file | overriding
     _validate(values, sources)  # first alone, so that an error here is not blamed on a section
 
-    per_model = {}
+    per_model, hidden = {}, set(overriding).difference(DEFAULT_MODEL_ONLY)
     for model in file.sections:
         own = file.values(model)
         _validate(values | own, sources | {name: file.place_of(name, model) for name in own})
-        per_model[model] = {name: value for name, value in own.items() if name not in overriding}
-    return Configuration(_validate(values | {"per_model": per_model}, sources), sources)
+        per_model[model] = {name: own[name] for name in own if name not in hidden}
+    settings = _validate(values | {"per_model": per_model, "overridden": set(overriding)}, sources)
+    return Configuration(settings, sources)
 
 
 def environment() -> Json:

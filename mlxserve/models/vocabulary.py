@@ -60,6 +60,9 @@ class Vocabulary:
         """Models pad their output layer, so a token may have no text."""
         return self._pieces[token] if token < len(self._pieces) else b""
 
+    def bytes_of(self, tokens: Iterable[int]) -> bytes:
+        return b"".join(map(self.piece, tokens))
+
     @refusing_on_panic()
     def encode(self, text: str, *, with_bos: bool = False) -> list[int]:
         """Control tokens spelled in `text` become those tokens."""
@@ -76,7 +79,7 @@ class Vocabulary:
         """Encode a fragment, without the space that SentencePiece puts at the start of a text."""
         encode = self.encode if controls else self.encode_text
         tokens = encode(text)
-        if b"".join(map(self.piece, tokens)) == text.encode():
+        if self.bytes_of(tokens) == text.encode():
             return tokens
         anchor, anchored = encode("\0"), encode("\0" + text)
         return anchored[len(anchor) :] if anchored[: len(anchor)] == anchor else tokens

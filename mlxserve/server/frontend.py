@@ -225,7 +225,7 @@ class Frontend:
             raise RequestError(f"{param} names token {unknown}; use ids from 0 to {size - 1}.", param=param)
 
     def _text_of(self, tokens: list[int]) -> str:
-        return b"".join(map(self.model.vocabulary.piece, tokens)).decode(errors="ignore")
+        return self.model.vocabulary.bytes_of(tokens).decode(errors="ignore")
 
 
 def _check_forced_messages(settings: Settings, think_end: str) -> None:

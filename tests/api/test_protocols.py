@@ -297,3 +297,8 @@ def test_what_agents_wrap_their_text_and_tools_in_reaches_the_model(shared_think
         {"type": "function_call_output", "output": "See below"},
     ]
     assert length("/v1/responses", input=[user("Hi"), *loop, Responses(shared_thinker).picture()]) > 100
+
+
+def test_a_refusal_names_the_limit_that_the_client_sent(shared_thinker):
+    response = shared_thinker.post(max_completion_tokens=20, thinking_budget=64)
+    assert response.status_code == 400 and "Raise max_completion_tokens" in response.text

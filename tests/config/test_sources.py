@@ -124,3 +124,11 @@ def test_a_size_is_saved_with_its_unit():
     flags = {"memory_limit": "24GB", "cache_size": "4096"}
     save_settings(flags, load_configuration(flags).settings, "team/model")
     assert config_file().read_text() == 'version = 1\nmemory_limit = "24GB"\ncache_size = 4096\n'
+
+
+def test_a_flag_for_the_default_model_leaves_another_models_section_alone():
+    write('[models."a/big"]\nstream_experts = true\n[models."a/first"]\nstream_experts = false\n')
+    settings = load_configuration({"model": "first", "stream_experts": True}).settings
+    assert settings.for_model("a/big", is_default=False).stream_experts
+    assert settings.for_model("a/first").stream_experts
+    assert not settings.for_model("a/small", is_default=False).stream_experts

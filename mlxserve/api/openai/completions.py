@@ -54,6 +54,7 @@ class _Generation(SamplingFields, ThinkingFields):
         return ChatRequest(
             model=self.model,
             max_tokens=self.max_completion_tokens or self.max_tokens,
+            max_tokens_name="max_completion_tokens" if self.max_completion_tokens else "max_tokens",
             sampling=self.sampling(),
             thinking=self.thinking_options(),
             stop=tuple(self.stop),

@@ -86,7 +86,7 @@ class History:
         training.
         """
         protocol = self._template.facts.style.protocol
-        generated = b"".join(map(self._vocabulary.piece, turn.tokens.tolist())).decode(errors="replace")
+        generated = self._vocabulary.bytes_of(turn.tokens.tolist()).decode(errors="replace")
         if turn.had_block and not (protocol.end in rendered and protocol.end in generated):
             return False
         message = self.messages[index]
