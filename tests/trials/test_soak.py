@@ -1,27 +1,37 @@
 """Long runs. `make stress` runs them at full size, and prints their figures."""
 
+import contextlib
 import io
 import itertools
 import json
 import math
+import operator
+import os
 import random
+import shutil
 import statistics
-import subprocess
 import sys
 import tracemalloc
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import NamedTuple
 
 import mlx.core as mx
 import psutil
 import pytest
 
+import drafter_toys
 import mlxserve
+import vision_toys
+from encoder_toys import TEXTS
+from encoding import RECORDED, recorded_vectors, rerank, vectors
+from encoding import scores as rerank_scores
 from harness import (
     ANSWER,
     TOLERANCE,
     TOOLS,
+    Client,
     ServerProcess,
     deltas,
     filler,
@@ -42,7 +52,12 @@ PATHS = [
     "/v1/completions",
 ]
 CONVERSATIONS = 12
+PICTURES = 3
 CLIENTS = 32
+MEMORY_LIMIT = "24MB"
+PATIENCE = 600
+# asyncio's pool and the one for large requests add a thread whenever all of theirs happen to be busy.
+POOLED_THREADS = min(32, os.cpu_count() + 4)
 
 
 def conversation(number):
@@ -53,18 +68,24 @@ def conversation(number):
     ]
 
 
+def about_a_picture(number):
+    return [vision_toys.user(vision_toys.picture(number, (96, 64)), "What is it?")]
+
+
 class Visitor:
     """The kinds of request in the soak. Each checks its own reply."""
 
     def __init__(self, server):
         self.server = server
         self.expected = [server.score(conversation(number)).top_logprobs for number in range(CONVERSATIONS)]
+        self.expected_of_pictures = [self._see(about_a_picture(n)).top_logprobs for n in range(PICTURES)]
+        self.kinds = {self.capped: 10, self.scored: 4, self.left: 2, self.seen: 2, self.encoded: 2}
+        rare = [self.cancelled, self.hurried, self.two_turns, self.structured, self.drafted, self.paced]
+        self.kinds |= dict.fromkeys([*rare, self.called, self.stored, self.too_long], 1)
 
-    def visit(self, seed):
+    def visit(self, seed, kind=None):
         chance = random.Random(seed)
-        kinds = {self.capped: 10, self.scored: 4, self.left: 2, self.cancelled: 1, self.hurried: 1}
-        kinds |= {self.two_turns: 1, self.structured: 1}
-        [kind] = chance.choices(list(kinds), list(kinds.values()))
+        kind = kind or chance.choices(list(self.kinds), list(self.kinds.values()))[0]
         kind([conversation(chance.randrange(1, 3))[0], user(f"Question {seed}")], chance)
         return kind.__name__
 
@@ -112,6 +133,65 @@ class Visitor:
         )
         assert (reply.reasoning_tokens, json.loads(reply.content)) == (3, number)
 
+    def seen(self, messages, chance):
+        """A known picture, or a new one that the tower has to encode."""
+        if (number := chance.randrange(2 * PICTURES)) < PICTURES:
+            scores = self._see(about_a_picture(number)).top_logprobs
+            assert scores == pytest.approx(self.expected_of_pictures[number], abs=TOLERANCE)
+        else:
+            assert ANSWER.startswith(self._see([messages[0], *about_a_picture(chance.random())]).content)
+
+    def encoded(self, _, chance):
+        count = chance.randint(1, 3)
+        if chance.random() < 0.5:
+            found, expected = vectors(self.server, "bert", TEXTS[:count]), recorded_vectors("bert", count)
+        else:
+            found = rerank_scores(rerank(self.server, "bert_reranker", documents=TEXTS[:count]))
+            expected = RECORDED["bert_reranker"]["scores"][:count]
+        assert found == pytest.approx(expected, abs=2e-5)
+
+    def drafted(self, messages, chance):
+        budget = chance.randrange(8, 20)
+        reply = self.server.chat(messages[1:], model="toy/mtp", thinking_budget=budget, max_tokens=60)
+        assert (reply.reasoning, reply.reasoning_tokens, reply.content) == (*first_thoughts(budget), ANSWER)
+        assert reply["timings"]["draft_n_accepted"]
+
+    def paced(self, messages, chance):
+        budget = chance.randrange(8, 14)
+        wordings = {"thinking_opening_message": "{budget}:", "reasoning_budget_message": "Now."}
+        reply = self.server.chat(messages, thinking_budget=budget, pace_thinking=True, **wordings)
+        assert reply.reasoning.startswith(f"{budget}:\n") and reply.reasoning.endswith("\nNow.")
+        assert (reply.ended_by, reply.content) == ("budget", ANSWER) and reply["thinking"]["tokens"] <= budget
+
+    def called(self, messages, chance):
+        """A required call, streamed."""
+        shape = {"properties": {"n": {"const": (number := chance.randrange(1000))}}, "required": ["n"]}
+        function = {"name": "count", "parameters": shape | {"type": "object", "additionalProperties": False}}
+        fields = {"tools": [{"type": "function", "function": function}], "tool_choice": "required"}
+        chunks = self.server.stream(messages, thinking_budget=3, parallel_tool_calls=False, **fields)
+        pieces = [call["function"] for calls in deltas(chunks, "tool_calls") for call in calls]
+        assert pieces[0]["name"] == "count" and len(pieces) > 2
+        assert json.loads("".join(piece["arguments"] for piece in pieces)) == {"n": number}
+
+    def stored(self, messages, _):
+        def respond(**fields):
+            body = {"thinking_budget": 3, "temperature": 0, **fields}
+            return self.server.http.post("/v1/responses", json=body).raise_for_status().json()
+
+        first = respond(input=messages)
+        second = respond(input="Why?", previous_response_id=first["id"])
+        assert second["output"][-1]["content"][0]["text"] == ANSWER
+        assert second["usage"]["input_tokens"] > first["usage"]["total_tokens"]
+
+    def too_long(self, *_):
+        """For the memory limit, though not for the context."""
+        response = self.server.post([user("7" * 16_000)], model="toy/mtp")
+        assert response.json()["error"]["code"] == "insufficient_memory"
+
+    def _see(self, messages):
+        fields = {"enable_thinking": False, "top_logprobs": 5, "max_tokens": 3}
+        return self.server.chat(messages, model="toy/seer", **fields)
+
     def _open(self, messages, chance, **fields):
         path, question = chance.choice(PATHS), messages[-1]["content"]
         prompt = f"{question}<think>\n" if path == "/v1/completions" else None
@@ -121,29 +201,66 @@ class Visitor:
         )
 
 
-def test_many_clients_over_all_apis(toy):
-    total, parts, kinds = trial_size(160, 5000), trial_size(2, 5), Counter()
-    flags = ["--max-concurrency", 8, "--cache-size", "2MB", "--disk-cache-size", "3MB", "--thinking"]
-    with ServerProcess(toy("hybrid", "runaway"), *flags, stderr=subprocess.DEVNULL, timeout=600) as server:
-        visitor, process = Visitor(server), psutil.Process(server.process.pid)
+@pytest.fixture
+def flags(tmp_path, seer, encoders):
+    """Beside the default model, one that sees and one with an MTP head take turns in too little memory."""
+    shutil.copytree(seer(), tmp_path / "models/toy/seer")
+    drafter_toys.build_qwen3_5(tmp_path / "models/toy/mtp", "inline")
+    (tmp_path / "home").mkdir(exist_ok=True)
+    (tmp_path / "home/config.toml").write_text('[models."toy/mtp"]\nspeculate = "model"\n')
+    return [
+        *("--models-dir", tmp_path / "models", "--models-dir", encoders),
+        *("--memory-limit", MEMORY_LIMIT, "--cache-size", "2MB", "--disk-cache-size", "3MB"),
+        *("--max-concurrency", 8, "--thinking"),
+    ]
 
-        def open_files():
-            return process.num_fds() - len(process.net_connections())
 
-        def usage_after(part):
+class Usage(NamedTuple):
+    memory: int
+    threads: int
+    files: int
+
+
+def usage_at_rest(server, most=None):
+    """A reply's threads and files outlive it by a moment, so this waits for them to be within `most`."""
+    process = psutil.Process(server.process.pid)
+    until(lambda: not server.http.get("/v1/requests").json()["data"])
+    server.http.close()
+    server.http = Client(server.url, PATIENCE).http
+    until(lambda: all(link.status == psutil.CONN_LISTEN for link in process.net_connections()))
+
+    def usage():
+        return Usage(process.memory_info().rss, process.num_threads(), process.num_fds())
+
+    with contextlib.suppress(AssertionError):  # the caller's own assertion has the figures
+        until(lambda: not most or all(map(operator.le, usage(), most)))
+    return usage()
+
+
+def test_many_clients_over_all_apis(toy, flags, tmp_path):
+    total, parts, kinds = trial_size(150, 4000), trial_size(2, 5), Counter()
+    with (
+        (tmp_path / "log").open("w") as log,
+        ServerProcess(toy("hybrid", "runaway"), *flags, stderr=log, timeout=PATIENCE) as server,
+    ):
+        visitor = Visitor(server)
+        for seed, kind in enumerate(visitor.kinds, total):  # each imports or starts something the first time
+            visitor.visit(seed, kind)
+
+        def usage_after(part, most=None):
             with ThreadPoolExecutor(CLIENTS) as pool:
                 kinds.update(pool.map(visitor.visit, range(part, total, parts)))
-            # Kept-alive connections close after five seconds, and by then the disk cache is written.
-            until(lambda: all(link.status == psutil.CONN_LISTEN for link in process.net_connections()))
-            assert not server.http.get("/v1/requests").json()["data"]
-            return process.memory_info().rss / 1e6, process.num_threads(), open_files()
+            return usage_at_rest(server, most)
 
-        memory, threads, files = zip(*map(usage_after, range(parts)), strict=True)
-    print(f"\n{total} visits: {dict(kinds)}")
-    print(f"after each {total // parts}: MB {[round(mb) for mb in memory]}, threads {threads}, files {files}")
-    lazy = 8 if is_macos() else 0  # Metal starts threads and opens its shader cache as it goes
-    assert max(memory) < 1.1 * memory[0]
-    assert max(threads) <= threads[0] + 2 + lazy and max(files) <= files[0] + lazy
+        first = usage_after(0)
+        lazy = 8 if is_macos() else 0  # Metal starts threads and opens its shader cache as it goes
+        most = Usage(1.1 * first.memory, first.threads + POOLED_THREADS + lazy, first.files + lazy)
+        memory, threads, files = zip(first, *(usage_after(n, most) for n in range(1, parts)), strict=True)
+    logged, megabytes = (tmp_path / "log").read_text(), [round(size / 1e6) for size in memory]
+    print(f"\n{total} visits, with {logged.count('Unloaded')} unloads: {dict(kinds)}")
+    print(f"after each {total // parts}: MB {megabytes}, threads {threads}, files {files}")
+    assert max(memory) <= most.memory and max(threads) <= most.threads and max(files) <= most.files
+    assert "Unloaded" in logged and "Traceback" not in logged
 
 
 class Work:
