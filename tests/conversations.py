@@ -9,7 +9,8 @@ import apis
 from harness import filler, user
 from vision_toys import data_url, picture
 
-_APIS = ["Chat", "Chat", "Chat", "Ollama", "Responses", "Responses", "Messages"]
+# Only Chat and Ollama give log-probabilities.
+_APIS = ["Chat", "Responses", "Ollama", "Chat", "Messages"]
 _STOP_FIELDS = {"Chat": "stop", "Ollama": "stop", "Messages": "stop_sequences"}
 _PICTURES = [(1, (64, 64)), (2, (192, 128)), (3, (96, 160))]
 _SCHEMAS = [
@@ -55,11 +56,11 @@ class Conversation:
         return self.system[0] >= 512
 
 
-def random_conversation(chance, name, *, sees, budgets):
-    api, tools = chance.choice(_APIS), chance.random() < 0.4
+def random_conversation(chance, number, *, sees, budgets):
+    api, tools = _APIS[number % len(_APIS)], chance.random() < 0.4
     questions = [
         Question(
-            filler(chance.choice([10, 40, 90]), f"{name}.{turn} "),
+            filler(chance.choice([10, 40, 90]), f"{number}.{turn} "),
             chance.sample(_PICTURES, chance.randrange(3)) if sees else [],
             _random_fields(chance, api, tools, chance.choice(budgets)),
         )

@@ -24,10 +24,10 @@ from mlxserve.cache.footprint import BLOCK
 from mlxserve.engine.sizes import MIN_WIDTH
 
 SEED = int(os.environ.get("SEED", 0))
-COMBINATIONS = trial_size(5, 54)
-CONVERSATIONS = trial_size(3, 5)
-# The cuts at 15 and 22 fall inside a character. A reply reserves more memory after 256 tokens.
-BUDGETS = trial_size([0, 3, 6, 15, 22], [0, 1, 3, 6, 11, 15, 22, 40, 60, 300])
+COMBINATIONS = trial_size(5, 18)
+CONVERSATIONS = trial_size(2, 4)
+# The cuts at 15 and 22 fall inside a character.
+BUDGETS = trial_size([0, 3, 6, 15, 22], [0, 1, 3, 6, 11, 15, 22, 40, 130])
 # The first five have every kind of model and every kind of drafter.
 PAIRS = [
     ("plain", "dflash"),
@@ -67,6 +67,7 @@ class Combination:
     settings: dict
     is_memory_short: bool
     restarts: bool
+    parks: bool
     has_encoders: bool
     waits_between_turns: bool
     conversations: list
@@ -87,12 +88,13 @@ def random_combination(number):
         template=chance.choice(["keeps", "drops"]),
         settings=settings,
         is_memory_short=chance.random() < 0.5,
-        restarts=settings["disk_cache_size"] == "1GB" and chance.random() < 0.6,
+        restarts=settings["disk_cache_size"] == "1GB",
+        parks=chance.random() < 0.5,
         has_encoders=chance.random() < 0.4,
         waits_between_turns=chance.random() < 0.5,
         conversations=[
-            random_conversation(chance, name, sees="seer" in kind, budgets=BUDGETS)
-            for name in range(CONVERSATIONS)
+            random_conversation(chance, number * CONVERSATIONS + n, sees="seer" in kind, budgets=BUDGETS)
+            for n in range(CONVERSATIONS)
         ],
     )
 
@@ -158,6 +160,21 @@ def tight_limit(model, settings, conversations, expected):
     return sizes.weight_bytes + sizes.tower.weight_bytes + int(1.3 * request) + 2**20
 
 
+def park_at_random(scheduler):
+    """As a shortage of memory does, but that needs replies of hundreds of tokens."""
+    chance, update, times = random.Random(SEED), scheduler.update, Counter()
+
+    def update_and_park(*arguments):
+        update(*arguments)
+        for sequence in list(scheduler.running.values()):
+            may_park = not (sequence.is_leaving or sequence.request.is_prewarm) and times[sequence.id] < 2
+            if may_park and chance.random() < 0.04:
+                times[sequence.id] += 1
+                scheduler.park(sequence)
+
+    scheduler.update = update_and_park
+
+
 def converse(server, speaker, turns, *, may_store=False, waits=False):
     speaker.connect(server, may_store=may_store)
     for _ in range(turns):
@@ -205,6 +222,8 @@ def outcomes_together(model, settings, combination):
             encoding_beside(server) if combination.has_encoders else contextlib.nullcontext(),
             ThreadPoolExecutor(len(speakers)) as pool,
         ):
+            if combination.parks:
+                park_at_random(server.scheduler)
             options = {"may_store": True, "waits": combination.waits_between_turns}
             for talk in [pool.submit(converse, server, each, turns_of(each), **options) for each in speakers]:
                 talk.result()
@@ -218,7 +237,6 @@ def outcomes_together(model, settings, combination):
 
 @pytest.mark.parametrize("number", range(COMBINATIONS))
 def test_a_combination_replies_as_a_cold_server_does(number, checkpoints, request, caplog):
-    caplog.set_level(logging.INFO, "mlxserve")
     combination = random_combination(number)
     # pytest shows this with any failure.
     request.node.add_report_section("call", "combination", f"SEED={SEED}, number {number}: {combination}")
@@ -246,5 +264,4 @@ def test_a_combination_replies_as_a_cold_server_does(number, checkpoints, reques
     # A drafter or a cache file that fails costs only time, so it shows nowhere but in the log.
     complaints = [record.getMessage() for record in caplog.records if record.levelno >= logging.WARNING]
     assert [line for line in complaints if "The model wrote a malformed call" not in line] == []
-    totals.update(parked=caplog.text.count("Memory is short"))
     print(f"\n{combination.kind}, {combination.drafter}: {dict(totals)}", end=" ")

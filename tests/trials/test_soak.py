@@ -225,6 +225,10 @@ def usage_at_rest(server, most=None):
     """A reply's threads and files outlive it by a moment, so this waits for them to be within `most`."""
     process = psutil.Process(server.process.pid)
     until(lambda: not server.http.get("/v1/requests").json()["data"])
+    # Which models are in memory depends on the last few visits.
+    for name in ("toy/mtp", "toy/seer", "bert", "bert_reranker"):
+        server.http.post("/api/chat", json={"model": name, "keep_alive": 0}).raise_for_status()
+    server.score(conversation(0))
     server.http.close()
     server.http = Client(server.url, PATIENCE).http
     until(lambda: all(link.status == psutil.CONN_LISTEN for link in process.net_connections()))
@@ -256,11 +260,11 @@ def test_many_clients_over_all_apis(toy, flags, tmp_path):
         lazy = 8 if is_macos() else 0  # Metal starts threads and opens its shader cache as it goes
         most = Usage(1.1 * first.memory, first.threads + POOLED_THREADS + lazy, first.files + lazy)
         memory, threads, files = zip(first, *(usage_after(n, most) for n in range(1, parts)), strict=True)
-    logged, megabytes = (tmp_path / "log").read_text(), [round(size / 1e6) for size in memory]
-    print(f"\n{total} visits, with {logged.count('Unloaded')} unloads: {dict(kinds)}")
+    megabytes = [round(size / 1e6) for size in memory]
+    print(f"\n{total} visits: {dict(kinds)}")
     print(f"after each {total // parts}: MB {megabytes}, threads {threads}, files {files}")
     assert max(memory) <= most.memory and max(threads) <= most.threads and max(files) <= most.files
-    assert "Unloaded" in logged and "Traceback" not in logged
+    assert "Traceback" not in (tmp_path / "log").read_text()
 
 
 class Work:
