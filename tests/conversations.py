@@ -64,11 +64,20 @@ def random_conversation(chance, number, *, sees, budgets):
             chance.sample(_PICTURES, chance.randrange(3)) if sees else [],
             _random_fields(chance, api, tools, chance.choice(budgets)),
         )
-        for turn in range(chance.randint(1, 3))
+        for turn in range(chance.randint(1, 2))
     ]
+    questions.append(_last_question(api, tools))
     system = chance.choice([20, 60, 530, 600]), chance.choice("AB")
     is_stored = api == "Responses" and chance.random() < 0.7
     return Conversation(api, system, questions, is_stored or chance.random() < 0.6, is_stored)
+
+
+def _last_question(api, tools):
+    """A few tokens of plain answer, whose log-probabilities show any error that the earlier turns left."""
+    fields = {"stream": False, "tools": tools, "temperature": 0, "enable_thinking": False, "limit": 4}
+    if tools:
+        fields["tool_choice"] = {"type": "none"} if api == "Messages" else "none"
+    return Question("And so?", [], fields)
 
 
 def _random_fields(chance, api, tools, budget):
@@ -106,6 +115,10 @@ class Speaker:
         self.conversation, self.outcomes = conversation, []
         self._history = [{"role": "system", "content": filler(*conversation.system)}]
         self._results = []
+
+    @property
+    def turns_left(self):
+        return len(self.conversation.questions) - len(self.outcomes)
 
     def connect(self, server, *, may_store):
         """A new server has no stored responses."""

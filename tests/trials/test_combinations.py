@@ -101,7 +101,7 @@ def random_combination(number):
 
 def _random_settings(chance, kind, drafter):
     settings = {
-        "cache_size": chance.choice([None, None, "2MB", "300KB"]),
+        "cache_size": chance.choice([None, None, "2MB", "600KB"]),
         "disk_cache_size": chance.choice(["1GB", "1GB", "2MB", 0]),
         "prewarm": chance.random() < 0.7,
         "prefill_size": chance.choice([37, 128, 2048]),
@@ -209,7 +209,7 @@ def outcomes_when_cold(model, conversations):
     speakers = list(map(Speaker, conversations))
     with Server(model, timeout=600, **EVERYTHING_OFF) as server:
         for speaker in speakers:
-            converse(server, speaker, len(speaker.conversation.questions))
+            converse(server, speaker, speaker.turns_left)
     return [speaker.outcomes for speaker in speakers]
 
 
@@ -230,8 +230,8 @@ def outcomes_together(model, settings, combination):
 
     # Only a long conversation's token ids outlive its server. A short one would be tokenised anew.
     if combination.restarts:
-        run_server(lambda speaker: len(speaker.conversation.questions) - speaker.conversation.is_long)
-    run_server(lambda speaker: len(speaker.conversation.questions) - len(speaker.outcomes))
+        run_server(lambda speaker: 1 if speaker.conversation.is_long else speaker.turns_left)
+    run_server(lambda speaker: speaker.turns_left)
     return [speaker.outcomes for speaker in speakers]
 
 
