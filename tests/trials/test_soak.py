@@ -25,7 +25,7 @@ import drafter_toys
 import mlxserve
 import vision_toys
 from encoder_toys import TEXTS
-from encoding import RECORDED, recorded_vectors, rerank, vectors
+from encoding import RECORDED, loaded, recorded_vectors, rerank, vectors
 from encoding import scores as rerank_scores
 from harness import (
     ANSWER,
@@ -139,7 +139,7 @@ class Visitor:
             scores = self._see(about_a_picture(number)).top_logprobs
             assert scores == pytest.approx(self.expected_of_pictures[number], abs=TOLERANCE)
         else:
-            assert ANSWER.startswith(self._see([messages[0], *about_a_picture(chance.random())]).content)
+            assert self._see([messages[0], *about_a_picture(chance.random())]).content == "The answer is"
 
     def encoded(self, _, chance):
         count = chance.randint(1, 3)
@@ -222,14 +222,16 @@ class Usage(NamedTuple):
 
 
 def usage_at_rest(server, most=None):
-    """A reply's threads and files outlive it by a moment, so this waits for them to be within `most`."""
+    """A reply's threads and files outlive it by a moment, so this waits for usage to fall within `most`."""
     process = psutil.Process(server.process.pid)
     until(lambda: not server.http.get("/v1/requests").json()["data"])
-    # Which models are in memory depends on the last few visits.
+    # The last few visits decide which models are in memory, and how long ago an unload trimmed the heap.
+    server.http.post("/api/chat", json={"model": "toy/mtp"}).raise_for_status()
     for name in ("toy/mtp", "toy/seer", "bert", "bert_reranker"):
         server.http.post("/api/chat", json={"model": name, "keep_alive": 0}).raise_for_status()
     server.score(conversation(0))
-    server.http.close()
+    until(lambda: len(loaded(server)) == 1)
+    server.http.close()  # or its connections would be kept alive
     server.http = Client(server.url, PATIENCE).http
     until(lambda: all(link.status == psutil.CONN_LISTEN for link in process.net_connections()))
 
