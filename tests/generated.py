@@ -2,8 +2,14 @@
 
 import copy
 import json
+import os
+import random
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 
 from harness import CITY, QUESTION, TOOLS, WEATHER, user
+
+SEED = int(os.environ.get("SEED", 0))
 
 SCHEMA = {"type": "object", "properties": {"a": {"type": "array", "items": {"enum": [1, 2]}, "maxItems": 2}}}
 SAMPLING = {"temperature": 0.5, "top_p": 0.9, "top_k": 5, "min_p": 0.1, "seed": 1, "repetition_penalty": 1.1}
@@ -98,6 +104,18 @@ ROUTES = [
 ]
 
 
+def encoder_routes(embedder, reranker):
+    texts = ["Bees make honey.", "Trains run on rails."]
+    ranking = {"model": reranker, "query": "Honey?", "top_n": 1, "return_documents": True}
+    return [
+        ("/v1/embeddings", {"model": embedder, "input": texts, "dimensions": 8, "encoding_format": "base64"}),
+        ("/api/embed", {"model": embedder, "input": texts, "dimensions": 8, "truncate": True}),
+        ("/api/embeddings", {"model": embedder, "prompt": "Bees", "keep_alive": "5m"}),
+        ("/v1/rerank", {**ranking, "documents": texts}),
+        ("/v2/rerank", {**ranking, "documents": [{"text": text} for text in texts]}),
+    ]
+
+
 def nested(depth, wrap):
     value = {"type": "string"}
     for _ in range(depth):
@@ -130,8 +148,8 @@ def places(value):
             yield from places(value[key])
 
 
-def generate(chance):
-    path, body = copy.deepcopy(chance.choice(ROUTES))
+def generate(chance, routes, nasty=NASTY):
+    path, body = copy.deepcopy(chance.choice(routes))
     everywhere = list(places(body))
     lists = [(holder, key) for holder, key in everywhere if isinstance(holder[key], list)]
     if lists and chance.random() < 0.04:  # thousands of messages, tools or stop strings
@@ -142,9 +160,37 @@ def generate(chance):
             inner[place] = chance.choice(["word " * 400, None, 5])
     else:
         for holder, key in chance.choices(everywhere, k=chance.choice([1, 1, 2, 3])):
-            holder[key] = chance.choice(NASTY)
+            holder[key] = chance.choice(nasty)
     raw = json.dumps(body).encode()
     if chance.random() < 0.05:
         cut = chance.randrange(len(raw))
         raw = raw[:cut] + chance.choice([b"", b"\xff\xfe" + raw[cut:], b"[" * 5000, b"1e999" + raw[cut:]])
     return path, raw
+
+
+def mutated(data, chance, fragments):
+    for _ in range(chance.randint(1, 3)):
+        start = chance.randrange(len(data) + 1)
+        data = data[:start] + chance.choice(fragments) + data[start + chance.choice([0, 1, 5]) :]
+    return data
+
+
+def assert_served_or_refused(server, make_request, count):
+    """`make_request` takes a `random.Random`, and gives a path and a body. Eight are sent at a time."""
+
+    def send(number):
+        path, raw = make_request(random.Random(f"{SEED} {number}"))
+        response = server.http.post(path, content=raw)
+        is_fault = response.status_code >= 500 or "server_error" in response.text
+        return f"request {number} to {path}: {response.text[-300:]}" if is_fault else response.status_code
+
+    with ThreadPoolExecutor(8) as pool:
+        outcomes = Counter(pool.map(send, range(count)))
+    print(outcomes)
+    assert set(outcomes) <= {200, 400, 404}
+    assert outcomes[200] > 0.15 * count and outcomes[400], "too few requests were served, or none refused"
+
+
+def assert_survives_mutations(server, routes, count, nasty=NASTY):
+    assert [server.http.post(path, json=body).status_code for path, body in routes] == [200] * len(routes)
+    assert_served_or_refused(server, lambda chance: generate(chance, routes, nasty), count)

@@ -1,14 +1,13 @@
 """Generated bad input. `make stress` runs it at full size, and SEED picks another sample."""
 
-import os
 import random
 from collections import Counter
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from generated import ROUTES, generate
-from harness import ANSWER, CITY, trial_size
+from apis import APIS
+from generated import ROUTES, SEED, assert_survives_mutations, mutated
+from harness import ANSWER, CITY, QUESTION, trial_size
 from mlxserve.config.sources import config_file, load_configuration
 from mlxserve.core.request import Tool
 from mlxserve.errors import MlxserveError
@@ -21,15 +20,7 @@ from mlxserve.thinking.processor import AnswerRules, ThinkingBudgetProcessor
 from mlxserve.thinking.protocols import HARMONY, BlockStyle, ReasoningProtocol
 from scripted import FORMATS_BY_NAME, Pieces, answer_to, play
 
-SEED = int(os.environ.get("SEED", 0))
 ROME = ("f", {"city": "Rome", "days": [1, 2]})
-
-
-def mutated(data, chance, fragments):
-    for _ in range(chance.randint(1, 3)):
-        start = chance.randrange(len(data) + 1)
-        data = data[:start] + chance.choice(fragments) + data[start + chance.choice([0, 1, 5]) :]
-    return data
 
 
 def test_no_request_gets_a_5xx_or_hangs(serve, toy):
@@ -39,24 +30,51 @@ def test_no_request_gets_a_5xx_or_hangs(serve, toy):
         max_concurrency=8,
         cache_size="50MB",
     )
-
-    def send(number):
-        path, raw = generate(random.Random(f"{SEED} {number}"))
-        response = server.http.post(path, content=raw)
-        is_fault = response.status_code >= 500 or "server_error" in response.text
-        return f"request {number} to {path}: {response.text[-300:]}" if is_fault else response.status_code
-
-    assert [server.http.post(path, json=body).status_code for path, body in ROUTES] == [200] * len(ROUTES)
-    with ThreadPoolExecutor(8) as pool:
-        outcomes = Counter(pool.map(send, range(trial_size(300, 10_000))))
-    print(outcomes)
-    assert set(outcomes) <= {200, 400, 404} and outcomes[200] > 0.15 * outcomes.total()
+    assert_survives_mutations(server, ROUTES, trial_size(300, 10_000))
     assert server.chat(thinking_budget=3).content == ANSWER
+
+
+@pytest.mark.parametrize("api", APIS)
+def test_any_pacing_keeps_the_budget_and_leaves_an_answer(shared_runaway, api):
+    chance, client, num_served = random.Random(f"{SEED} {api.path}"), api(shared_runaway), 0
+    parts = ["", " ", "\n", "Go.", "{budget}", "{", "{0}", "%s", "\0", "🤔", "\ufdd1", "word " * 20]
+    parts += ["<think>", "</think>", "<tool_call>", "<|im_end|>"]
+
+    def message():
+        return chance.choice([None, "".join(chance.choices(parts, k=chance.randint(1, 3)))])
+
+    def ask(**fields):
+        try:
+            return client.ask(QUESTION, **fields)
+        except api.error as error:
+            assert getattr(error, "status_code", None) == 400, fields
+            return None
+
+    for _ in range(trial_size(6, 100)):
+        budget = chance.choice([0, 1, 2, 7, 15, 30])
+        fields = {
+            "thinking_budget": budget,
+            "limit": budget + chance.choice([2, 12, 60, 300]),
+            "thinking_opening_message": message(),
+            "reasoning_budget_message": message(),
+            "thinking_cut": chance.choice([None, "exact", "sentence"]),
+            "thinking_seconds": chance.choice([None, None, 0, 1e-9, 0.01]),
+            "stream": chance.random() < 0.5,
+            "tools": chance.random() < 0.2,
+        }
+        if turn := ask(**fields, pace_thinking=True):
+            num_served += 1
+            assert turn.report["tokens"] <= budget + 3, fields  # a character is finished
+            assert turn.content and ANSWER.startswith(turn.content) and not turn.calls, fields
+        else:
+            assert not ask(**fields), f"pacing caused a refusal of {fields}"
+    assert num_served
 
 
 def test_no_path_or_header_gets_a_5xx(shared_thinker):
     chance, statuses = random.Random(SEED), set()
     paths = ["/", "/static/", "/v1/models/", "/v1/requests/", "/api/", "/health", "/metrics", "/v1/status"]
+    paths += ["/v1/responses/", "/v1/embeddings", "/v2/rerank", "/v1/models?task="]
     parts = [
         "",
         "%00",

@@ -23,8 +23,8 @@ from harness import (
     until,
     user,
 )
+from injected import break_passes
 from mlxserve.cache.tree import PrefixTree
-from mlxserve.runner.model import Model
 
 LONG = [user(filler(700))]
 DIES_WHILE_WRITING = """
@@ -40,18 +40,6 @@ def write_some(file, tensors, metadata, write=folder.write_tensors):
 folder.write_tensors = write_some
 cli.main()
 """
-
-
-def break_passes(monkeypatch, when):
-    forward = Model.forward
-
-    def faulty(model, inputs, caches):
-        logits = forward(model, inputs, caches)  # first, so that the state is left half changed
-        if when(inputs):
-            raise RuntimeError("[METAL] Command buffer execution failed")
-        return logits
-
-    monkeypatch.setattr(Model, "forward", faulty)
 
 
 def send_raw(server, body):
