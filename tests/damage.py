@@ -13,7 +13,7 @@ _WRONG_VALUES = [None, True, -1, 0, 1, 3, 0.5, float("nan"), "", "7", [], [None]
 
 def damage(file, chance):
     """Change one file in one way, and say how."""
-    ways = [_change_a_value] * 3 if file.suffix == ".json" else [_change_a_tensor] * 3
+    ways = [change_a_value] * 3 if file.suffix == ".json" else [_change_a_tensor] * 3
     return f"{file.name}: {chance.choice([*ways, damage_bytes])(file, chance)}"
 
 
@@ -32,9 +32,9 @@ def damage_bytes(file, chance):
     return f"{way} at byte {at}"
 
 
-def _change_a_value(file, chance):
+def change_a_value(file, chance, section=None):
     whole = [json.loads(file.read_text())]
-    holder, key = chance.choice(list(places(whole)))
+    holder, key = chance.choice(list(places(whole[0][section] if section else whole)))
     if holder is not whole and chance.random() < 0.2:
         del holder[key]
         change = f"{key} removed"

@@ -151,7 +151,7 @@ def places(value):
 def generate(chance, routes, nasty=NASTY):
     path, body = copy.deepcopy(chance.choice(routes))
     everywhere = list(places(body))
-    lists = [(holder, key) for holder, key in everywhere if isinstance(holder[key], list)]
+    lists = [(holder, key) for holder, key in everywhere if isinstance(holder[key], list) and holder[key]]
     if lists and chance.random() < 0.04:  # thousands of messages, tools or stop strings
         holder, key = chance.choice(lists)
         holder[key] *= 1000
@@ -187,10 +187,10 @@ def assert_served_or_refused(server, make_request, count):
     with ThreadPoolExecutor(8) as pool:
         outcomes = Counter(pool.map(send, range(count)))
     print(outcomes)
-    assert set(outcomes) <= {200, 400, 404}
-    assert outcomes[200] > 0.15 * count and outcomes[400], "too few requests were served, or none refused"
+    assert {200, 400} <= set(outcomes) <= {200, 400, 404}
+    return outcomes
 
 
 def assert_survives_mutations(server, routes, count, nasty=NASTY):
     assert [server.http.post(path, json=body).status_code for path, body in routes] == [200] * len(routes)
-    assert_served_or_refused(server, lambda chance: generate(chance, routes, nasty), count)
+    return assert_served_or_refused(server, lambda chance: generate(chance, routes, nasty), count)

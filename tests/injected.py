@@ -87,8 +87,8 @@ def send_together(server, requests):
     return responses
 
 
-def assert_survives_mlx_errors(server, reference, requests_for, rounds):
-    """In each round one evaluation fails. Rounds take the places in turn, so that rare ones are reached.
+def assert_survives_mlx_errors(server, reference, requests_for, count):
+    """Make `count` evaluations fail, one in each round. The places take turns, so rare ones are reached.
 
     `requests_for` gives a round's requests from its number. They are sent again afterwards, and then use
     whatever was stored. `reference` is a server with no cache and no drafter.
@@ -98,7 +98,10 @@ def assert_survives_mlx_errors(server, reference, requests_for, rounds):
         for _ in range(2):
             send_together(server, requests_for(0))
     places = chance.sample(sorted(sound.calls), len(sound.calls))
-    for number in range(1, rounds + 1):
+    number = 0
+    while num_injected < count:  # a round may not reach its place
+        number += 1
+        assert number <= count * len(places), "too few errors could be injected"
         requests, place = requests_for(number), places[number % len(places)]
         expected = [numbers_in(response) for response in send_together(reference, requests)]
         call = (place, chance.randint(1, max(1, sound.calls[place] // 2)))
@@ -113,5 +116,4 @@ def assert_survives_mlx_errors(server, reference, requests_for, rounds):
                 wanted = expected[index % len(requests)]
                 assert numbers_in(response) == pytest.approx(wanted, abs=TOLERANCE), (call, index)
         num_injected, num_failed = num_injected + faulty.has_failed, num_failed + len(failures)
-    print(f"{num_injected} errors in {rounds} rounds over {len(places)} places failed {num_failed} requests")
-    assert num_injected
+    print(f"{count} errors at {len(places)} places failed {num_failed} requests")

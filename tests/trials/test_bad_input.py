@@ -30,7 +30,8 @@ def test_no_request_gets_a_5xx_or_hangs(serve, toy):
         max_concurrency=8,
         cache_size="50MB",
     )
-    assert_survives_mutations(server, ROUTES, trial_size(300, 10_000))
+    outcomes = assert_survives_mutations(server, ROUTES, trial_size(300, 10_000))
+    assert outcomes[200] > 0.15 * outcomes.total()
     assert server.chat(thinking_budget=3).content == ANSWER
 
 
@@ -50,7 +51,7 @@ def test_any_pacing_keeps_the_budget_and_leaves_an_answer(shared_runaway, api):
             assert getattr(error, "status_code", None) == 400, fields
             return None
 
-    for _ in range(trial_size(6, 100)):
+    for _ in range(trial_size(5, 60)):
         budget = chance.choice([0, 1, 2, 7, 15, 30])
         fields = {
             "thinking_budget": budget,

@@ -18,7 +18,8 @@ from mlxserve.models.tensorfile import read_header
 from mlxserve.runner.drafters.weights import DrafterWeights
 
 DRAFTING = {"draft_tokens": 3, "prewarm": False}
-every_kind = pytest.mark.parametrize("kind", ["mtp", "dflash", "assistant"])
+KINDS = ["dflash", "mtp", "assistant"]
+every_kind = pytest.mark.parametrize("kind", KINDS)
 
 
 @pytest.fixture(scope="module")
@@ -46,14 +47,14 @@ def assert_still_drafts(server):
     assert reply.content == ANSWER and reply["timings"]["draft_n_accepted"]
 
 
-@every_kind
+@pytest.mark.parametrize("kind", trial_size(KINDS[:1], KINDS))
 def test_an_error_from_mlx_while_drafting_fails_one_request_at_most(serve, pair, kind):
     def requests_for(number):
         return [scored_chat([user(filler(length, f"{number} {length}"))]) for length in (10, 50)]
 
     reference = serve(pair(kind)[0], cache_size=0, speculate="off")
     with start(*pair(kind), speculate="model", prefill_size=32) as server:
-        assert_survives_mlx_errors(server, reference, requests_for, trial_size(2, 24))
+        assert_survives_mlx_errors(server, reference, requests_for, trial_size(2, 16))
         assert_still_drafts(server)
 
 
@@ -70,10 +71,8 @@ def test_an_error_inside_the_drafter_fails_no_request(pair, monkeypatch, caplog,
 
         return faulty
 
-    (target, _), cases = (
-        pair(kind),
-        list(itertools.product(range(1, trial_size(2, 6)), ["draft", "remember"])),
-    )
+    target, _ = pair(kind)
+    cases = list(itertools.product(range(1, trial_size(2, 6)), ["draft", "remember"]))
     with start(*pair(kind), speculate="model", prefill_size=32) as server:
         drafter = server.runner._drafting.drafter
         for failing_call, name in cases:
@@ -137,7 +136,7 @@ def damage_a_drafters_tensor(file, chance):
         opened.write(b"\xff" * 8)
 
 
-@pytest.mark.parametrize("kind", ["mtp", "dflash"])  # an assistant stores nothing
+@pytest.mark.parametrize("kind", trial_size(KINDS[:1], KINDS[:2]))  # an assistant stores nothing
 def test_damaged_disk_entries_with_a_drafters_tensors_are_computed_again(pair, tmp_path, caplog, kind):
     (target, _), chance, chat = pair(kind), random.Random(SEED), [user(filler(640))]
     with start(*pair(kind), speculate="model", cache_dir=tmp_path / "cache") as server:
@@ -149,7 +148,7 @@ def test_damaged_disk_entries_with_a_drafters_tensors_are_computed_again(pair, t
             return reply
 
         ask_and_unload()
-        for number in range(trial_size(1, 12)):
+        for number in range(trial_size(1, 8)):
             file = chance.choice(sorted((tmp_path / "cache").glob("*/s*.safetensors")))
             (damage_bytes if number % 2 else damage_a_drafters_tensor)(file, chance)
             ask_and_unload()

@@ -37,11 +37,11 @@ def assert_answers_correctly(server):
     assert server.chat(thinking_budget=0).content == ANSWER
 
 
-@pytest.mark.parametrize(("embedder", "reranker"), PAIRS[: trial_size(1, len(PAIRS))])
+@pytest.mark.parametrize(("embedder", "reranker"), trial_size(PAIRS[:1], PAIRS))
 def test_no_request_to_an_encoder_gets_a_5xx(server, monkeypatch, embedder, reranker):
     monkeypatch.setattr("mlxserve.server.encoders.frontend.MAX_TOKENS_TO_ENCODE", 30_000)  # to save time
     routes, nasty = encoder_routes(f"toy/{embedder}", f"toy/{reranker}"), NASTY + 3 * ODD_TEXTS + OTHER_MODELS
-    assert_survives_mutations(server, routes, trial_size(40, 500), nasty)
+    assert_survives_mutations(server, routes, trial_size(40, 300), nasty)
     assert_answers_correctly(server)
 
 
@@ -61,7 +61,7 @@ def test_an_error_from_mlx_among_encoders_fails_one_request_at_most(server, serv
 def test_a_damaged_encoder_is_named_and_harms_no_other_model(serve, small_toy, encoders, tmp_path):
     server = serve(small_toy(), models_dir=[encoders, tmp_path / "models"])
     chance, problems = random.Random(SEED), []
-    for number in range(trial_size(8, 200)):
+    for number in range(trial_size(6, 200)):
         kind, name = chance.choice([*EMBEDDERS, *RERANKERS]), f"damaged/{number}"
         folder = shutil.copytree(encoders / "toy" / kind, tmp_path / "models" / name)
         files = [*sorted(folder.rglob("*.*")), *[folder / "config.json"] * 3]

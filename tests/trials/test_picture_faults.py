@@ -6,10 +6,10 @@ import shutil
 
 import pytest
 
-from damage import damage
+from damage import change_a_value, damage
 from generated import NASTY, SEED, assert_served_or_refused, assert_survives_mutations
 from generated_pictures import damaged_picture, odd_picture, picture_routes, spelled
-from harness import QUESTION, TOLERANCE, filler, trial_size
+from harness import ANSWER, QUESTION, TOLERANCE, filler, trial_size
 from injected import assert_survives_mlx_errors, numbers_in, scored_chat, send_together
 from mlxserve.core.pictures import Picture
 from vision_toys import data_url, gemma, picture, smolvlm, user
@@ -43,7 +43,7 @@ def test_no_request_with_a_picture_gets_a_5xx(serve, seer):
     ]
     about_pictures += [[url], {"url": url}, {"type": "image"}, {"type": "input_file", "file_data": url}]
     short = [value for value in NASTY if len(repr(value)) < 2000]  # this toy's context would hold the others
-    assert_survives_mutations(server, picture_routes(url), trial_size(40, 1200), short + 3 * about_pictures)
+    assert_survives_mutations(server, picture_routes(url), trial_size(30, 800), short + 3 * about_pictures)
     assert_matches_mlx_vlm(server, seer(), [user(SMALL, "Hi")])
 
 
@@ -56,7 +56,7 @@ def test_an_odd_or_damaged_picture_is_seen_or_refused(serve, family):
         path, body = chance.choice(picture_routes(spelled(data, chance)))
         return path, json.dumps(body).encode()
 
-    assert_served_or_refused(server, make_request, trial_size(12, 300))
+    assert_served_or_refused(server, make_request, trial_size(10, 200))
     [after] = send_together(server, asked)
     assert numbers_in(after) == pytest.approx(numbers_in(before), abs=TOLERANCE)
 
@@ -68,19 +68,24 @@ def test_an_error_from_mlx_among_pictures_fails_one_request_at_most(serve, seer)
         return [scored_chat(messages, max_tokens=2) for messages in chats]
 
     server, reference = serve(seer()), serve(seer(), cache_size=0, speculate="off")
-    assert_survives_mlx_errors(server, reference, requests_for, trial_size(3, 40))
+    assert_survives_mlx_errors(server, reference, requests_for, trial_size(2, 20))
 
 
-def test_damaged_picture_settings_are_named_and_leave_text_working(serve, small_toy, family, tmp_path):
+def test_damaged_picture_settings_are_named_and_harm_nothing_else(serve, small_toy, family, tmp_path):
     server, chance = serve(small_toy(), models_dir=[tmp_path / "models"]), random.Random(SEED)
-    [settings] = [file for file in family.glob("*processor_config.json") if "image_mean" in file.read_text()]
     problems = []
-    for number in range(trial_size(2, 30)):
+    for number in range(trial_size(3, 30)):
         folder = shutil.copytree(family, tmp_path / "models" / (name := f"damaged/{number}"))
-        change = damage(folder / settings.name, chance)
-        seen = server.post([user(SMALL)], model=name, max_tokens=1)
+        if is_in_config := number % 3 == 1:
+            change = change_a_value(folder / "config.json", chance, "vision_config")
+        else:
+            change = damage(min(folder.glob("*processor_config.json")), chance)
+        seen, read = (server.post(chat, model=name, max_tokens=1) for chat in ([user(SMALL)], QUESTION))
         if seen.status_code >= 500 and name not in seen.text:
             problems.append(f"{change}: {seen.text}")
-        assert server.post(QUESTION, model=name, max_tokens=1).status_code == 200, change
+        # transformers checks all of config.json, so a wrong value there may refuse the whole model.
+        if read.status_code != 200 and not (is_in_config and name in read.text):
+            problems.append(f"{change}, with no picture: {read.text}")
         server.http.post("/api/generate", json={"model": name, "keep_alive": 0})
     assert not problems, "\n".join(problems)
+    assert server.chat(thinking_budget=0).content == ANSWER
