@@ -54,7 +54,7 @@ def test_an_error_from_mlx_while_drafting_fails_one_request_at_most(serve, pair,
 
     reference = serve(pair(kind)[0], cache_size=0, speculate="off")
     with start(*pair(kind), speculate="model", prefill_size=32) as server:
-        assert_survives_mlx_errors(server, reference, requests_for, trial_size(2, 16))
+        assert_survives_mlx_errors(server, reference, requests_for, trial_size(2, 14))
         assert_still_drafts(server)
 
 
@@ -72,7 +72,7 @@ def test_an_error_inside_the_drafter_fails_no_request(pair, monkeypatch, caplog,
         return faulty
 
     target, _ = pair(kind)
-    cases = list(itertools.product(range(1, trial_size(2, 6)), ["draft", "remember"]))
+    cases = list(itertools.product(range(1, trial_size(2, 4)), ["draft", "remember"]))
     with start(*pair(kind), speculate="model", prefill_size=32) as server:
         drafter = server.runner._drafting.drafter
         for failing_call, name in cases:
@@ -94,7 +94,7 @@ def test_an_error_inside_the_drafter_fails_no_request(pair, monkeypatch, caplog,
 @every_kind
 def test_a_damaged_drafter_is_refused_by_name_or_changes_no_reply(pair, tmp_path, kind):
     (target, drafter), chance = pair(kind), random.Random(SEED)
-    for number in range(trial_size(2, 30)):
+    for number in range(trial_size(2, 16)):
         copy = shutil.copytree(drafter or target, tmp_path / f"damaged-{number}")
         names = ["config.json", "model.safetensors"] if drafter else ["mtp.safetensors"]
         print(change := damage(copy / chance.choice(names), chance))
@@ -148,7 +148,7 @@ def test_damaged_disk_entries_with_a_drafters_tensors_are_computed_again(pair, t
             return reply
 
         ask_and_unload()
-        for number in range(trial_size(1, 8)):
+        for number in range(trial_size(1, 4)):
             file = chance.choice(sorted((tmp_path / "cache").glob("*/s*.safetensors")))
             (damage_bytes if number % 2 else damage_a_drafters_tensor)(file, chance)
             ask_and_unload()

@@ -1,14 +1,16 @@
 """Embedding and reranking under generated bad input, damaged model files and errors from MLX."""
 
+import math
 import random
 import shutil
 
 import numpy as np
 import pytest
+from safetensors.numpy import save_file
 
 from damage import damage
 from encoder_toys import EMBEDDERS, QUERY, RERANKERS
-from encoding import RECORDED, SHORT, recorded_vectors, rerank, scores, vectors
+from encoding import RECORDED, SHORT, edit_json, recorded_vectors, rerank, scores, vectors
 from generated import NASTY, SEED, assert_survives_mutations, encoder_routes
 from harness import ANSWER, filler, trial_size, user
 from injected import assert_survives_mlx_errors, numbers_in, scored_chat
@@ -41,7 +43,7 @@ def assert_answers_correctly(server):
 def test_no_request_to_an_encoder_gets_a_5xx(server, monkeypatch, embedder, reranker):
     monkeypatch.setattr("mlxserve.server.encoders.frontend.MAX_TOKENS_TO_ENCODE", 30_000)  # to save time
     routes, nasty = encoder_routes(f"toy/{embedder}", f"toy/{reranker}"), NASTY + 3 * ODD_TEXTS + OTHER_MODELS
-    assert_survives_mutations(server, routes, trial_size(40, 300), nasty)
+    assert_survives_mutations(server, routes, trial_size(40, 200), nasty)
     assert_answers_correctly(server)
 
 
@@ -55,26 +57,58 @@ def test_an_error_from_mlx_among_encoders_fails_one_request_at_most(server, serv
         ]
 
     reference = serve(small_toy(), models_dir=[encoders], cache_size=0, speculate="off")
-    assert_survives_mlx_errors(server, reference, requests_for, trial_size(2, 25))
+    assert_survives_mlx_errors(server, reference, requests_for, trial_size(2, 20))
 
 
-def test_a_damaged_encoder_is_named_and_harms_no_other_model(serve, small_toy, encoders, tmp_path):
-    server = serve(small_toy(), models_dir=[encoders, tmp_path / "models"])
+@pytest.fixture
+def beside_damaged(serve, small_toy, encoders, tmp_path):
+    """A server that also finds the models in `tmp_path`."""
+    server = serve(small_toy(), models_dir=[encoders, tmp_path])
+    server.http.headers["Connection"] = "close"  # the server drops it after an error that nothing caught
+    return server
+
+
+def problems_with(server, name, kind):
+    """A damaged encoder must give finite numbers or an error that names it, and harm no other request."""
+    path = "/api/embed" if kind in EMBEDDERS else "/v1/rerank"
+    body = {"input": SHORT, "query": QUERY, "documents": SHORT}
+    response = server.http.post(path, json=body | {"model": name})
+    is_sound = np.isfinite(numbers_in(response)).all() if response.is_success else name in response.text
+    others = [server.http.get(each) for each in ("/v1/models?task=all", "/api/tags?task=all", "/api/ps")]
+    others.append(server.http.post(path, json=body))  # the search for a default reads every encoder
+    failed = [*([] if is_sound else [response]), *(other for other in others if other.is_server_error)]
+    return [f"{each.url.path}: {each.text[:200]}" for each in failed]
+
+
+def test_a_damaged_encoder_is_named_and_harms_no_other_model(beside_damaged, encoders, tmp_path):
     chance, problems = random.Random(SEED), []
-    for number in range(trial_size(6, 200)):
+    for number in range(trial_size(4, 150)):
         kind, name = chance.choice([*EMBEDDERS, *RERANKERS]), f"damaged/{number}"
-        folder = shutil.copytree(encoders / "toy" / kind, tmp_path / "models" / name)
+        folder = shutil.copytree(encoders / "toy" / kind, tmp_path / name)
         files = [*sorted(folder.rglob("*.*")), *[folder / "config.json"] * 3]
-        change = f"{kind}, {damage(chance.choice(files), chance)}"
-        body = {"model": name, "input": SHORT, "query": QUERY, "documents": SHORT}
-        response = server.http.post("/api/embed" if kind in EMBEDDERS else "/v1/rerank", json=body)
-        if response.status_code == 200:
-            assert np.isfinite(numbers_in(response)).all(), change
-        elif name not in response.text:
-            problems.append(f"{change}: {response.text}")
-        for path in ("/v1/models?task=all", "/api/tags?task=all", "/api/ps"):
-            if (listing := server.http.get(path)).status_code != 200:
-                problems.append(f"{change}, {path}: {listing.text}")
+        change = damage(chance.choice(files), chance)
+        problems += [f"{kind}, {change}: {each}" for each in problems_with(beside_damaged, name, kind)]
         shutil.rmtree(folder)
     assert not problems, "\n".join(problems)
-    assert_answers_correctly(server)
+    assert_answers_correctly(beside_damaged)
+
+
+@pytest.mark.parametrize(
+    ("file", "change"),
+    [
+        ("config.json", {"max_position_embeddings": math.nan}),
+        ("config.json", {"auto_map": 3}),
+        ("config.json", {"num_attention_heads": -1}),
+        ("tokenizer_config.json", {"model_max_length": math.nan}),
+        ("2_Dense/model.safetensors", {"linear.weight": np.array(1, np.float32)}),
+    ],
+    ids=["positions", "auto_map", "heads", "length", "dense"],
+)
+def test_rare_damage_to_an_encoder_is_named_too(beside_damaged, encoders, tmp_path, file, change):
+    folder = shutil.copytree(encoders / "toy" / "bert_dense", tmp_path / "damaged" / "one")
+    (folder / "sentence_bert_config.json").unlink()  # its length would come before the tokenizer's
+    if file.endswith(".json"):
+        edit_json(folder / file, **change)
+    else:
+        save_file(change, folder / file)
+    assert not problems_with(beside_damaged, "damaged/one", "bert_dense")

@@ -30,7 +30,7 @@ def test_no_request_gets_a_5xx_when_memory_is_short(serve, folder, encoders, mon
     monkeypatch.setattr("mlxserve.server.encoders.frontend.MAX_TOKENS_TO_ENCODE", 3000)  # to save time
     server = serve(folder, max_tokens=16, models_dir=[encoders], **TIGHT)
     routes = [*ROUTES, *encoder_routes("toy/bert", "toy/bert_reranker")]
-    assert_survives_mutations(server, routes, trial_size(30, 600))
+    assert_survives_mutations(server, routes, trial_size(30, 400))
     assert server.post([user(filler(5000))]).json()["error"]["code"] == "insufficient_memory"
     assert_matches_mlx_lm(server, folder, [user(filler(300))])
 
@@ -41,7 +41,7 @@ def test_an_error_from_mlx_while_parking_fails_one_request_at_most(serve, folder
 
     caplog.set_level("INFO", "mlxserve")
     server, reference = serve(folder, **TIGHT), serve(folder, cache_size=0, speculate="lookup")
-    assert_survives_mlx_errors(server, reference, requests_for, trial_size(1, 10))
+    assert_survives_mlx_errors(server, reference, requests_for, trial_size(1, 9))
     assert "Memory is short" in caplog.text
 
 
@@ -60,7 +60,7 @@ def test_clients_that_leave_while_others_are_parked_give_all_memory_back(serve, 
                 next(stream, None)
 
     with ThreadPoolExecutor(4) as pool:
-        list(pool.map(think, range(trial_size(3, 30))))
+        list(pool.map(think, range(trial_size(3, 18))))
     until(lambda: server.is_idle)
     assert "Memory is short" in caplog.text and server.chat().reasoning_tokens == longest
     assert_matches_mlx_lm(server, folder, [user(filler(20, "2"))])

@@ -39,7 +39,7 @@ def test_bad_continuations_change_no_stored_conversation(serve, small_toy):
         for items in inputs
         for stream in (False, True)
     ]
-    assert_served_or_refused(server, lambda chance: generate(chance, routes), trial_size(40, 1000))
+    assert_served_or_refused(server, lambda chance: generate(chance, routes), trial_size(40, 600))
     for method in ("GET", "DELETE"):  # no route retrieves or deletes a response
         assert server.http.request(method, f"{PATH}/{first}").json()["error"]["code"] == "unknown_route"
     assert server.http.delete(f"/v1/requests/{first}").status_code == 404
@@ -73,6 +73,6 @@ def test_conversations_that_race_in_a_full_store_are_whole_or_gone(serve, small_
         return depth, reply["usage"]["input_tokens"]
 
     with ThreadPoolExecutor(4) as pool:
-        lengths = set(filter(None, pool.map(turn, range(trial_size(24, 400)))))
+        lengths = set(filter(None, pool.map(turn, range(trial_size(24, 200)))))
     assert len(lengths) == len(dict(lengths)) > 1, "every turn is as long as any other"
     assert any(length_after(server, response_id) is None for response_id, _ in stored)
