@@ -3,8 +3,10 @@
 import random
 import sys
 import threading
+import traceback
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from itertools import islice
 from unittest import mock
 
 import mlx.core as mx
@@ -12,11 +14,12 @@ import pytest
 
 from generated import SEED
 from harness import TOLERANCE, until
+from mlxserve.runner import memory
 from mlxserve.runner.model import Model
 
 METAL_ERROR = "[METAL] Command buffer execution failed"
 OUT_OF_MEMORY = f"{METAL_ERROR}: Insufficient Memory"  # this one also makes the prompt cache shrink
-_CALLERS_IN_A_PLACE = 3
+_CALLERS_IN_A_PLACE = 2
 
 
 def break_passes(monkeypatch, when):
@@ -51,8 +54,8 @@ class Evaluations:
     def _watched(self, evaluate):
         def watched(*arrays):
             if threading.current_thread() is self._thread:
-                callers = (sys._getframe(depth + 2).f_code for depth in range(_CALLERS_IN_A_PLACE))
-                place = (evaluate.__name__, *(caller.co_qualname for caller in callers))
+                callers = islice(traceback.walk_stack(sys._getframe(1)), _CALLERS_IN_A_PLACE)
+                place = (evaluate.__name__, *(frame.f_code.co_qualname for frame, _ in callers))
                 self.calls[place] += 1
                 if (place, self.calls[place]) == self._failing_call:
                     self.has_failed = True
@@ -97,7 +100,9 @@ def assert_survives_mlx_errors(server, reference, requests_for, count):
     with Evaluations(server) as sound:
         for _ in range(2):
             send_together(server, requests_for(0))
-    places = chance.sample(sorted(sound.calls), len(sound.calls))
+    # That probe asks whether the device itself is gone, and the engine is meant to stop if it fails.
+    places = sorted(place for place in sound.calls if place[:2] != ("eval", memory.probe.__qualname__))
+    chance.shuffle(places)
     number = 0
     while num_injected < count:  # a round may not reach its place
         number += 1
