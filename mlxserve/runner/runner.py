@@ -18,6 +18,7 @@ from mlxserve.runner import memory
 from mlxserve.runner.batch.attention import Windows
 from mlxserve.runner.batch.batch import Batch, Forward
 from mlxserve.runner.batch.batches import Batches
+from mlxserve.runner.drafters.drafting import Drafting
 from mlxserve.runner.drafters.opening import open_drafting
 from mlxserve.runner.draws import LazyDraw
 from mlxserve.runner.model import Model
@@ -63,7 +64,8 @@ class ModelRunner:
         self.abilities = Abilities()
         self._cache = cache
         self._states: dict[str, SequenceState] = {}
-        self.transfers = Transfers(self.model, self._drafting, spec, cache, disk_index, self._states)
+        self._spec, self._disk_index = spec, disk_index
+        self.transfers = self._open_transfers()
         self._loading: Iterator[None] | None = None
         self._batches = Batches()
         self._num_passes = 0
@@ -196,11 +198,9 @@ class ModelRunner:
 
     def _load(self) -> Generator[None, None, None]:
         yield from self.model.load()
-        drafter = None
         if self._drafting:
-            drafter = self._drafting.drafter
-            yield from drafter.weights.load()
-            log.info("Drafting with %s", self._drafting.description)
+            yield from self._load_drafter(self._drafting)
+        drafter = self._drafting.drafter if self._drafting else None
         model_cache = self.transfers.model_cache
         self.abilities = replace(
             (yield from probe(self.model)),
@@ -212,6 +212,23 @@ class ModelRunner:
         self._cache.add_model(model_cache)
         if self.model.experts:
             self.model.experts.take_counts()  # discard the probe's, or the first request would be charged
+
+    def _load_drafter(self, drafting: Drafting) -> Iterator[None]:
+        """A head that was merely found never keeps its model from serving."""
+        try:
+            yield from drafting.drafter.weights.load()
+        except Exception as error:
+            problem = f"Cannot read {drafting.description}: {first_line(error)}"
+            if self._spec.drafter and self._spec.drafter.is_required:
+                raise MlxserveError(problem) from error
+            log.warning("Going without a drafter. %s", problem)
+            self._drafting = None
+            self.transfers = self._open_transfers()
+        else:
+            log.info("Drafting with %s", drafting.description)
+
+    def _open_transfers(self) -> Transfers:
+        return Transfers(self.model, self._drafting, self._spec, self._cache, self._disk_index, self._states)
 
 
 def _widths(chunks: Rows) -> dict[SequenceState, int]:

@@ -1,8 +1,10 @@
 """What an encoder's makers chose: its pooling, its dense layers and its length."""
 
+import math
 import re
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import TypeGuard
 
 from pydantic import BaseModel, PositiveInt, TypeAdapter, ValidationError
 
@@ -135,7 +137,7 @@ def why_unsupported(checkpoint: Checkpoint, task: Task) -> str | None:
         return f"its type is {family}, and mlxserve runs {', '.join(others)} and {last}"
     if (positions := config.get("position_embedding_type") or "absolute") not in ("absolute", "sans_pos"):
         return f"its positions are of the kind {positions}"
-    if "AutoModel" in (config.get("auto_map") or {}):
+    if isinstance(own_code := config.get("auto_map"), dict) and "AutoModel" in own_code:
         return "it has layers of its own, in Python code"
     if family == "gemma3_text" and not config.get("use_bidirectional_attention"):
         return "it is a Gemma whose attention is not bidirectional"
@@ -154,13 +156,18 @@ def max_tokens(checkpoint: Checkpoint) -> int:
     """sentence-transformers' own setting comes first, since a vector depends on where its text is cut."""
     config = checkpoint.config
     positions = config.get("max_position_embeddings")
-    positions = int(positions) if isinstance(positions, int | float) else _UNSTATED_LENGTH
+    positions = int(positions) if _is_finite(positions) else _UNSTATED_LENGTH
     if config.get("model_type") == "xlm-roberta":  # its positions begin after the padding token's
         padding = config.get("pad_token_id")
         positions -= (padding if isinstance(padding, int) else 1) + 1
     by_tokenizer = read_json(checkpoint.folder / "tokenizer_config.json").get("model_max_length")
     stated = _text_options(checkpoint).max_seq_length or by_tokenizer
-    return int(min(stated, positions)) if isinstance(stated, int | float) else positions
+    return int(min(stated, positions)) if _is_finite(stated) else positions
+
+
+def _is_finite(value: object) -> TypeGuard[float]:
+    """Python reads NaN and Infinity in JSON."""
+    return isinstance(value, int) or (isinstance(value, float) and math.isfinite(value))
 
 
 def _text_options(checkpoint: Checkpoint) -> _TextOptions:
@@ -231,7 +238,10 @@ def _dense_sizes(files: list[Path], pattern: str) -> list[int]:
     sizes = []
     for path in files:
         tensors = tensors_in(path)
-        sizes += [tensors[name].shape[0] for name in sorted(tensors) if re.fullmatch(pattern, name)]
+        for name in filter(re.compile(pattern).fullmatch, sorted(tensors)):
+            if not tensors[name].shape:
+                raise MlxserveError(f"Cannot use {path}: {name} is not a matrix.")
+            sizes.append(tensors[name].shape[0])
     return sizes
 
 

@@ -34,6 +34,13 @@ class _Clusters(nn.Module):  # type: ignore[misc]
         self.centroids = nn.Linear(args.hidden_size, config["num_centroids"], bias=False)
         self.token_ordering = mx.zeros(args.vocab_size, mx.int32)
 
+    def check_ordering(self) -> None:
+        """Drafts come straight from this table, and MLX reads past the embeddings for any other token."""
+        ordering = self.token_ordering
+        with mx.stream(mx.cpu):
+            if not mx.all((ordering >= 0) & (ordering < ordering.size)):
+                raise ValueError("its token_ordering has tokens that are not in the vocabulary")
+
     def likeliest(self, hidden: mx.array, embedding: Any) -> mx.array:
         scores = self.centroids(hidden[:, 0])
         best = mx.argpartition(-scores, self._count - 1, axis=-1)[:, : self._count]
@@ -76,6 +83,8 @@ class AssistantDrafter(Drafter):
         if config["tie_word_embeddings"]:
             tensors.pop("lm_head.weight", None)
         self.weights = DrafterWeights(self._network, tensors, target)
+        if "masked_embedding" in self._network:
+            self._network.masked_embedding.check_ordering()
         # Later layers replace earlier ones, which leaves the target's last of each kind.
         self._sources = {
             "sliding_attention" if adapter.window else "full_attention": (number, adapter)

@@ -52,6 +52,12 @@ class MlxEncoder:
         self._loading = self._load(weights)
 
     def encode(self, texts: list[TokenizedText]) -> Generator[None, None, np.ndarray]:
+        try:
+            return (yield from self._encode(texts))
+        except Exception as error:  # a wrong value in a config may fail only here, deep in a layer
+            raise MlxserveError(f"Cannot run {self._spec.name}: {first_line(error)}") from error
+
+    def _encode(self, texts: list[TokenizedText]) -> Generator[None, None, np.ndarray]:
         # With `yield from`, a pass that is abandoned would close the loading for the next one too.
         for _ in self._loading:
             yield

@@ -3,7 +3,7 @@
 import contextlib
 import json
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -12,7 +12,7 @@ import mlx.core as mx
 from mlxserve.cache.adapters import Arrays
 from mlxserve.core.pictures import Picture, PictureLayout, PlacedPicture
 from mlxserve.core.request import Json
-from mlxserve.errors import first_line
+from mlxserve.errors import MlxserveError, first_line
 from mlxserve.models.vision import VisionSpec
 from mlxserve.models.vocabulary import Vocabulary
 from mlxserve.runner.vision.decoding import decoded
@@ -63,16 +63,30 @@ class Family(ABC):
             return layout
         with decoded(picture) as image:
             width, height = image.size
-        try:
-            layout = self.layout(width, height)
-        except ValueError as error:
-            raise picture.error(
-                f"the model cannot take {width} by {height} pixels: {first_line(error)}."
-            ) from None
+        with self.naming_the_model():
+            try:
+                layout = self.layout(width, height)
+            except ValueError as error:
+                raise picture.error(
+                    f"the model cannot take {width} by {height} pixels: {first_line(error)}."
+                ) from None
         if len(self._layouts) >= _MOST_LAYOUTS:
             self._layouts.clear()
         self._layouts[picture.mark] = layout
         return layout
+
+    @contextlib.contextmanager
+    def naming_the_model(self) -> Iterator[None]:
+        """Image processors and towers check none of their settings, so a wrong one fails deep inside them."""
+        try:
+            yield
+        except MlxserveError:
+            raise
+        except Exception as error:
+            raise MlxserveError(
+                f"{self.spec.checkpoint.name} cannot process pictures with the settings in its files: "
+                f"{first_line(error)}"
+            ) from error
 
     @abstractmethod
     def layout(self, width: int, height: int) -> PictureLayout: ...

@@ -31,6 +31,7 @@ class Tower:
         self._family, self._dtype, self._kept_bytes = family, dtype, kept_bytes
         self._recent: OrderedDict[str, mx.array] = OrderedDict()
         name = family.spec.checkpoint.name
+        self._description = f"The vision tower of {name}"
         log.info("Loading the vision tower of %s", name)
         try:
             self._module = self._build()
@@ -54,21 +55,23 @@ class Tower:
             yield
         parts = []
         for tile in tiles.result():
-            with hooks.tapping(self._blocks) as outputs:
+            with hooks.tapping(self._blocks) as outputs, self._family.naming_the_model():
                 parts.append(self._family.features(self._module, tile, self._dtype).astype(self._dtype))
             yield from _evaluate_in_turn(outputs)
             eval_sync(parts[-1])
         eval_sync(features := mx.concatenate(parts))
         mx.clear_cache()
         if len(features) != (expected := placed.layout.tokens.count(self._family.image_token)):
-            raise MlxserveError(f"The vision tower gave {len(features)} features for {expected} tokens.")
+            raise MlxserveError(f"{self._description} gave {len(features)} features for {expected} tokens.")
         if not mx.isfinite(features).all().item():
-            raise MlxserveError("The vision tower gave numbers that are not finite. Try --dtype bfloat16.")
+            raise MlxserveError(
+                f"{self._description} gave numbers that are not finite. Try --dtype bfloat16."
+            )
         self._keep(mark, features)
         return features
 
     def _tiles(self, picture: Picture) -> Sequence[Any]:
-        with decoded(picture) as image:
+        with decoded(picture) as image, self._family.naming_the_model():
             return self._family.tiles(image)
 
     def _keep(self, mark: str, features: mx.array) -> None:
