@@ -244,7 +244,7 @@ def usage_at_rest(server, most=None):
 
 
 def test_many_clients_over_all_apis(toy, flags, tmp_path):
-    total, parts, kinds = trial_size(140, 2000), trial_size(2, 5), Counter()
+    total, parts, kinds = trial_size(140, 5000), trial_size(2, 5), Counter()
     with (
         (tmp_path / "log").open("w") as log,
         ServerProcess(toy("hybrid", "runaway"), *flags, stderr=log, timeout=PATIENCE) as server,
