@@ -22,7 +22,7 @@ class Check:
     summary_lines: int
     """How many of the last lines of its output go into the summary."""
     is_benchmark: bool = False
-    """That prints its table on standard error, and its results as JSON on standard output."""
+    """The benchmark prints its table on standard error, and its results as JSON on standard output."""
 
 
 @dataclass(frozen=True)
@@ -80,8 +80,13 @@ def main() -> None:
     with socket.create_server(("127.0.0.1", 0)) as probe:
         free_port = probe.getsockname()[1]
     with tempfile.TemporaryDirectory() as home:
-        # Neither the user's config file nor a server that is already running may take part.
-        environment = os.environ | {"MLXSERVE_HOME": home, "MLXSERVE_PORT": str(free_port)}
+        # Neither the user's settings nor a server that is already running may take part.
+        environment = {
+            name: value
+            for name, value in os.environ.items()
+            if not name.startswith("MLXSERVE_") or name == "MLXSERVE_MODEL"
+        }
+        environment |= {"MLXSERVE_HOME": home, "MLXSERVE_PORT": str(free_port)}
         outcomes = [run(check, environment) for check in checks(sys.argv[1:])]
     print(f"\n== To report the result, paste all that follows.\n\n{summary(outcomes)}")
     sys.exit(0 if all(outcome.has_passed for outcome in outcomes) else 1)

@@ -12,6 +12,7 @@ SCRIPT = Path(__file__).parents[1] / "scripts" / "verify.py"
 def test_a_failed_check_is_reported_and_the_others_still_run(small_toy, tmp_path, monkeypatch):
     (tmp_path / "test_broken.py").write_text("def test_broken():\n    assert 1 == 2\n")
     monkeypatch.setenv("MLXSERVE_MODEL", str(small_toy()))
+    monkeypatch.setenv("MLXSERVE_KV_BITS", "nonsense")  # the user's own settings take no part
     briefly = ["--rounds", "1", "--tokens", "16", "--work", "decode"]
     result = subprocess.run([sys.executable, SCRIPT, *briefly], cwd=tmp_path, capture_output=True, text=True)
     summary = result.stdout.partition("paste all that follows.")[2]

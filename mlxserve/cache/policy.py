@@ -2,7 +2,8 @@
 
 A conversation is worth the tokens that its loss would cost, and that worth halves as it goes unused. Its
 rank is the moment at which it will be worth one token, so ranks never change while time passes. The lowest
-rank goes first: of two equally long conversations the older, and a short one before a long one of its age.
+rank goes first: of two equally long conversations the less recently used, and of two that were used
+equally recently the shorter.
 """
 
 import math
@@ -47,7 +48,7 @@ class Conversation:
 def thinned_out(snapshot_sizes: Mapping[int, int], attention_size: int, keep: Container[int]) -> list[int]:
     """The snapshots to drop, so that a long chat's snapshots take no more room than its attention entries.
 
-    The further back in the chat, the wider the gaps that are left.
+    The further back in the chat, the wider the gaps that are left. A few always stay, as do those in `keep`.
     """
     held, dropped = sorted(snapshot_sizes), []
     while len(held) > _SNAPSHOTS_ALWAYS_KEPT and sum(snapshot_sizes[end] for end in held) > attention_size:

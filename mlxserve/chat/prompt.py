@@ -32,12 +32,8 @@ class ChatPrompt:
         context: int,
         processor: PictureProcessor | NoVision,
     ) -> None:
-        self._thinking, self._template, self._vocabulary, self._turn_store = (
-            thinking,
-            template,
-            vocabulary,
-            turn_store,
-        )
+        self._thinking, self._template = thinking, template
+        self._vocabulary, self._turn_store = vocabulary, turn_store
         protocol = template.facts.style.protocol
         self.pictures = PromptPictures(request.messages, processor)
         self._given = [split_inline_reasoning(message, protocol) for message in self.pictures.messages]

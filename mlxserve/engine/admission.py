@@ -69,7 +69,7 @@ def _preempt(claim: Claim, others: list[Claim]) -> Action | None:
 
 def next_claim(models: list[PooledModel]) -> Claim | None:
     """The oldest reply that needs room to grow, or else the oldest request that its model could start."""
-    growing = [Claim(model, s) for model in models for s in model.scheduler.running.values() if s.needs_room]
+    growing = [claim for claim in _running(models) if claim.sequence.needs_room]
     claims = growing or [
         Claim(model, head)
         for model in models

@@ -350,7 +350,7 @@ class Scheduler:
         self.waiting = {each.id: each for each in by_arrival}
 
     def _abandon_state(self, sequence: Sequence) -> None:
-        """Have the state freed and not stored. A STARTING sequence may have one, if its restore failed."""
+        """Have the state freed and not stored. A STARTING sequence has one if a step failed midway."""
         if sequence.status is not Status.WAITING and sequence.id not in self._abandoned:
             self._abandoned.append(sequence.id)
 

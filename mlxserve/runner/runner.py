@@ -214,7 +214,7 @@ class ModelRunner:
             self.model.experts.take_counts()  # discard the probe's, or the first request would be charged
 
     def _load_drafter(self, drafting: Drafting) -> Iterator[None]:
-        """A head that was merely found never keeps its model from serving."""
+        """A head that was merely found never keeps its model from serving. Its memory stays reserved."""
         try:
             yield from drafting.drafter.weights.load()
         except Exception as error:

@@ -2,7 +2,7 @@
 
 _KEY_LENGTH = 8
 _LONG_SPAN = 24
-_LEAST_VARIETY = 10  # a loop has at least this many distinct tokens, and a row of a grid has fewer
+_LEAST_VARIETY = 10  # a passage with fewer distinct tokens, such as a row of a grid, must repeat for longer
 _REPEATS = 3  # after the first time
 _LEAST_REPEATED = 128
 _LEAST_REPEATED_IN_SHORT_SPANS = 1024  # rows of a table and runs of zeros repeat for good reason

@@ -251,9 +251,8 @@ class ThinkingBudgetProcessor:
         if not self.plan.pacing.cuts_at_sentences or self._channels.has_possible_call or self._channels.held:
             return None
         cap = self.plan.cap
-        is_near_cap = cap.tokens is not None and self.reasoning_tokens >= cap.tokens - sentence_margin(
-            cap.tokens
-        )
+        earliest_cut = None if cap.tokens is None else cap.tokens - sentence_margin(cap.tokens)
+        is_near_cap = earliest_cut is not None and self.reasoning_tokens >= earliest_cut
         if not (cause := self._asked_to_end or (cap.cause if is_near_cap else None)):
             return None
         piece, end = self._vocabulary.piece(token), self._channels.end.text

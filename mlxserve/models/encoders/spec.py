@@ -240,7 +240,7 @@ def _dense_sizes(files: list[Path], pattern: str) -> list[int]:
         tensors = tensors_in(path)
         for name in filter(re.compile(pattern).fullmatch, sorted(tensors)):
             if not tensors[name].shape:
-                raise MlxserveError(f"Cannot use {path}: {name} is not a matrix.")
+                raise DamagedConfig(f"Cannot use {path}: {name} is not a matrix.")
             sizes.append(tensors[name].shape[0])
     return sizes
 

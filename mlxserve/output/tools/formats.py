@@ -68,7 +68,7 @@ class ToolFormat:
     sign: str = ""
     """Text that only this format's templates hold, for the formats that mlx-lm does not find."""
     parser_name: str = ""
-    """Set for a format that has no row, and that only mlx-lm can read."""
+    """Set for a format that is not listed here, and that only mlx-lm can read."""
 
     def write(self, calls: Sequence[tuple[str, Json]]) -> str:
         bodies = [self.opening(name) + self._arguments(values) + self.foot for name, values in calls]

@@ -108,7 +108,7 @@ class CallReader:
         return (yield from call.read(may_be_malformed=not self._is_tentative))
 
     def _calls_of_an_unknown_format(self) -> Reading[None]:
-        """Read calls in a format that has no row, with mlx-lm's parser, once they are whole."""
+        """Read calls in a format that formats.py does not list, with mlx-lm's parser, once they are whole."""
         source, parser = self._source, self._format.parser
         # JSON is read in any format.
         if not (parser and self._has_start) or (yield from source.sees_markup("{")):

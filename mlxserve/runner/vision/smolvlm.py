@@ -29,10 +29,8 @@ class SmolVlm(Family):
 
     @property
     def _patches_in_a_tile(self) -> int:
-        tile, patch = (
-            self._processor.max_image_size["longest_edge"],
-            self.config["vision_config"]["patch_size"],
-        )
+        tile = self._processor.max_image_size["longest_edge"]
+        patch = self.config["vision_config"]["patch_size"]
         return int(tile // patch) ** 2
 
     @property
