@@ -36,6 +36,8 @@ jobs:
         run: make verify
         env:
           PYTEST_ADDOPTS: tests/thinking # the other job runs them all
+      - name: A trained MTP head, against no drafter
+        run: venv/bin/mlxserve bench --model mlx-community/Qwen3.5-4B-4bit --work decode --rounds 1
       - name: Pictures, embeddings, reranking and three ranks
         run: make test-models
         env:
