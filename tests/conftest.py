@@ -18,6 +18,8 @@ os.environ["MLX_ENABLE_TF32"] = "0"  # newer Macs would round float32 far beyond
 with mock.patch.dict(os.environ, OPENBLAS_NUM_THREADS="1"):  # on toys, more threads only spin
     load_fast_blas()  # before anything imports MLX
 
+import mlx.core as mx
+
 import encoder_toys
 import toys
 from harness import Server, until
@@ -41,6 +43,16 @@ def own_home(request, tmp_path, monkeypatch):
         monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / "hub"))
         monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
         monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "hub"))
+
+
+@pytest.fixture(autouse=True)
+def own_memory_limit(monkeypatch):
+    """MLX has one limit for the process, and crawls above it. So other tests' arrays must not count."""
+    set_limit, others = mx.set_memory_limit, mx.get_active_memory()
+    set_limit(usual := set_limit(0))
+    monkeypatch.setattr(mx, "set_memory_limit", lambda size: set_limit(others + size))
+    yield
+    set_limit(usual)
 
 
 @pytest.fixture(scope="session")

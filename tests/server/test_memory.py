@@ -4,7 +4,6 @@ import contextlib
 import gc
 import io
 import shutil
-from unittest import mock
 
 import mlx.core as mx
 import pytest
@@ -26,10 +25,8 @@ LETTERS = {str(token): 100 for token in range(ord("a"), ord("z"))}
 def peak_within(limit):
     gc.collect()
     mx.reset_peak_memory()
-    before, set_limit = mx.get_active_memory(), mx.set_memory_limit
-    # What earlier tests keep in this process must not count against the server's limit.
-    with mock.patch.object(mx, "set_memory_limit", lambda size: set_limit(before + size)):
-        yield
+    before = mx.get_active_memory()
+    yield
     assert 0.4 * limit < mx.get_peak_memory() - before <= limit
 
 

@@ -27,4 +27,6 @@ def test_memory_is_the_machines_outside_a_container(monkeypatch):
 def test_the_server_may_open_as_many_files_as_the_manual_says():
     """In a new process, since mlx-lm sets the limit when it is first imported."""
     limit = int(subprocess.check_output([sys.executable, "-c", PRINT_FILE_LIMIT]))
-    assert f"up to {limit:,} open files" in (Path(__file__).parents[2] / "docs/limits.md").read_text()
+    assert (
+        f"connections, are limited to {limit:,}" in (Path(__file__).parents[2] / "docs/limits.md").read_text()
+    )

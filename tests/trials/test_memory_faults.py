@@ -20,12 +20,6 @@ def folder(small_toy):
     return small_toy("plain", "runaway")
 
 
-@pytest.fixture(autouse=True)
-def unlimited_allocator(monkeypatch):
-    """MLX's own limit is for the whole process, where other tests' models would exceed it and slow it."""
-    monkeypatch.setattr("mlx.core.set_memory_limit", lambda _: None)
-
-
 def test_no_request_gets_a_5xx_when_memory_is_short(serve, folder, encoders, monkeypatch):
     monkeypatch.setattr("mlxserve.server.encoders.frontend.MAX_TOKENS_TO_ENCODE", 3000)  # to save time
     server = serve(folder, max_tokens=16, models_dir=[encoders], **TIGHT)
