@@ -27,14 +27,14 @@ def share_a_pass(
 
 def shorten_drafts(chunks: list[Chunk], abilities: Abilities, max_width: int) -> list[Chunk]:
     """Cut the widest drafts back, until they fit `max_width` and cause no more than the allowed padding."""
+    # If the drafter failed for one row, the rows would differ in width, which this model cannot take.
+    if not abilities.ragged and len(chunks) > 1:
+        chunks = [replace(chunk, draft_depth=0) for chunk in chunks]
     chunks = [_narrowed(chunk, max_width) if chunk.width > max_width else chunk for chunk in chunks]
     for width in range(max(chunk.width for chunk in chunks) - 1, 0, -1):
         if not _wastes_too_much([chunk.width for chunk in chunks], abilities):
             break
         chunks = [_narrowed(chunk, width) for chunk in chunks]
-    # If the drafter failed for one row, the rows would differ in width, which this model cannot take.
-    if not abilities.ragged and len(chunks) > 1:
-        chunks = [replace(chunk, draft_depth=0) for chunk in chunks]
     return chunks
 
 
