@@ -25,6 +25,7 @@ _SCORE_COPIES = 2  # attention scores, before and after the mask
 _MASK_COPIES = 4  # a sliding window's mask, while it is built
 _LOGIT_COPIES = 3  # float32 logits, while a sampler filters them
 _ACTIVATION_COPIES = 8  # the widest activation in a layer
+_ENCODER_ACTIVATION_COPIES = 12  # with 8, an EmbeddingGemma's pass overran the memory limit
 _HIDDEN_COPIES = 2  # the hidden states that a drafter reads, as the layers gave them and then joined
 _ROOM_TO_WORK = 2 * 2**30
 
@@ -61,7 +62,7 @@ def sizes_of_encoder(spec: EncoderSpec, weight_bytes: int, dtype: mx.Dtype) -> M
     attention_bytes = 0 if is_fused else _SCORE_COPIES * heads * dtype.size + mx.bool_.size
     return ModelSizes(
         weight_bytes=weight_bytes,
-        activation_bytes=_ACTIVATION_COPIES * max(hidden, config["intermediate_size"]) * dtype.size,
+        activation_bytes=_ENCODER_ACTIVATION_COPIES * max(hidden, config["intermediate_size"]) * dtype.size,
         score_bytes=window_bytes + attention_bytes,
     )
 

@@ -1,6 +1,6 @@
 """Streamed experts beside the resident model: text, peak memory and speed, taking turns in one run.
 
-cd tests && python -m benchmarks.experts [granite] [toy] [--rounds N] [--cache SIZE ...]
+cd tests && python -m benchmarks.experts [granite] [toy] [--rounds N] [--expert-cache-size SIZE ...]
 """
 
 import argparse
@@ -88,7 +88,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="*", default=["granite", "toy"])
     parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--cache", nargs="+", default=["0"])
+    parser.add_argument("--expert-cache-size", dest="cache", nargs="+", default=["0"])
     arguments = parser.parse_args()
     if "granite" in arguments.models:
         compare(granite(), 1, 16, arguments.rounds, arguments.cache)
