@@ -137,6 +137,9 @@ def test_a_thought_can_be_read_while_it_grows(page, runaway):
     until(lambda: thought.evaluate("box => box.scrollTop") > 100)
     thought.hover()
     page.mouse.wheel(0, -100_000)
+    until(lambda: thought.evaluate(DISTANCE_FROM_END) > 100)
+    # The first turn stops short of the top by any lines that came while the browser was scrolling.
+    page.mouse.wheel(0, -100_000)
     until(lambda: thought.evaluate("box => box.scrollTop") == 0)
     height = thought.evaluate("box => box.scrollHeight")
     until(lambda: thought.evaluate("box => box.scrollHeight") > height + 60)
