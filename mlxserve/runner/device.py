@@ -14,7 +14,7 @@ from mlxserve.runner import memory
 from mlxserve.runner.encoders.runner import MlxEncoder
 from mlxserve.runner.runner import ModelRunner
 from mlxserve.runner.share import Share
-from mlxserve.system import host, macos
+from mlxserve.system import macos
 from mlxserve.system.host import format_bytes
 
 log = logging.getLogger(__name__)
@@ -26,8 +26,7 @@ class MlxDevice:
         self.cache = PromptCache()
         self.capacity = memory.capacity(settings)
         self._disk_index = DiskIndex(settings.cache_root, settings.disk_cache_size)
-        if settings.memory_limit:
-            host.return_large_blocks_at_once()
+        memory.restrain_heap(settings)
         if (settings.memory_limit or 0) > self.capacity:
             log.warning(
                 "--memory-limit is more than the %s that can be used here.", format_bytes(self.capacity)

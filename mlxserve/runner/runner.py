@@ -101,6 +101,7 @@ class ModelRunner:
         self.transfers.recover(error)
 
     def execute(self, step: Step) -> PendingStep:
+        memory.restrain_heap(self._spec.settings)
         result = StepResult()
         if step.rollbacks:
             self._batches.rollback({self._states[key]: count for key, count in step.rollbacks.items()})

@@ -6,6 +6,7 @@ import os
 import platform
 import resource
 import sys
+from functools import cache
 from pathlib import Path
 from typing import Literal
 
@@ -77,10 +78,11 @@ def load_fast_blas() -> bool:
     return False
 
 
+@cache
 def return_large_blocks_at_once() -> None:
-    """Have glibc give large blocks back to the system as soon as they are freed.
+    """From now on, have glibc give large blocks back to the system as soon as they are freed.
 
-    Otherwise it keeps those of up to 32 MB in its heap, which can add a third to the peak.
+    Otherwise it keeps those of up to 32 MB in its heap, which is faster but can add two thirds to the peak.
     """
     if set_option := getattr(ctypes.CDLL(None), "mallopt", None):
         set_option(_M_MMAP_THRESHOLD, _LARGE_BLOCK)

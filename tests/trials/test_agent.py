@@ -2,11 +2,9 @@
 
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
-
-import pytest
 
 from harness import ANSWER, TOOLS, ServerProcess, filler, trial_size, user
+from memory_watch import MemoryWatch, needs_proc
 
 TOKENS, TURNS, TURNS_BETWEEN_RESTARTS = trial_size((2400, 4, 2), (32_000, 32, 8))
 HEADS = trial_size(32, 4)
@@ -28,23 +26,6 @@ class Conversation:
         self.messages.append(reply.message)
 
 
-class MemoryWatch:
-    """The process's high-water mark, beyond what it took at rest."""
-
-    def __init__(self, server):
-        self._status = Path(f"/proc/{server.process.pid}/status")
-        server.chat([user("Hi")], thinking_budget=0)
-        self._status.with_name("clear_refs").write_text("5")
-        self._idle = self._high_water()
-
-    @property
-    def peak(self):
-        return self._high_water() - self._idle
-
-    def _high_water(self):
-        return next(1024 * int(line.split()[1]) for line in self._status.open() if line.startswith("VmHWM"))
-
-
 def delegate(server, tag):
     helper = Conversation("sub-agent", 520)
     for step in range(trial_size(2, 3)):
@@ -52,7 +33,7 @@ def delegate(server, tag):
     return helper.misses
 
 
-@pytest.mark.skipif(not Path("/proc/self/clear_refs").exists(), reason="the peak is read from /proc")
+@needs_proc
 def test_no_turn_misses_and_memory_stays_within_the_limit(toy):
     shape = {"num_attention_heads": HEADS, "num_key_value_heads": HEADS, "head_dim": 128}
     folder = toy("hybrid", "thinker", "drops", num_hidden_layers=4, max_position_embeddings=2**16, **shape)
