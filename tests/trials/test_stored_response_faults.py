@@ -46,13 +46,15 @@ def test_bad_continuations_change_no_stored_conversation(serve, small_toy):
     assert all(lengths.values()) and lengths == {each: length_after(server, each) for each in lengths}
 
 
-def test_a_turn_that_fails_is_not_stored_and_can_be_tried_again(shared_thinker, monkeypatch):
-    server = shared_thinker
+def test_a_turn_that_fails_is_not_stored_and_can_be_tried_again(shared_runaway, monkeypatch):
+    server = shared_runaway
     first = create(server).json()["id"]
     length = length_after(server, first)
-    with monkeypatch.context() as patch:
-        break_passes(patch, lambda inputs: inputs.shape[1] == 1)
-        failed = create(server, first, "Fail", stream=True, thinking_budget=3).text
+    endless = {"previous_response_id": first, "input": "Fail", "temperature": 0, "stream": True}
+    # The stream must begin first: a failure before that is a plain 500, which names no response.
+    with server.http.stream("POST", PATH, json=endless) as response, monkeypatch.context() as patch:
+        break_passes(patch, lambda _: True)
+        failed = response.read().decode()
     assert METAL_ERROR in failed and "response.failed" in failed
     failed_id = "resp_" + failed.partition('"resp_')[2].partition('"')[0]
     assert (length_after(server, failed_id), length_after(server, first)) == (None, length)
