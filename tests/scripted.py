@@ -27,6 +27,7 @@ class Pieces:
     """A vocabulary with no control tokens, in which any run of bytes can be a token."""
 
     added, stop_tokens, blanks, fragments = {}, frozenset(), frozenset(), frozenset()
+    adds_leading_space = False
 
     def __init__(self):
         self.pieces = [bytes([byte]) for byte in range(256)]

@@ -104,7 +104,7 @@ class ReplyResponse(Response):
     def _inlines_reasoning(self, reply: Reply) -> bool:
         """An answer that must fit a schema cannot have reasoning before it."""
         is_asked_for = reply.frontend.model.settings.reasoning_format == "inline"
-        return is_asked_for and self._request.schema is None and self._translator.may_inline
+        return is_asked_for and not self._request.constraint and self._translator.may_inline
 
     async def _stream(
         self,

@@ -48,7 +48,8 @@ class Translator(ABC):
 
 
 def to_json(value: Any) -> str:
-    return pydantic_core.to_json(value).decode()
+    """JSON for one line of a stream. It is ASCII, since Python's clients also end a line at U+2028."""
+    return pydantic_core.to_json(value, ensure_ascii=True).decode()
 
 
 def named_event(kind: str, /, **fields: Any) -> str:

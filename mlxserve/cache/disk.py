@@ -104,11 +104,15 @@ class DiskTier:
         # Earlier blocks rank higher: later ones are of no use without them.
         missing = [name for name, content in needed.items() if not self._raise_rank(name, rank - content.end)]
         for name in missing:
+            if self.folder.was_cleared_since(conversation.used_at):
+                return False
             self._write(name, _tensors(entry, needed[name]), rank - needed[name].end, needed)
             yield
         is_whole = len(entry) in points
         if is_whole:
             for name, content, spare_rank in reversed(missing_spares):
+                if self.folder.was_cleared_since(conversation.used_at):
+                    return False
                 if self._write(name, _tensors(entry, content), spare_rank, needed):
                     yield
         yield from self.save_turns(keep=needed)
@@ -117,8 +121,9 @@ class DiskTier:
     def save_turns(self, keep: Container[str] = ()) -> Iterator[None]:
         """Write the small files that other threads left in `folder.deferred`, pausing after each."""
         rank = int(ON_DISK.rank(time.time_ns(), _WORTH_OF_A_TURN))
-        for name, tensors in list(self.folder.deferred.items()):
-            is_written = not self._raise_rank(name, rank) and self._write(name, tensors, rank, keep)
+        for name, (used_at, tensors) in list(self.folder.deferred.items()):
+            is_wanted = not (self.folder.was_cleared_since(used_at) or self._raise_rank(name, rank))
+            is_written = is_wanted and self._write(name, tensors, rank, keep)
             self.folder.deferred.pop(name, None)
             if is_written:
                 yield

@@ -8,11 +8,13 @@ import os
 import re
 import shutil
 import tempfile
+import time
 import zlib
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
 from mlxserve.core.request import Json
+from mlxserve.errors import MlxserveError
 from mlxserve.models.checkpoint import Checkpoint
 from mlxserve.models.tensorfile import RawTensor, read_header, write_tensors
 
@@ -26,6 +28,7 @@ SUFFIX = ".safetensors"
 _MODEL_FOLDER = re.compile(r".+-[0-9a-f]{16}")
 _OUR_FILE = re.compile(r"(span|state|turn)-[0-9a-f-]+\.(safetensors|\w+\.partial)")
 _SPARE_DISK = 2**30
+_CLEARED = ".cleared"
 
 Tensors = Mapping[str, RawTensor]
 
@@ -37,8 +40,15 @@ class CacheFolder:
         self.root = root
         fingerprint = _fingerprint(checkpoint.config, checkpoint.weight_files)
         self.path = root / f"{_folder_stem(checkpoint.name)}-{fingerprint}"
-        self.deferred: dict[str, Tensors] = {}
-        """Small files that other threads want written along with the next conversation."""
+        self.deferred: dict[str, tuple[int, Tensors]] = {}
+        """Small files that other threads want written with the next conversation, and when each was used."""
+
+    def was_cleared_since(self, used_at: int) -> bool:
+        """What was last used before the cache was cleared must not be written again, by any server."""
+        try:
+            return used_at <= (self.root / _CLEARED).stat().st_mtime_ns <= time.time_ns()
+        except OSError:
+            return False
 
     def read(self, name: str) -> Tensors | None:
         """A file's tensors, or None if it cannot be used. A damaged file is removed."""
@@ -121,6 +131,28 @@ def cached_files(root: Path) -> Iterator[os.DirEntry[str]]:
             with contextlib.suppress(FileNotFoundError):
                 file.stat()  # a DirEntry caches this, even if another server removes the file
                 yield file
+
+
+def clear(root: Path) -> int:
+    """Delete every stored conversation, and note the time for any server. Returns the bytes freed."""
+    with contextlib.suppress(OSError):  # then no server can write there either
+        root.mkdir(mode=0o700, parents=True, exist_ok=True)
+        (root / _CLEARED).touch()
+        os.utime(root / _CLEARED, ns=(time.time_ns(),) * 2)  # a file system's own clock is coarser
+    return delete_files({Path(file): file.stat().st_size for file in cached_files(root)})
+
+
+def delete_files(sizes: dict[Path, int]) -> int:
+    """Delete these files and the folders that they leave empty. Returns the bytes freed."""
+    for file in sizes:
+        try:
+            file.unlink(missing_ok=True)
+        except OSError as error:
+            raise MlxserveError(f"Cannot delete {file}: {error.strerror}.") from None
+    for folder in {file.parent for file in sizes}:
+        with contextlib.suppress(OSError):  # it holds a file that is not ours
+            folder.rmdir()
+    return sum(sizes.values())
 
 
 def conversations_of(root: Path, model: str) -> dict[Path, int]:

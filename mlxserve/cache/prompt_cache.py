@@ -68,6 +68,12 @@ class PromptCache:
         self.models.pop(name, None)
         self._saving.clear()
 
+    def clear(self) -> None:
+        """Forget all that memory holds. No transfer may be under way."""
+        self._saving.clear()
+        for cache in self.models.values():
+            cache.tree.clear()
+
     def enqueue(self, slices: Iterator[None], held_bytes: int = 0) -> None:
         self._transfers.append(_Transfer(slices, held_bytes))
         self._saving.clear()

@@ -57,6 +57,12 @@ class PrefixTree:
         self.size = 0
         self.num_arrays = 0
 
+    def clear(self) -> None:
+        for node in list(self._parts):
+            self._uncount(node)
+            node.span, node.snapshot = Span(0, 0, {}), None  # nodes form cycles, which are freed only later
+        self._root.children.clear()
+
     def parts(self) -> Iterator[Part]:
         return itertools.chain.from_iterable(self._parts.values())
 

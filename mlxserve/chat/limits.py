@@ -32,9 +32,10 @@ def check_size(request: ChatRequest, vocabulary: Vocabulary, context: int) -> No
         raise RequestError(
             f"There are {count} messages and calls; the limit is {MAX_MESSAGES}.", param="messages"
         )
-    if len(str(request.schema)) > MAX_SCHEMA_CHARACTERS:
-        message = f"The schema is over {MAX_SCHEMA_CHARACTERS} characters."
-        raise RequestError(message, param="response_format", code="invalid_schema")
+    if request.constraint and len(str(request.constraint)) > MAX_SCHEMA_CHARACTERS:
+        param = request.constraint.param
+        message = f"The schema in {param} is over {MAX_SCHEMA_CHARACTERS} characters."
+        raise RequestError(message, param=param, code="invalid_schema")
     _check_characters(request, vocabulary, context)
     _check_special_tokens(request)
     _check_total_depth(request)

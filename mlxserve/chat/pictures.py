@@ -8,7 +8,7 @@ from typing import Protocol
 
 import numpy as np
 
-from mlxserve.core.limits import MAX_PICTURES
+from mlxserve.core.limits import MAX_PICTURE_BYTES, MAX_PICTURES
 from mlxserve.core.pictures import (
     MARK,
     MARK_START,
@@ -25,8 +25,6 @@ from mlxserve.models.vision import NoVision
 _NOT_INLINE = "this server fetches nothing and opens no path. Send the picture itself, in base64."
 _NOT_INLINE_NOTE = "[image omitted: only pictures that are sent inline can be seen]"
 _TOO_OLD_NOTE = "[image omitted: only the latest pictures can be seen]"
-# Dropping a picture changes the start of the prompt and misses the cache, so many are dropped at once.
-_DROPPED_AT_ONCE = MAX_PICTURES // 2
 
 
 class PictureProcessor(Protocol):
@@ -43,7 +41,7 @@ class PictureProcessor(Protocol):
 class PromptPictures:
     def __init__(self, messages: Sequence[Message], processor: PictureProcessor | NoVision) -> None:
         if not isinstance(processor, NoVision):
-            messages = _without_the_oldest_pictures(messages)
+            messages = without_the_oldest_pictures(messages)
         given = [picture for message in messages for picture in message.pictures]
         unseen = {picture.mark for picture in given if not _can_see(picture, processor)}
         note = TEXT_ONLY_NOTE if isinstance(processor, NoVision) else _NOT_INLINE_NOTE
@@ -102,28 +100,34 @@ def _picture_starts(keys: list[int]) -> list[int]:
     return list(starts_and_ends[::2].tolist())
 
 
-def _without_the_oldest_pictures(messages: Sequence[Message]) -> list[Message]:
-    """Replace the oldest pictures with notes when there are too many.
+def without_the_oldest_pictures(messages: Sequence[Message]) -> list[Message]:
+    """Replace the oldest pictures with notes when there are too many, or they are too large together.
 
     Refusing the request would end an agent's run for good, since even its request for a summary holds them
     all.
     """
     kept = list(messages)
     holders = [index for index, message in enumerate(kept) if message.pictures]
-    excess = sum(len(kept[index].pictures) for index in holders) - MAX_PICTURES
-    to_drop = math.ceil(excess / _DROPPED_AT_ONCE) * _DROPPED_AT_ONCE
+    count_to_drop = _to_drop(sum(len(message.pictures) for message in kept), MAX_PICTURES)
+    bytes_to_drop = _to_drop(sum(message.picture_bytes for message in kept), MAX_PICTURE_BYTES)
     for index in holders[:-1]:
         message = kept[index]
-        if to_drop <= 0 or any(picture.is_asked_about for picture in message.pictures):
+        if max(count_to_drop, bytes_to_drop) <= 0 or any(each.is_asked_about for each in message.pictures):
             break
         marks = {picture.mark for picture in message.pictures}
         kept[index] = replace(message, content=with_notes(message.content, marks, _TOO_OLD_NOTE), pictures=())
-        to_drop -= len(message.pictures)
+        count_to_drop -= len(message.pictures)
+        bytes_to_drop -= message.picture_bytes
     return kept
 
 
+def _to_drop(amount: int, limit: int) -> int:
+    """Dropping a picture changes the start of the prompt and misses the cache, so half go at once."""
+    return math.ceil((amount - limit) / (limit // 2)) * (limit // 2)
+
+
 def _can_see(picture: Picture, processor: PictureProcessor | NoVision) -> bool:
-    """Raises a `RequestError` if the model cannot see a picture that the newest question is about."""
+    """Raises a `RequestError` if the model cannot see a picture of the newest turn."""
     if not isinstance(processor, NoVision) and picture.is_inline:
         return True
     if picture.is_asked_about:

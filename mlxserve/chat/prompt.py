@@ -36,7 +36,10 @@ class ChatPrompt:
         self._vocabulary, self._turn_store = vocabulary, turn_store
         protocol = template.facts.style.protocol
         self.pictures = PromptPictures(request.messages, processor)
-        self._given = [split_inline_reasoning(message, protocol) for message in self.pictures.messages]
+        *earlier, last = self.pictures.messages
+        self._given = [split_inline_reasoning(message, protocol, may_be_open=False) for message in earlier]
+        may_be_open = last.can_be_continued and template.will_think(thinking)
+        self._given.append(split_inline_reasoning(last, protocol, may_be_open=may_be_open))
         self._history = self._history_of(self._given)
         self._request = replace(request, messages=tuple(self._history.messages))
         self._rendered = template.render(self._request, thinking)

@@ -41,8 +41,8 @@ class Client:
             return None
         return answer if isinstance(answer, dict) and "pid" in answer else None
 
-    def call(self, path: str, body: Json | None = None) -> Any:
-        with self._open(path, body) as response:
+    def call(self, path: str, body: Json | None = None, *, method: str | None = None) -> Any:
+        with self._open(path, body, method) as response:
             return json.load(response)
 
     def loaded_models(self) -> list[str]:
@@ -74,10 +74,10 @@ class Client:
             except (OSError, HTTPException):
                 raise MlxserveError(f"The server at {self.url} went away.") from None
 
-    def _open(self, path: str, body: Json | None) -> HTTPResponse:
+    def _open(self, path: str, body: Json | None, method: str | None = None) -> HTTPResponse:
         data = None if body is None else json.dumps(body).encode()
         try:
-            request = urllib.request.Request(self.url + path, data, self._headers)
+            request = urllib.request.Request(self.url + path, data, self._headers, method=method)
             response: HTTPResponse = _opener.open(request)
         except urllib.error.HTTPError as error:
             raise MlxserveError(_error_message(error, self.url + path)) from None

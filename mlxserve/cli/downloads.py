@@ -7,8 +7,7 @@ from pathlib import Path
 
 import click
 
-from mlxserve.cache.folder import conversations_of
-from mlxserve.cli.cache import delete_cache_files
+from mlxserve.cache.folder import conversations_of, delete_files
 from mlxserve.cli.client import CONNECTION_FLAGS, Client
 from mlxserve.cli.options import current_settings, with_settings
 from mlxserve.config.settings import Settings
@@ -65,7 +64,7 @@ def remove(name: str, yes: bool, **_flags: object) -> None:
     # A server that kept it loaded would go on answering with it, and would store more conversations.
     if server and not client.unload(name):
         raise MlxserveError(f"Nothing was deleted: {name} is answering a request. Try again when that ends.")
-    freed = hub_cache.delete(name) + delete_cache_files(conversations_of(settings.cache_root, name))
+    freed = hub_cache.delete(name) + delete_files(conversations_of(settings.cache_root, name))
     click.echo(f"Deleted {what}, which freed {format_bytes(freed)}.")
     for head in mtp.companion_names(name):
         if head != name and hub_cache.repository_folder(head).exists():

@@ -19,7 +19,7 @@ def read_message() -> str | None:
         lines = [input("> ")]
         while sys.stdin.isatty() and select.select([sys.stdin], [], [], 0.02)[0]:  # the rest of a paste
             lines.append(input())
-        return "\n".join(lines).strip()
+        return "\n".join(lines).lstrip("\n").rstrip()
     except (EOFError, KeyboardInterrupt):
         click.echo()
         return None

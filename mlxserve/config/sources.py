@@ -202,9 +202,9 @@ def _parse(text: str, path: Path) -> Json:
     except tomllib.TOMLDecodeError as error:
         hint = " Text needs quotes, and true and false are in lower case."
         raise MlxserveError(f"{path}: {error}.{hint if 'Invalid value' in str(error) else ''}") from None
-    if (version := stored.pop("version", FORMAT_VERSION)) != FORMAT_VERSION:
+    if (version := stored.pop("version", FORMAT_VERSION)) not in (FORMAT_VERSION, str(FORMAT_VERSION)):
         raise MlxserveError(
-            f"{path} has format version {version}; this mlxserve reads version {FORMAT_VERSION}."
+            f"{path} has format version {version!r}; this mlxserve reads version {FORMAT_VERSION}."
         )
     return stored
 

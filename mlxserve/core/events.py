@@ -13,13 +13,10 @@ FinishReason = Literal["stop", "length", "tool_calls", "cancelled"]
 @dataclass(frozen=True)
 class TokenLogprob:
     piece: bytes
+    text: str
     logprob: float | None
     """None for a token that was forced."""
     alternatives: tuple["TokenLogprob", ...] = ()
-
-    @property
-    def text(self) -> str:
-        return self.piece.decode(errors="replace")
 
 
 @dataclass(frozen=True)

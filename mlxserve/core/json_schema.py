@@ -23,9 +23,9 @@ def referenced(schema: Json, root: Json) -> Any:
 
 def matches_nothing(schema: Any) -> bool:
     """Whether no value fits the schema. The zod library writes such a schema for `undefined`."""
-    return schema is False or (
-        isinstance(schema, dict) and (schema.get("not") is True or schema.get("not") == {})
-    )
+    if not isinstance(schema, dict):
+        return schema is False
+    return schema.get("not") is True or schema.get("not") == {} or schema.get("allOf") == [False]
 
 
 def list_at(schema: Json, keyword: str) -> list[Any]:

@@ -64,6 +64,11 @@ MAX_FORCED_MESSAGE_LENGTH = 8192
 
 MAX_TOP_LOGPROBS = 20
 
+REPETITION_WINDOW = 64
+"""The last tokens, of the prompt too, to which the repetition penalty applies."""
+PENALTY_WINDOW = 1024
+"""The last tokens of the reply, to which the presence and frequency penalties apply."""
+
 MAX_MARKDOWN_LENGTH = 2**18
 MAX_MARKDOWN_DEPTH = 30
 MAX_FORMULA_LENGTH = 4096
@@ -76,7 +81,9 @@ MAX_COUNT = 2**31 - 1
 """The largest thinking budget, and the largest value of any other count."""
 
 MAX_STORED_RESPONSE_BYTES = 64 * 2**20
-"""The memory for all the conversations that `previous_response_id` can name."""
+"""The memory for all the conversations that `previous_response_id` can name, without their pictures."""
+MAX_PICTURE_BYTES = 512 * 2**20
+"""The memory for their pictures, in base64. So it is also the most that one conversation can have."""
 
 CLIENT_TIMEOUT_SECONDS = 300.0
 """A connection is dropped once it has kept the server waiting for one to two times this long."""

@@ -29,7 +29,7 @@ class Picture:
     place: str = field(compare=False)
     """The picture's exact position, such as `messages[0].content[1]`, for error messages."""
     is_asked_about: bool = field(default=False, compare=False)
-    """Whether the picture is part of the newest question.
+    """Whether the picture is part of the newest turn.
 
     If the model cannot see such a picture, the request is refused. Any other is replaced by a short note.
     """

@@ -1,6 +1,5 @@
 """What a client asks for, whichever API it came through."""
 
-import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -52,10 +51,6 @@ class ToolCall:
         except ValueError:
             return self.arguments
 
-    @property
-    def normal_arguments(self) -> str:
-        return json.dumps(self.arguments_object, ensure_ascii=False)
-
 
 def function_call(call_id: str, name: str, arguments: str | Json) -> Json:
     """A tool call in OpenAI's format, which chat templates read too."""
@@ -80,6 +75,19 @@ class ToolUse:
 
 
 @dataclass(frozen=True)
+class Constraint:
+    """What the answer must be: JSON that fits `schema`, one of `choices`, or a match of `pattern`."""
+
+    param: str
+    """The field of the request that asked for it."""
+    schema: Json | None = None
+    choices: tuple[str, ...] = ()
+    pattern: str | None = None
+    is_strict: bool = False
+    """If so, a schema with a keyword that cannot be enforced is refused."""
+
+
+@dataclass(frozen=True)
 class Grammar:
     source: str
     """In llguidance's Lark syntax."""
@@ -100,6 +108,10 @@ class Message:
     """The reasoning is over, even if no content follows."""
     pictures: tuple[Picture, ...] = ()
     """`content` holds a mark for each of them, at the place where it appears."""
+
+    @property
+    def picture_bytes(self) -> int:
+        return sum(len(picture.data) for picture in self.pictures)
 
     @property
     def can_be_continued(self) -> bool:
@@ -157,10 +169,7 @@ class ChatRequest:
     sampling: Sampling = Sampling()
     thinking: ThinkingOptions = ThinkingOptions()
     tool_use: ToolUse = ToolUse()
-    schema: Json | None = None
-    """The answer must be JSON that fits this schema."""
-    is_schema_strict: bool = False
-    """If so, a schema with a keyword that cannot be enforced is refused."""
+    constraint: Constraint | None = None
     stop: tuple[str, ...] = ()
     top_logprobs: int | None = None
     """None asks for no log-probabilities, and 0 for the chosen token's alone."""
@@ -179,4 +188,4 @@ class ChatRequest:
 
     @property
     def has_grammar(self) -> bool:
-        return self.schema is not None or self.tool_use.choice == "required"
+        return self.constraint is not None or self.tool_use.choice == "required"

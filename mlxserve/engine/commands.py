@@ -55,6 +55,11 @@ class Save:
 
 
 @dataclass(frozen=True)
+class ClearCache:
+    """Forget the conversations in memory, and answer with `CacheCleared`."""
+
+
+@dataclass(frozen=True)
 class Unload:
     """Give back a model's memory once it has no requests, unless another request for it comes first."""
 
@@ -80,6 +85,7 @@ Command = (
     | EndThinking
     | GrammarAnswer
     | Save
+    | ClearCache
     | Unload
     | UnloadEncoders
     | Stop
@@ -127,10 +133,15 @@ class RankStatus:
 
 
 @dataclass(frozen=True)
+class CacheCleared:
+    pass
+
+
+@dataclass(frozen=True)
 class Died:
     """The engine can do no more."""
 
     error: MlxserveError
 
 
-EngineOutput = RequestEvent | EncoderResult | EngineStatus | Died
+EngineOutput = RequestEvent | EncoderResult | EngineStatus | CacheCleared | Died

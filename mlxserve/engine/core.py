@@ -13,7 +13,9 @@ from mlxserve.engine.budget import PooledModel
 from mlxserve.engine.commands import (
     AddEncoderRequest,
     AddRequest,
+    CacheCleared,
     Cancel,
+    ClearCache,
     Command,
     Died,
     EndThinking,
@@ -61,6 +63,7 @@ class EngineCore:
         self._time_share = TimeShare[str | _Party]()  # a string is a chat model's name
         self._turns = 0
         self._save_is_due = self._is_stopping = False
+        self._clearings_due = 0
         self._thread = threading.Thread(target=self._run, name="mlx", daemon=True)
 
     def start(self) -> None:
@@ -94,6 +97,11 @@ class EngineCore:
         self._turns += 1
         self.heartbeat = self._turns
         self._route_outputs()
+        if self._clearings_due and self.pool.clear_cache():
+            self._clearings_due -= 1
+            self._outbox.put(self.pool.status())
+            self._outbox.put(CacheCleared())
+            return True
         self.pool.allot_memory()
         parties: list[str | _Party] = [_Party.MEMORY, *(model.name for model in self.pool.loaded())]
         for party in self._time_share.in_order([*parties, _Party.ENCODERS]):
@@ -205,6 +213,10 @@ class EngineCore:
                 self._pass_to_scheduler(command)
             case Save():
                 self._save_is_due = True
+            case ClearCache():
+                self._suspend_prewarming()
+                self._prewarms.clear()
+                self._clearings_due += 1
             case Unload(name):
                 self.pool.release(name)
             case UnloadEncoders():

@@ -12,7 +12,7 @@ from mlxserve.engine.device import Device, Runner
 from mlxserve.engine.encoders.pool import EncoderPool
 from mlxserve.engine.request import GenerationRequest, ModelSpec, output_processor_for
 from mlxserve.engine.scheduler import Scheduler, SchedulerOutput
-from mlxserve.engine.sequence import Sequence
+from mlxserve.engine.sequence import Sequence, Status
 
 log = logging.getLogger(__name__)
 
@@ -158,6 +158,17 @@ class ModelPool:
         if has_begun:
             self.cache_manager.shrink()
         return has_begun
+
+    def clear_cache(self) -> bool:
+        """False if it must wait, because a request that has ended is still to be stored."""
+        if self._cache.is_busy or any(each.status is Status.FINISHED for _, each in self.sequences()):
+            return False
+        self._cache.clear()
+        for model in self.loaded():
+            if model.has_tower and model.is_idle:  # it keeps the features of recent pictures
+                self.runners[model.name].drop_tower()
+                self._allot_tower(model, is_wanted=False)
+        return True
 
     def save_slice(self) -> bool:
         return self._cache.save_slice()

@@ -87,6 +87,7 @@ def output_processor_for(
         calls=calls if tool_use.callable else None,
         banned_opener=tool_format.start if tool_use.tools and not tool_use.callable else "",
         has_grammar=has_grammar,
+        verbatim=request.verbatim,
     )
     return OutputProcessor(
         vocabulary,
@@ -98,7 +99,7 @@ def output_processor_for(
             may_call=bool(tool_use.callable),
             parallel=tool_use.parallel,
             verbatim=request.verbatim,
+            with_logprobs=request.top_logprobs is not None,
         ),
         request.max_tokens,
-        with_logprobs=request.top_logprobs is not None,
     )

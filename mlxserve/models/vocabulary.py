@@ -85,6 +85,11 @@ class Vocabulary:
         return anchored[len(anchor) :] if anchored[: len(anchor)] == anchor else tokens
 
     @cached_property
+    def adds_leading_space(self) -> bool:
+        """SentencePiece puts a space before a text, and takes it away again when it decodes."""
+        return self.bytes_of(self.encode("a")).startswith(b" ")
+
+    @cached_property
     def blanks(self) -> frozenset[int]:
         """Tokens that are white space, or nothing."""
         pieces = enumerate(self._pieces)

@@ -1,6 +1,7 @@
 """One reply, token by token: what may come next, what is forced, when it ends, and what the client sees."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from mlxserve.core.events import Delta, FinishReason, TokenLogprob
 from mlxserve.core.request import Message
@@ -21,8 +22,6 @@ class OutputProcessor:
         thinking: ThinkingBudgetProcessor,
         assembler: ReplyAssembler,
         max_tokens: int,
-        *,
-        with_logprobs: bool,
     ) -> None:
         self.thinking = thinking
         self.assembler = assembler
@@ -31,7 +30,6 @@ class OutputProcessor:
         self.finish_reason: FinishReason | None = None
         self._vocabulary = vocabulary
         self._max_tokens = max_tokens
-        self._with_logprobs = with_logprobs
         self._deltas: list[Delta] = []
 
     @property
@@ -59,7 +57,7 @@ class OutputProcessor:
             self.num_tokens += 1
             self.finish("stop")
             return False
-        self._append(token, self._describe(logprobs) if logprobs else None)
+        self._append(token, logprobs)
         return True
 
     def take_forced(self) -> list[int]:
@@ -67,8 +65,7 @@ class OutputProcessor:
         tokens = []
         while self.thinking.forced and not self.finish_reason:
             tokens.append(token := self.thinking.forced[0])
-            unscored = TokenLogprob(self._vocabulary.piece(token), None)
-            self._append(token, unscored if self._with_logprobs else None)
+            self._append(token)
         return tokens
 
     def finish(self, reason: FinishReason) -> None:
@@ -82,17 +79,20 @@ class OutputProcessor:
         deltas, self._deltas = self._deltas, []
         return deltas
 
-    def _append(self, token: int, logprob: TokenLogprob | None) -> None:
+    def _append(self, token: int, logprobs: Logprobs = ()) -> None:
         self.num_tokens += 1
-        self._deltas += self.assembler.feed(self.thinking.feed(token), logprob)
+        if self.assembler.logprobs:
+            self.assembler.logprobs.add(self._describe(token, logprobs))
+        self._deltas += self.assembler.feed(self.thinking.feed(token))
         if self.assembler.is_complete:
             self.finish("stop")
         elif self.tokens_left <= 0:
             self.finish("length")
 
-    def _describe(self, logprobs: Logprobs) -> TokenLogprob:
-        chosen, *alternatives = (
-            TokenLogprob(self._vocabulary.piece(token), max(_LOWEST_LOGPROB, logprob))
-            for token, logprob in logprobs
-        )
-        return TokenLogprob(chosen.piece, chosen.logprob, tuple(alternatives))
+    def _describe(self, token: int, logprobs: Logprobs) -> TokenLogprob:
+        chosen, *alternatives = [self._entry(*pair) for pair in logprobs] or [self._entry(token, None)]
+        return replace(chosen, alternatives=tuple(alternatives))
+
+    def _entry(self, token: int, logprob: float | None) -> TokenLogprob:
+        piece = self._vocabulary.piece(token)
+        return TokenLogprob(piece, piece.decode(errors="replace"), logprob and max(_LOWEST_LOGPROB, logprob))

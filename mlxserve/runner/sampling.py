@@ -7,11 +7,10 @@ import mlx.core as mx
 import numpy as np
 from mlx_lm.sample_utils import make_frequency_penalty, make_presence_penalty, make_repetition_penalty
 
+from mlxserve.core.limits import PENALTY_WINDOW, REPETITION_WINDOW
 from mlxserve.core.request import Sampling
 from mlxserve.thinking.processor import TokenMask
 
-REPETITION_WINDOW = 64
-PENALTY_WINDOW = 1024
 _LOWEST_TEMPERATURE = 1e-4
 _LOWEST_TOP_P = 1e-6
 _BLOCK = 64

@@ -4,10 +4,12 @@ import asyncio
 import contextlib
 import secrets
 import time
+from collections import deque
 from collections.abc import Callable, Iterator, Sized
 from dataclasses import replace
 from typing import Literal
 
+from mlxserve.cache import folder
 from mlxserve.config.settings import Settings
 from mlxserve.core.encoding import Encoded, EncodeRequest, Task
 from mlxserve.core.events import EndedBy, Event, Failed, Finished, Progress
@@ -15,7 +17,9 @@ from mlxserve.core.request import ChatRequest
 from mlxserve.engine.commands import (
     AddEncoderRequest,
     AddRequest,
+    CacheCleared,
     Cancel,
+    ClearCache,
     Command,
     Died,
     EncoderResult,
@@ -28,7 +32,7 @@ from mlxserve.engine.commands import (
     Unload,
     UnloadEncoders,
 )
-from mlxserve.engine.request import ModelSpec
+from mlxserve.engine.request import GenerationRequest, ModelSpec
 from mlxserve.errors import EngineFailure, MlxserveError, RequestError
 from mlxserve.models.checkpoint import Checkpoint
 from mlxserve.server.frontend import Frontend
@@ -69,6 +73,8 @@ class EngineClient:
         self._chat_timers = IdleTimers(self._send, settings.idle_unload, Unload())
         self._encoder_timers = IdleTimers(self._send, settings.idle_unload, UnloadEncoders())
         self._stall_watch = StallWatch(heartbeat, lambda: bool(self.num_requests), self._stalled)
+        self._clearings: deque[asyncio.Event] = deque()
+        self._cleared_at = 0.0
         self._preparing = 0
         self._draining = False
         self._idle = asyncio.Event()
@@ -159,6 +165,16 @@ class EngineClient:
                 lambda: frontend.count_tokens(chat), is_large=is_large or _is_slow_to_prepare(chat)
             )
 
+    async def clear_cache(self) -> None:
+        """Forget every conversation, in memory and on disk. A running one is stored when it ends."""
+        if self.health == "ok":
+            self._cleared_at = time.monotonic()
+            self._clearings.append(cleared := asyncio.Event())
+            self._send(ClearCache())
+            await cleared.wait()
+        await asyncio.to_thread(folder.clear, self.settings.cache_root)
+        self.registry.forget_turns()
+
     def cancel(self, reply_id: str) -> None:
         if reply_id in self.replies:
             self._send(Cancel(reply_id))
@@ -190,6 +206,8 @@ class EngineClient:
                     if output.loaded and not self.started.is_set():
                         self.started.set()
                         self._chat_timers.start()
+                case CacheCleared() if self._clearings:
+                    self._clearings.popleft().set()
                 case Died(error):
                     self.die(error)
 
@@ -199,6 +217,8 @@ class EngineClient:
             self._deliver(reply, Failed(self._unavailable()), time.monotonic())
         for request_id in self._encodings:
             self._end_encoding(EncoderResult(request_id, self._unavailable(), None))
+        while self._clearings:
+            self._clearings.popleft().set()
         self.started.set()
         self.dead.set()
 
@@ -279,11 +299,15 @@ class EngineClient:
             return
         # This must happen before the client sees the end of the reply, or its next turn could arrive first.
         prompt.remember(end)
-        frontend, loop = reply.frontend, asyncio.get_running_loop()
+        frontend, loop, ended_at = reply.frontend, asyncio.get_running_loop(), time.monotonic()
+
+        def send(request: GenerationRequest) -> None:
+            if ended_at > self._cleared_at:
+                self._send(AddRequest(request, frontend.model))
 
         def prewarm() -> None:
             if request := frontend.prewarm(reply.request, prompt, end):
-                loop.call_soon_threadsafe(self._send, AddRequest(request, frontend.model))
+                loop.call_soon_threadsafe(send, request)
 
         settings = frontend.model.settings
         if settings.prewarm and settings.cache_size != 0 and not self._draining:

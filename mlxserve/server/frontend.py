@@ -9,8 +9,9 @@ from typing import Any
 from mlxserve.cache.folder import CacheFolder
 from mlxserve.chat.limits import check_length, check_size
 from mlxserve.chat.pictures import PictureProcessor
-from mlxserve.chat.probe.template import PROMPT_ENDING_TOKENS, opening_of
+from mlxserve.chat.probe.template import PROMPT_ENDING_TOKENS
 from mlxserve.chat.prompt import ChatPrompt
+from mlxserve.chat.raw_prompt import raw_opening
 from mlxserve.chat.render.template import ChatTemplate
 from mlxserve.chat.turns.store import TurnStore
 from mlxserve.config.settings import Settings, flag_name
@@ -47,7 +48,7 @@ class Frontend:
         on_disk = settings.disk_cache_size and settings.cache_size != 0
         folder = CacheFolder(settings.cache_root, checkpoint) if on_disk else None
         self._context = context_length(checkpoint, settings)
-        self._turn_store = TurnStore(folder)
+        self.turn_store = TurnStore(folder)
         self.template = ChatTemplate(tokenizer, vocabulary, settings)
         tool_format = self.template.tool_format
         found = find_vision(checkpoint, settings)
@@ -107,17 +108,12 @@ class Frontend:
         return replace(generation, pictures=pictures, snapshot_points=tuple(points), is_prewarm=True)
 
     def _chat_prompt(self, request: ChatRequest) -> ChatPrompt:
-        thinking = request.thinking.enabled
-        if thinking is None:
-            thinking = self.model.settings.thinking
-        if thinking is None and request.thinking.off_unless_asked:
-            thinking = False
         return ChatPrompt(
             request,
-            thinking,
+            self._thinking(request),
             self.template,
             self.model.vocabulary,
-            self._turn_store,
+            self.turn_store,
             self._context,
             self._processor,
         )
@@ -152,18 +148,18 @@ class Frontend:
             self._check_tokens(tokens, "prompt")
         if not tokens:
             raise RequestError("prompt is empty; give some text to continue.", param="prompt")
-        opening = self._raw_opening(tokens)
-        if request.thinking.enabled is False and opening is Opening.UNOPENED:
-            opening = Opening.CLOSED
+        stops = (
+            index + 1 for index in reversed(range(len(tokens))) if tokens[index] in vocabulary.stop_tokens
+        )
+        last_turn = self._text_of(tokens[next(stops, 0) :]).removeprefix(vocabulary.tokenizer.bos_token or "")
+        opening = raw_opening(last_turn, self.template.facts, self._thinking(request))
         return tokens, self._plan(request, tokens, opening)
 
-    def _raw_opening(self, tokens: list[int]) -> Opening:
-        """A hand-written prompt may stop in mid-thought, so look at all of its last turn."""
-        vocabulary, protocol = self.model.vocabulary, self.template.facts.style.protocol
-        start = next((i for i in reversed(range(len(tokens))) if tokens[i] in vocabulary.stop_tokens), 0)
-        turn = self._text_of(tokens[start:])
-        is_open = turn.rfind(protocol.start) > turn.rfind(protocol.end)
-        return Opening.OPEN if is_open else opening_of(turn, protocol)
+    def _thinking(self, request: ChatRequest) -> bool | None:
+        """Whether the model is to think. None leaves it to the template."""
+        choices = (request.thinking.enabled, self.model.settings.thinking)
+        unasked = False if request.thinking.off_unless_asked else None
+        return next((choice for choice in choices if choice is not None), unasked)
 
     def _plan(self, request: ChatRequest, tokens: list[int], opening: Opening) -> ThinkingPlan:
         settings, style = self.model.settings, self.template.facts.style
@@ -195,14 +191,10 @@ class Frontend:
         if not request.has_grammar:
             return None
         tool_use, headers = request.tool_use, self.template.facts.style.protocol.headers
-        schema = None if tool_use.choice == "required" else request.schema
+        constraint = None if tool_use.choice == "required" else request.constraint
         header = headers.answer if headers and tool_use.callable else ""
         return self._grammars.compile(
-            schema,
-            tool_use.callable,
-            parallel=tool_use.parallel,
-            answer_header=header,
-            is_strict=request.is_schema_strict,
+            constraint, tool_use.callable, parallel=tool_use.parallel, answer_header=header
         )
 
     def _context_left(self, tokens: list[int], request: ChatRequest) -> int:

@@ -64,6 +64,10 @@ class Registry:
     def settings_for(self, name: str) -> Settings:
         return self._settings.for_model(name, is_default=name == self.default_name)
 
+    def forget_turns(self) -> None:
+        for frontend in self._frontends.values():
+            frontend.turn_store.clear()
+
     async def resolve(self, asked: str | None) -> str:
         """The name of the model that a request means."""
         name = unaliased_name(asked, self._settings)

@@ -5,6 +5,7 @@ from enum import Enum, auto
 
 from mlxserve.models.vocabulary import Vocabulary
 from mlxserve.thinking.calls import CallSyntax, OpenCall
+from mlxserve.thinking.margin import Margin
 from mlxserve.thinking.markers import Marker, MarkerScanner
 from mlxserve.thinking.pieces import Channel, Piece, Unrouted
 from mlxserve.thinking.protocols import ReasoningProtocol
@@ -44,10 +45,13 @@ class Channels:
         protocol: ReasoningProtocol,
         opening: Opening,
         calls: CallSyntax | None,
+        margin: Margin | None,
         *,
         calls_end_thinking: bool,
         expects_header: bool,
     ) -> None:
+        """With no `margin`, all white space before the answer is markup, and none is held back."""
+
         def markers(*texts: str) -> tuple[Marker, ...]:
             return tuple(Marker.of(text, vocabulary) for text in texts if text)
 
@@ -85,6 +89,7 @@ class Channels:
         self._opener_is_redundant = True
         """Whether the thinking is still empty, so that a repeated opener is not counted as reasoning."""
         self._follows_call = False
+        self._margin = margin
         self._scanner = MarkerScanner()
         self._recent: deque[tuple[int, bool]] = deque(maxlen=64)  # each token's bytes, and if it counted
         self._pieces: list[Piece] = []
@@ -112,6 +117,11 @@ class Channels:
         self._route_all()
         return self._take_pieces()
 
+    def keep_white_space(self) -> None:
+        """From here on all white space is the answer's, since a grammar asked for it."""
+        self._release_margin(is_before_text=False)
+        self._margin = self._margin and Margin(drops_line_breaks=False, drops_space=False)
+
     def flush(self, *, is_cut: bool = False) -> list[Piece]:
         """At the end of the reply, what only looked like the start of something is text."""
         while self._call:
@@ -120,6 +130,7 @@ class Channels:
                 self._take_from_reader(self._call.reader.finish(is_cut=is_cut))
             self._route_all()
         self._resolve_call_before_close(is_call=not (is_cut or self.held))
+        self._release_margin(is_before_text=True)
         channel = Channel.ANSWER if self.current is Channel.MARKUP else self.current
         self._emit(Channel.MARKUP if self._holds_part_of_a_frame() else channel, self._scanner.release())
         return self._take_pieces()
@@ -171,17 +182,23 @@ class Channels:
         """Before a block or an answer, the first thing that is not white space says what begins."""
         if not self.held:
             blank, piece = piece[: len(piece) - len(piece.lstrip())], piece.lstrip()
-            self._emit(Channel.MARKUP, blank)
+            if self._margin:
+                self._margin.held += blank
+            else:
+                self._emit(Channel.MARKUP, blank)
         call_starts = (*self._call_start, *self._inline_starts, *self._answer_starts)
         closer = (self.end,) if self._drops_closer else ()
         delimiters = () if self._headers else (self.start, *closer)
         markers = (*delimiters, *call_starts, *self._answer_markup)
         text, marker, rest = self._scanner.scan(token, piece, markers, anchored=True)
         if marker and marker in self._answer_markup:
+            self._release_margin(is_before_text=False)
             self._skip_frame_marker(marker)
             return rest
         if text or marker:
             self._resolve_call_before_close(is_call=False)
+            # What begins like a call may yet be text.
+            self._release_margin(is_before_text=marker not in delimiters)
         if marker is None:
             if text:
                 self.current, self.has_answered, self._drops_closer = Channel.ANSWER, True, False
@@ -211,7 +228,7 @@ class Channels:
             self._open_block(header + end)
         else:
             self._emit(Channel.MARKUP, header + end)
-            self._emit(Channel.ANSWER, b"\n\n" if self.has_answered else b"")
+            self._pieces += [(Channel.BREAK, b"")] if self.has_answered else []
         return rest
 
     def _route_reasoning(self, token: int | None, piece: bytes) -> bytes:
@@ -256,6 +273,7 @@ class Channels:
             *((self.end,) if self._drops_closer or self._headers else ()),
         )
         if self._follows_call and token == self.start.tokens[0] and self.start.atomic:
+            self._emit(Channel.ANSWER, self._scanner.release())
             self._open_block(piece)
             return b""
         self._follows_call = self._follows_call and not piece.strip()
@@ -284,13 +302,21 @@ class Channels:
 
     def _open_block(self, delimiter: bytes) -> None:
         self._emit(Channel.MARKUP, delimiter)
-        self._emit(Channel.REASONING, b"\n\n" if self._headers and self.had_block else b"")
+        self._pieces += [(Channel.BREAK, b"")] if self._headers and self.had_block else []
         self.current, self.had_block = Channel.REASONING, True
 
     def _close_block(self) -> None:
         self.current, self._drops_closer = Channel.MARKUP, True
         self.header = b"" if self._headers else None
         self.blocks_closed += 1
+        if self._margin:
+            self._margin.drops_line_breaks = True
+
+    def _release_margin(self, *, is_before_text: bool) -> None:
+        if self._margin:
+            apart, indentation = self._margin.release()
+            self._emit(Channel.MARKUP, apart)
+            self._emit(Channel.ANSWER if is_before_text else Channel.MARKUP, indentation)
 
     def _open_call(self, opener: bytes) -> None:
         self.current, self.has_answered, self._drops_closer = Channel.CALL, True, False
@@ -322,9 +348,9 @@ class Channels:
         """End the open call. Its first `length` bytes were calls, and the rest is routed again."""
         assert self._call
         call, self._call = self._call, None
-        if not length:
-            length = max(len(call.opener), call.reader.position - _MOST_READ_AGAIN)
-            self._emit(self.current, call.text[:length])
+        channel = Channel.MARKUP if length else self.current
+        length = length or max(len(call.opener), call.reader.position - _MOST_READ_AGAIN)
+        self._emit(channel, call.text[:length])
         unread = [*call.tokens_after(length), (None, self._scanner.release())]
         self._unrouted.extendleft(each for each in reversed(unread) if each[1])
 
@@ -333,7 +359,7 @@ class Channels:
             text, pieces = self._call_before_close
             self._call_before_close = None
             if is_call:
-                self._pieces += pieces
+                self._pieces += [*pieces, (Channel.MARKUP, text)]
                 self.reasoning_tokens = self._tokens_before_call
             else:
                 self._pieces.append((Channel.REASONING, text))

@@ -1,13 +1,15 @@
-"""The parts into which a reply's bytes are sorted."""
+"""The parts into which a reply's bytes are sorted. Markup, reasoning and answer hold each byte once."""
 
 from enum import Enum, auto
 
 
 class Channel(Enum):
     MARKUP = auto()
-    """Delimiters, and the white space before a block or an answer."""
+    """Delimiters, the white space that sets them apart, and calls as they were written."""
     REASONING = auto()
     ANSWER = auto()
+    BREAK = auto()
+    """The thought or the answer goes on in a new message, and so in a new paragraph. It has no bytes."""
     CALL_NAME = auto()
     CALL = auto()
     """A call's arguments, as JSON."""

@@ -10,6 +10,7 @@ from mlxserve.models.vocabulary import Vocabulary
 from mlxserve.thinking.calls import CallSyntax
 from mlxserve.thinking.channels import Channels, Opening
 from mlxserve.thinking.loops import LoopDetector
+from mlxserve.thinking.margin import Margin
 from mlxserve.thinking.markers import Marker, missing_bytes
 from mlxserve.thinking.pacing import UNPACED, Pacing
 from mlxserve.thinking.pieces import Channel, Piece
@@ -33,6 +34,8 @@ class AnswerRules:
     banned_opener: str = ""
     """The opener of a tool call, if tools are in the prompt but may not be used."""
     has_grammar: bool = False
+    verbatim: bool = False
+    """The client gets the markup too, so white space need not be sorted."""
 
 
 class ThinkingBudgetProcessor:
@@ -58,11 +61,16 @@ class ThinkingBudgetProcessor:
         self._vocabulary, self._has_headers, self._has_grammar = vocabulary, bool(headers), rules.has_grammar
         self._may_think = opening.may_think
         chooses_channel = opening is Opening.UNOPENED or (opening is Opening.CLOSED and bool(rules.calls))
+        margin = Margin(
+            drops_line_breaks=opening is Opening.CLOSED and style.declared,
+            drops_space=vocabulary.adds_leading_space or style.has_space_before_answer,
+        )
         self._channels = Channels(
             vocabulary,
             style.protocol,
             opening,
             rules.calls,
+            None if rules.verbatim else margin,
             calls_end_thinking=not rules.has_grammar,
             expects_header=bool(headers) and chooses_channel,
         )
@@ -86,6 +94,7 @@ class ThinkingBudgetProcessor:
         self._cut_by: EndedBy | None = None
         self._last_bytes = b""
         self._blank_tokens = 0
+        self._has_begun_grammar = False
         self._history_length: int | None = None
         if rules.has_grammar and self.plan.expects_block and opening is Opening.UNOPENED:
             self.forced.extend(self._channels.start.tokens)  # or the grammar would leave no way to think
@@ -155,6 +164,9 @@ class ThinkingBudgetProcessor:
 
     def feed(self, token: int) -> list[Piece]:
         channels, chosen = self._channels, not self.forced
+        if self.grammar_applies and not self._has_begun_grammar:
+            self._has_begun_grammar = True
+            channels.keep_white_space()
         if self.forced:
             self.forced.popleft()
         piece, blocks_closed = self._vocabulary.piece(token), channels.blocks_closed
@@ -208,8 +220,10 @@ class ThinkingBudgetProcessor:
         self._may_think = self._may_think and not self._cut_by
         if self._forces_separator:
             self.forced.extend(self._separator)
+        if not self._has_grammar:
+            return pieces
         # Text that came in one token with the delimiter was not checked by the grammar.
-        return [piece for piece in pieces if not (self._has_grammar and piece[0] is Channel.ANSWER)]
+        return [(Channel.MARKUP if channel is Channel.ANSWER else channel, text) for channel, text in pieces]
 
     def _steer(self) -> None:
         """Within a thought, queue the opening message, or the closing tokens if a cut is due."""

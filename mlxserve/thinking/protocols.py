@@ -56,6 +56,8 @@ class BlockStyle:
     separator: str = "\n\n"
     declared: bool = True
     """False if the template shows no sign of reasoning: a block is then capped but never expected."""
+    has_space_before_answer: bool = False
+    """The model writes a space that is the template's, as in "Assistant: Hello"."""
 
     def opened(self, reasoning: str = "") -> str:
         return self.protocol.start + self.after_start + reasoning

@@ -3,8 +3,9 @@
 import pytest
 
 from mlxserve.api.openai.responses.items import to_messages
-from mlxserve.api.schemas.tools import answer_schema, is_strict, tool_use
-from mlxserve.core.request import Tool
+from mlxserve.api.schemas.constraints import format_constraint
+from mlxserve.api.schemas.tools import tool_use
+from mlxserve.core.request import Constraint, Tool
 from mlxserve.errors import RequestError
 
 
@@ -14,14 +15,13 @@ def test_an_input_item_with_a_null_role_is_the_users_question():
 
 
 def test_a_response_format_with_a_null_type_is_text():
-    assert answer_schema({"type": None}, "response_format") is None
+    assert format_constraint({"type": None}, "response_format") is None
 
 
 @pytest.mark.parametrize("kind", ["json_object", "json_schema"])
 def test_a_null_json_schema_does_not_hide_the_schema_beside_it(kind):
     given = {"type": kind, "schema": {"type": "array"}, "strict": True, "json_schema": None}
-    assert answer_schema(given, "response_format") == {"type": "array"}
-    assert is_strict(given)
+    assert format_constraint(given, "format") == Constraint("format", {"type": "array"}, is_strict=True)
 
 
 def test_a_null_allowed_tools_does_not_hide_the_tools_beside_it():

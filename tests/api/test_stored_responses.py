@@ -8,6 +8,8 @@ import pytest
 from apis import Responses, assert_exact_hit
 from harness import ANSWER, QUESTION, WEATHER
 from mlxserve.api.openai.responses.store import ResponseStore
+from mlxserve.core.limits import MAX_PICTURE_BYTES
+from mlxserve.core.pictures import Picture
 from mlxserve.core.request import Message
 from mlxserve.errors import RequestError
 
@@ -106,3 +108,16 @@ def test_it_takes_no_more_memory_than_its_capacity(text):
         tracemalloc.stop()
     ours = [tracemalloc.Filter(True, name) for name in (__file__, "*/store.py", "<string>")]
     assert 50_000 < sum(trace.size for trace in snapshot.filter_traces(ours).traces) <= 500_000
+
+
+@pytest.mark.parametrize(("megabytes", "fewest_kept"), [(5, 50), (16, 16)])
+def test_a_chain_of_screenshots_never_ends(megabytes, fewest_kept):
+    store, earlier, data = ResponseStore(), [], "A" * megabytes * 2**20
+    for number in range(110):
+        picture = Picture(data, "input", "input[0]", is_asked_about=True)
+        shown = Message("user", f"{number}{picture.mark}", pictures=(picture,))
+        assert store.add(str(number), [*earlier, shown, Message("assistant", "Next")])
+        earlier = store.conversation(str(number))
+        assert all(message.pictures for message in earlier[::2][-fewest_kept:])
+        assert store.picture_bytes <= MAX_PICTURE_BYTES
+    assert len(earlier) == 220 and earlier[0].content.startswith("0\n[image omitted: only the latest")

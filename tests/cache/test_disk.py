@@ -142,7 +142,7 @@ def test_list_and_clear(serve, toy, root, cli):
     (root / "notes.txt").touch()
     assert f"{toy().name}  1." in cli("cache", "list").stdout
     assert cli("cache", "clear", "--cache-dir", root).stdout.startswith("Deleted 1.")
-    assert [file.name for file in root.iterdir()] == ["notes.txt"]
+    assert {file.name for file in root.iterdir()} == {"notes.txt", ".cleared"}
 
 
 def test_a_chat_that_is_evicted_before_a_quiet_moment_still_reaches_the_disk(serve, toy):

@@ -132,3 +132,9 @@ def test_a_flag_for_the_default_model_leaves_another_models_section_alone():
     assert settings.for_model("a/big", is_default=False).stream_experts
     assert settings.for_model("a/first").stream_experts
     assert not settings.for_model("a/small", is_default=False).stream_experts
+
+
+def test_the_version_may_be_in_quotes():
+    config_file().parent.mkdir()
+    config_file().write_text('version = "1"\nthinking_budget = 7')
+    assert load_configuration({}).settings.thinking_budget == 7

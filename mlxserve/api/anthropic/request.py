@@ -13,6 +13,7 @@ from mlxserve.api.anthropic.reply import MessagesTranslator
 from mlxserve.api.limits import is_large
 from mlxserve.api.opaque_thought import decode_thought
 from mlxserve.api.schemas.body import Body, Items, at_most, read_body, validate
+from mlxserve.api.schemas.constraints import ConstraintFields, format_constraint
 from mlxserve.api.schemas.content import (
     Flattened,
     Part,
@@ -21,10 +22,10 @@ from mlxserve.api.schemas.content import (
     flatten_part,
     joined,
     joined_around_calls,
-    newest_user,
+    newest_turn,
 )
 from mlxserve.api.schemas.fields import SamplingFields, Stops, ThinkingFields
-from mlxserve.api.schemas.tools import Function, ToolObjects, answer_schema, log_hosted, tool_call, tool_use
+from mlxserve.api.schemas.tools import Function, ToolObjects, log_hosted, tool_call, tool_use
 from mlxserve.api.streaming import ReplyResponse
 from mlxserve.config.values import Integer
 from mlxserve.core.limits import MAX_MESSAGES
@@ -123,7 +124,7 @@ class _OutputConfig(Body):
     format: Json = Field(default_factory=dict)
 
 
-class _Prompt(SamplingFields, ThinkingFields):
+class _Prompt(SamplingFields, ThinkingFields, ConstraintFields):
     model: str | None = None
     system: _Blocks = Field(default_factory=list)
     messages: Annotated[Items[_Message], at_most(MAX_MESSAGES)] = Field(min_length=1)
@@ -142,7 +143,9 @@ class _Prompt(SamplingFields, ThinkingFields):
             tool_use=tool_use(
                 self._tools(), self._choice(), not self.tool_choice.get("disable_parallel_tool_use")
             ),
-            schema=answer_schema(self.output_config.format or self.output_format, "output_config.format"),
+            constraint=self.constraint(
+                format_constraint(self.output_config.format or self.output_format, "output_config.format")
+            ),
             template_kwargs=self.template_kwargs(),
         )
 
@@ -150,11 +153,11 @@ class _Prompt(SamplingFields, ThinkingFields):
         instructions = [
             block.model_copy(update={"text": _BILLING_LINE.sub("", block.text)}) for block in self.system
         ]
-        system = flatten(instructions, "system")
+        newest = newest_turn(["system", *(message.role for message in self.messages)])
+        system = flatten(instructions, "system", newest=0 in newest)
         messages = [Message("system", system.text, pictures=system.pictures)] if system.text else []
-        newest = newest_user([message.role for message in self.messages])
         for index, message in enumerate(self.messages):
-            messages += message.messages(f"messages[{index}].content", index == newest)
+            messages += message.messages(f"messages[{index}].content", index + 1 in newest)
         return tuple(messages)
 
     def _thinking(self) -> ThinkingOptions:

@@ -2,7 +2,7 @@
 
 from starlette.routing import Route
 
-from mlxserve.api.native import page, running, status
+from mlxserve.api.native import cache, page, running, status
 
 ROUTES = [
     Route("/", page.index),
@@ -11,6 +11,7 @@ ROUTES = [
     Route("/health", status.health),
     Route("/metrics", status.metrics),
     Route("/v1/status", status.status),
+    Route("/v1/cache", cache.clear, methods=["DELETE"]),
     Route("/v1/requests", running.list_all),
     Route("/v1/requests/{id}", running.cancel, methods=["DELETE"]),
     Route("/v1/requests/{id}/answer-now", running.answer_now, methods=["POST"]),

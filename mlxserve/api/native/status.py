@@ -29,6 +29,7 @@ async def status(http: Request) -> Response:
             "default_model": model,
             **engine.registry.settings_for(model).model_dump(include=_THINKING_SETTINGS),
             "version": _VERSION,
+            "cache_dir": str(engine.settings.cache_root),
             "prompt_tokens": engine.metrics.prompt_tokens,
             "cached_tokens": engine.metrics.cached_tokens,
             "recent_thoughts": list(map(asdict, engine.metrics.recent_thoughts)),

@@ -17,25 +17,27 @@ from mlxserve.api.ollama.errors import error_body
 from mlxserve.api.ollama.keep_alive import KeepAlive
 from mlxserve.api.schemas.body import read_body, unsupported
 from mlxserve.api.schemas.chat_messages import ChatMessages, to_messages
+from mlxserve.api.schemas.constraints import ANY_OBJECT, ConstraintFields
 from mlxserve.api.schemas.content import Flattened, joined, listed_pictures
 from mlxserve.api.schemas.fields import SamplingFields, Stops, ThinkingFields
-from mlxserve.api.schemas.tools import ANY_OBJECT, ToolEntries, arguments_as_object, function_tools, tool_use
+from mlxserve.api.schemas.refused import refuse_unsupported
+from mlxserve.api.schemas.tools import ToolEntries, arguments_as_object, function_tools, tool_use
 from mlxserve.api.streaming import ReplyResponse
 from mlxserve.api.translator import Translator, logprob_entries, report, to_json
 from mlxserve.config.values import Integer
 from mlxserve.core.encoding import EncodeRequest
 from mlxserve.core.events import AnswerDelta, Event, Failed, Finished, ReasoningDelta, TokenLogprob
 from mlxserve.core.limits import MAX_TOP_LOGPROBS
-from mlxserve.core.request import EFFORTS, ChatRequest, Json, Message, ToolCall
+from mlxserve.core.request import EFFORTS, ChatRequest, Constraint, Json, Message, ToolCall
 from mlxserve.errors import RequestError
 from mlxserve.server.engine_client import EngineClient
 
 _OPTIONS = {"num_predict", "stop", "repeat_penalty"}.union(
-    SamplingFields.model_fields, ThinkingFields.model_fields
+    SamplingFields.model_fields, ThinkingFields.model_fields, ConstraintFields.model_fields
 )
 
 
-class _Generation(SamplingFields, ThinkingFields, KeepAlive):
+class _Generation(SamplingFields, ThinkingFields, ConstraintFields, KeepAlive):
     model: str | None = None
     options: Json = Field(default_factory=dict)
     num_predict: Integer = -1
@@ -55,6 +57,7 @@ class _Generation(SamplingFields, ThinkingFields, KeepAlive):
         """
         if not isinstance(data, dict) or not isinstance(options := data.get("options"), dict):
             return data
+        refuse_unsupported(options, supported=_OPTIONS)
         return data | {name: options[name] for name in _OPTIONS if options.get(name) is not None}
 
     def reply(self, translator: "_OllamaTranslator", **route_fields: Any) -> Response:
@@ -64,6 +67,7 @@ class _Generation(SamplingFields, ThinkingFields, KeepAlive):
         fields = self
         if isinstance(self.think, bool):
             fields = self.model_copy(update={"enable_thinking": self.think})
+        schema = ANY_OBJECT if self.format == "json" else self.format or None
         request = ChatRequest(
             model=self.model,
             max_tokens=self.num_predict if self.num_predict >= 0 else None,
@@ -71,7 +75,7 @@ class _Generation(SamplingFields, ThinkingFields, KeepAlive):
             sampling=self.sampling(),
             thinking=fields.thinking_options(level),
             stop=tuple(self.stop),
-            schema=ANY_OBJECT if self.format == "json" else self.format or None,
+            constraint=self.constraint(Constraint("format", schema)),
             top_logprobs=self.top_logprobs if self.logprobs else None,
             template_kwargs=self.template_kwargs(),
             unloads_model=self.unloads_model,
@@ -89,7 +93,6 @@ class _Generate(_Generation):
     prompt: str = ""
     system: str = ""
     raw: bool = False
-    suffix: str = ""
     template: str = ""
     images: list[Any] = Field(default_factory=list)
     context: list[Any] = Field(default_factory=list)
@@ -111,7 +114,7 @@ def _chat_reply(body: _Chat) -> Response:
 
 
 def _generated_reply(body: _Generate) -> Response:
-    for name in ("suffix", "template", "context"):
+    for name in ("template", "context"):
         if getattr(body, name):
             raise unsupported(name, "Leave it out.")
     pictures = listed_pictures(body.images, "images", "images", newest=True)

@@ -11,8 +11,9 @@ from starlette.responses import Response
 from mlxserve.api.openai.errors import error_body
 from mlxserve.api.schemas.body import Body, Items, read_body, unsupported
 from mlxserve.api.schemas.chat_messages import ChatMessages, to_messages
+from mlxserve.api.schemas.constraints import ConstraintFields
 from mlxserve.api.schemas.fields import SamplingFields, Stops, ThinkingFields, TokenLimit
-from mlxserve.api.schemas.tools import ToolEntries, answer_schema, function_tools, is_strict, tool_use
+from mlxserve.api.schemas.tools import ToolEntries, function_tools, tool_use
 from mlxserve.api.streaming import ReplyResponse
 from mlxserve.api.translator import Translator, logprob_entries, report, to_json
 from mlxserve.config.values import Integer
@@ -27,7 +28,7 @@ from mlxserve.core.events import (
     TokenLogprob,
 )
 from mlxserve.core.limits import MAX_TOP_LOGPROBS
-from mlxserve.core.request import ChatRequest, Json, function_call
+from mlxserve.core.request import ChatRequest, Json, Message, function_call
 from mlxserve.errors import RequestError
 from mlxserve.server.reply import Reply
 
@@ -39,18 +40,15 @@ class _StreamOptions(Body):
     include_progress: bool = False
 
 
-class _Generation(SamplingFields, ThinkingFields):
+class _Generation(SamplingFields, ThinkingFields, ConstraintFields):
     model: str | None = None
     max_tokens: TokenLimit = None
     max_completion_tokens: TokenLimit = None
     stop: Stops = Field(default_factory=list)
-    n: Integer = 1
     stream: bool = False
     stream_options: _StreamOptions = _StreamOptions()
 
     def request(self, **route_fields: Any) -> ChatRequest:
-        if self.n != 1:
-            raise unsupported("n", "Send one request for each reply.", what="n other than 1")
         return ChatRequest(
             model=self.model,
             max_tokens=self.max_completion_tokens or self.max_tokens,
@@ -58,6 +56,7 @@ class _Generation(SamplingFields, ThinkingFields):
             sampling=self.sampling(),
             thinking=self.thinking_options(),
             stop=tuple(self.stop),
+            constraint=self.constraint(),
             template_kwargs=self.template_kwargs(),
             **route_fields,
         )
@@ -70,18 +69,24 @@ class _Chat(_Generation):
     tools: ToolEntries = Field(default_factory=list)
     parallel_tool_calls: bool = True
     tool_choice: Any = "auto"
-    response_format: Json = Field(default_factory=dict)
     reasoning_format: Any = None
-    functions: list[Any] = Field(default_factory=list)
     modalities: Items[Literal["text"]] = Field(default_factory=list)
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool | None = None
+    add_special_tokens: Literal[False] = False
+
+    def check_continuation(self, last: Message) -> None:
+        """vLLM's clients say whether the last message is to be continued. Here its role decides."""
+        continues = last.can_be_continued
+        for name, actual in (("continue_final_message", continues), ("add_generation_prompt", not continues)):
+            if getattr(self, name) not in (None, actual):
+                raise unsupported(name, "A last message is continued if, and only if, it is the assistant's.")
 
 
 class _Completion(_Generation):
     prompt: str | Items[Integer] | Items[str] | Items[Items[Integer]]
     logprobs: Integer | None = Field(None, ge=0, le=MAX_TOP_LOGPROBS)
-    echo: bool = False
-    suffix: str = ""
-    best_of: Integer = 1
+    add_special_tokens: Literal[True] = True
 
     def raw_prompt(self) -> str | tuple[int, ...]:
         prompt: Any = self.prompt
@@ -101,24 +106,18 @@ async def create_text(http: Request) -> Response:
 
 
 def _chat_reply(body: _Chat) -> Response:
-    if body.functions:
-        raise unsupported("functions", "Send them as tools.")
     request = body.request(
         messages=to_messages(body.messages),
         tool_use=tool_use(function_tools(body.tools), body.tool_choice, body.parallel_tool_calls),
-        schema=answer_schema(body.response_format, "response_format"),
-        is_schema_strict=is_strict(body.response_format),
         top_logprobs=body.top_logprobs if body.logprobs or body.top_logprobs else None,
     )
+    body.check_continuation(request.messages[-1])
     translator = _ChatTranslator(body.stream_options, request.top_logprobs is not None)
     translator.may_inline = body.reasoning_format != "separate"
     return ReplyResponse(request, translator, stream=body.stream)
 
 
 def _text_reply(body: _Completion) -> Response:
-    for name, asked in (("echo", body.echo), ("suffix", body.suffix), ("best_of", body.best_of != 1)):
-        if asked:
-            raise unsupported(name, "Leave it out.")
     request = body.request(raw_prompt=body.raw_prompt(), top_logprobs=body.logprobs)
     translator = _TextTranslator(body.stream_options, body.logprobs is not None)
     return ReplyResponse(request, translator, stream=body.stream)

@@ -13,7 +13,7 @@ from mlxserve.api.schemas.content import (
     flatten,
     joined,
     listed_pictures,
-    newest_user,
+    newest_turn,
     reasoning_in,
 )
 from mlxserve.api.schemas.tools import CallEntry
@@ -51,5 +51,5 @@ ChatMessages = Annotated[Items[ChatMessage], at_most(MAX_MESSAGES)]
 
 
 def to_messages(given: Sequence[ChatMessage]) -> tuple[Message, ...]:
-    newest = newest_user([message.role for message in given])
-    return tuple(message.message(f"messages[{i}]", i == newest) for i, message in enumerate(given))
+    newest = newest_turn([ROLES[message.role] for message in given])
+    return tuple(message.message(f"messages[{i}]", i in newest) for i, message in enumerate(given))

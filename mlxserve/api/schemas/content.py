@@ -102,7 +102,7 @@ Content = Annotated[Items[Part], BeforeValidator(as_parts)]
 def flatten(
     parts: Sequence[Part | Flattened], param: str, *, newest: bool = False, place: str = ""
 ) -> Flattened:
-    """`newest` says that this is the newest question.
+    """`newest` says that this is in the newest turn.
 
     `place` is the path of the list, if it is not `param`.
     """
@@ -110,7 +110,7 @@ def flatten(
 
 
 def flatten_part(part: Part | Flattened, param: str, place: str, newest: bool) -> Flattened:
-    """Content that cannot be read is refused in the newest question, and replaced by a note elsewhere."""
+    """Content that cannot be read is refused in the newest turn, and replaced by a note elsewhere."""
     if isinstance(part, Flattened):
         return part
     if part.type in _TEXT_TYPES:
@@ -179,11 +179,12 @@ def reasoning_in(parts: Sequence[Part]) -> str | None:
     return "\n\n".join(thoughts) if thoughts else None
 
 
-def newest_user(roles: Sequence[str]) -> int | None:
-    """The index of the newest question, which is the last user message.
+def newest_turn(roles: Sequence[str]) -> set[int]:
+    """The indices of the messages since the assistant last spoke. A final message of its own is only begun.
 
-    It is None if a tool result comes just before that message or anywhere after it. Agents forward
-    screenshots in such messages, and those must not get the request refused.
+    Tool results are left out, and so is a message that directly follows one. Agents forward screenshots
+    there, and those must not get the request refused.
     """
-    last = next((index for index in reversed(range(len(roles))) if roles[index] == "user"), None)
-    return None if last is None or "tool" in roles[max(0, last - 1) :] else last
+    end = len(roles) - (bool(roles) and roles[-1] == "assistant")
+    start = next((index + 1 for index in reversed(range(end)) if roles[index] == "assistant"), 0)
+    return {index for index in range(start, end) if "tool" not in roles[max(0, index - 1) : index + 1]}

@@ -4,7 +4,8 @@ from typing import Annotated, Any, TypeVar
 
 from pydantic import AliasChoices, BeforeValidator, Field, model_validator
 
-from mlxserve.api.schemas.body import Body, at_most, unsupported
+from mlxserve.api.schemas.body import Body, at_most
+from mlxserve.api.schemas.refused import refuse_unsupported
 from mlxserve.config.values import Integer, Number, Penalty, Probability, RepetitionPenalty, Temperature
 from mlxserve.core.limits import MAX_COUNT, MAX_FORCED_MESSAGE_LENGTH, MAX_STOP_LENGTH, MAX_STOPS
 from mlxserve.core.request import EFFORTS, Cut, Json, Sampling, ThinkingOptions
@@ -48,12 +49,9 @@ class SamplingFields(Body):
 
     @model_validator(mode="before")
     @classmethod
-    def _refuse_adapters(cls, data: Any) -> Any:
-        """mlx_lm.server takes this field. If it were ignored, the base model would answer with no warning."""
-        if isinstance(data, dict) and data.get("adapters"):
-            raise unsupported(
-                "adapters", "Merge the adapter into its model with mlx_lm.fuse, and serve that."
-            )
+    def _refuse_unsupported(cls, data: Any) -> Any:
+        if isinstance(data, dict):
+            refuse_unsupported(data, supported=cls.model_fields)
         return data
 
     def sampling(self) -> Sampling:

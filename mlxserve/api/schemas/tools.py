@@ -13,7 +13,6 @@ from mlxserve.core.request import Json, Tool, ToolCall, ToolUse
 from mlxserve.errors import RequestError
 from mlxserve.server.request_log import note_once
 
-ANY_OBJECT: Json = {"type": "object"}
 _CHOICE_TYPES = ("auto", "none", "any", "required", "function", "tool", "custom", None)
 _MOST_KINDS_LOGGED = 8
 _INVALID_JSON = "INVALID_JSON"
@@ -131,26 +130,3 @@ def _allowed_tools(tools: list[Tool], choice: Any, parallel: bool) -> ToolUse:
     names = {entry.function.name if entry.function else entry.name for entry in allowed.tools}
     only = tuple(tool.name for tool in tools if tool.name in names)
     return ToolUse(tuple(tools), allowed.mode if only else "none", only, parallel)
-
-
-def is_strict(response_format: Json) -> bool:
-    return _schema_fields(response_format).get("strict") is True
-
-
-def answer_schema(response_format: Json, param: str) -> Json | None:
-    kind = without_nulls(response_format).get("type", "text")
-    if kind == "text":
-        return None
-    schema = _schema_fields(response_format).get("schema")
-    if kind == "json_object" and schema is None:
-        return ANY_OBJECT
-    if kind not in ("json_object", "json_schema") or not isinstance(schema, dict):
-        message = f"{param} must have the type text or json_object, or json_schema with a schema object."
-        raise RequestError(message, param=param, code="invalid_schema")
-    return schema
-
-
-def _schema_fields(response_format: Json) -> Json:
-    """Chat completions nest `schema` and `strict` in `json_schema`. The other APIs do not."""
-    fields = without_nulls(response_format).get("json_schema", response_format)
-    return fields if isinstance(fields, dict) else {}

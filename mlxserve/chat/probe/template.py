@@ -57,6 +57,8 @@ class TemplateFacts:
     """Which of ECHO_FORMS the template reads earlier reasoning from."""
     keeps_reasoning: bool
     """Whether that reasoning survives the next user message."""
+    reply_header: str
+    """The last line of a prompt before the assistant's turn, without the opener of a thought."""
     turn_end: str
     """What closes an assistant's turn, which need not be the token that the model stops on."""
     off_closes_history: bool
@@ -106,7 +108,8 @@ def probe(
     echo, style = _find_echo(lambda messages, **options: attempt(messages, **on, **options), style)
     thought = with_reasoning(SAY, THOUGHT, echo or "inline", style)
     effort_variable, efforts = _find_effort_variable(lambda **effort: attempt([ASK], **effort, **on), source)
-    ending = after_answer(attempt([ASK, SAY], add_generation_prompt=False), style.protocol)
+    turn = attempt([ASK, SAY], add_generation_prompt=False)
+    style = replace(style, has_space_before_answer=f" {ANSWER}" in turn and not attempt([ASK]).endswith(" "))
     return TemplateFacts(
         style=style,
         shows_protocol=protocol is not None,
@@ -114,7 +117,8 @@ def probe(
         thinks_by_default=not switch or attempt([ASK]) != attempt([ASK], **off),
         echo=echo,
         keeps_reasoning=THOUGHT in attempt([ASK, thought, MORE], **on),
-        turn_end=ending.split("\n")[0],
+        reply_header=_reply_header(attempt([ASK], **on), style.protocol),
+        turn_end=after_answer(turn, style.protocol).split("\n")[0],
         off_closes_history=bool(switch) and _closes_before_answer(attempt([ASK, SAY, MORE], **off), style),
         takes_system=RULE in attempt([INSTRUCT, ASK]),
         takes_late_system=_takes_late_system(attempt),
@@ -133,6 +137,10 @@ def after_answer(rendering: str, protocol: ReasoningProtocol) -> str:
     for markup in protocol.answer_markup:
         text = text.removeprefix(markup).lstrip()
     return text
+
+
+def _reply_header(prompt: str, protocol: ReasoningProtocol) -> str:
+    return prompt.partition(QUESTION)[2].partition(protocol.start)[0].strip().rpartition("\n")[2]
 
 
 def _protocol_in(text: str) -> ReasoningProtocol | None:

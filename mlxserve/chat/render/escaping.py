@@ -4,17 +4,26 @@ A mark is put inside each spelling before the template runs, and taken out again
 """
 
 import itertools
-import json
+import re
 from collections.abc import Iterable
 from typing import Any
 
 from mlxserve.models.vocabulary import Vocabulary, any_of
 
 _MARK = "\ufdd0"  # a noncharacter, which Unicode sets aside for a program's own use
+_MARK_AS_CODE = "\\ufdd0"
+_PRINTED_MARK = re.compile(r"(?<!\\)\\++ufdd0")
+_ONE_MARK_OR_TWO = re.compile(f"{_MARK}({_MARK}?)")
+
+
+def restore_marks(rendering: str) -> str:
+    """A template that prints a value as Python does, or as ASCII JSON, writes each mark as its code."""
+    return _PRINTED_MARK.sub(_MARK, rendering) if _MARK_AS_CODE in rendering else rendering
 
 
 def unescape(text: str) -> str:
-    return text.replace(_MARK, "")
+    """Two marks stand for one that the message itself had."""
+    return _ONE_MARK_OR_TWO.sub(r"\1", text)
 
 
 class Escaper:
@@ -41,13 +50,19 @@ class Escaper:
     def escape(self, text: str, *, allow_markup: bool = False) -> str:
         """`allow_markup` lets instructions name tags such as <think>; special tokens never pass."""
         pattern = self._special if allow_markup else self._reserved
+        # The message's own marks, and their codes, must not be taken for ours.
+        text = text.replace(_MARK, 2 * _MARK).replace(_MARK_AS_CODE, f"\\u{_MARK}fdd0")
         # One pass is not enough, since the spelling of one token can lie inside that of another.
         while (escaped := pattern.sub(lambda match: match[0][0] + _MARK + match[0][1:], text)) != text:
             text = escaped
         return text
 
     def escape_json(self, value: Any) -> Any:
-        return json.loads(self.escape(json.dumps(value, ensure_ascii=False)))
+        if isinstance(value, dict):
+            return {self.escape(key): self.escape_json(inner) for key, inner in value.items()}
+        if isinstance(value, list):
+            return list(map(self.escape_json, value))
+        return self.escape(value) if isinstance(value, str) else value
 
     def encode(self, text: str, known: dict[str, list[int]] | None = None) -> list[int]:
         """`known` caches the tokens of each stretch between control tokens, which speeds up similar texts."""

@@ -1,5 +1,6 @@
 """Reshapes messages into what one template accepts, so that it loses none of them."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -8,6 +9,7 @@ from mlxserve.core.request import Json, Message, ToolCall, function_call
 from mlxserve.thinking.protocols import THINK, ReasoningProtocol
 
 _PLACEHOLDER = Message("user", "Continue.")
+_BLANK_LINES = re.compile(r"\A\s*\n")
 
 
 def count_leading_system(messages: Sequence[Message]) -> int:
@@ -32,15 +34,19 @@ def with_a_user(messages: Sequence[Message], facts: TemplateFacts) -> list[Messa
     return [*messages[:start], _PLACEHOLDER, *messages[start:]] if is_needed else list(messages)
 
 
-def split_inline_reasoning(message: Message, protocol: ReasoningProtocol) -> Message:
-    """Some apps send reasoning back inside the content, between tags."""
+def split_inline_reasoning(message: Message, protocol: ReasoningProtocol, *, may_be_open: bool) -> Message:
+    """Some apps send reasoning back inside the content, between tags.
+
+    A tag that is never closed is only text, unless `may_be_open` says that the model is to go on thinking.
+    """
     if message.role != "assistant" or message.reasoning:
         return message
     content = message.content.lstrip()
     for tags in (protocol, THINK):
-        if content.startswith(tags.start):
-            reasoning, end, answer = content.removeprefix(tags.start).partition(tags.end)
-            return replace(message, content=answer.lstrip(), reasoning=reasoning.strip(), closed=bool(end))
+        reasoning, end, answer = content.removeprefix(tags.start).partition(tags.end)
+        if content.startswith(tags.start) and (end or may_be_open):
+            answer = _BLANK_LINES.sub("", answer)
+            return replace(message, content=answer, reasoning=reasoning.strip(), closed=bool(end))
     return message
 
 

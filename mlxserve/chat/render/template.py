@@ -1,5 +1,6 @@
 """One model's chat template: messages in, text out."""
 
+import json
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -8,13 +9,13 @@ from mlxserve.chat.limits import render_deadline
 from mlxserve.chat.probe.sentinels import ASK, Render
 from mlxserve.chat.probe.stops import find_stops
 from mlxserve.chat.probe.template import opening_of, probe
-from mlxserve.chat.render.escaping import Escaper
+from mlxserve.chat.render.escaping import Escaper, restore_marks
 from mlxserve.chat.render.messages import count_leading_system, fit_to_template
 from mlxserve.chat.render.parts import taking_parts
 from mlxserve.chat.render.tool_loops import fit_tool_loops, tool_instructions
 from mlxserve.chat.render.tool_schemas import fit_schema
 from mlxserve.config.settings import Settings
-from mlxserve.core.request import EFFORTS, ChatRequest, Json, Message, Tool
+from mlxserve.core.request import EFFORTS, ChatRequest, Json, Message, Tool, ToolCall
 from mlxserve.errors import MlxserveError, RequestError, first_line
 from mlxserve.models.vocabulary import Vocabulary, any_of
 from mlxserve.output.tools.formats import find_format
@@ -53,14 +54,16 @@ class ChatTemplate:
         stops = [vocabulary.piece(token).decode(errors="ignore") for token in vocabulary.stop_tokens]
         self.turn_end = any_of([self.facts.turn_end, *stops])
 
+    def will_think(self, thinking: bool | None) -> bool:
+        return self.facts.thinks_by_default if thinking is None else thinking
+
     def render(self, request: ChatRequest, thinking: bool | None) -> RenderedPrompt:
         messages = request.messages
         last = messages[-1]
         unfinished = last if last.can_be_continued else None
         text = self.render_messages(messages[:-1] if unfinished else messages, request, thinking)
         prompt = RenderedPrompt(text, opening_of(text, self.facts.style.protocol))
-        will_think = self.facts.thinks_by_default if thinking is None else thinking
-        if not will_think:
+        if not self.will_think(thinking):
             if self.facts.switch and prompt.opening is Opening.UNOPENED:
                 prompt = replace(prompt, opening=Opening.CLOSED)
             else:
@@ -84,7 +87,7 @@ class ChatTemplate:
         fitted = fit_to_template(messages, self.facts, thinking_off=thinking is False)
         try:
             with render_deadline(request):
-                return self._render(fitted, add_generation_prompt=True, **variables)
+                return restore_marks(self._render(fitted, add_generation_prompt=True, **variables))
         except Exception as error:
             raise RequestError(
                 f"The model's chat template refused these messages: {first_line(error)}", param="messages"
@@ -132,11 +135,12 @@ class ChatTemplate:
             message,
             content=escape(message.content, allow_markup=message.role == "system"),
             reasoning=message.reasoning and escape(message.reasoning),
-            tool_calls=tuple(
-                replace(call, name=escape(call.name), arguments=escape(call.normal_arguments))
-                for call in message.tool_calls
-            ),
+            tool_calls=tuple(map(self._escaped_call, message.tool_calls)),
         )
+
+    def _escaped_call(self, call: ToolCall) -> ToolCall:
+        arguments = json.dumps(self.escaper.escape_json(call.arguments_object), ensure_ascii=False)
+        return replace(call, name=self.escaper.escape(call.name), arguments=arguments)
 
     def _variables(self, request: ChatRequest, thinking: bool | None) -> Json:
         variables = dict(request.template_kwargs)

@@ -7,6 +7,7 @@ tool arguments are respaced. So a turn that returns unchanged is given the very 
 import hashlib
 import json
 import threading
+import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -73,11 +74,18 @@ class TurnStore:
             return
         for turn in turns:
             facts = np.array([turn.prompt_length, turn.had_block], "<i8")
-            self._folder.deferred[f"turn-{turn.key}"] = {
+            tensors = {
                 "facts": RawTensor("I64", facts.shape, facts.tobytes()),
                 "tokens": RawTensor("I32", turn.tokens.shape, turn.tokens.astype("<i4").tobytes()),
                 "prompt": RawTensor("U8", (len(turn.prompt_digest),), turn.prompt_digest),
             }
+            self._folder.deferred[f"turn-{turn.key}"] = (time.time_ns(), tensors)
+
+    def clear(self) -> None:
+        with self._lock:
+            self._turns, self._tokens = {}, 0
+        if self._folder:
+            self._folder.deferred.clear()
 
     def _read(self, key: str) -> Turn | None:
         if not (self._folder and (tensors := self._folder.read(f"turn-{key}"))):

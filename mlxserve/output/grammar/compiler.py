@@ -1,4 +1,4 @@
-"""Structured output: a schema, or a call that is required, as an llguidance grammar."""
+"""Structured output: a constraint on the answer, or a call that is required, as an llguidance grammar."""
 
 import json
 import logging
@@ -8,9 +8,12 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
-from mlxserve.core.request import Grammar, Json, Tool
+import llguidance
+
+from mlxserve.core.request import Constraint, Grammar, Json, Tool
 from mlxserve.errors import RequestError
 from mlxserve.models.vocabulary import Vocabulary, any_of
+from mlxserve.output.grammar.json_rules import ArgumentRules, in_any_order, schema_rule
 from mlxserve.output.grammar.keywords import Unenforced, enforceable
 from mlxserve.output.grammar.matcher import Matchers
 from mlxserve.output.tools.formats import JSON_TOOLS, ToolFormat
@@ -18,8 +21,6 @@ from mlxserve.thinking.protocols import THINK, ReasoningProtocol
 
 log = logging.getLogger(__name__)
 
-# Fixed separators, or a model that would rather say something else fills its limit with white space.
-_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": ", "coerce_one_of": True}
 _MOST_COPIED = 100_000
 _LOOSE_STRING = {"type", "description", "title", "default", "examples", "minLength", "maxLength"}
 _NOT_STRINGS = ("object", "array", "integer", "number", "boolean")
@@ -39,18 +40,10 @@ class GrammarCompiler:
         self._format = tool_format
 
     def compile(
-        self,
-        schema: Json | None,
-        tools: Sequence[Tool],
-        *,
-        parallel: bool,
-        answer_header: str,
-        is_strict: bool = False,
+        self, constraint: Constraint | None, tools: Sequence[Tool], *, parallel: bool, answer_header: str
     ) -> Grammar:
-        """The answer is a value of `schema`, or calls to `tools`. `is_strict` applies to `schema`."""
-        wanted = [{} if schema is None else schema, *(tool.parameters for tool in tools)]
-        (answer, left_out), *parameters = enforceable(wanted, self._can_compile)
-        _report_unenforced(left_out, "response_format", "the answer's schema", is_strict=is_strict)
+        """The reply is an answer that meets `constraint`, or calls to `tools`."""
+        parameters = enforceable([tool.parameters for tool in tools], self._can_compile)
         for tool, (_, left_out) in zip(tools, parameters, strict=True):
             _report_unenforced(left_out, "tools", f"the parameters of {tool.name}", is_strict=tool.is_strict)
         tools = [replace(tool, parameters=kept) for tool, (kept, _) in zip(tools, parameters, strict=True)]
@@ -58,9 +51,9 @@ class GrammarCompiler:
         frame = self._protocol.frame
         answer_end, message_end = (frame.answer_end, frame.message_end) if frame else ("", "")
         rules, choices = [], []
-        if schema is not None:
+        if constraint:
             choices.append(f"{self._literal(answer_header)} answer {self._literal(answer_end + message_end)}")
-            rules.append(f"answer: {_json_rule(answer, is_strict=is_strict)}")
+            rules.append(f"answer: {self._answer_rule(constraint)}")
         if tools:
             rules += [
                 rule for number, tool in enumerate(tools) for rule in self._call_rules(f"tool{number}", tool)
@@ -68,7 +61,16 @@ class GrammarCompiler:
             rules += self._rules_for_calls(tools, parallel=parallel)
             choices.append(f"{self._literal(answer_end)} calls {self._literal(message_end)}")
         source = "\n".join([f"start: {' | '.join(choices)}", *rules])
-        return Grammar(source, "tools" if schema is None else "response_format")
+        return Grammar(source, constraint.param if constraint else "tools")
+
+    def _answer_rule(self, constraint: Constraint) -> str:
+        if constraint.pattern:
+            return f"/{llguidance.regex_to_lark(constraint.pattern)}/"
+        if constraint.schema is None:
+            return " | ".join(map(json.dumps, constraint.choices))
+        [(schema, left_out)] = enforceable([constraint.schema], self._can_compile)
+        _report_unenforced(left_out, constraint.param, "the answer's schema", is_strict=constraint.is_strict)
+        return schema_rule(schema, is_strict=constraint.is_strict)
 
     def _rules_for_calls(self, tools: Sequence[Tool], *, parallel: bool) -> list[str]:
         tool_format, headers, literal = self._format, self._protocol.headers, self._literal
@@ -88,7 +90,7 @@ class GrammarCompiler:
 
     def _can_compile(self, schemas: Sequence[Json]) -> list[bool]:
         return self._matchers.can_compile(
-            [f"start: {_json_rule(schema, is_strict=True)}" for schema in schemas]
+            [f"start: {schema_rule(schema, is_strict=True)}" for schema in schemas]
         )
 
     def _call_rules(self, rule: str, tool: Tool) -> list[str]:
@@ -99,33 +101,32 @@ class GrammarCompiler:
         if layout.pair and not _can_be_paired(schema):
             layout = JSON_TOOLS  # which every format's reader also takes
         opening, foot = self._literal(layout.opening(tool.name)), self._literal(layout.foot)
+        values = ArgumentRules(rule, schema, is_strict=tool.is_strict)
         if not layout.pair:
-            return [
-                f"{rule}: {opening} {rule}_args {foot}",
-                f"{rule}_args: {_json_rule(schema, is_strict=tool.is_strict)}",
-            ]
-        rules, pairs = [], []
-        for number, (key, value) in enumerate(schema.get("properties", {}).items()):
+            return [f"{rule}: {opening} {values.name_for(schema)} {foot}", *values.definitions()]
+        rules, required, optional = [f"{rule}: {opening} {rule}_pairs {foot}"], list[str](), list[str]()
+        for number, (key, value) in enumerate(schema["properties"].items()):
             name = f"{rule}_value{number}"
-            optional = "" if key in (schema.get("required") or ()) else "?"
             before = layout.pair.opening(key, _non_null_options(value)[0]["type"])
-            pairs.append(f"({self._literal(before)} {name}){optional}")
-            rules += self._value_rules(name, value, schema, layout.pair.after, is_strict=tool.is_strict)
-        return [f"{rule}: {opening} {' '.join(pairs)} {foot}", *rules]
+            (required if key in schema.get("required", ()) else optional).append(
+                f"{self._literal(before)} {name}"
+            )
+            rules.append(self._value_rule(name, value, values, layout.pair.after))
+        return [*rules, *in_any_order(f"{rule}_pairs", required, optional), *values.definitions()]
 
-    def _value_rules(self, name: str, schema: Json, root: Json, after: str, *, is_strict: bool) -> list[str]:
+    def _value_rule(self, name: str, schema: Json, values: ArgumentRules, after: str) -> str:
         """Between tags, a string is written bare, and anything else as JSON."""
         kinds = _non_null_options(schema)
         if not _is_string(schema):
-            rule = _json_rule(_with_root_embedded(schema, root), is_strict=is_strict)
-            return [f"{name}: {name}_json {self._literal(after)}", f"{name}_json: {rule}"]
+            return f"{name}: {values.name_for(schema)} {self._literal(after)}"
         if "enum" in kinds[0]:
-            return [
-                f"{name}: " + " | ".join(self._literal(f"{option}{after}") for option in kinds[0]["enum"])
-            ]
+            spelled = (
+                option if isinstance(option, str) else json.dumps(option) for option in kinds[0]["enum"]
+            )
+            return f"{name}: " + " | ".join(self._literal(option + after) for option in spelled)
         bounds = f"{{{kinds[0].get('minLength', 0)},{kinds[0].get('maxLength', '')}}}"
         lazy = "" if self._controls.search(after) else "[lazy]"
-        return [f"{name}{lazy}: /(?s:.{bounds})/ {self._literal(after)}"]
+        return f"{name}{lazy}: /(?s:.{bounds})/ {self._literal(after)}"
 
     def _literal(self, text: str) -> str:
         """Fixed text in the grammar's syntax, with each control token given by its id."""
@@ -150,11 +151,6 @@ def _is_string(schema: Json) -> bool:
     return all(option.get("type") == "string" for option in _non_null_options(schema))
 
 
-def _json_rule(schema: Json, *, is_strict: bool) -> str:
-    """A rule for a JSON value. Unless it is strict, llguidance may ignore keywords that fail together."""
-    return "%json " + json.dumps(schema | {"x-guidance": _LAYOUT | {"lenient": not is_strict}})
-
-
 def _report_unenforced(left_out: list[Unenforced], param: str, whose: str, *, is_strict: bool) -> None:
     """Refuse a strict schema with keywords that cannot be enforced, and log those of any other."""
     if not left_out:
@@ -165,17 +161,6 @@ def _report_unenforced(left_out: list[Unenforced], param: str, whose: str, *, is
         raise RequestError(message, param=param, code="invalid_schema")
     others = f", nor {len(left_out) - 1} more" if left_out[1:] else ""
     log.info("A grammar cannot enforce %r%s, so that is passed over.", first, others)
-
-
-def _with_root_embedded(schema: Json, root: Json) -> Json:
-    """One property's schema, whose references still lead where they did in `root`."""
-    if '"$ref"' not in json.dumps(schema):
-        return schema
-    whole = {key: value for key, value in root.items() if key not in ("$id", "$schema")}
-    moved: Json = json.loads(
-        json.dumps(schema | {"$defs": {"root": whole}}).replace('"$ref": "#', '"$ref": "#/$defs/root')
-    )
-    return moved
 
 
 def _can_be_paired(schema: Json) -> bool:

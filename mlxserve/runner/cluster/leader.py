@@ -210,6 +210,10 @@ class ClusterCache:
     def is_busy(self) -> bool:
         return self._own.is_busy
 
+    def clear(self) -> None:
+        if self._own.size:
+            self._device.order(messages.Clear())
+
     def shrink(self, room: int) -> None:
         if self._own.size:
             self._device.order(messages.Shrink(room))

@@ -96,6 +96,11 @@ class Run:
 
 
 @dataclass(frozen=True)
+class Clear:
+    pass
+
+
+@dataclass(frozen=True)
 class Shrink:
     room: int
 
@@ -117,7 +122,7 @@ class Reclaim:
     pass
 
 
-PlainOrder = Adopt | Load | Connect | Shrink | Advance | Rest | Reclaim
+PlainOrder = Adopt | Load | Connect | Clear | Shrink | Advance | Rest | Reclaim
 """The orders that return no result."""
 Order = Open | Run | PlainOrder
 Message = Heartbeat | Farewell | Hello | Opened | Loaded | Order

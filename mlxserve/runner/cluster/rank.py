@@ -20,6 +20,7 @@ from mlxserve.runner.cluster.joining import connect_mlx
 from mlxserve.runner.cluster.messages import (
     Adopt,
     Advance,
+    Clear,
     Connect,
     Load,
     Open,
@@ -83,6 +84,8 @@ class Rank:
             case Connect(abilities):
                 self.runner.abilities = abilities
                 self.runner.model.share.connect(self.runner.model.module)
+            case Clear():
+                device.cache.clear()
             case Shrink(room):
                 device.cache.shrink(room)
             case Advance(room, awaited):

@@ -8,7 +8,7 @@ from pydantic import Field
 from mlxserve.api.opaque_thought import decode_thought
 from mlxserve.api.openai.responses.tools import flat_name
 from mlxserve.api.schemas.body import Body, unsupported, validate
-from mlxserve.api.schemas.content import ROLES, Content, flatten, joined_around_calls, newest_user
+from mlxserve.api.schemas.content import ROLES, Content, flatten, joined_around_calls, newest_turn
 from mlxserve.api.schemas.tools import tool_call
 from mlxserve.core.request import Json, Message
 from mlxserve.errors import RequestError
@@ -39,8 +39,7 @@ def hosted_kinds(entries: list[Json]) -> list[object]:
 
 
 def to_messages(entries: list[Json]) -> list[Message]:
-    roles = [(entry.get("role") or "user") if _kind(entry) == "message" else "tool" for entry in entries]
-    newest = newest_user(roles)
+    newest = newest_turn(list(map(_role, entries)))
     messages: list[Message] = []
     for index, entry in enumerate(entries):
         kind, param = _kind(entry), f"input[{index}]"
@@ -56,7 +55,7 @@ def to_messages(entries: list[Json]) -> list[Message]:
             turn = messages.pop() if messages and _continues(messages[-1], kind) else Message("assistant")
             messages.append(_with_item(turn, kind, item, param))
         elif item.role in ROLES:
-            content = flatten(item.content, param, newest=index == newest, place=f"{param}.content")
+            content = flatten(item.content, param, newest=index in newest, place=f"{param}.content")
             messages.append(Message(ROLES[item.role], content.text, pictures=content.pictures))
         else:
             raise RequestError(
@@ -67,6 +66,14 @@ def to_messages(entries: list[Json]) -> list[Message]:
 
 def _kind(entry: Json) -> Any:
     return entry.get("type") or "message"
+
+
+def _role(entry: Json) -> str:
+    if (kind := _kind(entry)) == "message":
+        return entry.get("role") or "user"
+    if kind in _RESULTS:
+        return "tool"
+    return "assistant" if kind in _TURN_KINDS else "system"
 
 
 def _continues(last: Message, kind: str) -> bool:

@@ -1,6 +1,7 @@
 """OpenAI's Responses API: a reply as output items, and the events that build them."""
 
 import itertools
+import json
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -188,7 +189,8 @@ class ResponsesTranslator(Translator):
         item = {"id": self._item_id, "call_id": call.id, "name": origin.name, "status": status}
         item |= {"namespace": origin.namespace} if origin.namespace else {}
         if origin.is_custom:
-            text = str(call.arguments_object.get("input", call.arguments))
+            given = call.arguments_object.get("input", call.arguments)
+            text = given if isinstance(given, str) else json.dumps(given, ensure_ascii=False)
             return item | {"type": "custom_tool_call", "input": text}
         return item | {"type": "function_call", "arguments": call.arguments}
 

@@ -12,12 +12,15 @@ from mlxserve.api.openai.responses.reply import ResponsesTranslator
 from mlxserve.api.openai.responses.store import ResponseStore
 from mlxserve.api.openai.responses.tools import ToolOffer, flat_name
 from mlxserve.api.schemas.body import Body, Items, at_most, read_body, unsupported
+from mlxserve.api.schemas.constraints import ConstraintFields, format_constraint
 from mlxserve.api.schemas.fields import SamplingFields, ThinkingFields, TokenLimit
-from mlxserve.api.schemas.tools import ToolObjects, answer_schema, is_strict, log_hosted, tool_use
+from mlxserve.api.schemas.tools import ToolObjects, log_hosted, tool_use
 from mlxserve.api.streaming import ReplyResponse
 from mlxserve.core.limits import MAX_MESSAGES
 from mlxserve.core.request import ChatRequest, Json, Message, ToolUse
 from mlxserve.errors import RequestError
+
+_LOGPROBS = "message.output_text.logprobs"
 
 
 class _Text(Body):
@@ -28,7 +31,7 @@ def _as_items(given: Any) -> Any:
     return [{"content": given}] if isinstance(given, str) else given
 
 
-class _Create(SamplingFields, ThinkingFields):
+class _Create(SamplingFields, ThinkingFields, ConstraintFields):
     model: str | None = None
     input: Annotated[Items[Json], at_most(MAX_MESSAGES), BeforeValidator(_as_items)] = Field(
         default_factory=list
@@ -45,7 +48,7 @@ class _Create(SamplingFields, ThinkingFields):
     conversation: Any = None
     prompt: Any = None
     background: bool = False
-    top_logprobs: Any = None
+    include: Items[str] = Field(default_factory=list)
 
 
 async def create_response(http: Request) -> Response:
@@ -66,8 +69,7 @@ def _reply(body: _Create, store: ResponseStore) -> Response:
         sampling=body.sampling(),
         thinking=body.thinking_options(),
         tool_use=tool_use(offer.tools, _tool_choice(body), body.parallel_tool_calls),
-        schema=answer_schema(body.text.format, "text.format"),
-        is_schema_strict=is_strict(body.text.format),
+        constraint=body.constraint(format_constraint(body.text.format, "text.format")),
         template_kwargs=body.template_kwargs(),
     )
     if not request.messages:
@@ -89,8 +91,8 @@ def _refuse_unsupported(body: _Create) -> None:
     for name in ("conversation", "prompt", "background"):
         if getattr(body, name):
             raise unsupported(name, "Send the conversation in input, or use previous_response_id.")
-    if body.top_logprobs:
-        raise unsupported("top_logprobs", "Use /v1/chat/completions for log-probabilities.")
+    if _LOGPROBS in body.include:
+        raise unsupported("include", "Use logprobs on /v1/chat/completions.", what=f"include: {_LOGPROBS}")
 
 
 def _offered_tools(body: _Create) -> ToolOffer:
