@@ -15,8 +15,8 @@ from mlxserve.api.transport.sockets import listen, url_of
 from mlxserve.config.settings import Settings
 from mlxserve.engine.core import EngineCore
 from mlxserve.errors import EngineFailure, MlxserveError, first_line
+from mlxserve.server.client import EngineClient
 from mlxserve.server.encoders.registry import EncoderRegistry
-from mlxserve.server.engine_client import EngineClient
 from mlxserve.server.registry import Registry
 from mlxserve.system import host
 

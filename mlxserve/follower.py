@@ -4,7 +4,7 @@ import signal
 
 from mlxserve.config.cluster import Topology
 from mlxserve.config.settings import Settings
-from mlxserve.engine.request import ModelSpec
+from mlxserve.engine.generate.request import LanguageModel
 from mlxserve.models.fetch import fetch_default_model
 from mlxserve.server.frontend import Frontend
 from mlxserve.system import host
@@ -18,7 +18,7 @@ def follow(settings: Settings, topology: Topology) -> None:
     from mlxserve.runner.loading import read_tokenizer
     from mlxserve.runner.vision.families import open_family
 
-    def open_model() -> ModelSpec:
+    def open_model() -> LanguageModel:
         checkpoint = fetch_default_model(settings)
         model_settings = settings.for_model(checkpoint.name)
         return Frontend(

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from mlxserve.engine.step import Abilities
+from mlxserve.engine.generate.step import Abilities
 from scheduling import SIZE
 
 BASE = {

@@ -12,11 +12,11 @@ from mlxserve.config.settings import Settings
 from mlxserve.core.events import Failed, Finished
 from mlxserve.core.request import Grammar
 from mlxserve.engine import admission, budget
-from mlxserve.engine.request import GenerationRequest, output_processor_for
-from mlxserve.engine.scheduler import GrammarQuery, Scheduler
-from mlxserve.engine.sequence import Status
+from mlxserve.engine.generate.request import GenerationRequest, output_processor_for
+from mlxserve.engine.generate.scheduler import GrammarQuery, Scheduler
+from mlxserve.engine.generate.sequence import Status
+from mlxserve.engine.generate.step import Abilities, CacheHit, Drawn, StepResult
 from mlxserve.engine.sizes import ModelSizes, Workspace
-from mlxserve.engine.step import Abilities, CacheHit, Drawn, StepResult
 from mlxserve.output.grammar.matcher import allowed_tokens
 from mlxserve.output.tools.formats import JSON_TOOLS
 from mlxserve.thinking.channels import Opening

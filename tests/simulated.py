@@ -8,7 +8,7 @@ from functools import cache
 
 import numpy as np
 
-from mlxserve.engine.step import Abilities
+from mlxserve.engine.generate.step import Abilities
 from scheduling import Driver, request
 
 PROMPT_LENGTH = 4

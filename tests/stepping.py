@@ -4,13 +4,13 @@ import math
 
 from mlxserve.cache.prompt_cache import PromptCache
 from mlxserve.config.settings import Settings
-from mlxserve.engine.request import ModelSpec
+from mlxserve.engine.generate.request import LanguageModel
 from mlxserve.runner.runner import ModelRunner
 from scheduling import LETTERS
 
 
 def loaded_runner(checkpoint, drafter=None, **settings):
-    spec = ModelSpec(checkpoint, Settings(**settings), LETTERS, None, None, None, drafter)
+    spec = LanguageModel(checkpoint, Settings(**settings), LETTERS, None, None, None, drafter)
     cache = PromptCache()
     cache.default_limit = 2**30
     runner = ModelRunner(spec, cache, None)

@@ -13,7 +13,7 @@ from mlxserve.api.errors import error_response
 from mlxserve.api.limits import TrackBodySizes
 from mlxserve.config.settings import Settings
 from mlxserve.errors import MlxserveError, RequestError, as_request_error
-from mlxserve.server.engine_client import EngineClient
+from mlxserve.server.client import EngineClient
 
 
 def create_app(engine: EngineClient, settings: Settings) -> Starlette:

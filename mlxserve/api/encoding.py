@@ -7,9 +7,9 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from mlxserve.api.streaming import arrival_of, unless_client_leaves
-from mlxserve.core.encoding import Encoded, EncodeRequest
+from mlxserve.core.encoders import Encoded, EncodeRequest
 from mlxserve.core.request import Json
-from mlxserve.server.engine_client import EngineClient
+from mlxserve.server.client import EngineClient
 from mlxserve.server.threads import off_the_loop
 
 _MOST_NUMBERS_IN_A_SMALL_REPLY = 2**16

@@ -4,7 +4,7 @@ from starlette.requests import Request
 
 from mlxserve.errors import RequestError
 from mlxserve.models.checkpoint import Checkpoint
-from mlxserve.server.engine_client import EngineClient
+from mlxserve.server.client import EngineClient
 
 
 async def listed_checkpoints(http: Request) -> list[Checkpoint]:

@@ -13,7 +13,7 @@ from mlxserve.api.encoding import EncodedResponse
 from mlxserve.api.schemas.body import Body, Items, read_body
 from mlxserve.api.schemas.texts import within_limit
 from mlxserve.config.values import Integer
-from mlxserve.core.encoding import Encoded, EncodeRequest
+from mlxserve.core.encoders import Encoded, EncodeRequest
 from mlxserve.core.request import Json
 from mlxserve.errors import RequestError
 

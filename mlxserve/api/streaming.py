@@ -18,7 +18,7 @@ from mlxserve.core.events import Event, Failed, Finished
 from mlxserve.core.request import ChatRequest, Json
 from mlxserve.errors import MlxserveError, RequestError, as_request_error
 from mlxserve.server import request_log
-from mlxserve.server.engine_client import EngineClient
+from mlxserve.server.client import EngineClient
 from mlxserve.server.reply import Arrival, Reply
 
 log = logging.getLogger(__name__)

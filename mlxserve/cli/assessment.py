@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from mlxserve.config.settings import Settings
-from mlxserve.core.encoding import Task
+from mlxserve.core.encoders import EncoderTask
 from mlxserve.engine.budget import least_capacity
 from mlxserve.engine.sizes import ModelSizes
 from mlxserve.errors import MlxserveError
@@ -30,7 +30,7 @@ from mlxserve.runner.loading import can_load, read_encoder_tokenizer, read_token
 from mlxserve.runner.model import Model
 from mlxserve.runner.sizing import check_fit, sizes_of
 from mlxserve.runner.vision.families import open_family
-from mlxserve.server.encoders.frontend import EncoderFrontend
+from mlxserve.server.encoder_frontend import EncoderFrontend
 from mlxserve.server.frontend import Frontend
 from mlxserve.system.host import format_bytes
 
@@ -88,7 +88,7 @@ def assess(checkpoint: Checkpoint, settings: Settings, *, is_downloaded: bool) -
 
 
 def assess_encoder(
-    checkpoint: Checkpoint, task: Task, settings: Settings
+    checkpoint: Checkpoint, task: EncoderTask, settings: Settings
 ) -> tuple[EncoderSpec, MlxEncoder, Fit]:
     """`settings` include the model's section. Raises if the encoder cannot run."""
     spec = read_encoder(checkpoint, task, settings)

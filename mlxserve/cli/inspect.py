@@ -10,7 +10,7 @@ import click
 
 from mlxserve.cli.options import current_settings, given_flags, json_option, with_settings
 from mlxserve.config.settings import Settings
-from mlxserve.core.encoding import Task, purpose_of
+from mlxserve.core.encoders import EncoderTask, purpose_of
 from mlxserve.core.request import Json
 from mlxserve.errors import MlxserveError
 from mlxserve.models import catalog, hub
@@ -144,7 +144,7 @@ def _drafter_report(found: Checkpoint, settings: Settings, assessment: "Assessme
     }
 
 
-def _encoder_report(checkpoint: Checkpoint, task: Task, settings: Settings) -> Json:
+def _encoder_report(checkpoint: Checkpoint, task: EncoderTask, settings: Settings) -> Json:
     from mlxserve.cli.assessment import assess_encoder
 
     spec, encoder, fit = assess_encoder(checkpoint, task, settings)

@@ -21,7 +21,7 @@ from mlxserve.config.values import (
     Temperature,
     Variables,
 )
-from mlxserve.core.encoding import Pooling, Task
+from mlxserve.core.encoders import EncoderTask, Pooling
 from mlxserve.core.request import Cut, Json, Sampling
 from mlxserve.system.host import is_apple_silicon, state_folder
 
@@ -264,7 +264,7 @@ class Settings(BaseModel):
 
     # These have no flag or variable. Only a model's section of the config file sets them.
     aliases: tuple[str, ...] = Field((), description="Other names by which a request can ask for this model.")
-    task: Task | None = Field(
+    task: EncoderTask | None = Field(
         None, description="Marks an embedding or reranking model whose files look like a chat model's."
     )
     pooling: Pooling | None = Field(
@@ -312,7 +312,7 @@ class Settings(BaseModel):
     def sampling(self) -> Sampling:
         return Sampling(**{name: getattr(self, name) for name in vars(Sampling()) if name in NAMES})
 
-    def encoder_for(self, task: Task) -> str | None:
+    def encoder_for(self, task: EncoderTask) -> str | None:
         return self.embedding_model if task == "embedding" else self.rerank_model
 
     def model_with_alias(self, name: str) -> str | None:

@@ -7,7 +7,7 @@ from younger requests.
 from typing import Literal, NamedTuple
 
 from mlxserve.engine.budget import PooledModel, Residency, unreserved_bytes
-from mlxserve.engine.sequence import Sequence, Status
+from mlxserve.engine.generate.sequence import Sequence, Status
 
 MAX_SHARE_FOR_SEVERAL_MODELS = 0.7
 

@@ -12,10 +12,10 @@ from mlxserve.cache.footprint import BLOCK
 from mlxserve.cache.grouping import MAX_LENGTH_GAP, MAX_SHARED_LENGTH
 from mlxserve.cache.policy import SHORTEST_ON_DISK
 from mlxserve.config.settings import Settings
-from mlxserve.engine.prefill import CAUTIOUS_CHUNK, MIN_CHUNK
-from mlxserve.engine.request import GenerationRequest
-from mlxserve.engine.scheduler import Scheduler
-from mlxserve.engine.sequence import RESERVED_AT_ONCE, Sequence
+from mlxserve.engine.generate.prefill import CAUTIOUS_CHUNK, MIN_CHUNK
+from mlxserve.engine.generate.request import GenerationRequest
+from mlxserve.engine.generate.scheduler import Scheduler
+from mlxserve.engine.generate.sequence import RESERVED_AT_ONCE, Sequence
 from mlxserve.engine.sizes import MIN_WIDTH, ModelSizes
 from mlxserve.errors import RequestError
 from mlxserve.system.host import format_bytes

@@ -8,8 +8,8 @@ from mlxserve.engine import budget
 from mlxserve.engine.budget import PooledModel
 from mlxserve.engine.device import Device, Runner
 from mlxserve.engine.encoders.pool import EncoderPool
-from mlxserve.engine.scheduler import Scheduler
-from mlxserve.engine.sequence import Sequence, Status
+from mlxserve.engine.generate.scheduler import Scheduler
+from mlxserve.engine.generate.sequence import Sequence, Status
 
 
 class CacheManager:

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from mlxserve.core.events import EndedBy, Event, Progress
-from mlxserve.engine.encoders.jobs import EncoderRequest
-from mlxserve.engine.request import GenerationRequest, ModelSpec
+from mlxserve.engine.encode import EncoderRequest
+from mlxserve.engine.generate.request import GenerationRequest, LanguageModel
 from mlxserve.errors import MlxserveError, RequestError
 from mlxserve.models.checkpoint import Checkpoint
 
@@ -15,13 +15,13 @@ from mlxserve.models.checkpoint import Checkpoint
 class LoadModel:
     """Load the default model as the server starts. If it cannot be loaded, the engine dies."""
 
-    model: ModelSpec
+    model: LanguageModel
 
 
 @dataclass(frozen=True)
 class AddRequest:
     request: GenerationRequest
-    model: ModelSpec
+    model: LanguageModel
 
 
 @dataclass(frozen=True)

@@ -28,11 +28,11 @@ from mlxserve.engine.commands import (
     UnloadEncoders,
 )
 from mlxserve.engine.device import Device
-from mlxserve.engine.grammars import Grammars
+from mlxserve.engine.generate.grammars import Grammars
+from mlxserve.engine.generate.scheduler import GrammarQuery
+from mlxserve.engine.generate.sequence import Status
 from mlxserve.engine.outbox import Outbox
 from mlxserve.engine.pool import ModelPool
-from mlxserve.engine.scheduler import GrammarQuery
-from mlxserve.engine.sequence import Status
 from mlxserve.engine.sizes import Workspace
 from mlxserve.engine.time_share import TimeShare
 from mlxserve.errors import EngineFailure, MlxserveError, as_request_error, first_line

@@ -5,10 +5,10 @@ from typing import Protocol
 
 import numpy as np
 
-from mlxserve.engine.encoders.jobs import EncoderModel, TokenizedText
-from mlxserve.engine.request import GenerationRequest, ModelSpec
+from mlxserve.engine.encode import EncoderModel, TokenizedText
+from mlxserve.engine.generate.request import GenerationRequest, LanguageModel
+from mlxserve.engine.generate.step import Abilities, CacheHit, Step, StepResult
 from mlxserve.engine.sizes import ModelSizes
-from mlxserve.engine.step import Abilities, CacheHit, Step, StepResult
 
 
 class PendingStep(Protocol):
@@ -83,13 +83,13 @@ class Device(Protocol):
     @property
     def active_bytes(self) -> int: ...
 
-    def open(self, model: ModelSpec) -> Runner:
+    def open(self, model: LanguageModel) -> Runner:
         """Open a model without reading its weights. Raises if they could never fit."""
 
-    def make_room_for(self, model: ModelSpec, all_weight_bytes: int) -> None:
+    def make_room_for(self, model: LanguageModel, all_weight_bytes: int) -> None:
         """Adjust the memory limits before `model` loads, and when its vision tower comes or goes."""
 
-    def reclaim(self, model: ModelSpec, all_weight_bytes: int) -> None:
+    def reclaim(self, model: LanguageModel, all_weight_bytes: int) -> None:
         """Give back memory after `model`'s runner was dropped."""
 
     def open_encoder(self, model: EncoderModel) -> EncoderRunner:

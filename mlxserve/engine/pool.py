@@ -10,9 +10,9 @@ from mlxserve.engine.cache_manager import CacheManager
 from mlxserve.engine.commands import EngineStatus, LoadedModel
 from mlxserve.engine.device import Device, Runner
 from mlxserve.engine.encoders.pool import EncoderPool
-from mlxserve.engine.request import GenerationRequest, ModelSpec, output_processor_for
-from mlxserve.engine.scheduler import Scheduler, SchedulerOutput
-from mlxserve.engine.sequence import Sequence, Status
+from mlxserve.engine.generate.request import GenerationRequest, LanguageModel, output_processor_for
+from mlxserve.engine.generate.scheduler import Scheduler, SchedulerOutput
+from mlxserve.engine.generate.sequence import Sequence, Status
 
 log = logging.getLogger(__name__)
 
@@ -28,7 +28,7 @@ class ModelPool:
         self.runners: dict[str, Runner] = {}
         self.encoders = EncoderPool(device)
         self.cache_manager = CacheManager(device, self.models, self.runners, self.encoders)
-        self._specs: dict[str, ModelSpec] = {}
+        self._specs: dict[str, LanguageModel] = {}
         self._arrivals = itertools.count()
         self._has_ever_loaded = False
 
@@ -54,11 +54,11 @@ class ModelPool:
                 return model.scheduler, sequence
         return None
 
-    def start_with(self, spec: ModelSpec) -> None:
+    def start_with(self, spec: LanguageModel) -> None:
         """Begin to load the first model, before any request."""
         self._begin_loading(self._open(spec))
 
-    def add(self, request: GenerationRequest, spec: ModelSpec) -> None:
+    def add(self, request: GenerationRequest, spec: LanguageModel) -> None:
         """Queue a request. Raises if it could never fit, or if its model cannot be opened."""
         model = self.models.get(spec.name) or self._open(spec)
         model.is_released = False
@@ -67,7 +67,7 @@ class ModelPool:
             log.info("%s: memory has room for %d tokens of reply.", request.id, fitted.max_tokens)
         self._enqueue(fitted, spec)
 
-    def prewarm(self, request: GenerationRequest, spec: ModelSpec) -> None:
+    def prewarm(self, request: GenerationRequest, spec: LanguageModel) -> None:
         """Queue a prewarm only if its model is loaded, and it would evict nothing that is worth more."""
         model = self.models.get(spec.name)
         if not model or model.residency is not Residency.LOADED or model.is_released:
@@ -182,7 +182,7 @@ class ModelPool:
             self._drop_runner(model)
             log.info("Unloaded %s", model.name)
 
-    def _enqueue(self, request: GenerationRequest, spec: ModelSpec) -> Sequence:
+    def _enqueue(self, request: GenerationRequest, spec: LanguageModel) -> Sequence:
         output = output_processor_for(request, spec.vocabulary, spec.tool_format)
         runner, pictures = self.runners.get(spec.name), request.pictures
         are_cached = bool(pictures and runner and runner.cached_length(request) >= pictures[-1].end)
@@ -224,7 +224,7 @@ class ModelPool:
     def _mark_used(self, model: PooledModel) -> None:
         self.models[model.name] = self.models.pop(model.name)
 
-    def _open(self, spec: ModelSpec) -> PooledModel:
+    def _open(self, spec: LanguageModel) -> PooledModel:
         runner = self.runners[spec.name] = self._device.open(spec)
         scheduler = Scheduler(spec.settings)
         model = self.models[spec.name] = PooledModel(spec.name, runner.sizes, scheduler)

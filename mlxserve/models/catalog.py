@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from mlxserve.config.settings import Settings
-from mlxserve.core.encoding import TASKS, Task
+from mlxserve.core.encoders import ENCODER_TASKS, EncoderTask
 from mlxserve.errors import MlxserveError
 from mlxserve.models import hub_cache
 from mlxserve.models.checkpoint import Checkpoint
@@ -33,10 +33,10 @@ def scan(
     return dict(sorted(found.items()))
 
 
-def scan_encoders(settings: Settings) -> dict[str, tuple[Checkpoint, Task]]:
+def scan_encoders(settings: Settings) -> dict[str, tuple[Checkpoint, EncoderTask]]:
     """The embedding and reranking models of the kinds that can run."""
-    named = filter(None, (_located_encoder(task, settings) for task in TASKS))
-    found: dict[str, tuple[Checkpoint, Task]] = {}
+    named = filter(None, (_located_encoder(task, settings) for task in ENCODER_TASKS))
+    found: dict[str, tuple[Checkpoint, EncoderTask]] = {}
     for checkpoint in [*named, *whole_checkpoints(settings, None)]:
         with contextlib.suppress(MlxserveError):
             if (task := task_of(checkpoint, settings)) and not why_unsupported(checkpoint, task):
@@ -103,7 +103,7 @@ def _is_chat_model(checkpoint: Checkpoint, settings: Settings) -> bool:
     return checkpoint.has_chat_template and not is_other
 
 
-def _located_encoder(task: Task, settings: Settings) -> Checkpoint | None:
+def _located_encoder(task: EncoderTask, settings: Settings) -> Checkpoint | None:
     """The encoder that the settings name, which may be a folder that no scan would find."""
     name = settings.encoder_for(task)
     try:

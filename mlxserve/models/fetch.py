@@ -1,7 +1,7 @@
 """Getting a model ready to serve. Only a first download uses the network."""
 
 from mlxserve.config.settings import Settings
-from mlxserve.core.encoding import Task, purpose_of
+from mlxserve.core.encoders import EncoderTask, purpose_of
 from mlxserve.errors import MlxserveError
 from mlxserve.models import catalog
 from mlxserve.models.checkpoint import Checkpoint
@@ -25,7 +25,7 @@ def fetch_default_model(settings: Settings) -> Checkpoint:
     return checkpoint
 
 
-def fetch_default_encoder(task: Task, settings: Settings) -> Checkpoint | None:
+def fetch_default_encoder(task: EncoderTask, settings: Settings) -> Checkpoint | None:
     """The encoder that the settings name for this task, if any."""
     if not (name := settings.encoder_for(task)):
         return None

@@ -8,8 +8,8 @@ from mlxserve.cache.index import DiskIndex
 from mlxserve.cache.prompt_cache import PromptCache
 from mlxserve.config.settings import Settings
 from mlxserve.engine.budget import slack_bytes
-from mlxserve.engine.encoders.jobs import EncoderModel
-from mlxserve.engine.request import ModelSpec
+from mlxserve.engine.encode import EncoderModel
+from mlxserve.engine.generate.request import LanguageModel
 from mlxserve.runner import memory
 from mlxserve.runner.encoders.runner import MlxEncoder
 from mlxserve.runner.runner import ModelRunner
@@ -36,15 +36,15 @@ class MlxDevice:
     def active_bytes(self) -> int:
         return mx.get_active_memory()
 
-    def open(self, model: ModelSpec, share: Share | None = None) -> ModelRunner:
+    def open(self, model: LanguageModel, share: Share | None = None) -> ModelRunner:
         return ModelRunner(model, self.cache, self._disk_index, share)
 
-    def make_room_for(self, model: ModelSpec, all_weight_bytes: int) -> None:
+    def make_room_for(self, model: LanguageModel, all_weight_bytes: int) -> None:
         pool = slack_bytes(self.capacity, all_weight_bytes)
         memory.limit_allocator(self.capacity, pool, streaming=model.settings.stream_experts)
         self._adjust_to_weights(model, all_weight_bytes)
 
-    def reclaim(self, model: ModelSpec, all_weight_bytes: int) -> None:
+    def reclaim(self, model: LanguageModel, all_weight_bytes: int) -> None:
         self.cache.remove_model(model.name)
         memory.release(collect=True)
         self._adjust_to_weights(model, all_weight_bytes)
@@ -67,7 +67,7 @@ class MlxDevice:
         self.awake.release()
         mx.clear_streams()  # leaving them to the thread's teardown can abort an exiting process
 
-    def _adjust_to_weights(self, model: ModelSpec, all_weight_bytes: int) -> None:
+    def _adjust_to_weights(self, model: LanguageModel, all_weight_bytes: int) -> None:
         self.cache.default_limit = memory.default_cache_size(self.capacity, all_weight_bytes)
         if model.settings.wired_memory:
             macos.wire(all_weight_bytes)

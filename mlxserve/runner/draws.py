@@ -6,7 +6,7 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
-from mlxserve.engine.step import Draw, Drawn
+from mlxserve.engine.generate.step import Draw, Drawn
 from mlxserve.output.grammar.matcher import allowed_tokens
 from mlxserve.runner.sampling import allowed_by, score
 from mlxserve.runner.sequence_state import SequenceState

@@ -9,7 +9,7 @@ import mlx.core as mx
 
 from mlxserve.cache.adapters import RecurrentAdapter
 from mlxserve.cache.state import ModelState
-from mlxserve.engine.step import Abilities
+from mlxserve.engine.generate.step import Abilities
 from mlxserve.runner.batch.batch import Batch
 from mlxserve.runner.model import Model
 

@@ -11,8 +11,8 @@ from mlxserve.cache.arrays import eval_sync
 from mlxserve.cache.entry import Snapshot
 from mlxserve.cache.index import DiskIndex
 from mlxserve.cache.prompt_cache import PromptCache, is_exhausted
-from mlxserve.engine.request import GenerationRequest, ModelSpec
-from mlxserve.engine.step import Abilities, CacheHit, Chunk, Step, StepResult, Store
+from mlxserve.engine.generate.request import GenerationRequest, LanguageModel
+from mlxserve.engine.generate.step import Abilities, CacheHit, Chunk, Step, StepResult, Store
 from mlxserve.errors import MlxserveError, first_line
 from mlxserve.runner import memory
 from mlxserve.runner.batch.attention import Windows
@@ -50,7 +50,7 @@ class PendingStep:
 
 class ModelRunner:
     def __init__(
-        self, spec: ModelSpec, cache: PromptCache, disk_index: DiskIndex, share: Share | None = None
+        self, spec: LanguageModel, cache: PromptCache, disk_index: DiskIndex, share: Share | None = None
     ) -> None:
         self.model = Model(spec.checkpoint, spec.settings, share)
         check_fit(self.model, spec.settings)

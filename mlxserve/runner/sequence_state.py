@@ -7,7 +7,7 @@ import mlx.core as mx
 
 from mlxserve.cache.entry import Snapshot
 from mlxserve.cache.state import ModelState
-from mlxserve.engine.request import GenerationRequest
+from mlxserve.engine.generate.request import GenerationRequest
 from mlxserve.runner.drafters.state import DrafterState
 from mlxserve.runner.sampling import Sampler
 

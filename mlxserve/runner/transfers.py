@@ -10,8 +10,8 @@ from mlxserve.cache.entry import CacheEntry, fill_state
 from mlxserve.cache.index import DiskIndex
 from mlxserve.cache.model_cache import Hit, ModelCache
 from mlxserve.cache.prompt_cache import PromptCache
-from mlxserve.engine.request import GenerationRequest, ModelSpec
-from mlxserve.engine.step import CacheHit, Restore
+from mlxserve.engine.generate.request import GenerationRequest, LanguageModel
+from mlxserve.engine.generate.step import CacheHit, Restore
 from mlxserve.errors import first_line
 from mlxserve.runner import memory
 from mlxserve.runner.drafters.drafting import Drafting
@@ -28,7 +28,7 @@ class Transfers:
         self,
         model: Model,
         drafting: Drafting | None,
-        spec: ModelSpec,
+        spec: LanguageModel,
         cache: PromptCache,
         disk_index: DiskIndex,
         states: dict[str, SequenceState],

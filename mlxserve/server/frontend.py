@@ -17,7 +17,7 @@ from mlxserve.chat.turns.store import TurnStore
 from mlxserve.config.settings import Settings, flag_name
 from mlxserve.core.events import Finished
 from mlxserve.core.request import ChatRequest, Grammar, Sampling
-from mlxserve.engine.request import GenerationRequest, ModelSpec
+from mlxserve.engine.generate.request import GenerationRequest, LanguageModel
 from mlxserve.errors import MlxserveError, PromptTooLong, RequestError
 from mlxserve.models.checkpoint import Checkpoint
 from mlxserve.models.context import context_length
@@ -54,7 +54,7 @@ class Frontend:
         found = find_vision(checkpoint, settings)
         vision = found if isinstance(found, VisionSpec) else None
         self._processor = open_processor(found, vocabulary) if isinstance(found, VisionSpec) else found
-        self.model = ModelSpec(
+        self.model = LanguageModel(
             checkpoint, settings, vocabulary, tool_format, Matchers(vocabulary), folder, drafter, vision
         )
         protocol = self.template.facts.style.protocol

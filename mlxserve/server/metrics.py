@@ -8,7 +8,7 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, gene
 
 from mlxserve.core.events import Finished, ThinkingReport
 from mlxserve.engine.commands import EncoderResult
-from mlxserve.engine.encoders.jobs import EncoderRequest
+from mlxserve.engine.encode import EncoderRequest
 from mlxserve.errors import RequestError
 from mlxserve.server.reply import Arrival, Reply
 from mlxserve.server.request_log import client_label

@@ -7,7 +7,7 @@ from typing import Literal
 from mlxserve.chat.prompt import ChatPrompt
 from mlxserve.core.events import Event, Finished, Progress, Started, ThinkingReport
 from mlxserve.core.request import Json
-from mlxserve.engine.request import GenerationRequest
+from mlxserve.engine.generate.request import GenerationRequest
 from mlxserve.server.frontend import Frontend
 
 

@@ -14,7 +14,7 @@ import encoder_toys
 from encoder_toys import TEXTS
 from encoding import embed, loaded, recorded_vectors, refusal, vectors
 from harness import ANSWER, filler, until, user
-from mlxserve.engine.encoders.jobs import MAX_TOKENS_IN_A_PASS
+from mlxserve.engine.encode import MAX_TOKENS_IN_A_PASS
 from mlxserve.engine.encoders.pool import EncoderPool
 from mlxserve.runner.encoders.runner import MlxEncoder
 from mlxserve.runner.runner import ModelRunner

@@ -27,7 +27,7 @@ def test_vectors(server, kind):
 
 @pytest.mark.parametrize("kind", EMBEDDERS)
 def test_even_much_padding_changes_nothing(server, kind, monkeypatch):
-    monkeypatch.setattr("mlxserve.engine.encoders.jobs._FREE_PADDING", 1000)
+    monkeypatch.setattr("mlxserve.engine.encode._FREE_PADDING", 1000)
     assert vectors(server, kind) == pytest.approx(recorded_vectors(kind), abs=2e-5)
 
 

@@ -113,7 +113,7 @@ def test_a_text_of_exactly_the_models_length_passes(server):
 
 
 def test_the_tokens_of_one_request_are_limited(server, monkeypatch):
-    monkeypatch.setattr("mlxserve.server.encoders.frontend.MAX_TOKENS_TO_ENCODE", 200)
+    monkeypatch.setattr("mlxserve.server.encoder_frontend.MAX_TOKENS_TO_ENCODE", 200)
     assert "documents has over 200" in refusal(server, "/v1/rerank", query=LONG, documents=["a"] * 3)
 
 

@@ -3,7 +3,7 @@
 import pytest
 
 from encoding import refusal, rerank, scores, vectors
-from mlxserve.core.encoding import SUGGESTED_MODELS
+from mlxserve.core.encoders import SUGGESTED_MODELS
 
 pytestmark = pytest.mark.models
 

@@ -7,9 +7,9 @@ import pytest
 from mlxserve.config.settings import Settings
 from mlxserve.engine.admission import next_action
 from mlxserve.engine.budget import PooledModel, Residency, room_beside, unreserved_bytes
-from mlxserve.engine.scheduler import Scheduler
-from mlxserve.engine.sequence import Status
-from mlxserve.engine.step import Abilities
+from mlxserve.engine.generate.scheduler import Scheduler
+from mlxserve.engine.generate.sequence import Status
+from mlxserve.engine.generate.step import Abilities
 from scheduling import BYTE_A_TOKEN, output_for, request
 
 CAPACITY = 100_000

@@ -1,7 +1,7 @@
 """Drafts in a pass that several sequences share."""
 
-from mlxserve.engine.batching import shorten_drafts
-from mlxserve.engine.step import Abilities, Chunk
+from mlxserve.engine.generate.batching import shorten_drafts
+from mlxserve.engine.generate.step import Abilities, Chunk
 
 
 def test_a_lookup_beside_a_drafter_leaves_equal_rows_for_a_model_that_needs_them():

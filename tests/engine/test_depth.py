@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import pytest
 
-from mlxserve.engine.step import Abilities
+from mlxserve.engine.generate.step import Abilities
 from scheduling import GRAMMAR
 from simulated import Machine, Simulation, fixed_speed, fixed_speeds, text
 

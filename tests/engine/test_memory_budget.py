@@ -6,9 +6,9 @@ from dataclasses import replace
 import pytest
 
 from mlxserve.cache.footprint import Footprint, LayerFootprint
-from mlxserve.engine.sequence import Status
+from mlxserve.engine.generate.sequence import Status
+from mlxserve.engine.generate.step import Abilities
 from mlxserve.engine.sizes import ModelSizes
-from mlxserve.engine.step import Abilities
 from mlxserve.errors import RequestError
 from scheduling import BYTE_A_TOKEN, GRAMMAR, Driver, describe, paper_choice, request, serial_reply
 

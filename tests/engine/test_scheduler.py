@@ -5,8 +5,8 @@ from pydantic import TypeAdapter
 
 from mlxserve.core.events import Failed, Progress, Started
 from mlxserve.core.request import Sampling, Tool, ToolUse
-from mlxserve.engine.request import GenerationRequest
-from mlxserve.engine.step import Abilities, Step
+from mlxserve.engine.generate.request import GenerationRequest
+from mlxserve.engine.generate.step import Abilities, Step
 from mlxserve.engine.time_share import TimeShare
 from scheduling import GRAMMAR, STOP, Driver, describe, request
 

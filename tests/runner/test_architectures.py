@@ -16,8 +16,8 @@ from mlxserve.cache.prompt_cache import PromptCache
 from mlxserve.config.settings import Settings
 from mlxserve.core.events import Finished
 from mlxserve.core.request import Sampling
-from mlxserve.engine.request import ModelSpec
-from mlxserve.engine.step import Abilities
+from mlxserve.engine.generate.request import LanguageModel
+from mlxserve.engine.generate.step import Abilities
 from mlxserve.models.checkpoint import Checkpoint
 from mlxserve.runner.batch.recurrent import Recurrence, StackedState
 from mlxserve.runner.runner import ModelRunner
@@ -190,7 +190,7 @@ def test_a_model_says_what_it_cannot_do_as_it_loads(tmp_path, caplog):
     assert "cannot be batched" in caplog.text and "cannot check drafts" in caplog.text
     assert "disk cache" not in caplog.text, "it was not asked for"
     folder = CacheFolder(tmp_path / "cache", checkpoint)
-    ModelRunner(ModelSpec(checkpoint, Settings(), LETTERS, None, None, folder, None), PromptCache(), None)
+    ModelRunner(LanguageModel(checkpoint, Settings(), LETTERS, None, None, folder, None), PromptCache(), None)
     assert "Going without the disk cache. llama4" in caplog.text
 
 

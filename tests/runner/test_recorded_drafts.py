@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from mlxserve.config.settings import Settings
-from mlxserve.engine.step import Chunk, Draw, Restore, Step, Store
+from mlxserve.engine.generate.step import Chunk, Draw, Restore, Step, Store
 from mlxserve.models.checkpoint import Checkpoint
 from mlxserve.models.drafters.choice import choose_drafter
 from runner import random_drafters

@@ -10,7 +10,7 @@ import pytest
 
 from harness import ANSWER, KINDS, TOLERANCE, filler, until, user
 from mlxserve.config.settings import Settings
-from mlxserve.engine.sequence import Status
+from mlxserve.engine.generate.sequence import Status
 from mlxserve.errors import MlxserveError
 from mlxserve.models.checkpoint import Checkpoint
 from mlxserve.runner.model import Model

@@ -41,7 +41,7 @@ def assert_answers_correctly(server):
 
 @pytest.mark.parametrize(("embedder", "reranker"), trial_size(PAIRS[:1], PAIRS))
 def test_no_request_to_an_encoder_gets_a_5xx(server, monkeypatch, embedder, reranker):
-    monkeypatch.setattr("mlxserve.server.encoders.frontend.MAX_TOKENS_TO_ENCODE", 30_000)  # to save time
+    monkeypatch.setattr("mlxserve.server.encoder_frontend.MAX_TOKENS_TO_ENCODE", 30_000)  # to save time
     routes, nasty = encoder_routes(f"toy/{embedder}", f"toy/{reranker}"), NASTY + 3 * ODD_TEXTS + OTHER_MODELS
     assert_survives_mutations(server, routes, trial_size(40, 200), nasty)
     assert_answers_correctly(server)

@@ -21,7 +21,7 @@ def folder(small_toy):
 
 
 def test_no_request_gets_a_5xx_when_memory_is_short(serve, folder, encoders, monkeypatch):
-    monkeypatch.setattr("mlxserve.server.encoders.frontend.MAX_TOKENS_TO_ENCODE", 3000)  # to save time
+    monkeypatch.setattr("mlxserve.server.encoder_frontend.MAX_TOKENS_TO_ENCODE", 3000)  # to save time
     server = serve(folder, max_tokens=16, models_dir=[encoders], **TIGHT)
     routes = [*ROUTES, *encoder_routes("toy/bert", "toy/bert_reranker")]
     assert_survives_mutations(server, routes, trial_size(30, 400))

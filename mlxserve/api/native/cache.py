@@ -3,7 +3,7 @@
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 
-from mlxserve.server.engine_client import EngineClient
+from mlxserve.server.client import EngineClient
 
 
 async def clear(http: Request) -> Response:

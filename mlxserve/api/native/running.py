@@ -7,7 +7,7 @@ from starlette.responses import JSONResponse, Response
 
 from mlxserve.core.request import Json
 from mlxserve.errors import RequestError
-from mlxserve.server.engine_client import EngineClient
+from mlxserve.server.client import EngineClient
 from mlxserve.server.reply import Reply
 
 

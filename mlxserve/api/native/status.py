@@ -8,7 +8,7 @@ from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 
-from mlxserve.server.engine_client import EngineClient
+from mlxserve.server.client import EngineClient
 
 _VERSION = version("mlxserve")
 _THINKING_SETTINGS = {"thinking_budget", "max_thinking_budget", "thinking_seconds", "pace_thinking"}

@@ -25,12 +25,12 @@ from mlxserve.api.schemas.tools import ToolEntries, arguments_as_object, functio
 from mlxserve.api.streaming import ReplyResponse
 from mlxserve.api.translator import Translator, logprob_entries, report, to_json
 from mlxserve.config.values import Integer
-from mlxserve.core.encoding import EncodeRequest
+from mlxserve.core.encoders import EncodeRequest
 from mlxserve.core.events import AnswerDelta, Event, Failed, Finished, ReasoningDelta, TokenLogprob
 from mlxserve.core.limits import MAX_TOP_LOGPROBS
 from mlxserve.core.request import EFFORTS, ChatRequest, Constraint, Json, Message, ToolCall
 from mlxserve.errors import RequestError
-from mlxserve.server.engine_client import EngineClient
+from mlxserve.server.client import EngineClient
 
 _OPTIONS = {"num_predict", "stop", "repeat_penalty"}.union(
     SamplingFields.model_fields, ThinkingFields.model_fields, ConstraintFields.model_fields

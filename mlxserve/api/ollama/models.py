@@ -16,7 +16,7 @@ from mlxserve.errors import RequestError
 from mlxserve.models.checkpoint import Checkpoint
 from mlxserve.models.names import without_tag
 from mlxserve.models.summary import capabilities, summarize
-from mlxserve.server.engine_client import EngineClient
+from mlxserve.server.client import EngineClient
 
 # Clients gate features on this, and parse it as three integers. Codex wants 0.13.4 or later.
 _OLLAMA_VERSION = "0.13.4"

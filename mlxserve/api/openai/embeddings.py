@@ -12,7 +12,7 @@ from mlxserve.api.encoding import EncodedResponse
 from mlxserve.api.schemas.body import Body, read_body
 from mlxserve.api.schemas.texts import Texts
 from mlxserve.config.values import Integer
-from mlxserve.core.encoding import Encoded, EncodeRequest, shortened
+from mlxserve.core.encoders import Encoded, EncodeRequest, shortened
 from mlxserve.core.request import Json
 from mlxserve.errors import RequestError
 

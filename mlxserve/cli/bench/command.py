@@ -19,7 +19,7 @@ from mlxserve.cli.help import CommandWithHeadings
 from mlxserve.cli.options import current_settings, with_settings
 from mlxserve.cli.temporary_server import temporary_server
 from mlxserve.config.settings import Settings
-from mlxserve.core.encoding import SUGGESTED_MODELS
+from mlxserve.core.encoders import SUGGESTED_MODELS
 from mlxserve.core.request import Json
 from mlxserve.errors import MlxserveError
 from mlxserve.models.drafters.choice import choose_drafter

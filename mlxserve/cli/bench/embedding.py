@@ -12,7 +12,7 @@ from mlxserve.cli.bench.race import US, compare
 from mlxserve.cli.bench.works import PASSAGE
 from mlxserve.cli.client import Client
 from mlxserve.core.request import Json
-from mlxserve.engine.encoders.jobs import EncoderModel
+from mlxserve.engine.encode import EncoderModel
 from mlxserve.errors import MlxserveError, first_line
 from mlxserve.models.encoders.spec import EncoderSpec
 from mlxserve.runner.encoders.runner import MlxEncoder

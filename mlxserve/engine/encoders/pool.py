@@ -13,7 +13,7 @@ import numpy as np
 
 from mlxserve.engine.commands import EncoderResult, LoadedModel
 from mlxserve.engine.device import Device, EncoderRunner
-from mlxserve.engine.encoders.jobs import EncoderRequest, Job, plan_pass
+from mlxserve.engine.encode import EncoderRequest, Job, plan_pass
 from mlxserve.errors import MlxserveError, RequestError, as_request_error
 from mlxserve.models.checkpoint import Checkpoint
 from mlxserve.system.host import format_bytes

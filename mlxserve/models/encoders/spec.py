@@ -9,14 +9,14 @@ from typing import TypeGuard
 from pydantic import BaseModel, PositiveInt, TypeAdapter, ValidationError
 
 from mlxserve.config.settings import Settings
-from mlxserve.core.encoding import SUGGESTED_MODELS, TASK_NAMES, Pooling, Task
+from mlxserve.core.encoders import SUGGESTED_MODELS, TASK_NAMES, EncoderTask, Pooling
 from mlxserve.core.request import Json
 from mlxserve.errors import RequestError
 from mlxserve.models.checkpoint import Checkpoint, DamagedConfig, read_any_json, read_json, tensors_in
 from mlxserve.models.config_check import check_config
 from mlxserve.models.encoders.task import is_classifier, num_labels
 
-_FAMILIES: dict[Task, dict[str, str]] = {
+_FAMILIES: dict[EncoderTask, dict[str, str]] = {
     "embedding": {
         "bert": "BERT",
         "xlm-roberta": "XLM-RoBERTa",
@@ -56,7 +56,7 @@ class DenseLayer:
 @dataclass(frozen=True)
 class EncoderSpec:
     checkpoint: Checkpoint = field(compare=False)
-    task: Task
+    task: EncoderTask
     max_tokens: int
     """The longest text, or query and document together, with the special tokens counted."""
     dtype: str
@@ -94,7 +94,7 @@ class _TextOptions(BaseModel):
     do_lower_case: bool = False
 
 
-def read_encoder(checkpoint: Checkpoint, task: Task, settings: Settings) -> EncoderSpec:
+def read_encoder(checkpoint: Checkpoint, task: EncoderTask, settings: Settings) -> EncoderSpec:
     """Raises for an encoder that we would not compute as its makers do."""
     if problem := why_unsupported(checkpoint, task):
         raise _refusal(checkpoint, task, problem)
@@ -129,7 +129,7 @@ def _with_embedding_head(spec: EncoderSpec, given_pooling: Pooling | None) -> En
     )
 
 
-def why_unsupported(checkpoint: Checkpoint, task: Task) -> str | None:
+def why_unsupported(checkpoint: Checkpoint, task: EncoderTask) -> str | None:
     """This reads only config.json, so it is quick enough for a listing."""
     config, families = checkpoint.config, _FAMILIES[task]
     if (family := str(config.get("model_type"))) not in families:
@@ -260,7 +260,7 @@ def _incomplete(checkpoint: Checkpoint, file: Path, advice: str = "use the origi
     return RequestError(message, param="model", code="unsupported_model")
 
 
-def _refusal(checkpoint: Checkpoint, task: Task, problem: str) -> RequestError:
+def _refusal(checkpoint: Checkpoint, task: EncoderTask, problem: str) -> RequestError:
     message = (
         f"{checkpoint.name} cannot run as {TASK_NAMES[task]}: {problem}. "
         f"For one that can, run: mlxserve pull {SUGGESTED_MODELS[task]}"

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from mlxserve.config.settings import Settings
-from mlxserve.core.encoding import TASKS, Task
+from mlxserve.core.encoders import ENCODER_TASKS, EncoderTask
 from mlxserve.models.checkpoint import Checkpoint, read_json
 from mlxserve.models.names import may_stand_for
 
@@ -13,10 +13,10 @@ _BARE_ENCODERS = frozenset({
 })  # fmt: skip
 
 
-def task_of(checkpoint: Checkpoint, settings: Settings) -> Task | None:
+def task_of(checkpoint: Checkpoint, settings: Settings) -> EncoderTask | None:
     """Returns None for a model that is no encoder. A setting decides only where the files do not."""
-    named = (task for task in TASKS if _is_named(checkpoint, settings.encoder_for(task)))
-    in_section: Task | None = settings.per_model.get(checkpoint.name, {}).get("task")
+    named = (task for task in ENCODER_TASKS if _is_named(checkpoint, settings.encoder_for(task)))
+    in_section: EncoderTask | None = settings.per_model.get(checkpoint.name, {}).get("task")
     return _task_in_files(checkpoint) or in_section or next(named, None)
 
 
@@ -29,7 +29,7 @@ def num_labels(checkpoint: Checkpoint) -> int:
     return len(labels) if isinstance(labels, dict) else checkpoint.config.get("num_labels", 1)
 
 
-def _task_in_files(checkpoint: Checkpoint) -> Task | None:
+def _task_in_files(checkpoint: Checkpoint) -> EncoderTask | None:
     folder, config = checkpoint.folder, checkpoint.config
     if is_classifier(checkpoint):
         return "rerank" if num_labels(checkpoint) == 1 else None

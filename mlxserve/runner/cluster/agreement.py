@@ -9,8 +9,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from mlxserve.cache.footprint import Footprint, LayerFootprint
+from mlxserve.engine.generate.step import Abilities
 from mlxserve.engine.sizes import ModelSizes
-from mlxserve.engine.step import Abilities
 from mlxserve.runner.batch.attention import Windows
 
 _ROLLBACKS = ("none", "pass", "token")

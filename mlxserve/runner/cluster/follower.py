@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable
 
 from mlxserve.config.cluster import Topology, check_features
-from mlxserve.engine.request import ModelSpec
+from mlxserve.engine.generate.request import LanguageModel
 from mlxserve.errors import EngineFailure, MlxserveError, first_line
 from mlxserve.runner.cluster.joining import identity_of
 from mlxserve.runner.cluster.link import Link, WrongKey
@@ -43,7 +43,7 @@ class Follower:
         self._orders: queue.SimpleQueue[Message] = queue.SimpleQueue()
         self._endings: queue.SimpleQueue[MlxserveError | None] = queue.SimpleQueue()
 
-    def run(self, open_model: Callable[[], ModelSpec]) -> None:
+    def run(self, open_model: Callable[[], LanguageModel]) -> None:
         """MLX works on another thread, since nothing can interrupt its wait for a lost rank."""
         threading.Thread(target=self._work, args=(open_model,), name="mlx", daemon=True).start()
         failure = self._endings.get()
@@ -56,7 +56,7 @@ class Follower:
         """This is safe to call from a signal handler."""
         self._endings.put(None)
 
-    def _work(self, open_model: Callable[[], ModelSpec]) -> None:
+    def _work(self, open_model: Callable[[], LanguageModel]) -> None:
         try:
             spec = open_model()
             check_features(spec.settings)

@@ -14,9 +14,9 @@ from mlxserve.config.cluster import Topology, check_features
 from mlxserve.core.request import Json, Sampling, ToolUse
 from mlxserve.engine.commands import RankStatus
 from mlxserve.engine.device import EncoderRunner, PendingStep
-from mlxserve.engine.encoders.jobs import EncoderModel
-from mlxserve.engine.request import GenerationRequest, ModelSpec
-from mlxserve.engine.step import Abilities, CacheHit, Draw, Step, StepResult
+from mlxserve.engine.encode import EncoderModel
+from mlxserve.engine.generate.request import GenerationRequest, LanguageModel
+from mlxserve.engine.generate.step import Abilities, CacheHit, Draw, Step, StepResult
 from mlxserve.errors import EngineFailure, MlxserveError, RequestError, first_line
 from mlxserve.runner.cluster import messages
 from mlxserve.runner.cluster.agreement import ShareFacts, combine, common_abilities
@@ -42,7 +42,7 @@ class ClusterDevice:
         self.cache = ClusterCache(local.cache, self)
         self.capacity = local.capacity
         self._shares: list[ShareFacts] = []
-        self._spec: ModelSpec | None = None
+        self._spec: LanguageModel | None = None
         self._rank: Rank | None = None
 
     @property
@@ -54,7 +54,7 @@ class ClusterDevice:
         assert self._rank
         return self._rank
 
-    def join(self, spec: ModelSpec) -> None:
+    def join(self, spec: LanguageModel) -> None:
         """Waits for the other ranks, so it runs on a thread of its own."""
         check_features(spec.settings)
         log.info("With --shard, the disk cache, a model's own drafter, pictures and other models are off.")
@@ -70,7 +70,7 @@ class ClusterDevice:
             for rank, (share, memory_bytes) in enumerate(zip(self._shares, used, strict=False))
         ]
 
-    def open(self, model: ModelSpec) -> "ClusterRunner":
+    def open(self, model: LanguageModel) -> "ClusterRunner":
         assert self._spec
         if model.name != self._spec.name:
             raise self._only_one_model(model.name)
@@ -91,10 +91,10 @@ class ClusterDevice:
         self.order(messages.Adopt(facts))
         return ClusterRunner(self, facts)
 
-    def make_room_for(self, model: ModelSpec, all_weight_bytes: int) -> None:
+    def make_room_for(self, model: LanguageModel, all_weight_bytes: int) -> None:
         self.order(messages.Load())
 
-    def reclaim(self, model: ModelSpec, all_weight_bytes: int) -> None:
+    def reclaim(self, model: LanguageModel, all_weight_bytes: int) -> None:
         self.order(messages.Reclaim())
 
     def open_encoder(self, model: EncoderModel) -> EncoderRunner:
@@ -130,7 +130,7 @@ class ClusterDevice:
             failure = EngineFailure(f"Rank 0 has failed: {first_line(error)}")
             raise self.followers.fail(error if isinstance(error, MlxserveError) else failure) from error
 
-    def _methods(self, model: ModelSpec) -> tuple[Method, ...]:
+    def _methods(self, model: LanguageModel) -> tuple[Method, ...]:
         if (asked := model.settings.shard) in ("pipeline", "tensor"):
             return (asked,)
         return ("tensor", "pipeline") if self._topology.backend == "jaccl" else ("pipeline", "tensor")
@@ -243,7 +243,7 @@ class ClusterCache:
         return False
 
 
-def _settings_for_all(model: ModelSpec) -> Json:
+def _settings_for_all(model: LanguageModel) -> Json:
     """Settle the dtype here: on a CPU, each rank would otherwise choose one by its own memory."""
     settings = model.settings
     dtype = "float32" if settings.dtype == "auto" and not macos.runs_on_gpu() else settings.dtype

@@ -6,7 +6,7 @@ from typing import Any, get_args
 from pydantic import TypeAdapter
 
 from mlxserve.core.request import Json
-from mlxserve.engine.step import Abilities, Step
+from mlxserve.engine.generate.step import Abilities, Step
 from mlxserve.errors import EngineFailure, MlxserveError
 from mlxserve.runner.cluster.agreement import ShareFacts
 from mlxserve.runner.cluster.sharding import Method

@@ -11,7 +11,7 @@ from mlxserve.cache.adapters import KeyValueAdapter
 from mlxserve.cache.measure import MeasureByTokens
 from mlxserve.config.cluster import Topology
 from mlxserve.config.settings import Settings
-from mlxserve.engine.request import ModelSpec
+from mlxserve.engine.generate.request import LanguageModel
 from mlxserve.errors import EngineFailure
 from mlxserve.models.checkpoint import Checkpoint
 from mlxserve.runner import memory
@@ -37,7 +37,7 @@ log = logging.getLogger(__name__)
 
 
 class Rank:
-    def __init__(self, topology: Topology, device: MlxDevice, spec: ModelSpec) -> None:
+    def __init__(self, topology: Topology, device: MlxDevice, spec: LanguageModel) -> None:
         self._topology, self._device, self._spec = topology, device, spec
         self._group: Any = None
         self._runner: ModelRunner | None = None

@@ -9,7 +9,7 @@ import mlx.core as mx
 
 from mlxserve.cache.arrays import eval_sync
 from mlxserve.cache.state import ModelState
-from mlxserve.engine.step import Chunk
+from mlxserve.engine.generate.step import Chunk
 from mlxserve.errors import first_line
 from mlxserve.runner import hooks
 from mlxserve.runner.batch.batch import Batch

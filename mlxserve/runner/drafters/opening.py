@@ -3,7 +3,7 @@
 import logging
 
 from mlxserve.cache.folder import drafter_prefix
-from mlxserve.engine.request import ModelSpec
+from mlxserve.engine.generate.request import LanguageModel
 from mlxserve.errors import MlxserveError, first_line
 from mlxserve.models.drafters import DrafterSpec
 from mlxserve.runner.drafters.assistant import AssistantDrafter
@@ -19,7 +19,7 @@ from mlxserve.runner.sizing import check_fit
 log = logging.getLogger(__name__)
 
 
-def open_drafting(spec: ModelSpec, target: Model) -> Drafting | None:
+def open_drafting(spec: LanguageModel, target: Model) -> Drafting | None:
     """A drafter that cannot be used is an error only if the user asked for it. Otherwise it is left out."""
     if not spec.drafter:
         return None
@@ -37,7 +37,7 @@ def open_drafting(spec: ModelSpec, target: Model) -> Drafting | None:
     return drafting
 
 
-def open_drafter(drafter: DrafterSpec, spec: ModelSpec, target: Model) -> Drafting:
+def open_drafter(drafter: DrafterSpec, spec: LanguageModel, target: Model) -> Drafting:
     """Unlike `open_drafting`, this does not check that the drafter fits in memory."""
     try:
         opened = _drafter(drafter, spec, target)
@@ -50,7 +50,7 @@ def open_drafter(drafter: DrafterSpec, spec: ModelSpec, target: Model) -> Drafti
         raise MlxserveError(f"Cannot use {drafter.description}: {cause}") from error
 
 
-def _drafter(drafter: DrafterSpec, spec: ModelSpec, target: Model) -> Drafter:
+def _drafter(drafter: DrafterSpec, spec: LanguageModel, target: Model) -> Drafter:
     match drafter.kind:
         case "mtp":
             return MtpDrafter(drafter, Target(target))

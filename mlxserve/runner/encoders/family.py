@@ -8,7 +8,7 @@ import mlx.core as mx
 import numpy as np
 
 from mlxserve.cache.adapters import Arrays
-from mlxserve.engine.encoders.jobs import EncoderModel, TokenizedText
+from mlxserve.engine.encode import EncoderModel, TokenizedText
 
 
 class PaddedBatch(NamedTuple):

@@ -10,8 +10,8 @@ import numpy as np
 
 from mlxserve.cache.adapters import Arrays
 from mlxserve.cache.arrays import eval_sync
-from mlxserve.core.encoding import normalized
-from mlxserve.engine.encoders.jobs import EncoderModel, TokenizedText
+from mlxserve.core.encoders import normalized
+from mlxserve.engine.encode import EncoderModel, TokenizedText
 from mlxserve.errors import MlxserveError, first_line
 from mlxserve.runner.encoders.berts import Bert, ModernBert, XlmRoberta
 from mlxserve.runner.encoders.decoders import EmbeddingGemma, Qwen3

@@ -11,7 +11,7 @@ from collections.abc import Callable, Container
 from tokenizers import Tokenizer
 
 from mlxserve.config.settings import Settings
-from mlxserve.core.encoding import SUGGESTED_MODELS, TASK_NAMES, TASKS, Task, purpose_of
+from mlxserve.core.encoders import ENCODER_TASKS, SUGGESTED_MODELS, TASK_NAMES, EncoderTask, purpose_of
 from mlxserve.errors import MlxserveError, RequestError
 from mlxserve.models import catalog
 from mlxserve.models.checkpoint import Checkpoint
@@ -19,7 +19,7 @@ from mlxserve.models.encoders.spec import EncoderSpec, read_encoder
 from mlxserve.models.encoders.task import task_of
 from mlxserve.models.fetch import fetch_default_encoder
 from mlxserve.models.names import closest_names
-from mlxserve.server.encoders.frontend import EncoderFrontend
+from mlxserve.server.encoder_frontend import EncoderFrontend
 from mlxserve.server.lookup import drop_unused, model_not_found, unaliased_name
 from mlxserve.server.request_log import note_once
 
@@ -32,14 +32,14 @@ class EncoderRegistry:
         self._read_tokenizer = read_tokenizer
         self._frontends: dict[str, EncoderFrontend] = {}
         self._opening = asyncio.Lock()
-        self._defaults: dict[Task, str] = {}
+        self._defaults: dict[EncoderTask, str] = {}
         self._named_at_start: list[Checkpoint] = []
         """The default chat model, then the default encoders. They may be in folders that no scan finds."""
 
     def open_defaults(self, chat_model: Checkpoint) -> None:
         """This may download models, so it runs once at start-up, on a thread of its own."""
         self._named_at_start.append(chat_model)
-        for task in TASKS:
+        for task in ENCODER_TASKS:
             if checkpoint := fetch_default_encoder(task, self._settings):
                 self._frontends[checkpoint.name] = self._open(checkpoint, task)
                 self._defaults[task] = checkpoint.name
@@ -49,7 +49,7 @@ class EncoderRegistry:
         found = await asyncio.to_thread(catalog.scan_encoders, self._settings)
         return [checkpoint for checkpoint, _ in found.values()]
 
-    async def find(self, asked: str | None) -> tuple[Checkpoint, Task] | None:
+    async def find(self, asked: str | None) -> tuple[Checkpoint, EncoderTask] | None:
         """The encoder with this name, if no other model matches it. This never falls back to a default."""
         name = unaliased_name(asked, self._settings)
         if name in ("", "default") or name == self._named_at_start[0].name:
@@ -59,7 +59,7 @@ class EncoderRegistry:
                 return checkpoint, task
         return None
 
-    async def frontend(self, asked: str | None, task: Task, in_use: Container[str]) -> EncoderFrontend:
+    async def frontend(self, asked: str | None, task: EncoderTask, in_use: Container[str]) -> EncoderFrontend:
         name = unaliased_name(asked, self._settings)
         if name in in_use and (known := self._frontends.get(name)) and known.model.spec.task == task:
             return known
@@ -73,7 +73,7 @@ class EncoderRegistry:
             self._frontends[checkpoint.name] = frontend
             return frontend
 
-    def _choose(self, name: str, task: Task) -> Checkpoint:
+    def _choose(self, name: str, task: EncoderTask) -> Checkpoint:
         if name in ("", "default", self._settings.encoder_for(task)):
             return self._default(task)
         named = self._named(name)
@@ -92,13 +92,13 @@ class EncoderRegistry:
         note_once(f"{name[:100]!r} is not a model here, so it means {default.name}.")
         return default
 
-    def _named(self, name: str) -> list[tuple[Checkpoint, Task | None]]:
+    def _named(self, name: str) -> list[tuple[Checkpoint, EncoderTask | None]]:
         here: dict[str, Checkpoint] = {}
         for checkpoint in [*catalog.whole_checkpoints(self._settings, name), *self._named_at_start]:
             here.setdefault(checkpoint.name, checkpoint)
         return [(here[close], task_of(here[close], self._settings)) for close in closest_names(name, here)]
 
-    def _default(self, task: Task) -> Checkpoint:
+    def _default(self, task: EncoderTask) -> Checkpoint:
         if name := self._defaults.get(task):
             return self._named(name)[0][0]
         match self._on_disk(task):
@@ -112,7 +112,7 @@ class EncoderRegistry:
                     f"model must be {names}, unless the server has a default: see --{task}-model."
                 )
 
-    def _on_disk(self, task: Task) -> list[Checkpoint]:
+    def _on_disk(self, task: EncoderTask) -> list[Checkpoint]:
         """The encoders for `task` that are on disk and that this server can run."""
         usable = []
         for checkpoint, its_task in catalog.scan_encoders(self._settings).values():
@@ -121,7 +121,7 @@ class EncoderRegistry:
                     usable.append(read_encoder(checkpoint, task, self._settings).checkpoint)
         return usable
 
-    def _not_found(self, problem: str, task: Task) -> RequestError:
+    def _not_found(self, problem: str, task: EncoderTask) -> RequestError:
         if names := ", ".join(checkpoint.name for checkpoint in self._on_disk(task)):
             advice = f"There is: {names}. `mlxserve pull` fetches others."
         else:
@@ -129,7 +129,7 @@ class EncoderRegistry:
         return model_not_found(f"{problem} {advice}")
 
     def _open(
-        self, checkpoint: Checkpoint, task: Task, known: EncoderFrontend | None = None
+        self, checkpoint: Checkpoint, task: EncoderTask, known: EncoderFrontend | None = None
     ) -> EncoderFrontend:
         spec = read_encoder(checkpoint, task, self._settings)
         if known and known.model.spec == spec and known.model.spec.checkpoint.has_same_files(checkpoint):
@@ -139,12 +139,12 @@ class EncoderRegistry:
         return EncoderFrontend(spec, self._read_tokenizer(spec))
 
 
-def not_for_chat(checkpoint: Checkpoint, task: Task) -> RequestError:
+def not_for_chat(checkpoint: Checkpoint, task: EncoderTask) -> RequestError:
     message = f"{checkpoint.name} cannot chat or complete a text. It is {purpose_of(task)}."
     return RequestError(message, param="model", code="wrong_task")
 
 
-def _wrong_route(checkpoint: Checkpoint, task: Task | None, *, wanted: Task) -> RequestError:
+def _wrong_route(checkpoint: Checkpoint, task: EncoderTask | None, *, wanted: EncoderTask) -> RequestError:
     message = f"{checkpoint.name} is not {TASK_NAMES[wanted]}."
     if task:
         message += f" It is {purpose_of(task)}."

@@ -19,8 +19,8 @@ import numpy as np
 
 from mlxserve.core.events import Progress
 from mlxserve.core.pictures import PlacedPicture
-from mlxserve.engine.lookup import MAX_DRAFT
-from mlxserve.engine.request import GenerationRequest
+from mlxserve.engine.generate.lookup import MAX_DRAFT
+from mlxserve.engine.generate.request import GenerationRequest
 from mlxserve.output.processor import OutputProcessor
 
 MAX_SUFFIX = 8

@@ -59,7 +59,7 @@ class GenerationRequest:
 
 
 @dataclass(frozen=True, eq=False)
-class ModelSpec:
+class LanguageModel:
     """All that is known of a model without its weights. Its requests share one."""
 
     checkpoint: Checkpoint

@@ -3,8 +3,8 @@
 from collections.abc import Iterable
 from dataclasses import replace
 
-from mlxserve.engine.sequence import Sequence
-from mlxserve.engine.step import Abilities, Chunk
+from mlxserve.engine.generate.sequence import Sequence
+from mlxserve.engine.generate.step import Abilities, Chunk
 
 MAX_PADDING = 64
 """The most positions of padding in one pass, over all its rows."""

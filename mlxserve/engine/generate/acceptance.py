@@ -5,7 +5,7 @@ Each was drawn on two assumptions: that the draft before it was right, and that 
 
 from dataclasses import dataclass, field
 
-from mlxserve.engine.step import Draw, Drawn
+from mlxserve.engine.generate.step import Draw, Drawn
 from mlxserve.output.processor import OutputProcessor
 
 

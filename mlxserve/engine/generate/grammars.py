@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 from mlxserve.core.request import Grammar
 from mlxserve.engine.commands import GrammarAnswer
-from mlxserve.engine.scheduler import GrammarQuery
+from mlxserve.engine.generate.scheduler import GrammarQuery
 from mlxserve.output.grammar.matcher import Matchers
 
 MAX_COMPILING = 4  # a hostile schema can take hundreds of MB

@@ -12,15 +12,15 @@ from dataclasses import dataclass
 
 from mlxserve.config.settings import Settings
 from mlxserve.core.events import EndedBy, Event, Failed, FinishReason, Progress, Started
-from mlxserve.engine import planner
-from mlxserve.engine.acceptance import Accepted, accept
-from mlxserve.engine.prefill import MIN_CHUNK, PrefillPolicy, find_leader, is_worth_a_snapshot
-from mlxserve.engine.report import finished_event
-from mlxserve.engine.request import GenerationRequest
-from mlxserve.engine.sequence import Sequence, Status
+from mlxserve.engine.generate import planner
+from mlxserve.engine.generate.acceptance import Accepted, accept
+from mlxserve.engine.generate.prefill import MIN_CHUNK, PrefillPolicy, find_leader, is_worth_a_snapshot
+from mlxserve.engine.generate.report import finished_event
+from mlxserve.engine.generate.request import GenerationRequest
+from mlxserve.engine.generate.sequence import Sequence, Status
+from mlxserve.engine.generate.speculation import DraftPolicy
+from mlxserve.engine.generate.step import Abilities, CacheHit, Chunk, Step, StepResult
 from mlxserve.engine.sizes import Workspace
-from mlxserve.engine.speculation import DraftPolicy
-from mlxserve.engine.step import Abilities, CacheHit, Chunk, Step, StepResult
 from mlxserve.errors import as_request_error
 from mlxserve.output.processor import OutputProcessor
 

@@ -11,7 +11,7 @@ from typing import Literal
 
 from mlxserve.cache import folder
 from mlxserve.config.settings import Settings
-from mlxserve.core.encoding import Encoded, EncodeRequest, Task
+from mlxserve.core.encoders import Encoded, EncodeRequest, EncoderTask
 from mlxserve.core.events import EndedBy, Event, Failed, Finished, Progress
 from mlxserve.core.request import ChatRequest
 from mlxserve.engine.commands import (
@@ -32,7 +32,7 @@ from mlxserve.engine.commands import (
     Unload,
     UnloadEncoders,
 )
-from mlxserve.engine.request import GenerationRequest, ModelSpec
+from mlxserve.engine.generate.request import GenerationRequest, LanguageModel
 from mlxserve.errors import EngineFailure, MlxserveError, RequestError
 from mlxserve.models.checkpoint import Checkpoint
 from mlxserve.server.frontend import Frontend
@@ -90,7 +90,7 @@ class EngineClient:
         """The requests that were sent to the engine and have not ended."""
         return len(self.replies) + len(self._encodings)
 
-    def load(self, model: ModelSpec) -> None:
+    def load(self, model: LanguageModel) -> None:
         self._send(LoadModel(model))
 
     async def unload(self, asked: str | None) -> str:
@@ -108,7 +108,7 @@ class EngineClient:
         encoders = await self.registry.encoders.checkpoints() if with_encoders else []
         return [*await self.registry.checkpoints(), *encoders]
 
-    async def find_encoder(self, asked: str | None) -> tuple[Checkpoint, Task] | None:
+    async def find_encoder(self, asked: str | None) -> tuple[Checkpoint, EncoderTask] | None:
         await self._until_open()
         return await self.registry.encoders.find(asked)
 

@@ -1,7 +1,7 @@
 """A finished sequence, as the event that ends its reply."""
 
 from mlxserve.core.events import Finished, Usage
-from mlxserve.engine.sequence import Sequence
+from mlxserve.engine.generate.sequence import Sequence
 
 
 def finished_event(sequence: Sequence, *, with_drafts: bool) -> Finished:

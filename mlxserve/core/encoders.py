@@ -5,21 +5,21 @@ from typing import Literal
 
 import numpy as np
 
-Task = Literal["embedding", "rerank"]
+EncoderTask = Literal["embedding", "rerank"]
 Pooling = Literal["cls", "mean", "max", "lasttoken"]
 
-TASKS: tuple[Task, ...] = ("embedding", "rerank")
-TASK_NAMES: dict[Task, str] = {"embedding": "an embedding model", "rerank": "a reranking model"}
-SUGGESTED_MODELS: dict[Task, str] = {
+ENCODER_TASKS: tuple[EncoderTask, ...] = ("embedding", "rerank")
+TASK_NAMES: dict[EncoderTask, str] = {"embedding": "an embedding model", "rerank": "a reranking model"}
+SUGGESTED_MODELS: dict[EncoderTask, str] = {
     "embedding": "sentence-transformers/all-MiniLM-L6-v2",
     "rerank": "cross-encoder/ms-marco-MiniLM-L6-v2",
 }
-_ROUTES: dict[Task, str] = {"embedding": "/v1/embeddings and /api/embed", "rerank": "/v1/rerank"}
+_ROUTES: dict[EncoderTask, str] = {"embedding": "/v1/embeddings and /api/embed", "rerank": "/v1/rerank"}
 
 
 @dataclass(frozen=True)
 class EncodeRequest:
-    task: Task
+    task: EncoderTask
     model: str | None
     texts: tuple[str, ...] = ()
     """The texts to embed, or the documents to rerank. If there are none, the model is only loaded."""
@@ -43,7 +43,7 @@ class Encoded:
     """The time from the request's arrival to its first forward pass."""
 
 
-def purpose_of(task: Task) -> str:
+def purpose_of(task: EncoderTask) -> str:
     """What a model of this task is for, as a phrase that completes "The model is ..."."""
     return f"{TASK_NAMES[task]}, for {_ROUTES[task]}"
 

@@ -1,10 +1,10 @@
 """The next step for one model's admitted sequences. These functions change nothing: the scheduler does."""
 
-from mlxserve.engine.batching import share_a_pass, shorten_drafts
-from mlxserve.engine.prefill import MIN_GAIN, PrefillPolicy
-from mlxserve.engine.sequence import MAX_TAIL, Sequence, Status
+from mlxserve.engine.generate.batching import share_a_pass, shorten_drafts
+from mlxserve.engine.generate.prefill import MIN_GAIN, PrefillPolicy
+from mlxserve.engine.generate.sequence import MAX_TAIL, Sequence, Status
+from mlxserve.engine.generate.step import Abilities, Chunk, Draw, Encode, Restore, Step, Store
 from mlxserve.engine.sizes import Workspace
-from mlxserve.engine.step import Abilities, Chunk, Draw, Encode, Restore, Step, Store
 
 
 def verify_drafts(sequences: list[Sequence]) -> Step | None:

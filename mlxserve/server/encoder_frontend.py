@@ -4,13 +4,13 @@ from collections.abc import Iterator, Sequence
 
 from tokenizers import Tokenizer
 
-from mlxserve.core.encoding import EncodeRequest
+from mlxserve.core.encoders import EncodeRequest
 from mlxserve.core.limits import MAX_CHARACTERS_PER_TOKEN, MAX_TOKENS_TO_ENCODE
-from mlxserve.engine.encoders.jobs import EncoderModel, EncoderRequest, TokenizedText
+from mlxserve.engine.encode import EncoderModel, EncoderRequest, TokenizedText
 from mlxserve.errors import MlxserveError, RequestError
 from mlxserve.models.encoders.spec import EncoderSpec
 from mlxserve.models.vocabulary import refusing_on_panic
-from mlxserve.server.encoders.frames import Frame, cut_pair
+from mlxserve.server.frames import Frame, cut_pair
 
 # Texts are tokenised a few at a time, because the tokenizer's records take about 100 bytes for each token.
 _TEXTS_AT_ONCE = 16

@@ -6,7 +6,7 @@ draft, so a batch has one depth, which is chosen for its average row.
 
 from collections import Counter, defaultdict
 
-from mlxserve.engine.round_costs import RoundCosts
+from mlxserve.engine.generate.round_costs import RoundCosts
 
 # Deep drafts differ little from their neighbours, and each depth that is listed costs probes.
 _DEPTHS = (0, 1, 2, 3, 4, 5, 7)

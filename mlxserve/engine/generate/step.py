@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from mlxserve.core.pictures import PlacedPicture
-from mlxserve.engine.request import GenerationRequest
+from mlxserve.engine.generate.request import GenerationRequest
 from mlxserve.output.processor import Logprobs
 from mlxserve.thinking.processor import TokenMask
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from tokenizers import Tokenizer
 
-from mlxserve.engine.encoders.jobs import TokenizedText
+from mlxserve.engine.encode import TokenizedText
 
 # Qwen3-Reranker was trained on exactly this prompt.
 _QWEN_OPENING = (

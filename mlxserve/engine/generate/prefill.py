@@ -3,10 +3,10 @@
 from collections.abc import Iterable
 
 from mlxserve.cache.prefix import common_length
-from mlxserve.engine.batching import share_a_pass
-from mlxserve.engine.sequence import Leader, Sequence
+from mlxserve.engine.generate.batching import share_a_pass
+from mlxserve.engine.generate.sequence import Leader, Sequence
+from mlxserve.engine.generate.step import Abilities
 from mlxserve.engine.sizes import Workspace
-from mlxserve.engine.step import Abilities
 
 CHUNK_SECONDS = 0.8
 """How long a chunk should take. A request that arrives must wait for the chunk that is running."""

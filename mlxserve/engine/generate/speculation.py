@@ -10,10 +10,10 @@ from collections import defaultdict, deque
 from dataclasses import dataclass, field
 
 from mlxserve.config.settings import Settings
-from mlxserve.engine.depth import DepthController, depths_up_to
-from mlxserve.engine.lookup import KEY_LENGTH, PromptLookup
-from mlxserve.engine.sequence import MAX_SUFFIX, Draft, Sequence
-from mlxserve.engine.step import Abilities, Chunk, Step
+from mlxserve.engine.generate.depth import DepthController, depths_up_to
+from mlxserve.engine.generate.lookup import KEY_LENGTH, PromptLookup
+from mlxserve.engine.generate.sequence import MAX_SUFFIX, Draft, Sequence
+from mlxserve.engine.generate.step import Abilities, Chunk, Step
 
 _LONG_MATCH = 12
 _MAX_LOSSES = 8
