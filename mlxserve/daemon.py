@@ -15,8 +15,8 @@ from mlxserve.api.transport.sockets import listen, url_of
 from mlxserve.config.settings import Settings
 from mlxserve.engine.core import EngineCore
 from mlxserve.errors import EngineFailure, MlxserveError, first_line
+from mlxserve.models.table import ModelTable
 from mlxserve.server.client import EngineClient
-from mlxserve.server.encoders.registry import EncoderRegistry
 from mlxserve.server.registry import Registry
 from mlxserve.system import host
 
@@ -52,8 +52,9 @@ class Daemon:
         self.core = EngineCore(
             self.cluster or self.device, lambda outputs: self._call_on_loop(self.engine.receive, outputs)
         )
-        encoders = EncoderRegistry(settings, read_encoder_tokenizer)
-        self.registry = Registry(settings, read_tokenizer, can_load, open_family, encoders)
+        self.registry = Registry(
+            ModelTable(settings, can_load), read_tokenizer, read_encoder_tokenizer, open_family
+        )
         self.engine: EngineClient = EngineClient(
             settings, self.registry, self.core.send, lambda: self.core.heartbeat
         )
@@ -110,10 +111,10 @@ class Daemon:
 
     def _open_default_model(self) -> None:
         try:
-            model = self.registry.open_default().model
+            model = self.registry.open_defaults().model
             if self.cluster:
                 self.cluster.join(model)
-            self._call_on_loop(self.engine.load, model)
+            self._call_on_loop(self.engine.start, model)
         except MlxserveError as error:
             self._call_on_loop(self.engine.die, error)
         except Exception as error:

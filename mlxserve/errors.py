@@ -28,6 +28,29 @@ class InvalidThinkingBudget(RequestError, ValueError):
         super().__init__(message, param=param, code="invalid_thinking_budget")
 
 
+class RequestFailed(RequestError):
+    """The request was not at fault."""
+
+    def __init__(self, cause: str) -> None:
+        super().__init__(f"The request failed: {cause}", code="server_error", status=500)
+        self.cause = cause
+
+
+class FilesChanged(RequestError):
+    """A model's file is no longer the one that it was opened with."""
+
+    def __init__(self, file: object) -> None:
+        message = f"{file} changed while its model was in use. Try again, which loads the model anew."
+        super().__init__(message, param="model", code="model_changed", status=503)
+
+
+class UnsupportedModel(RequestError):
+    """The model cannot run. Clients retry a server error, so this is a refusal."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(message, param="model", code="unsupported_model")
+
+
 class PromptTooLong(RequestError):
     def __init__(self, tokens: int, context: int, param: str = "messages") -> None:
         # Agents compact their history when they recognise the error. So it begins with Anthropic's wording,
@@ -42,6 +65,10 @@ class PromptTooLong(RequestError):
         self.context = context
 
 
+def cancelled() -> RequestError:
+    return RequestError("The request was cancelled.", code="request_cancelled", status=499)
+
+
 def first_line(error: BaseException) -> str:
     """The first line of the error's message, and the second too if the first ends in a colon."""
     first, *others = str(error).strip().splitlines() or [type(error).__name__]
@@ -53,5 +80,5 @@ def first_line(error: BaseException) -> str:
 def as_request_error(error: BaseException) -> RequestError:
     if isinstance(error, RequestError):
         return error
-    cause = str(error) if isinstance(error, MlxserveError) else f"{type(error).__name__}: {first_line(error)}"
-    return RequestError(f"The request failed: {cause}", code="server_error", status=500)
+    is_ours = isinstance(error, MlxserveError)
+    return RequestFailed(str(error) if is_ours else f"{type(error).__name__}: {first_line(error)}")

@@ -5,7 +5,8 @@ import signal
 from mlxserve.config.cluster import Topology
 from mlxserve.config.settings import Settings
 from mlxserve.engine.generate.request import LanguageModel
-from mlxserve.models.fetch import fetch_default_model
+from mlxserve.models.fetch import fetch_default
+from mlxserve.models.table import ModelTable
 from mlxserve.server.frontend import Frontend
 from mlxserve.system import host
 
@@ -15,15 +16,12 @@ def follow(settings: Settings, topology: Topology) -> None:
     # These import MLX, which must come after the BLAS library that it should use is loaded.
     from mlxserve.runner.cluster.follower import Follower
     from mlxserve.runner.device import MlxDevice
-    from mlxserve.runner.loading import read_tokenizer
+    from mlxserve.runner.loading import can_load, read_tokenizer
     from mlxserve.runner.vision.families import open_family
 
     def open_model() -> LanguageModel:
-        checkpoint = fetch_default_model(settings)
-        model_settings = settings.for_model(checkpoint.name)
-        return Frontend(
-            checkpoint, model_settings, read_tokenizer(checkpoint, model_settings), open_family
-        ).model
+        spec = fetch_default(ModelTable(settings, can_load))
+        return Frontend(spec, read_tokenizer(spec.checkpoint, spec.settings), open_family).model
 
     follower = Follower(topology, MlxDevice(settings))
     for stop_signal in (signal.SIGINT, signal.SIGTERM):

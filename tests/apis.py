@@ -190,10 +190,10 @@ class Ollama:
         """The package drops our report."""
         self.bodies.append(response.read())
 
-    def ask(self, messages, *, stream, limit=500, tools=False, schema=None, **extra):
+    def ask(self, messages, *, stream, limit=500, tools=False, schema=None, model="default", **extra):
         options = {"num_predict": limit, **extra}
         reply = self.client.chat(
-            "default", messages, tools=TOOLS if tools else None, format=schema, options=options, stream=stream
+            model, messages, tools=TOOLS if tools else None, format=schema, options=options, stream=stream
         )
         parts = [chunk.message for chunk in (reply if stream else [reply])]
         reasoning, content = (

@@ -30,7 +30,8 @@ HISTORY = [
     {"role": "assistant", "content": None, "reasoning_content": "Hm", "tool_calls": [CALL]},
     {"role": "tool", "tool_call_id": "c", "content": "sunny"},
 ]
-CHAT = {"max_tokens": 16, "stream": False, "stop": ["zz"], **SAMPLING, **THINKING}
+COMMON = {"max_tokens": 16, "stream": False, **SAMPLING, **THINKING}
+CHAT = {"stop": ["zz"], **COMMON}
 MESSAGES = {
     "system": [{"type": "text", "text": "Be brief."}],
     "messages": [
@@ -51,7 +52,7 @@ MESSAGES = {
     "thinking": {"type": "enabled", "budget_tokens": 3},
     "output_config": {"effort": "low", "format": {"type": "json_schema", "schema": SCHEMA}},
     "stop_sequences": ["zz"],
-    **CHAT,
+    **COMMON,
 }
 RESPONSES = {
     "instructions": "Be brief.",
@@ -72,7 +73,7 @@ RESPONSES = {
     "max_output_tokens": 16,
     "store": True,
     "previous_response_id": None,
-    **CHAT,
+    **COMMON,
 }
 OLLAMA = {
     "options": {"num_predict": 16, "stop": ["zz"], **SAMPLING, **THINKING},

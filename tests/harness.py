@@ -101,11 +101,11 @@ class Server(Client):
 
     @property
     def scheduler(self):
-        return next(iter(self.daemon.core.pool.models.values())).scheduler
+        return self.daemon.core.pool.models[0].scheduler
 
     @property
     def runner(self):
-        return next(iter(self.daemon.core.pool.runners.values()))
+        return self.daemon.core.pool.models[0].runner
 
     @property
     def cache(self):
@@ -113,7 +113,7 @@ class Server(Client):
 
     @property
     def spec(self):
-        return next(iter(self.daemon.registry._frontends.values())).model
+        return next(iter(self.daemon.registry.frontends.values())).model
 
     @property
     def is_idle(self):

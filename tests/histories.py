@@ -46,7 +46,10 @@ class Store:
     def start(self):
         self.cache, self.index = PromptCache(), DiskIndex(self.root, self.disk)
         for name, needs_snapshots in MODELS.items():
-            folder = CacheFolder(self.root, SimpleNamespace(name=name, config={}, weight_files=[]))
+            folder = CacheFolder(
+                self.root,
+                SimpleNamespace(name=name, config={}, weight_files=[], folder=self.root, adapter=None),
+            )
             disk = DiskTier(self.index, folder, "int32", needs_snapshots) if self.disk else None
             self.cache.add_model(ModelCache(name, self.memory, needs_snapshots, disk))
 

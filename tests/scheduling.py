@@ -1,8 +1,10 @@
 """A scheduler driven by hand, with no thread and no HTTP, and the plain serial loop that it must match."""
 
+import contextlib
 import zlib
 from collections import defaultdict
 from functools import cache
+from types import SimpleNamespace
 
 import numpy as np
 
@@ -11,11 +13,13 @@ from mlxserve.cache.prefix import common_length
 from mlxserve.config.settings import Settings
 from mlxserve.core.events import Failed, Finished
 from mlxserve.core.request import Grammar
-from mlxserve.engine import admission, budget
 from mlxserve.engine.generate.request import GenerationRequest, output_processor_for
-from mlxserve.engine.generate.scheduler import GrammarQuery, Scheduler
+from mlxserve.engine.generate.scheduler import GrammarQuery
 from mlxserve.engine.generate.sequence import Status
 from mlxserve.engine.generate.step import Abilities, CacheHit, Drawn, StepResult
+from mlxserve.engine.memory import Ledger
+from mlxserve.engine.reservations import fit_alone
+from mlxserve.engine.residents import LanguageResident, Residency
 from mlxserve.engine.sizes import ModelSizes, Workspace
 from mlxserve.output.grammar.matcher import allowed_tokens
 from mlxserve.output.tools.formats import JSON_TOOLS
@@ -32,7 +36,7 @@ BYTE_A_TOKEN = ModelSizes(context=Footprint((LayerFootprint(bytes_per_token=1),)
 class Letters:
     """A vocabulary of the ASCII characters."""
 
-    added, fragments = {}, frozenset()
+    added, fragments, adds_leading_space = {}, frozenset(), False
     stop_tokens, blanks = frozenset([STOP]), frozenset(b" \n")
 
     def __len__(self):
@@ -176,16 +180,25 @@ class PaperRunner:
         assert self.abilities.ragged or len(set(self.last_pass.values())) == 1
 
 
+def paper_resident(name, sizes, settings, residency=Residency.LOADED):
+    """What the ledger sees of a model."""
+    files = SimpleNamespace(reading=contextlib.nullcontext)
+    device = SimpleNamespace(open=lambda _: SimpleNamespace(sizes=sizes))
+    resident = LanguageResident(SimpleNamespace(name=name, settings=settings, files=files), device, int)
+    resident.residency = residency
+    return resident
+
+
 class Driver:
     """Plays the engine's loop. Without `runner` there is no model, and `choose` picks each token."""
 
     def __init__(self, abilities=None, *, runner=None, choose=None, **settings):
         settings = Settings(**{"speculate": "off", "disk_cache_size": 0, **settings})
-        self.scheduler = Scheduler(settings)
+        self.model = paper_resident("model", BYTE_A_TOKEN, settings)
+        self.scheduler = self.model.scheduler
         self.scheduler.abilities = abilities or Abilities()
         self.paper = PaperRunner(self.scheduler.abilities, choose or (lambda *_: ord("x")))
         self.runner = runner or self.paper
-        self.model = budget.PooledModel("model", BYTE_A_TOKEN, self.scheduler, budget.Residency.LOADED)
         self.capacity = 10**12
         self.parked = []
         self.restores_at_once = True
@@ -195,9 +208,15 @@ class Driver:
         self.answers_grammars = True
         self._num_consumed = defaultdict(int)
 
+    @property
+    def ledger(self):
+        return Ledger([self.model], [], self.capacity)
+
     def add(self, *requests):
         for asked in requests:
-            one = self.requests[asked.id] = budget.fit_alone(self.model, asked, self.capacity)
+            one = self.requests[asked.id] = fit_alone(
+                asked, self.model.sizes, self.scheduler.settings, self.capacity
+            )
             self.scheduler.add(one, output_for(one), len(self.events))
             self.events[one.id] = []
             if one.grammar:
@@ -221,17 +240,17 @@ class Driver:
                 self.scheduler.start(sequence, hit)
 
     def schedule(self):
-        free = budget.unreserved_bytes([self.model], self.capacity)
+        free = self.ledger.unreserved_bytes()
         return self.scheduler.schedule(Workspace(self.model.sizes, lambda: free))
 
     def step(self, error=None):
         scheduler = self.scheduler
         for name in list(self.queries) if self.answers_grammars else ():
             self.answer_grammar(name)
-        while action := admission.next_action([self.model], self.capacity):
-            self.parked += [action.sequence.id] * (action.kind == "park")
-            getattr(scheduler, action.kind)(action.sequence)
-            assert action.kind == "park" or budget.unreserved_bytes([self.model], self.capacity) >= 0
+        while action := self.ledger.next_action():
+            self.parked += [action.claim.sequence.id] * (action.kind == "park")
+            getattr(scheduler, action.kind)(action.claim.sequence)
+            assert action.kind == "park" or self.ledger.unreserved_bytes() >= 0
         if step := self.schedule():
             assert self.schedule() == step, "asking changed something"
             self.steps.append(step)

@@ -5,12 +5,18 @@ import math
 from mlxserve.cache.prompt_cache import PromptCache
 from mlxserve.config.settings import Settings
 from mlxserve.engine.generate.request import LanguageModel
+from mlxserve.models.spec import ModelSpec
 from mlxserve.runner.runner import ModelRunner
 from scheduling import LETTERS
 
 
+def language_model(checkpoint, drafter=None, folder=None, **settings):
+    spec = ModelSpec(checkpoint, Settings(**settings), "chat")
+    return LanguageModel(spec, checkpoint.files, LETTERS, None, None, folder, drafter)
+
+
 def loaded_runner(checkpoint, drafter=None, **settings):
-    spec = LanguageModel(checkpoint, Settings(**settings), LETTERS, None, None, None, drafter)
+    spec = language_model(checkpoint, drafter, **settings)
     cache = PromptCache()
     cache.default_limit = 2**30
     runner = ModelRunner(spec, cache, None)

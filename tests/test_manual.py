@@ -142,10 +142,10 @@ def test_the_python_examples(shared_thinker, small_toy, capsys, caplog, monkeypa
     assert until(lambda: caplog.text.count("finish stop") == 3)
 
 
-def test_the_config_example():
-    [example] = blocks("toml")
+def test_the_config_examples():
     config_file().parent.mkdir()
-    config_file().write_text(example)
+    config_file().write_text("\n".join(blocks("toml")))
     settings = load_configuration({}).settings
     [name] = settings.per_model
-    assert (settings.thinking_budget, settings.for_model(name).thinking_budget) == (512, 128)
+    quick = settings.with_preset(settings.presets["quick"])
+    assert [each.thinking_budget for each in (settings, settings.for_model(name), quick)] == [512, 128, 64]

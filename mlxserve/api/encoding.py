@@ -10,6 +10,7 @@ from mlxserve.api.streaming import arrival_of, unless_client_leaves
 from mlxserve.core.encoders import Encoded, EncodeRequest
 from mlxserve.core.request import Json
 from mlxserve.server.client import EngineClient
+from mlxserve.server.pending import Encoding
 from mlxserve.server.threads import off_the_loop
 
 _MOST_NUMBERS_IN_A_SMALL_REPLY = 2**16
@@ -26,7 +27,8 @@ class EncodedResponse(Response):
 
     async def _serve(self, scope: Scope, receive: Receive, send: Send) -> None:
         engine: EngineClient = scope["app"].state.engine
-        encoded = await engine.encode(self._request, arrival_of(scope))
+        encoding = Encoding(self._request, arrival_of(scope))
+        encoded = encoding.encoded(await engine.complete(encoding))
         is_large = encoded.values.size > _MOST_NUMBERS_IN_A_SMALL_REPLY
         body = await off_the_loop(lambda: _to_json(self._translate(encoded)), is_large=is_large)
         await Response(body, media_type="application/json")(scope, receive, send)

@@ -16,10 +16,11 @@ from mlxserve.api.limits import is_large
 from mlxserve.api.translator import Translator
 from mlxserve.core.events import Event, Failed, Finished
 from mlxserve.core.request import ChatRequest, Json
-from mlxserve.errors import MlxserveError, RequestError, as_request_error
+from mlxserve.errors import MlxserveError, RequestError, as_request_error, cancelled
 from mlxserve.server import request_log
 from mlxserve.server.client import EngineClient
-from mlxserve.server.reply import Arrival, Reply
+from mlxserve.server.pending import Arrival
+from mlxserve.server.reply import Reply
 
 log = logging.getLogger(__name__)
 
@@ -68,7 +69,7 @@ class ReplyResponse(Response):
         translator.model = self._request.model or "default"
         try:
             request = with_header_budget(self._request, Headers(scope=scope))
-            reply = await engine.submit(request, translator.id_prefix, arrival_of(scope))
+            await engine.submit(reply := Reply(request, translator.id_prefix, arrival_of(scope)))
         except Exception as error:
             if not isinstance(error, MlxserveError):
                 log.exception("Could not prepare a request")
@@ -103,7 +104,7 @@ class ReplyResponse(Response):
 
     def _inlines_reasoning(self, reply: Reply) -> bool:
         """An answer that must fit a schema cannot have reasoning before it."""
-        is_asked_for = reply.frontend.model.settings.reasoning_format == "inline"
+        is_asked_for = reply.frontend.settings.reasoning_format == "inline"
         return is_asked_for and not self._request.constraint and self._translator.may_inline
 
     async def _stream(
@@ -148,7 +149,7 @@ async def _write(send: Send, text: str, *, is_last: bool = False) -> None:
 def _fail_if_cancelled(event: Event) -> Event:
     """Report a cancelled reply as an error, so that no client mistakes it for a complete one."""
     if isinstance(event, Finished) and event.reason == "cancelled":
-        return Failed(RequestError("The request was cancelled.", code="request_cancelled", status=499))
+        return Failed(cancelled())
     return event
 
 

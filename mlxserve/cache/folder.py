@@ -15,7 +15,7 @@ from pathlib import Path
 
 from mlxserve.core.request import Json
 from mlxserve.errors import MlxserveError
-from mlxserve.models.checkpoint import Checkpoint
+from mlxserve.models.checkpoint import Checkpoint, read_json
 from mlxserve.models.tensorfile import RawTensor, read_header, write_tensors
 
 log = logging.getLogger(__name__)
@@ -38,7 +38,7 @@ class CacheFolder:
 
     def __init__(self, root: Path, checkpoint: Checkpoint) -> None:
         self.root = root
-        fingerprint = _fingerprint(checkpoint.config, checkpoint.weight_files)
+        fingerprint = _checkpoint_fingerprint(checkpoint)
         self.path = root / f"{_folder_stem(checkpoint.name)}-{fingerprint}"
         self.deferred: dict[str, tuple[int, Tensors]] = {}
         """Small files that other threads want written with the next conversation, and when each was used."""
@@ -171,6 +171,17 @@ def _listing(folder: Path) -> list[os.DirEntry[str]]:
         return list(os.scandir(folder))
     except OSError:
         return []
+
+
+def _checkpoint_fingerprint(checkpoint: Checkpoint) -> str:
+    # The stored format counts this MTP head among the weights, even if their index does not name it.
+    weights = sorted({*checkpoint.weight_files, *checkpoint.folder.glob("model-mtp.safetensors")})
+    if not checkpoint.adapter:
+        return _fingerprint(checkpoint.config, weights)
+    adapter_config, adapter_weights = checkpoint.adapter.files
+    return _fingerprint(
+        {"base": checkpoint.config, "adapter": read_json(adapter_config)}, [*weights, adapter_weights]
+    )
 
 
 def _fingerprint(config: Json, files: Iterable[Path]) -> str:

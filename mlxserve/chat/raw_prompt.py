@@ -5,27 +5,29 @@ from mlxserve.thinking.channels import Opening
 
 
 def raw_opening(last_turn: str, facts: TemplateFacts, thinking: bool | None) -> Opening:
-    """`last_turn` is the prompt's text after its last stop token."""
+    """`last_turn` is the text after the last stop token. `thinking` is True if the request asks for any."""
     if not facts.style.declared:
         return Opening.ANSWERING
-    if _is_in_a_thought(last_turn, facts):
+    if _is_in_a_thought(last_turn, facts, is_expected=bool(thinking)):
         return Opening.ANSWERING if thinking is False else Opening.OPEN
     is_closed = opening_of(last_turn, facts.style.protocol) is Opening.CLOSED
     return Opening.CLOSED if is_closed or thinking is False else Opening.UNOPENED
 
 
-def _is_in_a_thought(turn: str, facts: TemplateFacts) -> bool:
+def _is_in_a_thought(turn: str, facts: TemplateFacts, *, is_expected: bool) -> bool:
     """A prompt may only mention the opener, as source code does.
 
-    It opens a thought where it begins the prompt or the assistant's turn, has a line to itself, or ends the
-    prompt's last line.
+    It opens a thought where it begins the assistant's turn, or has the prompt's first or last line to itself.
+    Where it begins or ends any other line, the text cannot tell, so the request must.
     """
-    protocol, header = facts.style.protocol, facts.reply_header
-    unclosed = turn.rpartition(protocol.end)[2]
-    before, *parts = unclosed.split(protocol.start)
-    if not parts or (header and parts[-1].rstrip().endswith(header)):
+    opener, header = facts.style.protocol.start, facts.reply_header
+    _, closer, unclosed = turn.rpartition(facts.style.protocol.end)
+    *befores, last = unclosed.split(opener)
+    if not befores or (header and last.rstrip().endswith(header)):
         return False
-    begins_prompt = unclosed == turn and not before.strip()
-    begins_turn = bool(header) and any(part.rstrip().endswith(header) for part in (before, *parts[:-1]))
-    has_own_line = f"\n{protocol.start}\n" in unclosed or unclosed.endswith(f"\n{protocol.start}")
-    return begins_prompt or begins_turn or has_own_line or parts[-1] == "\n"
+    if header and any(text.rstrip().endswith(header) for text in befores):
+        return True
+    lines = f"\n{unclosed}\n" if not closer else f"{unclosed}\n"
+    if is_expected:
+        return f"\n{opener}" in lines or f"{opener}\n" in lines
+    return lines.startswith(f"\n{opener}\n") or lines.rstrip().endswith(f"\n{opener}")

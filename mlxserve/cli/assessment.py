@@ -4,12 +4,11 @@ It imports MLX, so commands import it only when they run.
 """
 
 import contextlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from mlxserve.config.settings import Settings
-from mlxserve.core.encoders import EncoderTask
-from mlxserve.engine.budget import least_capacity
+from mlxserve.engine.reservations import least_capacity
 from mlxserve.engine.sizes import ModelSizes
 from mlxserve.errors import MlxserveError
 from mlxserve.models import catalog, hub
@@ -19,14 +18,15 @@ from mlxserve.models.drafters import DrafterSpec, mtp
 from mlxserve.models.drafters.choice import choose_drafter, named_drafter
 from mlxserve.models.drafters.download import published_companion
 from mlxserve.models.drafters.fit import check_vocabulary
-from mlxserve.models.encoders.spec import EncoderSpec, read_encoder
+from mlxserve.models.encoders.spec import EncoderSpec
 from mlxserve.models.preview import preview
+from mlxserve.models.spec import ModelSpec
 from mlxserve.runner import memory
 from mlxserve.runner.drafters.drafting import Drafting
 from mlxserve.runner.drafters.opening import open_drafter
 from mlxserve.runner.encoders.runner import MlxEncoder
 from mlxserve.runner.experts.layout import locate_experts
-from mlxserve.runner.loading import can_load, read_encoder_tokenizer, read_tokenizer
+from mlxserve.runner.loading import read_encoder_tokenizer, read_tokenizer
 from mlxserve.runner.model import Model
 from mlxserve.runner.sizing import check_fit, sizes_of
 from mlxserve.runner.vision.families import open_family
@@ -56,18 +56,17 @@ class Assessment:
     fit: Fit
 
 
-def assess(checkpoint: Checkpoint, settings: Settings, *, is_downloaded: bool) -> Assessment:
-    """`settings` include the model's section. Raises if no amount of memory would let the model load."""
-    if not can_load(checkpoint):
-        raise MlxserveError(
-            f"{checkpoint.name} cannot run: mlx-lm lacks its architecture "
-            f"({checkpoint.config.get('model_type')})."
-        )
+def assess(spec: ModelSpec, *, is_downloaded: bool) -> Assessment:
+    """Raises if no amount of memory would let the model load."""
+    checkpoint = spec.checkpoint
     check_config(checkpoint)
     # `_fit` works out what streaming would save, so the model itself is opened without it.
-    settings = settings.model_copy(update={"stream_experts": False})
+    settings = spec.settings.model_copy(update={"stream_experts": False})
     tokenizer = read_tokenizer(checkpoint, settings)
-    frontend, model = Frontend(checkpoint, settings, tokenizer, open_family), Model(checkpoint, settings)
+    frontend, model = (
+        Frontend(replace(spec, settings=settings), tokenizer, open_family),
+        Model(checkpoint, settings),
+    )
     drafter, drafting, refusal = None, None, None
     with contextlib.ExitStack() as previews:
         try:
@@ -87,12 +86,9 @@ def assess(checkpoint: Checkpoint, settings: Settings, *, is_downloaded: bool) -
         return Assessment(model, frontend, drafter, refusal, sizes, _fit(model, drafting, sizes, settings))
 
 
-def assess_encoder(
-    checkpoint: Checkpoint, task: EncoderTask, settings: Settings
-) -> tuple[EncoderSpec, MlxEncoder, Fit]:
-    """`settings` include the model's section. Raises if the encoder cannot run."""
-    spec = read_encoder(checkpoint, task, settings)
-    encoder = MlxEncoder(EncoderFrontend(spec, read_encoder_tokenizer(spec)).model)
+def assess_encoder(model: ModelSpec, spec: EncoderSpec) -> tuple[MlxEncoder, Fit]:
+    """Raises if the encoder cannot run."""
+    encoder, settings = MlxEncoder(EncoderFrontend(model, read_encoder_tokenizer(spec)).model), model.settings
     weights, available = encoder.sizes.weight_bytes, memory.capacity(settings)
     pass_bytes = encoder.sizes.pass_bytes(spec.max_tokens, spec.max_tokens)
     explanation = (
@@ -100,7 +96,7 @@ def assess_encoder(
         f"more for a text of full length. {format_bytes(available)} can be used."
     )
     fit = Fit("fits" if weights < available else "too_large", weights, None, available, explanation)
-    return spec, encoder, fit
+    return encoder, fit
 
 
 def _choose_drafter(
@@ -116,11 +112,7 @@ def _choose_drafter(
 
 def _published_head(target: Checkpoint, previews: contextlib.ExitStack) -> DrafterSpec | None:
     """The MTP head that would be downloaded with the model."""
-    if not mtp.declares_head(target):
-        return None
-    with hub.explaining_failure(f"The MTP head of {target.name}"):
-        name = published_companion(target)
-    if not name:
+    if not (name := mtp.declares_head(target) and published_companion(target)):
         return None
     head = previews.enter_context(preview(hub.fetch_listing(name)))
     return DrafterSpec("mtp", head, tuple(head.weight_files), is_required=False)
@@ -136,7 +128,7 @@ def _open_checked_drafter(drafter: DrafterSpec, frontend: Frontend, model: Model
 
 def _fit(model: Model, drafting: Drafting | None, sizes: ModelSizes, settings: Settings) -> Fit:
     needed, available = least_capacity(sizes, settings), memory.capacity(settings)
-    resident = model.bytes_if_streamed()
+    resident = None if model.checkpoint.adapter else model.bytes_if_streamed()
     streamed = needed - model.weight_bytes + resident if resident else None
     try:
         check_fit(model, settings, drafting)

@@ -37,7 +37,7 @@ def list_(**_flags: object) -> None:
 
 
 @with_settings("cache_dir", *CONNECTION_FLAGS)
-@cache.command()
+@cache.command(short_help="Delete every stored conversation.")
 def clear(**_flags: object) -> None:
     """Delete every stored conversation, from the disk and from the running server's memory."""
     settings = current_settings()

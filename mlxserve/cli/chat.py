@@ -8,7 +8,7 @@ import click
 
 from mlxserve.cli import keyboard, replies
 from mlxserve.cli.client import CONNECTION_FLAGS, Client
-from mlxserve.cli.connection import running_or_own_server, served_name
+from mlxserve.cli.connection import running_or_own_server, served_model, typed_model
 from mlxserve.cli.options import current_settings, with_settings
 from mlxserve.config.settings import Settings
 from mlxserve.core.request import EFFORTS, Json
@@ -42,7 +42,7 @@ def chat(system: str, **_flags: object) -> None:
 
     settings = current_settings()
     is_piped, has_failed = not sys.stdin.isatty(), False
-    with running_or_own_server(settings) as (client, model):
+    with running_or_own_server(settings, typed_model()) as (client, model):
         conversation = _Conversation(client, settings, model, system)
         click.secho(f"{model} at {client.url}\n{_HELP}", dim=True)
         if is_piped:
@@ -94,7 +94,7 @@ class _Conversation:
                 self._fields["reasoning_effort"] = value if value in EFFORTS else None
                 return f"Thinking is {value or 'left to the server'}."
             case "/model" if value:
-                self._fields["model"] = served_name(self._client, self._settings, value)
+                self._fields["model"] = served_model(self._client, self._settings, value)["id"]
                 return f"Using {self._fields['model']}."
             case "/model":
                 return "\n".join(model["id"] for model in self._client.call("/v1/models")["data"])

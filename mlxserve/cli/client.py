@@ -7,11 +7,12 @@ import urllib.request
 from collections.abc import Iterator
 from http.client import HTTPException, HTTPResponse
 from typing import Any
+from urllib.parse import quote
 
 from mlxserve.api.transport.sockets import url_of
 from mlxserve.config.settings import Settings
 from mlxserve.core.request import Json
-from mlxserve.errors import MlxserveError
+from mlxserve.errors import MlxserveError, RequestError
 
 CONNECTION_FLAGS = ("host", "port", "api_key")
 HEALTH_SECONDS = 5.0
@@ -51,12 +52,17 @@ class Client:
     def load(self, model: str) -> None:
         self.call("/api/generate", {"model": model})
 
+    def model(self, name: str) -> Json:
+        """The server's entry for what it takes this name to mean."""
+        entry: Json = self.call(f"/v1/models/{quote(name, safe='')}")
+        return entry
+
     def unload(self, model: str) -> bool:
-        """Waits until it is unloaded. False if it is in use, and so unloads later."""
-        while model in self.loaded_models():
+        """Waits until it is unloaded. False if a request uses it or waits for it: then it unloads later."""
+        while model in (status := self.call("/v1/status"))["loaded"] or model in status["in_use"]:
             # Ask in every round, since a request that came in between would have cancelled the unloading.
             self.call("/api/generate", {"model": model, "keep_alive": 0})
-            if any(request["model"] == model for request in self.call("/v1/requests")["data"]):
+            if model in status["in_use"]:
                 return False
             time.sleep(_POLL_SECONDS)
         return True
@@ -80,7 +86,7 @@ class Client:
             request = urllib.request.Request(self.url + path, data, self._headers, method=method)
             response: HTTPResponse = _opener.open(request)
         except urllib.error.HTTPError as error:
-            raise MlxserveError(_error_message(error, self.url + path)) from None
+            raise RequestError(_error_message(error, self.url + path), status=error.code) from None
         except (OSError, ValueError, HTTPException):
             raise MlxserveError(f"No server answers at {self.url}. Start one with: mlxserve") from None
         return response

@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Iterator
 from pathlib import Path
-from urllib.parse import quote, urlsplit
+from urllib.parse import urlsplit
 
 import click
 
@@ -12,11 +12,14 @@ from mlxserve.cli.client import Client
 from mlxserve.cli.options import given_flags
 from mlxserve.cli.temporary_server import temporary_server
 from mlxserve.config.settings import Settings, flag_name
+from mlxserve.config.sources import load_configuration
 from mlxserve.core.request import Json
-from mlxserve.errors import MlxserveError
+from mlxserve.errors import MlxserveError, RequestError
 from mlxserve.models import catalog
-from mlxserve.models.fetch import fetch_default_model
-from mlxserve.models.names import closest_names, without_tag
+from mlxserve.models.fetch import fetch_default
+from mlxserve.models.matching import parts_of, without_tag
+from mlxserve.models.names import Entry, own_name, stand_in_task
+from mlxserve.models.table import ModelTable
 
 OWN_SERVER_FLAGS = ("models_dir", "context_size")
 """The flags of a command that starts a server if none runs. A running server cannot be given them."""
@@ -27,16 +30,56 @@ class UnknownModel(MlxserveError):
 
 
 @contextlib.contextmanager
-def running_or_own_server(settings: Settings) -> Iterator[tuple[Client, str]]:
-    """A client and the model's name. A server that is started here lasts as long as the block."""
+def running_or_own_server(settings: Settings, typed: str | None) -> Iterator[tuple[Client, str]]:
+    """A client and the name to ask for. A server that is started here lasts as long as the block."""
     client = Client.of(settings)
     if is_running(client):
-        yield client, _chosen_model(client, settings)
+        yield client, _chosen_model(client, settings, typed)
         return
-    checkpoint = fetch_default_model(settings)  # here, where a download can show its progress
-    click.secho(f"No server is running, so {checkpoint.name} is loaded for this command.", dim=True, err=True)
-    with temporary_server(settings.key) as client:
-        yield client, checkpoint.name
+    entry, model = model_to_start(typed)
+    click.secho(
+        f"No server is running, so {entry.model.name} is loaded for this command.", dim=True, err=True
+    )
+    with temporary_server(settings.key, model=model) as client:
+        yield client, entry.name
+
+
+def typed_model() -> str | None:
+    model: str | None = given_flags().get("model")
+    return model
+
+
+def model_to_start(typed: str | None, *, may_download: bool = True) -> tuple[Entry, str]:
+    """What a name means with no server running, and the --model to start one with.
+
+    It is downloaded here, where that can show its progress.
+    """
+    flags = {name: value for name, value in given_flags().items() if name != "model"}
+    usual = load_configuration(flags).settings
+    preset = own_name(without_tag(typed or ""), usual.presets)
+    model = (usual.presets[preset].model if preset else typed) or usual.model
+    if stand_in_task(model) and not catalog.locate(model, usual):
+        model = usual.model
+    table = ModelTable(load_configuration(flags | {"model": model}).settings)
+    if may_download:
+        fetch_default(table)
+    return table.resolve(preset, "chat"), model
+
+
+def names_a_model(word: str, settings: Settings) -> bool:
+    """Raises for a word that is clearly meant as a model, if it is ambiguous or there is none."""
+    is_own = own_name(without_tag(word), [*settings.presets, *settings.aliased])
+    if len(word.split()) != 1 or (stand_in_task(word) and not is_own):
+        return False
+    client = Client.of(settings)
+    try:
+        client.model(word) if client.health() else ModelTable(settings).resolve(word, None)
+    except RequestError as error:
+        is_tagged = word.endswith(":latest") or (bool({":", "/"} & set(word)) and parts_of(word).details)
+        if error.status != 404 or is_tagged:
+            raise
+        return False
+    return True
 
 
 def is_running(client: Client) -> bool:
@@ -52,51 +95,35 @@ def is_running(client: Client) -> bool:
     return False
 
 
-def served_model(client: Client, settings: Settings) -> Json:
-    """The server's entry for the model that --model names, or for its own default."""
-    name = served_name(client, settings, settings.model) if "model" in given_flags() else "default"
-    entry: Json = client.call(f"/v1/models/{quote(name)}")
+def served_model(client: Client, settings: Settings, typed: str | None) -> Json:
+    """The server's entry for a model that the user typed, or for its own default."""
+    path = Path(typed or "").expanduser()
+    folder_name = catalog.source_of(typed, settings).name if typed and path.is_dir() else None
+    try:
+        entry = client.model(folder_name or typed or "default")
+    except RequestError as error:
+        raise (UnknownModel(str(error)) if error.status == 404 else error) from None
+    if folder_name not in (None, entry["id"]):
+        raise UnknownModel(
+            f"The server at {client.url} has no model {typed}. To start another, give a free --port."
+        )
     return entry
 
 
-def served_name(client: Client, settings: Settings, typed: str, task: str = "chat") -> str:
-    """The server's whole name for the model that the user typed.
-
-    An unknown name is an error here. The server would answer with its default, and so hide a mistake.
-    """
-    folder = catalog.locate(typed, settings) if Path(typed).expanduser().is_dir() else None
-    name = folder.name if folder else without_tag(typed)
-    served = [str(entry["id"]) for entry in client.call(f"/v1/models?task={task}")["data"]]
-    if name == "default":
-        return served[0]
-    close = closest_names(settings.model_with_alias(name) or name, served)
-    if len(close) > 1:
-        raise MlxserveError(f"{typed} could be {' or '.join(close)}. Give the whole name.")
-    if not close:
-        raise UnknownModel(
-            f"The server at {client.url} has no model {typed}. It has: {', '.join(served)}. "
-            "To start another server, give a free --port."
-        )
-    return close[0]
-
-
-def _chosen_model(client: Client, settings: Settings) -> str:
+def _chosen_model(client: Client, settings: Settings, typed: str | None) -> str:
     """The model to ask the running server for. One that it lacks is downloaded, if it is on this machine."""
-    if "model" not in given_flags():
-        return served_name(client, settings, "default")
     try:
-        return served_name(client, settings, settings.model)
+        return str(served_model(client, settings, typed)["id"])
     except UnknownModel:
-        if Path(settings.model).expanduser().exists():
+        if (
+            not typed
+            or "/" not in typed
+            or Path(typed).expanduser().exists()
+            or not _is_on_this_machine(client)
+        ):
             raise
-        if "/" not in settings.model:  # it is no Hugging Face id, so the server picks a model
-            meant: str = client.call(f"/v1/models/{quote(settings.model)}")["id"]
-            click.secho(f"No model is named {settings.model}, so {meant} answers.", dim=True, err=True)
-            return meant
-        if not _is_on_this_machine(client):
-            raise
-    downloaded = fetch_default_model(settings)  # into the hub cache, where the server will find it
-    return served_name(client, settings, downloaded.name)
+    downloaded, _ = model_to_start(typed)  # into the hub cache, where the server will find it
+    return str(client.model(downloaded.name)["id"])
 
 
 def _is_on_this_machine(client: Client) -> bool:

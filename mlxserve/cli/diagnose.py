@@ -11,7 +11,7 @@ import click
 
 from mlxserve.api.transport.sockets import listen
 from mlxserve.cli.client import Client
-from mlxserve.cli.connection import UnknownModel, served_model
+from mlxserve.cli.connection import UnknownModel, served_model, typed_model
 from mlxserve.cli.help import CommandWithHeadings
 from mlxserve.cli.options import current_settings, given_flags, with_settings
 from mlxserve.cli.service.command import describe_service
@@ -41,6 +41,12 @@ def config(**_flags: object) -> None:
         click.echo(f'\n[models."{model}"]')
         for name, value in section.items():
             _print_setting(name, value, str(path))
+    for name, preset in configuration.settings.presets.items():
+        click.echo(f'\n[presets."{name}"]')
+        for key, value in (
+            preset.model_dump(exclude={"settings"}, exclude_unset=True) | preset.settings
+        ).items():
+            _print_setting(key, value, str(path))
 
 
 def _print_setting(name: str, value: object, source: str) -> None:
@@ -109,7 +115,7 @@ def _name_on_the_running_server(settings: Settings) -> str | None:
     if not client.health():
         return None
     try:
-        return str(served_model(client, settings)["id"])
+        return str(served_model(client, settings, typed_model())["id"])
     except UnknownModel:
         return None
 

@@ -2,6 +2,7 @@
 
 import logging
 import sys
+import time
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -17,12 +18,13 @@ from mlxserve.models.checkpoint import Checkpoint
 from mlxserve.models.drafters import mtp
 from mlxserve.models.drafters.download import fetch_head
 from mlxserve.models.drafters.formats import drafter_format
-from mlxserve.models.encoders.task import task_of
-from mlxserve.models.names import closest_names, may_stand_for
 from mlxserve.models.preview import preview
+from mlxserve.models.table import ModelTable
 from mlxserve.system.host import format_bytes
 
 log = logging.getLogger(__name__)
+
+_POLL_SECONDS = 0.5
 
 
 @with_settings("trust_remote_code", "memory_limit")
@@ -31,13 +33,15 @@ log = logging.getLogger(__name__)
 def pull(name: str | None, **_flags: object) -> None:
     """Download, repair or update a model and its MTP head, by its Hugging Face id or URL.
 
-    With no MODEL, it pulls the default model.
+    With no MODEL, it pulls the default model. For a name such as qwen3:4b, it suggests MLX conversions.
     """
     settings = current_settings()
     name = hub.id_from_url(name or settings.model)
-    found = _locate(name, settings)
-    if not found or hub.revision_of(found):  # a folder of the user's own has no revision to update
-        found = _download(found.name if found else name, found, settings)
+    source = catalog.source_of(name, settings)
+    if source.folder:  # the user's own has no revision to update, but an adapter may lack its base
+        found = catalog.fetch(name, settings)
+    else:
+        found = _download(source.name, _downloaded(source, settings), settings)
     click.echo(f"{found.name} ({format_bytes(found.size)}) is in {found.folder}")
     fetch_head(found, settings)
 
@@ -50,11 +54,12 @@ def remove(name: str, yes: bool, **_flags: object) -> None:
     """Delete a downloaded model and its stored conversations. It asks first."""
     settings = current_settings()
     name = _removable_name(hub.id_from_url(name), settings)
-    client = Client.of(settings)
+    client, was_default = Client.of(settings), name == ModelTable(settings).default_name
     server = client.call("/v1/status") if client.health() else None
     if server and name == server.get("default_model"):
         raise MlxserveError(f"{name} is the default model of the server at {client.url}. Stop that first.")
-    conversations = conversations_of(settings.cache_root, name)
+    roots = {settings.cache_root, *([Path(server["cache_dir"])] if server else [])}
+    conversations = _conversations(name, roots)
     what = name + (" and its stored conversations" if conversations else "")
     if not yes:
         size = sum(hub_cache.stored_files(name).values()) + sum(conversations.values())
@@ -63,23 +68,26 @@ def remove(name: str, yes: bool, **_flags: object) -> None:
         raise MlxserveError(f"{name} is being downloaded. Stop that first.")
     # A server that kept it loaded would go on answering with it, and would store more conversations.
     if server and not client.unload(name):
-        raise MlxserveError(f"Nothing was deleted: {name} is answering a request. Try again when that ends.")
-    freed = hub_cache.delete(name) + delete_files(conversations_of(settings.cache_root, name))
+        raise MlxserveError(
+            f"Nothing was deleted: {name} is answering a request, or one waits for it. Try again later."
+        )
+    freed = hub_cache.delete(name)
+    while server and not client.unload(name):  # a request came just before the files went
+        time.sleep(_POLL_SECONDS)
+    freed += delete_files(_conversations(name, roots))
     click.echo(f"Deleted {what}, which freed {format_bytes(freed)}.")
     for head in mtp.companion_names(name):
         if head != name and hub_cache.repository_folder(head).exists():
             click.echo(f"Its MTP head stays, since other conversions can use it: mlxserve rm {head}")
-    if may_stand_for(settings.model, name):
+    if was_default:
         click.echo("It is the default model, so the server will download it again when it next starts.")
 
 
-def _locate(name: str, settings: Settings) -> Checkpoint | None:
-    """A download that cannot be read counts as absent, so that it can be repaired or deleted."""
+def _downloaded(source: catalog.Source, settings: Settings) -> Checkpoint | None:
+    """A download that cannot be read counts as absent, so that it can be repaired."""
     try:
-        return catalog.locate(name, settings)
+        return catalog.read(source, settings)
     except MlxserveError:
-        if Path(name).expanduser().exists() or not hub_cache.repository_folder(name).exists():
-            raise
         return None
 
 
@@ -117,15 +125,17 @@ def _warn_if_it_cannot_run(listing: hub.Listing, shared: Settings) -> None:
 
 def _problems(name: str, checkpoint: Checkpoint, settings: Settings) -> Iterator[str]:
     from mlxserve.cli.assessment import assess, assess_encoder
+    from mlxserve.runner.loading import can_load
 
     if drafter := drafter_format(checkpoint.config):
         if not drafter.kind:
             yield f"{name} is {drafter.purpose}."
         return
-    if task := task_of(checkpoint, settings):
-        _, _, fit = assess_encoder(checkpoint, task, settings)
+    spec = ModelTable(settings, can_load).describe(checkpoint, settings)
+    if spec.encoder:
+        _, fit = assess_encoder(spec, spec.encoder)
     else:
-        assessment = assess(checkpoint, settings, is_downloaded=False)
+        assessment = assess(spec, is_downloaded=False)
         fit = assessment.fit
         if not assessment.frontend.template.exists:
             yield f"{name} has no chat template, so it cannot chat without --chat-template."
@@ -135,13 +145,9 @@ def _problems(name: str, checkpoint: Checkpoint, settings: Settings) -> Iterator
 
 def _removable_name(name: str, settings: Settings) -> str:
     """The id of something in the hub's cache, which may be a download that never finished."""
-    found = _locate(name, settings)
-    if found and not hub.revision_of(found):
-        raise MlxserveError(f"{found.name} is a folder of yours, so it stays. It is at {found.folder}")
-    close = [found.name] if found else closest_names(name, hub_cache.repository_names())
-    if len(close) > 1:
-        raise MlxserveError(f"{name} could be {' or '.join(close)}. Give the whole name.")
-    name = close[0] if close else name
+    name, folder = catalog.source_of(name, settings)
+    if folder:
+        raise MlxserveError(f"{name} is a folder of yours, so it stays. It is at {folder}")
     repository = hub_cache.repository_folder(name)
     if repository.is_symlink():
         raise MlxserveError(
@@ -150,6 +156,10 @@ def _removable_name(name: str, settings: Settings) -> str:
     if not repository.is_dir():
         raise MlxserveError(f"{name} is not in Hugging Face's cache, and rm deletes from nowhere else.")
     return name
+
+
+def _conversations(name: str, roots: set[Path]) -> dict[Path, int]:
+    return {file: size for root in roots for file, size in conversations_of(root, name).items()}
 
 
 def _confirm(what: str) -> None:

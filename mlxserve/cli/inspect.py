@@ -1,6 +1,5 @@
 """`mlxserve inspect`."""
 
-import contextlib
 import json
 from collections import Counter
 from dataclasses import asdict
@@ -10,17 +9,19 @@ import click
 
 from mlxserve.cli.options import current_settings, given_flags, json_option, with_settings
 from mlxserve.config.settings import Settings
-from mlxserve.core.encoders import EncoderTask, purpose_of
+from mlxserve.core.encoders import purpose_of
 from mlxserve.core.request import Json
-from mlxserve.errors import MlxserveError
 from mlxserve.models import catalog, hub
 from mlxserve.models.checkpoint import Checkpoint
-from mlxserve.models.context import context_length
 from mlxserve.models.drafters.choice import how_to_get_one
 from mlxserve.models.drafters.formats import drafter_format
-from mlxserve.models.encoders.task import task_of
+from mlxserve.models.encoders.spec import EncoderSpec
+from mlxserve.models.matching import without_tag
+from mlxserve.models.names import own_name
 from mlxserve.models.preview import preview
-from mlxserve.models.vision import NoVision, find_vision
+from mlxserve.models.spec import ModelSpec
+from mlxserve.models.table import ModelTable
+from mlxserve.models.vision import NoVision
 from mlxserve.system.host import format_bytes
 
 if TYPE_CHECKING:
@@ -30,6 +31,7 @@ _VERDICTS = {"fits": "fits", "needs_stream_experts": "needs --stream-experts", "
 
 
 @with_settings(
+    "adapter_path",
     "models_dir",
     "embedding_model",
     "rerank_model",
@@ -51,6 +53,8 @@ _VERDICTS = {"fits": "fits", "needs_stream_experts": "needs --stream-experts", "
 def inspect(name: str, as_json: bool, **_flags: object) -> None:
     """Say whether a model fits, and how it reasons, calls tools and drafts. It need not be downloaded."""
     name, settings = hub.id_from_url(name), current_settings()
+    if preset := own_name(without_tag(name), settings.presets):
+        name = settings.presets[preset].model or settings.model
     if found := catalog.locate(name, settings):
         report = _report(found, settings, is_downloaded=True)
     else:
@@ -66,6 +70,8 @@ def inspect(name: str, as_json: bool, **_flags: object) -> None:
 
 def _report(found: Checkpoint, shared: Settings, *, is_downloaded: bool) -> Json:
     """What --json prints. The text is made from it too."""
+    from mlxserve.runner.loading import can_load
+
     report: Json = {
         "name": found.name,
         "model_type": found.config.get("model_type"),
@@ -75,31 +81,34 @@ def _report(found: Checkpoint, shared: Settings, *, is_downloaded: bool) -> Json
     }
     if drafter := drafter_format(found.config):
         return report | {"kind": "drafter", "purpose": drafter.purpose}
-    if task := task_of(found, shared):
-        return report | _encoder_report(found, task, shared.for_model(found.name, is_default=False))
-    return report | _chat_model_report(found, _settings_for(found, shared), is_downloaded=is_downloaded)
+    table = ModelTable(shared, can_load)
+    spec = table.describe(found, _settings_for(found.name, table))
+    if spec.encoder:
+        return report | _encoder_report(spec, spec.encoder)
+    return report | _chat_model_report(spec, is_downloaded=is_downloaded)
 
 
-def _settings_for(found: Checkpoint, shared: Settings) -> Settings:
-    """A draft_model in the config file is only the default model's, but the flag is meant for this one."""
-    is_default = "draft_model" in given_flags() or _is_default(found, shared)
-    draft_model = shared.for_model(found.name, is_default=is_default).draft_model
-    return shared.for_model(found.name).model_copy(update={"draft_model": draft_model})
+def _settings_for(name: str, table: ModelTable) -> Settings:
+    """A drafter or an adapter in the config file is only the default model's, but a flag is for this one."""
+    own = table.settings_for(name)
+    kept = {key: getattr(own, key) for key in ("draft_model", "adapter_path") if key not in given_flags()}
+    return table.settings.for_model(name).model_copy(update=kept)
 
 
-def _chat_model_report(found: Checkpoint, settings: Settings, *, is_downloaded: bool) -> Json:
+def _chat_model_report(spec: ModelSpec, *, is_downloaded: bool) -> Json:
     from mlxserve.cli.assessment import assess
 
-    assessment = assess(found, settings, is_downloaded=is_downloaded)
+    found, settings, assessment = spec.checkpoint, spec.settings, assess(spec, is_downloaded=is_downloaded)
     model, template, sizes = assessment.model, assessment.frontend.template, assessment.sizes
-    context = context_length(found, settings)
+    context = spec.context_length
     return {
         "kind": "model",
+        "adapter": str(found.adapter.folder) if found.adapter else None,
         "has_chat_template": template.exists,
         "reasoning": _reasoning_report(assessment),
         "tools": {"format": template.tool_format.name, "in_template": template.facts.tools.lists_tools},
         "drafter": _drafter_report(found, settings, assessment),
-        "vision": _vision_report(found, settings, model.dtype),
+        "vision": _vision_report(spec, model.dtype),
         "cache_layers": Counter(adapter.kind for adapter in model.example_state.adapters),
         "context_length": context,
         "dtype": model.dtype,
@@ -144,13 +153,13 @@ def _drafter_report(found: Checkpoint, settings: Settings, assessment: "Assessme
     }
 
 
-def _encoder_report(checkpoint: Checkpoint, task: EncoderTask, settings: Settings) -> Json:
+def _encoder_report(model: ModelSpec, spec: EncoderSpec) -> Json:
     from mlxserve.cli.assessment import assess_encoder
 
-    spec, encoder, fit = assess_encoder(checkpoint, task, settings)
+    encoder, fit = assess_encoder(model, spec)
     return {
         "kind": "encoder",
-        "task": task,
+        "task": spec.task,
         "pooling": spec.pooling,
         "dimensions": spec.dimensions,
         "context_length": spec.max_tokens,
@@ -160,20 +169,13 @@ def _encoder_report(checkpoint: Checkpoint, task: EncoderTask, settings: Setting
     }
 
 
-def _vision_report(checkpoint: Checkpoint, settings: Settings, dtype: str) -> Json:
-    vision = find_vision(checkpoint, settings)
+def _vision_report(spec: ModelSpec, dtype: str) -> Json:
+    vision = spec.vision
     if isinstance(vision, NoVision):
         return {"sees": False, "weight_bytes": 0, "explanation": f"no: {vision.reason}"}
     size = vision.weight_bytes(4 if dtype == "float32" else 2)
     explanation = f"yes; its vision tower takes {format_bytes(size)} more, from the first picture on"
     return {"sees": True, "weight_bytes": size, "explanation": explanation}
-
-
-def _is_default(target: Checkpoint, settings: Settings) -> bool:
-    with contextlib.suppress(MlxserveError):
-        if default := catalog.locate(settings.model, settings):
-            return default.folder.resolve() == target.folder.resolve()
-    return target.name == settings.model
 
 
 def _lines(report: Json) -> dict[str, str]:
@@ -185,6 +187,8 @@ def _lines(report: Json) -> dict[str, str]:
         return lines | {"Drafter": f"This is {report['purpose']}.", "Weights": size}
     if report["kind"] == "encoder":
         return lines | _encoder_lines(report)
+    if report["adapter"]:
+        lines["Adapter"] = report["adapter"]
     if not report["has_chat_template"]:
         lines["Chat template"] = "none, so it serves only /v1/completions; --chat-template gives it one"
     return lines | _reasoning_lines(report["reasoning"]) | _chat_model_lines(report)

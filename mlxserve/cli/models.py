@@ -2,69 +2,67 @@
 
 import json
 import sys
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 
 import click
 
 from mlxserve.cli.client import CONNECTION_FLAGS, Client
-from mlxserve.cli.connection import served_name
+from mlxserve.cli.connection import served_model
 from mlxserve.cli.options import current_settings, given_flags, json_option, with_settings
 from mlxserve.config.settings import Settings
-from mlxserve.core.request import Json
 from mlxserve.errors import MlxserveError
 from mlxserve.models import catalog
-from mlxserve.models.checkpoint import Checkpoint
-from mlxserve.models.drafters.formats import drafter_format
-from mlxserve.models.summary import ModelSummary, summarize
+from mlxserve.models.names import Entry
+from mlxserve.models.table import ModelTable
 from mlxserve.system.host import format_bytes
 
 _COLUMNS = ("NAME", "SIZE", "QUANTISATION", "CONTEXT", "ABILITIES", "STATE")
 
 
 @dataclass
-class _Listing:
-    models: dict[str, ModelSummary]
-    default: str
-    loaded: list[str]
-    default_problem: str | None = None
-    """Why the default is not among `models`."""
+class _Row:
+    name: str
+    size: int = 0
+    quantization: str = ""
+    context_length: int = 0
+    capabilities: Sequence[str] = ()
+    model: str | None = None
+    """The model that an alias or a preset stands for."""
+    problem: str | None = None
+    """Why it cannot run."""
+    default: bool = False
+    loaded: bool = False
 
 
 @with_settings("model", "models_dir", "embedding_model", "rerank_model", "context_size", *CONNECTION_FLAGS)
 @click.command("list", short_help="List the models, and which are loaded.")
 @json_option
 def list_models(as_json: bool, **_flags: object) -> None:
-    """List the models on this disk and on the running server, the default first."""
+    """List the models, aliases and presets on this disk and on the running server, the default first."""
     settings = current_settings()
     catalog.warn_of_missing_folders(settings)
-    listing = _local_listing(settings)
+    rows = _local_rows(settings)
     if (client := Client.of(settings)).health():
         try:
-            _add_served(listing, client)
+            rows = _with_served(rows, client)
         except MlxserveError as error:
             click.echo(f"The server at {client.url} is left out: {error}", err=True)
-    names = sorted(listing.models, key=lambda name: (name != listing.default, name))
-    entries = [
-        asdict(listing.models[name]) | {"default": name == listing.default, "loaded": name in listing.loaded}
-        for name in names
-    ]
+    rows.sort(key=lambda row: (not row.default, row.problem is not None))
     if as_json:
-        click.echo(json.dumps(entries, indent=2))
-        return
-    rows = list(map(_row, entries))
-    if listing.default not in listing.models:
-        rows.insert(0, (listing.default, "", "", "", "", f"{listing.default_problem}, default"))
-    _print_table(rows)
+        click.echo(json.dumps(list(map(asdict, rows)), indent=2))
+    else:
+        _print_table(list(map(_cells, rows)))
 
 
 @with_settings(*CONNECTION_FLAGS)
 @click.command(short_help="Have the running server load a model.")
 @click.argument("typed", metavar="[MODEL]", default="default")
 def load(typed: str, **_flags: object) -> None:
-    """Have the running server load a model. With no MODEL, it loads its default."""
+    """Have the running server load a model, or else its default. Changed files are read anew."""
     settings = current_settings()
     client = Client.of(settings)
-    name = served_name(client, settings, typed, "all")
+    name = served_model(client, settings, typed)["root"]
     client.load(name)
     click.echo(f"{name} is loaded.")
 
@@ -79,7 +77,7 @@ def unload(typed: str | None, **_flags: object) -> None:
     loaded = client.loaded_models()
     names = loaded
     if typed:
-        names = [typed if typed in loaded else served_name(client, settings, typed, "all")]
+        names = [served_model(client, settings, typed)["root"]]
     for name in names:
         if name not in loaded:
             click.echo(f"{name} is not loaded.")
@@ -91,59 +89,58 @@ def unload(typed: str | None, **_flags: object) -> None:
         click.echo("No model is loaded.")
 
 
-def _local_listing(settings: Settings) -> _Listing:
+def _local_rows(settings: Settings) -> list[_Row]:
     from mlxserve.runner.loading import can_load
 
-    found = catalog.scan(settings, can_load)
-    found |= {name: checkpoint for name, (checkpoint, _) in catalog.scan_encoders(settings).items()}
-    default, problem = _locate_default(settings)
-    default_name = default.name if default else settings.model
-    if default and not problem:
-        found[default_name] = default
-    models = {
-        name: summarize(checkpoint, settings.for_model(name, is_default=name == default_name))
-        for name, checkpoint in found.items()
-    }
-    return _Listing(models, default_name, loaded=[], default_problem=problem)
+    rows = [
+        _row_of(entry) if isinstance(entry, Entry) else _Row(entry.name, problem=str(entry.error))
+        for entry in ModelTable(settings, can_load).entries()
+    ]
+    rows[0].default = True
+    return rows
 
 
-def _locate_default(settings: Settings) -> tuple[Checkpoint | None, str | None]:
-    """The default model if it is on this disk, and what keeps it from being used, if anything."""
-    try:
-        default = catalog.locate(settings.model, settings)
-    except MlxserveError as error:
-        return None, str(error).rstrip(".")
-    if not default:
-        return None, "not downloaded"
-    return default, "a drafter and no chat model" if drafter_format(default.config) else None
+def _row_of(entry: Entry) -> _Row:
+    spec = entry.spec
+    model = None if entry.name == spec.name else spec.name
+    return _Row(
+        entry.name, spec.checkpoint.size, spec.quantization, spec.context_length, spec.capabilities, model
+    )
 
 
-def _add_served(listing: _Listing, client: Client) -> None:
+def _with_served(local: list[_Row], client: Client) -> list[_Row]:
     """The server's entries replace the local ones, since it may have other folders or --context-size."""
-    served, listing.loaded = client.call("/api/tags?task=all")["models"], client.loaded_models()
-    if served and "model" not in given_flags():
-        listing.default = served[0]["name"]
+    served, status = client.call("/api/tags")["models"], client.call("/v1/status")
+    default = local[0].name if "model" in given_flags() else status["default_model"]
+    is_moot = local[0].problem and local[0].name != default  # a default that is not this server's
+    rows = {row.name: row for row in local[bool(is_moot) :]}
     for entry in served:
-        if "capabilities" not in entry:
-            raise MlxserveError("it is older than this command, so restart it.")
         name, details = entry["name"], entry["details"]
-        listing.models[name] = ModelSummary(
-            name,
-            entry["size"],
-            details["quantization_level"],
-            details["context_length"],
-            entry["capabilities"],
-        )
+        facts = entry["size"], details["quantization_level"], details["context_length"], entry["capabilities"]
+        rows[name] = _Row(name, *facts, details["parent_model"] or None)
+    for row in rows.values():
+        row.default, row.loaded = row.name == default, row.name in status["loaded"]
+    return list(rows.values())
 
 
-def _row(entry: Json) -> tuple[str, ...]:
+def _cells(row: _Row) -> tuple[str, ...]:
+    states = [
+        row.model and f"uses {row.model}",
+        row.loaded and "loaded",
+        row.default and "default",
+        row.problem,
+    ]
+    state = ", ".join(each for each in states if isinstance(each, str))
+    if row.problem:
+        return row.name, "-", "-", "-", "-", state
+    abilities = ", ".join(ability for ability in row.capabilities if ability != "completion") or "completion"
     return (
-        entry["name"],
-        format_bytes(entry["size"]),
-        entry["quantization"] or "-",
-        f"{entry['context_length']:,}",
-        ", ".join(ability for ability in entry["capabilities"] if ability != "completion"),
-        ", ".join(state for state in ("loaded", "default") if entry[state]),
+        row.name,
+        format_bytes(row.size),
+        row.quantization or "-",
+        f"{row.context_length:,}",
+        abilities,
+        state,
     )
 
 

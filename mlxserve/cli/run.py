@@ -3,13 +3,14 @@
 import base64
 import json
 import re
+import shlex
 import sys
 from pathlib import Path
 
 import click
 
 from mlxserve.cli import replies
-from mlxserve.cli.connection import running_or_own_server
+from mlxserve.cli.connection import names_a_model, running_or_own_server, typed_model
 from mlxserve.cli.options import current_settings, with_settings
 from mlxserve.core.limits import MAX_BODY_BYTES, MAX_PICTURES
 from mlxserve.core.request import Json
@@ -25,7 +26,7 @@ _PICTURE_BYTES = MAX_BODY_BYTES * 3 // 4  # base64 adds a third
 
 @with_settings("image_tokens", *replies.FLAGS)
 @click.command(short_help="Answer one question, from the command line or a pipe.")
-@click.argument("prompt", nargs=-1)
+@click.argument("prompt", metavar="[MODEL] [PROMPT]...", nargs=-1)
 @click.option(
     "--image",
     "images",
@@ -38,20 +39,25 @@ _PICTURE_BYTES = MAX_BODY_BYTES * 3 // 4  # base64 adds a third
 def run(prompt: tuple[str, ...], images: tuple[str, ...], system: str, **_flags: object) -> None:
     """Answer one question. The pictures, PROMPT and all of standard input are sent as one message.
 
+    If the first word names a model or a preset, that answers.
     The answer goes to standard output, and the thinking to standard error.
 
     \b
     Example:
       git diff | mlxserve run "Write a commit message."
     """
-    settings = current_settings()
+    settings, typed = current_settings(), typed_model()
+    if prompt and not typed and names_a_model(prompt[0], settings):
+        typed, prompt = prompt[0], prompt[1:]
+        click.secho(f"{typed} is taken as the model.", dim=True, err=True)
     text = "\n\n".join(part for part in (" ".join(prompt), _piped_text()) if part.strip())
     if not text and not images:
-        raise click.UsageError("Give a PROMPT, or pipe some text in. For a conversation, run: mlxserve chat")
+        chat = shlex.join(["mlxserve", "chat", *(["--model", typed] if typed else [])])
+        raise click.UsageError(f"Give a PROMPT, or pipe some text in. For a conversation, run: {chat}")
     content = _with_pictures(images, text) if images else text
     messages = replies.with_system(system, [{"role": "user", "content": content}])
     reply = replies.StreamedReply(thoughts_to=sys.stderr, answer_to=sys.stdout)
-    with running_or_own_server(settings) as (client, model):
+    with running_or_own_server(settings, typed) as (client, model):
         try:
             for chunk in client.stream(replies.request_fields(settings, model) | {"messages": messages}):
                 reply.show(chunk)

@@ -17,7 +17,7 @@ T = TypeVar("T")
 
 _FIRST_PORT = 32323  # as in mlx.launch
 _TOO_FEW = "--shard needs at least two Macs in the hostfile."
-_NOT_WITH_SHARD = ("stream_experts", "draft_model", "embedding_model", "rerank_model")
+_NOT_WITH_SHARD = ("adapter_path", "stream_experts", "draft_model", "embedding_model", "rerank_model")
 
 _RingHosts = list[list[str]]
 """Each rank's addresses."""

@@ -4,7 +4,7 @@ So is docs/settings.md. After a change here, run scripts/settings_reference.py.
 """
 
 from pathlib import Path
-from typing import Literal, cast, get_origin
+from typing import Annotated, Literal, cast, get_origin
 
 from pydantic import BaseModel, ByteSize, ConfigDict, Field, SecretStr, field_validator, model_validator
 
@@ -21,12 +21,27 @@ from mlxserve.config.values import (
     Temperature,
     Variables,
 )
-from mlxserve.core.encoders import EncoderTask, Pooling
+from mlxserve.core.encoders import EncoderTask, Pooling, Task
+from mlxserve.core.limits import MAX_COUNT, MAX_STOP_LENGTH, MAX_STOPS
 from mlxserve.core.request import Cut, Json, Sampling
 from mlxserve.system.host import is_apple_silicon, state_folder
 
 DEFAULT_MODEL_ON_APPLE_SILICON = "mlx-community/Qwen3-4B-4bit"
 DEFAULT_MODEL_ELSEWHERE = "HuggingFaceTB/SmolLM3-3B"
+
+
+class Preset(BaseModel):
+    """Settings under a name, which clients see as a model."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    model: str = ""
+    system: str = ""
+    stop: Annotated[
+        tuple[Annotated[str, Field(max_length=MAX_STOP_LENGTH)], ...], Field(max_length=MAX_STOPS)
+    ] = ()
+    settings: Json = Field(default_factory=dict)
+    """Values for any of PER_REQUEST."""
 
 
 class Settings(BaseModel):
@@ -36,6 +51,9 @@ class Settings(BaseModel):
         DEFAULT_MODEL_ON_APPLE_SILICON if is_apple_silicon() else DEFAULT_MODEL_ELSEWHERE,
         min_length=1,
         description="The default model: a Hugging Face id, a folder, or the name of a model on this disk.",
+    )
+    adapter_path: Location | None = Field(
+        None, description="The folder of a LoRA adapter from mlx_lm.lora, to apply to the model."
     )
     models_dir: tuple[Location, ...] = Field(
         (), description="A folder to look for models in, laid out as name or publisher/name. Repeatable."
@@ -207,7 +225,7 @@ class Settings(BaseModel):
     )
     idle_unload: Duration = Field(
         0,
-        description="Unload the models after this long without a request, as in 15m. The default is 0, "
+        description="Unload a model after this long without a request for it, as in 15m. The default is 0, "
         "which is never, or 15m for the service.",
     )
 
@@ -275,6 +293,7 @@ class Settings(BaseModel):
 
     per_model: dict[str, Json] = Field(default_factory=dict)
     """Each model's section of the config file, by the model's name."""
+    presets: dict[str, Preset] = Field(default_factory=dict)
     overridden: frozenset[str] = frozenset()
     """The settings that a flag or a variable gave."""
 
@@ -312,15 +331,24 @@ class Settings(BaseModel):
     def sampling(self) -> Sampling:
         return Sampling(**{name: getattr(self, name) for name in vars(Sampling()) if name in NAMES})
 
-    def encoder_for(self, task: EncoderTask) -> str | None:
-        return self.embedding_model if task == "embedding" else self.rerank_model
+    def model_for(self, task: Task) -> str | None:
+        """A task's default model, as the user wrote it."""
+        return {"embedding": self.embedding_model, "rerank": self.rerank_model}.get(task, self.model)
 
-    def model_with_alias(self, name: str) -> str | None:
-        for model, section in self.per_model.items():
-            aliases = (alias.removesuffix(":latest").casefold() for alias in section.get("aliases", ()))
-            if name.casefold() in aliases:
-                return model
-        return None
+    @property
+    def aliased(self) -> dict[str, str]:
+        """The model that each alias names."""
+        return {alias: model for model, own in self.per_model.items() for alias in own.get("aliases", ())}
+
+    def with_preset(self, preset: Preset) -> "Settings":
+        own = Settings(**preset.settings).model_dump(include=set(preset.settings))
+        if own.get("thinking_budget"):  # or a template or an API that is off by default would never use it
+            own.setdefault("thinking", True)
+        if self.max_thinking_budget is not None:
+            own["max_thinking_budget"] = min(
+                self.max_thinking_budget, own.get("max_thinking_budget", MAX_COUNT)
+            )
+        return self.model_copy(update=own)
 
     def for_model(self, name: str, *, is_default: bool = True) -> "Settings":
         """These settings with the model's section of the config file applied."""
@@ -333,7 +361,7 @@ class Settings(BaseModel):
 
 
 SECTION_ONLY = ("aliases", "task", "pooling")
-NAMES = frozenset(Settings.model_fields) - {*SECTION_ONLY, "per_model", "overridden"}
+NAMES = frozenset(Settings.model_fields) - {*SECTION_ONLY, "per_model", "presets", "overridden"}
 """The settings that have a flag, a variable and a key at the top of the config file."""
 SERVER_WIDE = frozenset({
     "model", "models_dir", "idle_unload", "cache_dir", "disk_cache_size", "wired_memory", "memory_limit",
@@ -344,7 +372,16 @@ SERVER_WIDE = frozenset({
 SECRETS = ("api_key", "cluster_key")
 MODEL_SETTINGS = ("model", "draft_model", "embedding_model", "rerank_model")
 """Each is a folder, a Hugging Face id, or the name of a model on this disk."""
+PER_REQUEST = frozenset({
+    "thinking", "thinking_budget", "thinking_seconds", "stop_thinking_loops", "max_thinking_budget",
+    "fit_thinking_budget", "pace_thinking", "thinking_opening_message", "thinking_cut",
+    "reasoning_budget_message", "reply_reserve", "reasoning_format", "context_size", "max_tokens",
+    "temperature", "top_p", "top_k", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty",
+    "chat_template_kwargs",
+})  # fmt: skip
+"""These can differ between the requests to a loaded model, so a preset can hold them."""
 DEFAULT_MODEL_ONLY = (
+    "adapter_path",
     "trust_remote_code",
     "chat_template",
     "think_start",
@@ -364,4 +401,4 @@ def variable_name(setting: str) -> str:
 
 
 def is_repeatable(setting: str) -> bool:
-    return get_origin(Settings.model_fields[setting].annotation) is tuple
+    return setting in Settings.model_fields and get_origin(Settings.model_fields[setting].annotation) is tuple

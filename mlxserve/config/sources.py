@@ -8,7 +8,7 @@ import tomllib
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import tomlkit
 from pydantic import ValidationError
@@ -17,9 +17,11 @@ from mlxserve.config.settings import (
     DEFAULT_MODEL_ONLY,
     MODEL_SETTINGS,
     NAMES,
+    PER_REQUEST,
     SECRETS,
     SECTION_ONLY,
     SERVER_WIDE,
+    Preset,
     Settings,
     flag_name,
     is_repeatable,
@@ -30,8 +32,19 @@ from mlxserve.errors import MlxserveError
 from mlxserve.system.host import decode_text, state_folder
 
 FORMAT_VERSION = 1
-_PATHS = ("cache_dir", "chat_template", "hostfile", "models_dir")
+_PATHS = ("adapter_path", "cache_dir", "chat_template", "hostfile", "models_dir")
 _WITH_UNITS = ("cache_size", "disk_cache_size", "expert_cache_size", "memory_limit", "idle_unload")
+_HEADERS = {
+    "models": 'a model\'s section is written [models."its/name"]',
+    "presets": "a preset is written [presets.its_name]",
+}
+_KEYS = {
+    "": NAMES,
+    "models": (NAMES - SERVER_WIDE).union(SECTION_ONLY),
+    "presets": PER_REQUEST | {"model", "system", "stop"},
+}
+
+Shape = TypeVar("Shape", Settings, Preset)
 
 
 @dataclass(frozen=True)
@@ -52,18 +65,39 @@ def load_configuration(
     file = _ConfigFile(config_file())
     from_file = file.values()
     overriding = (environment() if variables is None else variables) | flags
-    sources = {name: file.place_of(name) for name in from_file}
+    sources = file.places_of(from_file)
     sources |= {name: flag_name(name) if name in flags else variable_name(name) for name in overriding}
     values = (defaults or {}) | from_file | overriding
-    _validate(values, sources)  # first alone, so that an error here is not blamed on a section
+    _validate(Settings, values, sources)  # first alone, so that an error here is not blamed on a section
 
     per_model, hidden = {}, set(overriding).difference(DEFAULT_MODEL_ONLY)
-    for model in file.sections:
-        own = file.values(model)
-        _validate(values | own, sources | {name: file.place_of(name, model) for name in own})
+    for model in file.sections["models"]:
+        own = file.values("models", model)
+        _validate(Settings, values | own, sources | file.places_of(own, "models", model))
         per_model[model] = {name: own[name] for name in own if name not in hidden}
-    settings = _validate(values | {"per_model": per_model, "overridden": set(overriding)}, sources)
+    presets = {name: _preset(file, name) for name in file.sections["presets"]}
+    whole = values | {"per_model": per_model, "presets": presets, "overridden": set(overriding)}
+    settings = _validate(Settings, whole, sources)
+    _check_names_differ(settings, config_file())
     return Configuration(settings, sources)
+
+
+def _preset(file: "_ConfigFile", name: str) -> Preset:
+    own = file.values("presets", name)
+    places, settings = (
+        file.places_of(own, "presets", name),
+        {key: own.pop(key) for key in PER_REQUEST & own.keys()},
+    )
+    _validate(Settings, settings, places)
+    return _validate(Preset, own | {"settings": settings}, places)
+
+
+def _check_names_differ(settings: Settings, path: Path) -> None:
+    taken = {"", "default", *(alias.removesuffix(":latest").casefold() for alias in settings.aliased)}
+    for name in settings.presets:
+        if (plain := name.removesuffix(":latest").casefold()) in taken:
+            raise MlxserveError(f"{path}: a preset cannot be named {name!r}, since that name is taken.")
+        taken.add(plain)
 
 
 def environment() -> Json:
@@ -92,28 +126,32 @@ class _ConfigFile:
     def __init__(self, path: Path) -> None:
         self._path, self._text = path, _read_text(path)
         self._top = _parse(self._text, path)
-        self.sections: dict[str, Json] = self._top.pop("models", {})
-        if not _is_table_of_tables(self.sections):
-            place = self.place_of("models")
-            raise MlxserveError(f'{place}: a model\'s section is written [models."its/name"].')
+        self.sections: dict[str, dict[str, Json]] = {kind: self._top.pop(kind, {}) for kind in _HEADERS}
+        for kind, sections in self.sections.items():
+            if not _is_table_of_tables(sections):
+                raise MlxserveError(f"{self._place_of(kind)}: {_HEADERS[kind]}.")
 
-    def values(self, model: str | None = None) -> Json:
-        """The settings in a model's section, or at the top of the file. Raises for an unknown key."""
-        table = self._top if model is None else self.sections[model]
-        allowed = NAMES if model is None else (NAMES - SERVER_WIDE).union(SECTION_ONLY)
+    def values(self, kind: str = "", section: str = "") -> Json:
+        """The settings in a section, or at the top of the file. Raises for a key that cannot be there."""
         values = {}
-        for key, value in table.items():
+        for key, value in (self.sections[kind][section] if kind else self._top).items():
             name = key.replace("-", "_")
-            if name not in allowed:
-                raise MlxserveError(f"{self.place_of(name, model)}: {_explain_bad_key(key, allowed)}")
-            if is_repeatable(name) and isinstance(value, str):
+            if name not in _KEYS[kind]:
+                raise MlxserveError(f"{self._place_of(name, kind, section)}: {_explain_bad_key(key, kind)}")
+            if (name == "stop" or is_repeatable(name)) and isinstance(value, str):
                 value = [value]
-            values[name] = _with_absolute_paths(name, value, self._path.parent)
+            # A preset's model is a name, as in a request.
+            values[name] = (
+                value if kind == "presets" else _with_absolute_paths(name, value, self._path.parent)
+            )
         return values
 
-    def place_of(self, name: str, model: str | None = None) -> str:
+    def places_of(self, names: Iterable[str], kind: str = "", section: str = "") -> dict[str, str]:
+        return {name: self._place_of(name, kind, section) for name in names}
+
+    def _place_of(self, name: str, kind: str = "", section: str = "") -> str:
         """The file and, if it can be found, the line on which a key stands."""
-        header = model and re.search(rf"^\s*\[models\..?{re.escape(model)}.?\]", self._text, re.MULTILINE)
+        header = kind and re.search(rf"^\s*\[{kind}\..?{re.escape(section)}.?\]", self._text, re.MULTILINE)
         either_spelling = re.escape(name).replace("_", "[-_]")
         key = re.compile(rf"^[ \t\[]*{either_spelling}(?![\w-])", re.MULTILINE)
         if not (found := key.search(self._text, header.end() if header else 0)):
@@ -126,11 +164,15 @@ def _is_table_of_tables(value: object) -> bool:
     return isinstance(value, dict) and all(isinstance(inner, dict) for inner in value.values())
 
 
-def _explain_bad_key(key: str, allowed: Iterable[str]) -> str:
+def _explain_bad_key(key: str, kind: str) -> str:
     name = key.replace("-", "_")
+    if kind == "presets" and name in _KEYS["models"]:
+        return (
+            f"{key} applies when a model loads, and a preset shares its model. Put it in a [models] section."
+        )
     if name in NAMES:
-        return f"{key} belongs above the first [models] section."
-    nearest = difflib.get_close_matches(name.lower(), list(allowed), n=1, cutoff=0.5)
+        return f"{key} belongs above the first [{kind}] section."
+    nearest = difflib.get_close_matches(name.lower(), list(_KEYS[kind]), n=1, cutoff=0.5)
     advice = f"Did you mean {nearest[0]}?" if nearest else "`mlxserve config` lists the keys."
     return f"there is no key {key}. {advice}"
 
@@ -220,10 +262,10 @@ def _with_absolute_paths(name: str, value: Any, base: Path) -> Any:
     return os.path.normpath(path) if is_path else value
 
 
-def _validate(values: Json, sources: Mapping[str, str]) -> Settings:
+def _validate(shape: type[Shape], values: Json, sources: Mapping[str, str]) -> Shape:
     """Raises an error that names the flag, the variable or the line of the first bad value."""
     try:
-        return Settings(**values)
+        return shape(**values)
     except ValidationError as failure:
         error = failure.errors()[0]
     problem = error["msg"].removeprefix("Value error, ")

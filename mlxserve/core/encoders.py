@@ -6,15 +6,27 @@ from typing import Literal
 import numpy as np
 
 EncoderTask = Literal["embedding", "rerank"]
+Task = Literal["chat", "base", "embedding", "rerank"]
+"""What a model is for. A base model has no chat template, so it only continues a text."""
 Pooling = Literal["cls", "mean", "max", "lasttoken"]
 
 ENCODER_TASKS: tuple[EncoderTask, ...] = ("embedding", "rerank")
-TASK_NAMES: dict[EncoderTask, str] = {"embedding": "an embedding model", "rerank": "a reranking model"}
-SUGGESTED_MODELS: dict[EncoderTask, str] = {
+TASK_NAMES: dict[Task, str] = {
+    "chat": "a chat model",
+    "base": "a base model",
+    "embedding": "an embedding model",
+    "rerank": "a reranking model",
+}
+SUGGESTED_MODELS: dict[Task, str] = {
     "embedding": "sentence-transformers/all-MiniLM-L6-v2",
     "rerank": "cross-encoder/ms-marco-MiniLM-L6-v2",
 }
-_ROUTES: dict[EncoderTask, str] = {"embedding": "/v1/embeddings and /api/embed", "rerank": "/v1/rerank"}
+_ROUTES: dict[Task, str] = {
+    "chat": "/v1/chat/completions",
+    "base": "/v1/completions",
+    "embedding": "/v1/embeddings and /api/embed",
+    "rerank": "/v1/rerank",
+}
 
 
 @dataclass(frozen=True)
@@ -30,7 +42,7 @@ class EncodeRequest:
     """The request is refused if the model's vectors have fewer dimensions than this."""
     param: str = "input"
     """The request field that holds the texts, which error messages name."""
-    unloads_model: bool = False
+    keep_alive: float | None = None
 
 
 @dataclass(frozen=True)
@@ -43,7 +55,7 @@ class Encoded:
     """The time from the request's arrival to its first forward pass."""
 
 
-def purpose_of(task: EncoderTask) -> str:
+def purpose_of(task: Task) -> str:
     """What a model of this task is for, as a phrase that completes "The model is ..."."""
     return f"{TASK_NAMES[task]}, for {_ROUTES[task]}"
 

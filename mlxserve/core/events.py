@@ -1,7 +1,9 @@
 """What happens to a request: Started, any number of deltas and Progress, then Finished or Failed."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
+
+import numpy as np
 
 from mlxserve.core.request import Message
 from mlxserve.errors import RequestError
@@ -94,6 +96,16 @@ class Finished:
 @dataclass(frozen=True)
 class Failed:
     error: RequestError
+
+
+@dataclass(frozen=True, eq=False)
+class Done:
+    """The end of a request that generates nothing: it loaded a model, or an encoder read its texts."""
+
+    values: np.ndarray = field(default_factory=lambda: np.empty(0, np.float32))
+    """A row for each text, in their given order."""
+    started_at: float | None = None
+    """When the first pass began, by `time.monotonic`."""
 
 
 Delta = ReasoningDelta | AnswerDelta | CallStarted | ArgumentsDelta

@@ -25,7 +25,7 @@ def matches_nothing(schema: Any) -> bool:
     """Whether no value fits the schema. The zod library writes such a schema for `undefined`."""
     if not isinstance(schema, dict):
         return schema is False
-    return schema.get("not") is True or schema.get("not") == {} or schema.get("allOf") == [False]
+    return schema.get("not") in (True, {}) or schema.get("allOf") == [False] or schema.get("enum") == []
 
 
 def list_at(schema: Json, keyword: str) -> list[Any]:

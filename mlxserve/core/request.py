@@ -174,8 +174,8 @@ class ChatRequest:
     top_logprobs: int | None = None
     """None asks for no log-probabilities, and 0 for the chosen token's alone."""
     template_kwargs: Json = field(default_factory=dict)
-    unloads_model: bool = False
-    """The model is to be freed after the reply."""
+    keep_alive: float | None = None
+    """The seconds for which the model is to stay loaded after the reply."""
 
     @property
     def length(self) -> int:

@@ -2,31 +2,27 @@
 
 from dataclasses import dataclass, field
 
-import numpy as np
-
-from mlxserve.core.events import EndedBy, Event, Progress
+from mlxserve.core.events import Done, EndedBy, Event, Progress
 from mlxserve.engine.encode import EncoderRequest
-from mlxserve.engine.generate.request import GenerationRequest, LanguageModel
-from mlxserve.errors import MlxserveError, RequestError
-from mlxserve.models.checkpoint import Checkpoint
+from mlxserve.engine.generate.request import GenerationRequest
+from mlxserve.errors import MlxserveError
+from mlxserve.models.spec import OpenModel
 
 
 @dataclass(frozen=True)
-class LoadModel:
-    """Load the default model as the server starts. If it cannot be loaded, the engine dies."""
+class LoadRequest:
+    """It asks only that its model be loaded."""
 
-    model: LanguageModel
+    id: str
+
+
+Request = GenerationRequest | EncoderRequest | LoadRequest
 
 
 @dataclass(frozen=True)
 class AddRequest:
-    request: GenerationRequest
-    model: LanguageModel
-
-
-@dataclass(frozen=True)
-class AddEncoderRequest:
-    request: EncoderRequest
+    request: Request
+    model: OpenModel
 
 
 @dataclass(frozen=True)
@@ -63,13 +59,7 @@ class ClearCache:
 class Unload:
     """Give back a model's memory once it has no requests, unless another request for it comes first."""
 
-    model: str | None = None
-    """None means every chat model."""
-
-
-@dataclass(frozen=True)
-class UnloadEncoders:
-    """Give back the memory of every encoder, as `Unload` does for chat models."""
+    model: str
 
 
 @dataclass(frozen=True)
@@ -77,41 +67,20 @@ class Stop:
     pass
 
 
-Command = (
-    LoadModel
-    | AddRequest
-    | AddEncoderRequest
-    | Cancel
-    | EndThinking
-    | GrammarAnswer
-    | Save
-    | ClearCache
-    | Unload
-    | UnloadEncoders
-    | Stop
-)
+Command = AddRequest | Cancel | EndThinking | GrammarAnswer | Save | ClearCache | Unload | Stop
 
 
 @dataclass(slots=True)
 class RequestEvent:
     request_id: str
-    event: Event | Progress
+    event: Event | Progress | Done
     time: float
     """When the event happened, by `time.monotonic`."""
 
 
-@dataclass(frozen=True, eq=False)
-class EncoderResult:
-    request_id: str
-    outcome: np.ndarray | RequestError
-    """A row for each text, in their given order."""
-    started_at: float | None
-    """When the request's first pass began, by `time.monotonic`."""
-
-
 @dataclass(frozen=True)
 class LoadedModel:
-    checkpoint: Checkpoint
+    model: OpenModel
     weight_bytes: int
 
 
@@ -144,4 +113,4 @@ class Died:
     error: MlxserveError
 
 
-EngineOutput = RequestEvent | EncoderResult | EngineStatus | CacheCleared | Died
+EngineOutput = RequestEvent | EngineStatus | CacheCleared | Died

@@ -6,12 +6,9 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable
-from enum import Enum, auto
 
 from mlxserve.core.events import Failed, Finished
-from mlxserve.engine.budget import PooledModel
 from mlxserve.engine.commands import (
-    AddEncoderRequest,
     AddRequest,
     CacheCleared,
     Cancel,
@@ -21,32 +18,28 @@ from mlxserve.engine.commands import (
     EndThinking,
     EngineOutput,
     GrammarAnswer,
-    LoadModel,
+    Request,
     Save,
     Stop,
     Unload,
-    UnloadEncoders,
 )
 from mlxserve.engine.device import Device
 from mlxserve.engine.generate.grammars import Grammars
+from mlxserve.engine.generate.request import GenerationRequest, LanguageModel
 from mlxserve.engine.generate.scheduler import GrammarQuery
-from mlxserve.engine.generate.sequence import Status
 from mlxserve.engine.outbox import Outbox
 from mlxserve.engine.pool import ModelPool
+from mlxserve.engine.residents import EncoderResident, LanguageResident, Residency
 from mlxserve.engine.sizes import Workspace
 from mlxserve.engine.time_share import TimeShare
 from mlxserve.errors import EngineFailure, MlxserveError, as_request_error, first_line
+from mlxserve.models.spec import OpenModel
 
 log = logging.getLogger(__name__)
 
 _MAX_PREWARMS = 4
-
-
-class _Party(Enum):
-    """The work that shares the thread's time with the chat models."""
-
-    MEMORY = auto()
-    ENCODERS = auto()
+_MOVING_MEMORY = ""
+"""The party that shares the thread's time with the models, each of which goes by its key."""
 
 
 class EngineCore:
@@ -58,9 +51,9 @@ class EngineCore:
         self._commands: queue.SimpleQueue[Command] = queue.SimpleQueue()
         self._outbox = Outbox(deliver)
         self._grammars = Grammars(self.send)
-        self._prewarms: deque[AddRequest] = deque(maxlen=_MAX_PREWARMS)
-        self._prewarming: AddRequest | None = None
-        self._time_share = TimeShare[str | _Party]()  # a string is a chat model's name
+        self._prewarms: deque[tuple[GenerationRequest, OpenModel]] = deque(maxlen=_MAX_PREWARMS)
+        self._prewarming: tuple[GenerationRequest, OpenModel] | None = None
+        self._time_share = TimeShare[str]()
         self._turns = 0
         self._save_is_due = self._is_stopping = False
         self._clearings_due = 0
@@ -103,23 +96,23 @@ class EngineCore:
             self._outbox.put(CacheCleared())
             return True
         self.pool.allot_memory()
-        parties: list[str | _Party] = [_Party.MEMORY, *(model.name for model in self.pool.loaded())]
-        for party in self._time_share.in_order([*parties, _Party.ENCODERS]):
+        for party in self._time_share.in_order([_MOVING_MEMORY, *self.pool.residents]):
             began = time.perf_counter()
             if self._give_turn_to(party):
                 self._time_share.charge(party, time.perf_counter() - began)
                 return True
         return False
 
-    def _give_turn_to(self, party: str | _Party) -> bool:
-        if isinstance(party, str):
-            return self._step(self.pool.models[party])
-        return self._move_memory() if party is _Party.MEMORY else self._encode()
+    def _give_turn_to(self, party: str) -> bool:
+        resident = self.pool.residents.get(party)
+        if isinstance(resident, LanguageResident):
+            return resident.residency is Residency.LOADED and self._step(resident)
+        return self._encode(resident) if isinstance(resident, EncoderResident) else self._move_memory()
 
-    def _step(self, model: PooledModel) -> bool:
-        scheduler, runner = model.scheduler, self.pool.runners[model.name]
+    def _step(self, model: LanguageResident) -> bool:
+        scheduler, runner = model.scheduler, model.runner
         began = time.perf_counter()
-        if not (step := scheduler.schedule(Workspace(model.sizes, self.pool.cache_manager.free_bytes))):
+        if not (step := scheduler.schedule(Workspace(model.sizes, lambda: self.pool.ledger.free_bytes()))):
             return False
         if step.may_be_slow:
             self._outbox.flush()
@@ -136,10 +129,10 @@ class EngineCore:
         else:
             scheduler.update(step, result, time.perf_counter() - began)
         if step.is_prefill or step.frees:
-            self.pool.cache_manager.shrink()
+            self.pool.shrink_cache()
         if step.frees or step.restores:
             # Most stores and restores take one slice, and should not have to wait for a long pass.
-            self.pool.cache_manager.advance()
+            self.pool.advance_cache()
             self._outbox.put(self.pool.status())
         self._route_outputs()
         return True
@@ -151,16 +144,15 @@ class EngineCore:
         self._route_outputs()
         return True
 
-    def _encode(self) -> bool:
-        was_in_a_pass = self.pool.encoders.is_in_a_pass
+    def _encode(self, encoder: EncoderResident) -> bool:
+        was_in_a_pass = encoder.is_in_a_pass
         if was_in_a_pass:
             self._outbox.flush()  # a layer may be slow, so deliver what is ready first
-        if not self.pool.encode_slice():
+        if not self.pool.encode_slice(encoder):
             return False
-        if not (was_in_a_pass and self.pool.encoders.is_in_a_pass):
+        if not (was_in_a_pass and encoder.is_in_a_pass):
             self._outbox.put(self.pool.status())
-        for result in self.pool.encoders.take_results():
-            self._outbox.put(result)
+        self._route_outputs()
         return True
 
     def _route_outputs(self) -> None:
@@ -195,21 +187,17 @@ class EngineCore:
 
     def _handle(self, command: Command) -> None:
         match command:
-            case LoadModel(model):
-                self.pool.start_with(model)
-            case AddRequest(request) if request.is_prewarm:
-                self._prewarms.append(command)
-            case AddRequest():
-                self._save_is_due = False
+            case AddRequest(GenerationRequest(is_prewarm=True) as request, model):
+                self._prewarms.append((request, model))
+            case AddRequest(request, model):
                 self._device.wake()
-                self._suspend_prewarming()
-                self._add(command)
-            case AddEncoderRequest():
-                self._device.wake()
-                self.pool.encoders.add(command.request)
-            case Cancel(request_id) if request_id in self.pool.encoders.jobs:
-                self.pool.encoders.cancel(request_id)
-            case Cancel() | EndThinking() | GrammarAnswer():
+                if isinstance(model, LanguageModel):
+                    self._save_is_due = False
+                    self._suspend_prewarming()
+                self._add(request, model)
+            case Cancel(request_id):
+                self.pool.cancel(request_id)
+            case EndThinking() | GrammarAnswer():
                 self._pass_to_scheduler(command)
             case Save():
                 self._save_is_due = True
@@ -218,18 +206,22 @@ class EngineCore:
                 self._prewarms.clear()
                 self._clearings_due += 1
             case Unload(name):
+                self._suspend_prewarming()
                 self.pool.release(name)
-            case UnloadEncoders():
-                self.pool.encoders.release(None)
             case Stop():
                 self._is_stopping = True
 
-    def _add(self, command: AddRequest) -> None:
-        request, model = command.request, command.model
+    def _add(self, request: Request, model: OpenModel) -> None:
         try:
             self.pool.add(request, model)
-            if request.grammar and self.pool.find(request.id):
+            if (
+                isinstance(request, GenerationRequest)
+                and isinstance(model, LanguageModel)
+                and request.grammar
+            ):
                 self._grammars.start(request.id, request.grammar, model.matchers)
+        except EngineFailure:
+            raise
         except Exception as error:
             if not isinstance(error, MlxserveError):
                 log.exception("%s failed", request.id)
@@ -239,13 +231,11 @@ class EngineCore:
             else:
                 self._outbox.put_event(request.id, Failed(as_request_error(error)))
 
-    def _pass_to_scheduler(self, command: Cancel | EndThinking | GrammarAnswer) -> None:
+    def _pass_to_scheduler(self, command: EndThinking | GrammarAnswer) -> None:
         if not (found := self.pool.find(command.request_id)):
             return
         scheduler, sequence = found
         match command:
-            case Cancel():
-                scheduler.cancel(sequence)
             case EndThinking(cause=cause):
                 scheduler.end_thinking(sequence, cause)
             case GrammarAnswer(masks=masks, error=error):
@@ -257,7 +247,7 @@ class EngineCore:
 
     @property
     def _is_idle(self) -> bool:
-        return not any(self.pool.sequences()) and not self.pool.encoders.jobs
+        return not any(resident.has_requests for resident in self.pool.residents.values())
 
     def _do_idle_work(self) -> bool:
         """With no request running, start a prewarm or write to the disk cache. False if neither was due."""
@@ -266,7 +256,7 @@ class EngineCore:
         self._outbox.flush()
         if self._prewarms:
             self._prewarming = self._prewarms.pop()
-            self.pool.prewarm(self._prewarming.request, self._prewarming.model)
+            self.pool.prewarm(*self._prewarming)
         elif self._save_is_due:
             self._save_is_due = self.pool.save_slice()
         else:
@@ -276,19 +266,20 @@ class EngineCore:
 
     def _suspend_prewarming(self) -> None:
         """Stop a prewarm for a real request. Its tokens are cached, so it resumes from there later."""
-        if self._prewarming and (found := self.pool.find(self._prewarming.request.id)):
+        if self._prewarming and (found := self.pool.find(self._prewarming[0].id)):
             scheduler, sequence = found
             scheduler.cancel(sequence)
             self._prewarms.append(self._prewarming)
 
     def _wind_down(self) -> None:
         """Cancel every request, store what they computed, and unload the models, which saves their caches."""
-        for scheduler, sequence in self.pool.sequences():
-            if sequence.status is not Status.FINISHED:
-                scheduler.cancel(sequence)
-        for model in self.pool.loaded():
-            while self._step(model) or self.pool.cache_manager.advance():
+        for sequence in self.pool.sequences():
+            self.pool.cancel(sequence.id)
+        loaded = [model for model in self.pool.models if model.residency is Residency.LOADED]
+        for model in loaded:
+            while self._step(model) or self.pool.advance_cache():
                 pass
-        while loaded := self.pool.loaded():
-            self.pool.unload_slice(loaded[0])
+        for model in loaded:
+            while model.residency is Residency.LOADED:
+                model.unload_slice()
         self._route_outputs()

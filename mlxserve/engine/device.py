@@ -9,6 +9,7 @@ from mlxserve.engine.encode import EncoderModel, TokenizedText
 from mlxserve.engine.generate.request import GenerationRequest, LanguageModel
 from mlxserve.engine.generate.step import Abilities, CacheHit, Step, StepResult
 from mlxserve.engine.sizes import ModelSizes
+from mlxserve.models.spec import OpenModel
 
 
 class PendingStep(Protocol):
@@ -89,14 +90,11 @@ class Device(Protocol):
     def make_room_for(self, model: LanguageModel, all_weight_bytes: int) -> None:
         """Adjust the memory limits before `model` loads, and when its vision tower comes or goes."""
 
-    def reclaim(self, model: LanguageModel, all_weight_bytes: int) -> None:
-        """Give back memory after `model`'s runner was dropped."""
+    def reclaim(self, model: OpenModel, all_weight_bytes: int) -> None:
+        """Give back memory after `model`'s runner was dropped. Raises if the device itself is gone."""
 
     def open_encoder(self, model: EncoderModel) -> EncoderRunner:
         """Open an encoder without reading its weights."""
-
-    def reclaim_encoder(self) -> None:
-        """Give back memory after an encoder's runner was dropped. Raises if the device itself is gone."""
 
     def wake(self) -> None:
         """Keep the machine from sleeping, because a request has arrived."""

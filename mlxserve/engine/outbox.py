@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable
 
-from mlxserve.core.events import Event, Failed, Finished, Progress, Started
+from mlxserve.core.events import Done, Event, Failed, Finished, Progress, Started
 from mlxserve.engine.commands import EngineOutput, RequestEvent
 
 # Waking the event loop takes the GIL from the step, so very fast steps share one wake-up.
@@ -22,9 +22,9 @@ class Outbox:
         self._outputs.append(output)
         self._next_delivery = 0.0
 
-    def put_event(self, request_id: str, event: Event | Progress) -> None:
+    def put_event(self, request_id: str, event: Event | Progress | Done) -> None:
         output = RequestEvent(request_id, event, time.monotonic())
-        if isinstance(event, Started | Finished | Failed):
+        if isinstance(event, Started | Finished | Done | Failed):
             self.put(output)
         else:
             self._outputs.append(output)

@@ -1,254 +1,202 @@
-"""The models that are loaded or waited for, each with its scheduler and its runner."""
+"""The models that are loaded or waited for. The pool carries out what the ledger decides."""
 
 import itertools
 import logging
 from collections.abc import Iterator
+from typing import Any
 
-from mlxserve.engine import admission, budget
-from mlxserve.engine.budget import PooledModel, Residency
-from mlxserve.engine.cache_manager import CacheManager
-from mlxserve.engine.commands import EngineStatus, LoadedModel
-from mlxserve.engine.device import Device, Runner
-from mlxserve.engine.encoders.pool import EncoderPool
-from mlxserve.engine.generate.request import GenerationRequest, LanguageModel, output_processor_for
-from mlxserve.engine.generate.scheduler import Scheduler, SchedulerOutput
+import numpy as np
+
+from mlxserve.engine.commands import EngineStatus, LoadedModel, Request
+from mlxserve.engine.device import Device
+from mlxserve.engine.encode import EncoderModel
+from mlxserve.engine.generate.request import GenerationRequest
+from mlxserve.engine.generate.scheduler import Scheduler
 from mlxserve.engine.generate.sequence import Sequence, Status
+from mlxserve.engine.memory import Claim, Ledger
+from mlxserve.engine.residents import EncoderResident, LanguageResident, ModelResident, Outputs, Residency
+from mlxserve.models.spec import OpenModel
 
 log = logging.getLogger(__name__)
-
-_NOTABLY_SHORT_REPLY = 8192
 
 
 class ModelPool:
     def __init__(self, device: Device) -> None:
-        self._device = device
-        self._cache = device.cache
-        self.models: dict[str, PooledModel] = {}
-        """The least recently used model comes first."""
-        self.runners: dict[str, Runner] = {}
-        self.encoders = EncoderPool(device)
-        self.cache_manager = CacheManager(device, self.models, self.runners, self.encoders)
-        self._specs: dict[str, LanguageModel] = {}
+        self._device, self._cache = device, device.cache
+        self.residents: dict[str, ModelResident[Any]] = {}
+        """By their models' keys. The least recently used comes first."""
         self._arrivals = itertools.count()
-        self._has_ever_loaded = False
+
+    @property
+    def models(self) -> list[LanguageResident]:
+        return [each for each in self.residents.values() if isinstance(each, LanguageResident)]
+
+    @property
+    def ledger(self) -> Ledger:
+        encoders = [each for each in self.residents.values() if isinstance(each, EncoderResident)]
+        return Ledger(self.models, encoders, self._device.capacity, self._cache.size + self._cache.held_bytes)
 
     def status(self) -> EngineStatus:
         loaded = {
-            model.name: LoadedModel(self._specs[model.name].checkpoint, model.weight_bytes)
-            for model in self.loaded()
+            each.model.name: LoadedModel(each.model, each.weight_bytes)
+            for each in self.residents.values()
+            if each.residency is Residency.LOADED
         }
-        loaded |= self.encoders.loaded()
         return EngineStatus(loaded, self._device.active_bytes, self._cache.size, self._device.capacity)
 
-    def loaded(self) -> list[PooledModel]:
-        return [model for model in self.models.values() if model.residency is Residency.LOADED]
-
-    def sequences(self) -> Iterator[tuple[Scheduler, Sequence]]:
-        for model in list(self.models.values()):
-            for sequence in [*model.scheduler.running.values(), *model.scheduler.waiting.values()]:
-                yield model.scheduler, sequence
+    def sequences(self) -> Iterator[Sequence]:
+        for model in self.models:
+            yield from [*model.scheduler.running.values(), *model.scheduler.waiting.values()]
 
     def find(self, request_id: str) -> tuple[Scheduler, Sequence] | None:
-        for model in self.models.values():
+        for model in self.models:
             if sequence := model.scheduler.find(request_id):
                 return model.scheduler, sequence
         return None
 
-    def start_with(self, spec: LanguageModel) -> None:
-        """Begin to load the first model, before any request."""
-        self._begin_loading(self._open(spec))
-
-    def add(self, request: GenerationRequest, spec: LanguageModel) -> None:
+    def add(self, request: Request, model: OpenModel) -> None:
         """Queue a request. Raises if it could never fit, or if its model cannot be opened."""
-        model = self.models.get(spec.name) or self._open(spec)
-        model.is_released = False
-        fitted = budget.fit_alone(model, request, self._device.capacity)
-        if fitted.max_tokens < min(request.max_tokens, _NOTABLY_SHORT_REPLY):
-            log.info("%s: memory has room for %d tokens of reply.", request.id, fitted.max_tokens)
-        self._enqueue(fitted, spec)
+        resident = self.residents.get(model.key) or self._open(model)
+        self.release(model.name)  # the same model with older files is of no more use
+        resident.model, resident.is_released = model, False
+        resident.add(request, next(self._arrivals))
 
-    def prewarm(self, request: GenerationRequest, spec: LanguageModel) -> None:
+    def cancel(self, request_id: str) -> None:
+        for resident in self.residents.values():
+            resident.cancel(request_id)
+
+    def prewarm(self, request: GenerationRequest, model: OpenModel) -> None:
         """Queue a prewarm only if its model is loaded, and it would evict nothing that is worth more."""
-        model = self.models.get(spec.name)
-        if not model or model.residency is not Residency.LOADED or model.is_released:
+        resident = self.residents.get(model.key)
+        if not isinstance(resident, LanguageResident) or not resident.is_idle or resident.is_released:
             return
-        sequence = self._enqueue(request, spec)
-        if not self.runners[model.name].is_worth_prewarming(request, self.cache_manager.room(sequence)):
-            model.scheduler.cancel(sequence)
+        sequence = resident.enqueue(request, next(self._arrivals))
+        room = self.ledger.room_for_cache(Claim(resident, sequence.arrival, sequence))
+        if not resident.runner.is_worth_prewarming(request, room):
+            resident.scheduler.cancel(sequence)
 
-    def release(self, name: str | None) -> None:
-        """Mark a model to be unloaded once it is idle. None means every chat model."""
-        for model in self.models.values():
-            if name in (None, model.name):
-                model.is_released = True
-        if name:
-            self.encoders.release(name)
+    def release(self, name: str) -> None:
+        """Mark a model to be unloaded once it has no requests."""
+        for resident in self.residents.values():
+            resident.is_released |= resident.model.name == name
 
-    def take_outputs(self) -> list[tuple[str, SchedulerOutput]]:
-        """Collect the schedulers' outputs, and forget each unloaded model that has no waiting request."""
+    def take_outputs(self) -> Outputs:
+        """Collect the models' outputs, and forget each that is neither loaded nor waited for."""
         outputs = []
-        for model in list(self.models.values()):
-            outputs += model.scheduler.take_outputs()
-            if model.residency is Residency.ON_DISK and not model.scheduler.waiting:
-                del self.models[model.name], self._specs[model.name]
-                self.runners.pop(model.name, None)
+        for key, resident in list(self.residents.items()):
+            outputs += resident.take_outputs()
+            if resident.residency is Residency.ON_DISK and not resident.has_requests:
+                del self.residents[key]
         return outputs
 
     def allot_memory(self) -> None:
-        """Carry out admission's actions, up to the first that has to wait for `move_memory`."""
-        while action := self._next_action():
-            scheduler, sequence = action.model.scheduler, action.sequence
+        """Carry out the ledger's actions, up to the first that has to wait for `move_memory`."""
+        while (action := self.ledger.next_action()) and (sequence := action.claim.sequence):
+            model = action.claim.model
             # Admission waits for finished contexts to be stored, because storing them takes memory.
             if action.kind == "admit" and not self._cache.held_bytes:
-                scheduler.admit(sequence)
-                self._mark_used(action.model)
-                if sequence.needs_tower and not action.model.has_tower:
-                    self._allot_tower(action.model, is_wanted=True)
-            elif action.kind == "drop_tower":
-                self.runners[action.model.name].drop_tower()
-                self._allot_tower(action.model, is_wanted=False)
+                model.scheduler.admit(sequence)
+                self._mark_used(model)
+                if sequence.needs_tower:
+                    model.tower.admit()
+                    self.shrink_cache()
             elif action.kind == "extend":
-                scheduler.extend(sequence)
+                model.scheduler.extend(sequence)
             elif action.kind == "park":
                 log.info("Memory is short, so %s waits for an older request.", sequence.id)
-                scheduler.park(sequence)
+                model.scheduler.park(sequence)
             else:
                 return
 
     def move_memory(self) -> bool:
         """Run a slice of the cache's transfers, or else of loading or unloading. False if none is due."""
-        action = self._next_action()
+        action = self.ledger.next_action()
         if action and action.kind == "evict":
-            self.encoders.shrink(self._unreserved_bytes(action.sequence))
-            self.cache_manager.shrink(action.sequence)
-            self.cache_manager.advance()
+            self.shrink_cache(action.claim)
+            self.advance_cache()
             return True
-        return self.cache_manager.advance() or self._move_weights(action)
-
-    def _move_weights(self, action: admission.Action | None) -> bool:
-        models = self.models.values()
-        if action and action.kind == "unload":
-            self.unload_slice(action.model)
-        elif action and action.kind == "load":
-            self._load_slice(action.model)
-        elif loading := next((model for model in models if model.residency is Residency.LOADING), None):
-            self._load_slice(loading)
-        elif released := next(filter(_is_due_to_unload, models), None):
-            self.unload_slice(released)
+        if self.advance_cache():
+            return True
+        if leaving := (action and action.victim) or next(
+            filter(_is_due_to_unload, self.residents.values()), None
+        ):
+            leaving.unload_slice()
+        elif loading := action.claim.model if action and action.kind == "load" else self._loading():
+            loading.load_slice()
+            self._mark_used(loading)
         else:
-            return self.encoders.unload_released()
+            return False
+        self.shrink_cache()  # its default size depends on the loaded weights
         return True
 
-    def encode_slice(self) -> bool:
+    def encode_slice(self, encoder: EncoderResident) -> bool:
         """A slice of an encoder's work. False if there is none, or if it must wait for memory."""
-        if not self.encoders.jobs:
+        if not encoder.has_requests:
             return False
-        if self.encoders.is_in_a_pass:
-            if self._cache.is_busy and self.cache_manager.free_bytes() < 0:  # the cache is still making room
+        ledger = self.ledger
+        if encoder.is_in_a_pass:
+            if self._cache.is_busy and ledger.free_bytes() < 0:  # the cache is still making room
                 return False
-            self.encoders.advance_pass()
+            encoder.advance_pass()
             return True
-        # An encoder may not take memory that is being freed for a chat request, or the two would evict each
-        # other for ever.
-        action = self._next_action()
-        wanting = action.sequence if action and action.kind in ("evict", "load", "admit", "extend") else None
-        has_begun = self.encoders.begin_pass(
-            self._unreserved_bytes(wanting), budget.room_beside(self._device.capacity, self._weight_bytes)
-        )
-        if has_begun:
-            self.cache_manager.shrink()
-        return has_begun
+        room, num_jobs = ledger.room_for_encoders(), len(encoder.queue.jobs)
+        job, needed = encoder.first_job_within(room, ledger.room_for_encoders_when_quiet()) or (None, 0)
+        if not job or (rivals := ledger.rivals_of(encoder, room - needed)) is None:
+            return len(encoder.queue.jobs) < num_jobs
+        for rival in rivals:
+            rival.unload_slice()
+        encoder.begin_pass(job, room - ledger.encoder_bytes + encoder.held_bytes)
+        self._mark_used(encoder)
+        self.shrink_cache()
+        return True
+
+    def shrink_cache(self, claim: Claim | None = None) -> None:
+        """Begin to evict whatever the ledger has no room for, unless a transfer is under way."""
+        if not self._cache.is_busy:
+            self._cache.shrink(max(0, self.ledger.room_for_cache(claim)))
+
+    def advance_cache(self) -> bool:
+        """Run a slice of the cache's transfers, and start what they restored. False if there are none."""
+        if not self._cache.is_busy:
+            return False
+        self._cache.advance(self.ledger.room_for_cache(), self._awaited)
+        for model in self.models:
+            model.start_restored()
+        self.shrink_cache()  # a prompt that has started may want room for its chunks
+        return True
 
     def clear_cache(self) -> bool:
         """False if it must wait, because a request that has ended is still to be stored."""
-        if self._cache.is_busy or any(each.status is Status.FINISHED for _, each in self.sequences()):
+        if self._cache.is_busy or any(each.status is Status.FINISHED for each in self.sequences()):
             return False
         self._cache.clear()
-        for model in self.loaded():
-            if model.has_tower and model.is_idle:  # it keeps the features of recent pictures
-                self.runners[model.name].drop_tower()
-                self._allot_tower(model, is_wanted=False)
+        for model in self.models:
+            if model.tower.held_bytes and model.is_idle:  # it keeps the features of recent pictures
+                model.tower.unload_slice()
         return True
 
     def save_slice(self) -> bool:
         return self._cache.save_slice()
 
-    def unload_slice(self, model: PooledModel) -> None:
-        """Save a little of the model's cache, or drop the model once all is saved.
+    def _open(self, model: OpenModel) -> ModelResident[Any]:
+        kind: type[ModelResident[Any]] = (
+            EncoderResident if isinstance(model, EncoderModel) else LanguageResident
+        )
+        resident = self.residents[model.key] = kind(model, self._device, lambda: self.ledger.weight_bytes)
+        return resident
 
-        The model still serves until then, so an unload that is no longer wanted can simply stop.
-        """
-        if not (self.cache_manager.advance() or self._cache.save_slice(model.name)):
-            self._drop_runner(model)
-            log.info("Unloaded %s", model.name)
+    def _loading(self) -> LanguageResident | None:
+        return next((model for model in self.models if model.residency is Residency.LOADING), None)
 
-    def _enqueue(self, request: GenerationRequest, spec: LanguageModel) -> Sequence:
-        output = output_processor_for(request, spec.vocabulary, spec.tool_format)
-        runner, pictures = self.runners.get(spec.name), request.pictures
-        are_cached = bool(pictures and runner and runner.cached_length(request) >= pictures[-1].end)
-        scheduler = self.models[spec.name].scheduler
-        return scheduler.add(request, output, next(self._arrivals), has_cached_pictures=are_cached)
+    def _mark_used(self, resident: ModelResident[Any]) -> None:
+        self.residents[resident.model.key] = self.residents.pop(resident.model.key)
 
-    def _load_slice(self, model: PooledModel) -> None:
-        try:
-            if model.residency is Residency.ON_DISK:
-                self._begin_loading(model)
-            abilities = self.runners[model.name].load_slice()
-        except Exception as error:
-            if not self._has_ever_loaded:
-                raise
-            for sequence in list(model.scheduler.waiting.values()):
-                model.scheduler.fail(sequence, error.with_traceback(None))
-            self._drop_runner(model)
-            return
-        if abilities:
-            model.scheduler.abilities, model.residency = abilities, Residency.LOADED
-            self._mark_used(model)
-            self._has_ever_loaded = True
-
-    def _next_action(self) -> admission.Action | None:
-        models = list(self.models.values())
-        if not admission.next_claim(models):  # most steps end here, without adding up the memory
-            return None
-        evictable = self.cache_manager.cached_bytes + self.encoders.held_bytes
-        return admission.next_action(models, self._device.capacity, evictable)
-
-    def _unreserved_bytes(self, wanting: Sequence | None) -> int:
-        return budget.unreserved_bytes(list(self.models.values()), self._device.capacity, wanting)
-
-    def _allot_tower(self, model: PooledModel, *, is_wanted: bool) -> None:
-        model.has_tower = is_wanted
-        self._device.make_room_for(self._specs[model.name], self._weight_bytes)
-        self.cache_manager.shrink()
-
-    def _mark_used(self, model: PooledModel) -> None:
-        self.models[model.name] = self.models.pop(model.name)
-
-    def _open(self, spec: LanguageModel) -> PooledModel:
-        runner = self.runners[spec.name] = self._device.open(spec)
-        scheduler = Scheduler(spec.settings)
-        model = self.models[spec.name] = PooledModel(spec.name, runner.sizes, scheduler)
-        self._specs[spec.name] = spec
-        return model
-
-    def _begin_loading(self, model: PooledModel) -> None:
-        spec = self._specs[model.name]
-        if model.name not in self.runners:  # it was unloaded with requests in its queue
-            self.runners[model.name] = self._device.open(spec)
-        model.residency = Residency.LOADING
-        self._device.make_room_for(spec, self._weight_bytes)
-        self.cache_manager.shrink()  # the cache's default size depends on the loaded weights
-
-    def _drop_runner(self, model: PooledModel) -> None:
-        model.residency, model.has_tower = Residency.ON_DISK, False
-        self.runners.pop(model.name, None)
-        self._device.reclaim(self._specs[model.name], self._weight_bytes)
-        self.cache_manager.shrink()  # this model may have had the largest cache limit
-
-    @property
-    def _weight_bytes(self) -> int:
-        return sum(model.weight_bytes for model in self.models.values())
+    def _awaited(self) -> Iterator[tuple[str, np.ndarray]]:
+        """The model and cache keys of each request that is yet to be restored, the oldest first."""
+        unrestored = [(each, model) for model in self.models for each in model.scheduler.unrestored]
+        for sequence, model in sorted(unrestored, key=lambda pair: pair[0].arrival):
+            yield model.model.key, np.array(sequence.request.keys(sequence.tokens[:-1]), np.int32)
 
 
-def _is_due_to_unload(model: PooledModel) -> bool:
-    return model.is_released and model.is_idle and not model.scheduler.waiting
+def _is_due_to_unload(resident: ModelResident[Any]) -> bool:
+    return resident.is_released and resident.residency is not Residency.ON_DISK and not resident.has_requests

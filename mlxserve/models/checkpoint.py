@@ -1,24 +1,30 @@
 """What a model's files say without loading it."""
 
 import json
-import operator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from mlxserve.core.request import Json, Sampling
-from mlxserve.errors import MlxserveError, RequestError, first_line
-from mlxserve.models.shards import WEIGHTS, missing_weights
+from mlxserve.errors import MlxserveError, UnsupportedModel, first_line
+from mlxserve.models import shards
+from mlxserve.models.files import FileSet
 from mlxserve.models.tensorfile import TensorLocation, locate_tensors
 
+ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapters.safetensors"
 _TEMPLATE_FILES = ("chat_template.jinja", "chat_template.json")
 _UNSTATED_TEMPERATURE = 0.7
 
 
-class DamagedConfig(RequestError):
-    """One of a model's JSON files cannot be used. Clients retry a server error, so this is a refusal."""
+@dataclass(frozen=True)
+class Adapter:
+    """A fine-tune as mlx_lm.lora saves it."""
 
-    def __init__(self, message: str) -> None:
-        super().__init__(message, param="model", code="unsupported_model")
+    folder: Path
+    base_name: str
+
+    @property
+    def files(self) -> list[Path]:
+        return [self.folder / ADAPTER_CONFIG, self.folder / ADAPTER_WEIGHTS]
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,21 +33,38 @@ class Checkpoint:
     folder: Path
     config: Json
     generation_config: Json
+    weight_files: list[Path]
     size: int
     modified: float
+    files: FileSet
+    adapter: Adapter | None = None
+    """With one, all else but the name is its base model's."""
 
     @classmethod
     def read(cls, name: str, folder: Path) -> "Checkpoint":
+        files, weights = FileSet.beside_the_weights(folder), shards.weight_files(folder)
+        files |= FileSet.of(weights)
         if not (folder / "config.json").is_file():
             raise MlxserveError(f"{folder} is not a model folder: it has no config.json.")
-        if missing := missing_weights(folder):
+        if missing := shards.missing_weights(folder):
             raise MlxserveError(f"{folder} lacks its weights: {missing} is missing.")
         config = read_json(folder / "config.json")
         if not isinstance(config.get("text_config") or {}, dict):
-            raise DamagedConfig(f"Cannot read {folder / 'config.json'}: text_config is not a JSON object.")
-        weights = [file.stat() for file in folder.glob(WEIGHTS) if file.is_file()]
-        size, modified = sum(file.st_size for file in weights), max(file.st_mtime for file in weights)
-        return cls(name, folder, config, read_json(folder / "generation_config.json"), size, modified)
+            raise UnsupportedModel(f"Cannot read {folder / 'config.json'}: text_config is not a JSON object.")
+        statuses = [file.stat() for file in weights]
+        size, modified = sum(file.st_size for file in statuses), max(file.st_mtime for file in statuses)
+        generation_config = read_json(folder / "generation_config.json")
+        return cls(name, folder, config, generation_config, weights, size, modified, files)
+
+    def with_adapter(self, folder: Path, name: str) -> "Checkpoint":
+        adapter = Adapter(folder, self.name)
+        if self.adapter:
+            raise UnsupportedModel(f"{self.name} is an adapter already, so it cannot take {folder} too.")
+        if missing := next((file for file in adapter.files if not file.is_file()), None):
+            raise UnsupportedModel(
+                f"{folder} is not an adapter that mlx_lm.lora saved: it has no {missing.name}."
+            )
+        return replace(self, name=name, adapter=adapter, files=self.files | FileSet.of(adapter.files))
 
     @property
     def text_config(self) -> Json:
@@ -62,10 +85,6 @@ class Checkpoint:
         return found
 
     @property
-    def has_chat_template(self) -> bool:
-        return bool(self.template_text)
-
-    @property
     def template_text(self) -> str:
         """Every chat template in the files, or the name of one of mlx-lm's, joined into a text to search."""
         tokenizer = read_json(self.folder / "tokenizer_config.json")
@@ -73,20 +92,12 @@ class Checkpoint:
         files = (self.folder / name for name in _TEMPLATE_FILES)
         return "".join([*texts, *(file.read_text("utf-8", "replace") for file in files if file.is_file())])
 
-    def has_same_files(self, other: "Checkpoint") -> bool:
-        facts = operator.attrgetter("folder", "config", "size", "modified")
-        return facts(self) == facts(other)
-
     @property
     def lacks_code(self) -> bool:
         """Whether it needs Python files that are absent. They are downloaded only once they are trusted."""
         tokenizer = read_json(self.folder / "tokenizer_config.json")
         wanted = self.config.get("model_file") or tokenizer.get("auto_map")
         return bool(wanted) and not any(self.folder.glob("*.py"))
-
-    @property
-    def weight_files(self) -> list[Path]:
-        return sorted(self.folder.glob(WEIGHTS))
 
     def check_weights(self) -> None:
         for path in self.weight_files:
@@ -116,7 +127,7 @@ def read_json(file: Path) -> Json:
     if not file.exists():
         return {}
     if not isinstance(content := read_any_json(file), dict):
-        raise DamagedConfig(f"Cannot read {file}: it is not a JSON object.")
+        raise UnsupportedModel(f"Cannot read {file}: it is not a JSON object.")
     return content
 
 
@@ -124,4 +135,4 @@ def read_any_json(file: Path) -> object:
     try:
         return json.loads(file.read_bytes())
     except (OSError, ValueError) as error:
-        raise DamagedConfig(f"Cannot read {file}: {error}") from error
+        raise UnsupportedModel(f"Cannot read {file}: {error}") from error

@@ -4,7 +4,8 @@ from typing import Annotated
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from mlxserve.models.checkpoint import Checkpoint, DamagedConfig
+from mlxserve.errors import UnsupportedModel
+from mlxserve.models.checkpoint import Checkpoint
 
 
 class _Values(BaseModel):
@@ -55,4 +56,4 @@ def check_config(checkpoint: Checkpoint) -> None:
             key = ".".join(str(step) for step in error["loc"] if step != "int")
             expected = "Input should be a JSON object" if error["type"] == "model_type" else error["msg"]
             problem = f"{key} is {error['input']!r}. {expected}."
-            raise DamagedConfig(f"Cannot use {checkpoint.folder / file}: {problem}") from None
+            raise UnsupportedModel(f"Cannot use {checkpoint.folder / file}: {problem}") from None

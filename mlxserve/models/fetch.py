@@ -1,35 +1,31 @@
-"""Getting a model ready to serve. Only a first download uses the network."""
+"""Getting a default model ready to serve. Only a first download uses the network."""
 
-from mlxserve.config.settings import Settings
-from mlxserve.core.encoders import EncoderTask, purpose_of
+from mlxserve.core.encoders import Task, purpose_of
 from mlxserve.errors import MlxserveError
 from mlxserve.models import catalog
-from mlxserve.models.checkpoint import Checkpoint
 from mlxserve.models.drafters.download import fetch_head
-from mlxserve.models.drafters.formats import drafter_format
-from mlxserve.models.encoders.task import task_of
+from mlxserve.models.names import own_name
+from mlxserve.models.spec import ModelSpec
+from mlxserve.models.table import ModelTable
 
 
-def fetch_default_model(settings: Settings) -> Checkpoint:
-    is_new = catalog.locate(settings.model, settings) is None
-    checkpoint = catalog.fetch(settings.model, settings)
-    if drafter := drafter_format(checkpoint.config):
-        raise MlxserveError(f"{checkpoint.name} is not a chat model. It is {drafter.purpose}.")
-    if task := task_of(checkpoint, settings):
+def fetch_default(table: ModelTable, task: Task = "chat") -> ModelSpec:
+    """The settings must name a model for `task`."""
+    settings = table.settings
+    typed = settings.model_for(task)
+    assert typed
+    flag = "--model" if task == "chat" else f"--{task}-model"
+    is_new = catalog.locate(typed, settings) is None
+    if is_new and own_name(typed, settings.presets):
+        raise MlxserveError(f"{flag}: {typed} is a preset. Requests can name it, but here give a model.")
+    catalog.fetch(typed, settings)
+    spec = table.resolve(typed, None).model
+    if spec.encoder and task == "chat":
         raise MlxserveError(
-            f"{checkpoint.name} is not a chat model. It is {purpose_of(task)}: see --{task}-model."
+            f"{spec.name} is not a chat model. It is {purpose_of(spec.task)}: see --{spec.task}-model."
         )
-    own = settings.for_model(checkpoint.name)
-    if is_new and own.wants_drafter and not own.draft_model:
-        fetch_head(checkpoint, settings)
-    return checkpoint
-
-
-def fetch_default_encoder(task: EncoderTask, settings: Settings) -> Checkpoint | None:
-    """The encoder that the settings name for this task, if any."""
-    if not (name := settings.encoder_for(task)):
-        return None
-    checkpoint = catalog.fetch(name, settings)
-    if (actual := task_of(checkpoint, settings)) and actual != task:
-        raise MlxserveError(f"--{task}-model: {checkpoint.name} is {purpose_of(actual)}.")
-    return checkpoint
+    if spec.encoder and spec.task != task:
+        raise MlxserveError(f"{flag}: {spec.name} is {purpose_of(spec.task)}.")
+    if is_new and not spec.encoder and spec.settings.wants_drafter and not spec.settings.draft_model:
+        fetch_head(spec.checkpoint, settings)
+    return spec

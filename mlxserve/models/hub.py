@@ -2,29 +2,31 @@
 
 import contextlib
 import logging
+import shlex
 import tempfile
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 import huggingface_hub
-from huggingface_hub.errors import HfHubHTTPError, HfUriError, HFValidationError, OfflineModeIsEnabled
-from huggingface_hub.utils import httpx, validate_repo_id  # type: ignore[attr-defined]
+from huggingface_hub.errors import HfHubHTTPError, HfUriError, HFValidationError
+from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
 from huggingface_hub.utils.tqdm import disable_progress_bars
 
 from mlxserve.core.request import Json
-from mlxserve.errors import MlxserveError, first_line
+from mlxserve.errors import MlxserveError
 from mlxserve.models import hub_cache
 from mlxserve.models.checkpoint import Checkpoint, read_json
 from mlxserve.models.drafters.formats import drafter_format
+from mlxserve.models.files import CODE, NEEDED_FILES
 from mlxserve.models.hub_cache import FileSizes, lacking_files, matching
+from mlxserve.models.hub_errors import ask_hub
+from mlxserve.models.hub_search import not_an_id
 from mlxserve.models.shards import WEIGHTS
 from mlxserve.system.host import format_bytes
 
 log = logging.getLogger(__name__)
 
-CODE = "*.py"
-_MODEL_FILES = (*hub_cache.NEEDED_FILES, "*.json", "*.jsonl", "*.jinja", "*.txt")
+_MODEL_FILES = (*NEEDED_FILES, "*.json", "*.jsonl", "*.jinja", "*.txt")
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,8 @@ class Listing:
     model: str
     commit: str
     files: FileSizes
+    revision: str
+    """What to ask the hub for: the commit, or the branch if it is a mirror that knows no commits."""
 
     @property
     def snapshot(self) -> Path:
@@ -58,79 +62,92 @@ def id_from_url(name: str) -> str:
     return uri.id
 
 
+def check_id(model: str) -> None:
+    try:
+        validate_repo_id(model)
+    except HFValidationError:
+        raise MlxserveError(
+            f"{model} is neither a model here, a folder nor a Hugging Face id (publisher/name). "
+            f"To look for it on the hub, run: mlxserve pull {shlex.quote(model)}"
+        ) from None
+
+
+def only_gguf(model: str) -> MlxserveError:
+    return MlxserveError(
+        f"{model} has only GGUF weights, which are for llama.cpp and Ollama. "
+        "Look for an MLX conversion of it, such as mlx-community's."
+    )
+
+
 def obtain(model: str, *, with_code: bool = False) -> Checkpoint:
-    """A folder or a hub id, downloaded only if it is not here already."""
-    local = find_local(model)
+    """The model with this id, downloaded only if it is not here already."""
+    snapshot = hub_cache.whole_snapshot(model)
+    local = Checkpoint.read(model, snapshot) if snapshot else None
     if local and not (with_code and _needs_code(local)):
         return local
     return download(fetch_listing(model), with_code=with_code)
 
 
-def find_local(model: str, *, as_hub_id: bool = False) -> Checkpoint | None:
-    """None means a hub id that is not wholly downloaded. Nothing here uses the network."""
-    path = Path(model).expanduser()
-    if path.exists() and not as_hub_id:
-        return Checkpoint.read(path.resolve().name, path.absolute())
-    if path.is_absolute():
-        raise MlxserveError(f"There is no folder {model}. If it is on another disk, is that mounted?")
-    try:
-        validate_repo_id(model)
-    except HFValidationError:
-        raise MlxserveError(f"{model} is neither a folder nor a Hugging Face id (publisher/name).") from None
-    snapshot = hub_cache.whole_snapshot(model)
-    return Checkpoint.read(model, snapshot) if snapshot else None
-
-
 def fetch_listing(model: str) -> Listing:
     """Raises for a repository that holds nothing that MLX loads."""
-    with explaining_failure(model):
-        commit = str(huggingface_hub.model_info(model).sha)
-        entries = huggingface_hub.list_repo_tree(model, revision=commit, recursive=True)
-        files = {file.path: file.size for file in entries if isinstance(file, huggingface_hub.RepoFile)}
+    if "/" not in model:
+        raise not_an_id(model)
+    check_id(model)
+    listing = ask_hub(model, lambda: _list_files(model))
+    files = listing.files
     if not matching(files, [WEIGHTS]):
         if any(name.endswith(".gguf") for name in files):
-            raise MlxserveError(
-                f"{model} has only GGUF weights, which are for llama.cpp and Ollama. "
-                "Look for an MLX conversion of it, such as mlx-community's."
-            )
+            raise only_gguf(model)
         raise MlxserveError(f"{model} has no {WEIGHTS} files, so MLX cannot load it.")
     if "config.json" not in files:
         raise MlxserveError(f"{model} has no config.json, so MLX cannot load it.")
-    return Listing(model, commit, files)
+    return listing
 
 
 def download(listing: Listing, *, with_code: bool = False) -> Checkpoint:
     """Fetch what is absent or damaged. Other snapshots stay, so an interrupted update loses nothing."""
     model = listing.model
-    with explaining_failure(model):
-        hub_cache.delete_abandoned_parts(model)
-        with_code = with_code and not drafter_format(fetch_config(model))
-        patterns = [*_MODEL_FILES, CODE] if with_code else list(_MODEL_FILES)
-        if lacking := lacking_files(listing.snapshot, matching(listing.files, patterns)):
-            size = sum(listing.files[name] for name in lacking)
-            log.info("Downloading %s (%s)", model, format_bytes(size))
-        with contextlib.nullcontext() if lacking else disable_progress_bars():
-            snapshot = Path(huggingface_hub.snapshot_download(model, allow_patterns=patterns))
-        # The hub's client assumes that any existing file is whole, and returns a partial snapshot if it
-        # loses the connection. So the sizes are checked here.
-        files = hub_cache.published_files(model, snapshot) or listing.files
-        present = {name: size for name, size in files.items() if (snapshot / name).exists()}
-        for name in lacking_files(snapshot, matching(files, patterns) | present):
-            log.info("Downloading %s again, since it is damaged", name)
-            huggingface_hub.hf_hub_download(model, name, revision=snapshot.name, force_download=True)
-        hub_cache.clear_old_marker(model)
-        hub_cache.delete_abandoned_parts(model)
-    return Checkpoint.read(model, hub_cache.snapshot_folder(model, snapshot.name))
+    hub_cache.delete_abandoned_parts(model)
+    with_code = with_code and not drafter_format(fetch_config(model))
+    patterns = [*_MODEL_FILES, CODE] if with_code else list(_MODEL_FILES)
+    if lacking := lacking_files(listing.snapshot, matching(listing.files, patterns)):
+        log.info("Downloading %s (%s)", model, format_bytes(sum(listing.files[name] for name in lacking)))
+    with contextlib.nullcontext() if lacking else disable_progress_bars():
+        ask_hub(model, lambda: _complete_snapshot(listing, patterns))
+    hub_cache.delete_abandoned_parts(model)
+    return Checkpoint.read(model, listing.snapshot)
 
 
-@contextlib.contextmanager
-def explaining_failure(model: str) -> Iterator[None]:
+def _list_files(model: str) -> Listing:
+    def files_at(revision: str) -> FileSizes:
+        entries = huggingface_hub.list_repo_tree(model, revision=revision, recursive=True)
+        return {file.path: file.size for file in entries if isinstance(file, huggingface_hub.RepoFile)}
+
+    commit = str(huggingface_hub.model_info(model).sha)
     try:
-        yield
-    except MlxserveError:
-        raise
-    except Exception as error:  # the hub's client lets its HTTP library's errors through
-        raise MlxserveError(f"{model} cannot be downloaded: {_cause(error)}.") from error
+        return Listing(model, commit, files_at(commit), commit)
+    except HfHubHTTPError as error:
+        if error.response.status_code != 404:
+            raise
+    return Listing(model, commit, files_at("main"), "main")
+
+
+def _complete_snapshot(listing: Listing, patterns: list[str]) -> None:
+    model, snapshot = listing.model, listing.snapshot
+    if listing.revision == listing.commit:  # it lists the files by commit
+        huggingface_hub.snapshot_download(model, allow_patterns=patterns)
+    # The hub's client assumes that any existing file is whole, and returns a partial snapshot if it loses the
+    # connection. So the sizes are checked here. The config comes last, since it marks a snapshot as a model.
+    present = {name: size for name, size in listing.files.items() if (snapshot / name).exists()}
+    lacking = lacking_files(snapshot, matching(listing.files, patterns) | present)
+    for name in sorted(lacking, key=lambda name: name == "config.json"):
+        if is_damaged := name in present:
+            log.info("Downloading %s again, since it is damaged", name)
+        file = huggingface_hub.hf_hub_download(
+            model, name, revision=listing.revision, force_download=is_damaged
+        )
+        if listing.commit not in Path(file).parts:
+            raise MlxserveError(f"{model} was updated on the hub during its download. Try again.")
 
 
 def revision_of(checkpoint: Checkpoint) -> str | None:
@@ -140,17 +157,20 @@ def revision_of(checkpoint: Checkpoint) -> str | None:
 
 
 def has_file(model: str, name: str, revision: str | None = None) -> bool:
-    return huggingface_hub.file_exists(model, name, revision=revision)
+    return ask_hub(model, lambda: huggingface_hub.file_exists(model, name, revision=revision))
 
 
 def fetch_file(model: str, name: str, revision: str | None = None) -> Path:
-    return Path(huggingface_hub.hf_hub_download(model, name, revision=revision))
+    return Path(ask_hub(model, lambda: huggingface_hub.hf_hub_download(model, name, revision=revision)))
 
 
 def fetch_config(model: str) -> Json:
     """Download only the config. It is kept out of the cache, since the model may never be downloaded."""
     with tempfile.TemporaryDirectory() as scratch, disable_progress_bars():
-        return read_json(Path(huggingface_hub.hf_hub_download(model, "config.json", cache_dir=scratch)))
+        file = ask_hub(
+            model, lambda: huggingface_hub.hf_hub_download(model, "config.json", cache_dir=scratch)
+        )
+        return read_json(Path(file))
 
 
 def _needs_code(checkpoint: Checkpoint) -> bool:
@@ -160,14 +180,3 @@ def _needs_code(checkpoint: Checkpoint) -> bool:
     code = matching(hub_cache.published_files(checkpoint.name, checkpoint.folder), [CODE])
     has_only_some = 0 < len(lacking_files(checkpoint.folder, code)) < len(code)
     return checkpoint.lacks_code or has_only_some
-
-
-def _cause(error: BaseException) -> str:
-    for failure in (error, error.__cause__):
-        if isinstance(failure, OfflineModeIsEnabled):
-            return "the Hugging Face hub cannot be reached, since HF_HUB_OFFLINE is set"
-        if isinstance(failure, httpx.TransportError):
-            return f"the Hugging Face hub cannot be reached ({first_line(failure)})"
-        if isinstance(failure, HfHubHTTPError) and failure.response.status_code in (401, 403, 404):
-            return "it is not a folder, and on the hub it does not exist or needs `hf auth login`"
-    return first_line(error).removesuffix(".")

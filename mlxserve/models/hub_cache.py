@@ -12,26 +12,12 @@ from huggingface_hub.utils import WeakFileLock  # type: ignore[attr-defined]
 from mlxserve.errors import MlxserveError
 from mlxserve.models.checkpoint import read_json
 from mlxserve.models.drafters.formats import drafter_format
-from mlxserve.models.shards import WEIGHTS, missing_weights
+from mlxserve.models.files import NEEDED_FILES, VOCABULARIES
+from mlxserve.models.shards import missing_weights
 
 FileSizes = dict[str, int]
 """The size of each file, by its path within a repository."""
 
-_VOCABULARIES = (
-    "tokenizer.json", "tokenizer.model", "tokenizer.jsonl", "*.tiktoken", "tiktoken.model", "vocab.json",
-    "vocab.txt",
-)  # fmt: skip
-NEEDED_FILES = (
-    WEIGHTS, *_VOCABULARIES, "config.json", "generation_config.json", "hf_quant_config.json",
-    "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "merges.txt",
-    "chat_template.jinja", "chat_template.json", "modules.json", "sentence_bert_config.json",
-    "config_sentence_transformers.json", "*_Pooling/config.json", "*_Dense/config.json",
-    "*_Dense/model.safetensors",
-)  # fmt: skip
-"""The files that loading reads, if the repository has them. Other programs may leave the rest out."""
-
-# Earlier releases kept this in a repository's folder while they downloaded its main branch.
-_OLD_MARKER = ".mlxserve-downloading"
 _LOCK_SECONDS = 0.1
 
 
@@ -59,8 +45,6 @@ def whole_snapshot(model: str) -> Path | None:
     ref = repository / "refs" / "main"
     main = ref.read_text().strip() if ref.is_file() else None
     snapshots = [config.parent for config in repository.glob("snapshots/*/config.json") if config.is_file()]
-    if (repository / _OLD_MARKER).exists():
-        snapshots = [folder for folder in snapshots if main and folder.name != main]
     snapshots.sort(key=lambda folder: (folder.name == main, folder.stat().st_mtime), reverse=True)
     return next((folder for folder in snapshots if _is_whole(model, folder)), None)
 
@@ -93,10 +77,6 @@ def lacking_files(snapshot: Path, files: FileSizes) -> list[str]:
         return actual == size or (actual > 0 and file.suffix != ".safetensors")
 
     return [name for name, size in files.items() if not is_intact(snapshot / name, size)]
-
-
-def clear_old_marker(model: str) -> None:
-    (repository_folder(model) / _OLD_MARKER).unlink(missing_ok=True)
 
 
 def delete_abandoned_parts(model: str) -> None:
@@ -144,7 +124,7 @@ def _is_whole(model: str, snapshot: Path) -> bool:
         return False
     if files := published_files(model, snapshot):
         return not lacking_files(snapshot, matching(files, NEEDED_FILES))
-    has_vocabulary = any(file.is_file() for pattern in _VOCABULARIES for file in snapshot.glob(pattern))
+    has_vocabulary = any(file.is_file() for pattern in VOCABULARIES for file in snapshot.glob(pattern))
     # A drafter uses its target's tokenizer.
     return has_vocabulary or bool(drafter_format(read_json(snapshot / "config.json")))
 

@@ -10,7 +10,6 @@ import tempfile
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 
 import huggingface_hub
@@ -19,7 +18,9 @@ from huggingface_hub.utils.tqdm import disable_progress_bars
 from mlxserve.models import hub
 from mlxserve.models.checkpoint import Checkpoint
 from mlxserve.models.drafters import mtp
-from mlxserve.models.hub_cache import NEEDED_FILES, matching
+from mlxserve.models.files import CODE, NEEDED_FILES
+from mlxserve.models.hub_cache import matching
+from mlxserve.models.hub_errors import ask_hub
 from mlxserve.models.shards import WEIGHTS
 
 _REQUESTS_AT_ONCE = 8
@@ -28,27 +29,29 @@ _REQUESTS_AT_ONCE = 8
 @contextlib.contextmanager
 def preview(listing: hub.Listing, *, with_code: bool = False) -> Iterator[Checkpoint]:
     weights = matching(listing.files, [WEIGHTS])
-    wanted = matching(listing.files, [*NEEDED_FILES, hub.CODE] if with_code else NEEDED_FILES)
+    wanted = matching(listing.files, [*NEEDED_FILES, CODE] if with_code else NEEDED_FILES)
     with tempfile.TemporaryDirectory(prefix="mlxserve-preview-") as scratch:
         folder = Path(scratch)
-        with hub.explaining_failure(listing.model), disable_progress_bars():
-            huggingface_hub.snapshot_download(
-                listing.model,
-                revision=listing.commit,
-                allow_patterns=[name for name in wanted if name not in weights],
-                local_dir=folder,
-            )
-            with ThreadPoolExecutor(_REQUESTS_AT_ONCE) as pool:
-                list(pool.map(partial(_write_hollow_weights, listing, folder), weights))
+
+        def fetch(name: str) -> None:
+            write = _download if name in wanted and name not in weights else _write_hollow_weights
+            ask_hub(listing.model, lambda: write(listing, folder, name))
+
+        with disable_progress_bars(), ThreadPoolExecutor(_REQUESTS_AT_ONCE) as pool:
+            list(pool.map(fetch, wanted))
             checkpoint = Checkpoint.read(listing.model, folder)
             for name in mtp.sidecar_names(checkpoint) if mtp.may_have_head(checkpoint) else ():
                 if name in listing.files:
-                    _write_hollow_weights(listing, folder, name)
+                    fetch(name)
         yield replace(checkpoint, size=sum(weights.values()))
 
 
+def _download(listing: hub.Listing, folder: Path, name: str) -> None:
+    huggingface_hub.hf_hub_download(listing.model, name, revision=listing.revision, local_dir=folder)
+
+
 def _write_hollow_weights(listing: hub.Listing, folder: Path, name: str) -> None:
-    parsed = huggingface_hub.parse_safetensors_file_metadata(listing.model, name, revision=listing.commit)
+    parsed = huggingface_hub.parse_safetensors_file_metadata(listing.model, name, revision=listing.revision)
     tensors = {
         key: {"dtype": tensor.dtype, "shape": tensor.shape, "data_offsets": tensor.data_offsets}
         for key, tensor in parsed.tensors.items()

@@ -1,14 +1,21 @@
-"""Whether a folder holds all of a model's weight files."""
+"""Which files in a folder are a model's weights, and whether they are all there."""
 
 import json
 import re
 from pathlib import Path
 
 WEIGHTS = "model*.safetensors"
+INDEX = "model.safetensors.index.json"
 _SHARD = re.compile(r"(?P<stem>.+)-(?P<number>\d+)-of-(?P<total>\d+)\.safetensors")
 
 
+def weight_files(folder: Path) -> list[Path]:
+    return _files_of_a_valid_index(folder) or sorted(file for file in folder.glob(WEIGHTS) if file.is_file())
+
+
 def missing_weights(folder: Path) -> str | None:
+    if _files_of_a_valid_index(folder):
+        return None
     present = {file.name for file in folder.glob(WEIGHTS) if file.is_file()}
     if not present:
         return "model.safetensors"
@@ -17,6 +24,14 @@ def missing_weights(folder: Path) -> str | None:
     indexed = _indexed_files(folder) if series else set()
     expected = {name for stem, width, total in series for name in _shard_names(stem, width, total, indexed)}
     return min(expected - present, default=None)
+
+
+def _files_of_a_valid_index(folder: Path) -> list[Path]:
+    """An index that names absent files is not valid. Beside the usual shards, other files are extras."""
+    named = sorted(folder / name for name in _indexed_files(folder))
+    shards = [file for file in named if file.parent == folder and file.match(WEIGHTS)]
+    files = shards or named
+    return files if all(file.parent == folder and file.is_file() for file in files) else []
 
 
 def _shard_names(stem: str, width: int, total: str, indexed: set[str]) -> set[str]:
@@ -32,6 +47,6 @@ def _shard_names(stem: str, width: int, total: str, indexed: set[str]) -> set[st
 
 def _indexed_files(folder: Path) -> set[str]:
     try:
-        return set(json.loads((folder / "model.safetensors.index.json").read_bytes())["weight_map"].values())
+        return set(map(str, json.loads((folder / INDEX).read_bytes())["weight_map"].values()))
     except (OSError, ValueError, LookupError, TypeError, AttributeError):  # mlx-lm loads without it
         return set()

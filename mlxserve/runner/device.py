@@ -7,9 +7,10 @@ import mlx.core as mx
 from mlxserve.cache.index import DiskIndex
 from mlxserve.cache.prompt_cache import PromptCache
 from mlxserve.config.settings import Settings
-from mlxserve.engine.budget import slack_bytes
 from mlxserve.engine.encode import EncoderModel
 from mlxserve.engine.generate.request import LanguageModel
+from mlxserve.engine.reservations import slack_bytes
+from mlxserve.models.spec import OpenModel
 from mlxserve.runner import memory
 from mlxserve.runner.encoders.runner import MlxEncoder
 from mlxserve.runner.runner import ModelRunner
@@ -44,17 +45,14 @@ class MlxDevice:
         memory.limit_allocator(self.capacity, pool, streaming=model.settings.stream_experts)
         self._adjust_to_weights(model, all_weight_bytes)
 
-    def reclaim(self, model: LanguageModel, all_weight_bytes: int) -> None:
-        self.cache.remove_model(model.name)
+    def reclaim(self, model: OpenModel, all_weight_bytes: int) -> None:
+        self.cache.remove_model(model.key)
         memory.release(collect=True)
+        memory.probe()
         self._adjust_to_weights(model, all_weight_bytes)
 
     def open_encoder(self, model: EncoderModel) -> MlxEncoder:
         return MlxEncoder(model)
-
-    def reclaim_encoder(self) -> None:
-        memory.release(collect=True)
-        memory.probe()
 
     def wake(self) -> None:
         self.awake.hold()
@@ -67,7 +65,7 @@ class MlxDevice:
         self.awake.release()
         mx.clear_streams()  # leaving them to the thread's teardown can abort an exiting process
 
-    def _adjust_to_weights(self, model: LanguageModel, all_weight_bytes: int) -> None:
+    def _adjust_to_weights(self, model: OpenModel, all_weight_bytes: int) -> None:
         self.cache.default_limit = memory.default_cache_size(self.capacity, all_weight_bytes)
         if model.settings.wired_memory:
             macos.wire(all_weight_bytes)

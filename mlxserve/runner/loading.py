@@ -12,8 +12,8 @@ from mlxserve.chat.render.template import stops_of_template
 from mlxserve.chat.template_files import given_template, overlooked_template
 from mlxserve.config.settings import Settings
 from mlxserve.core.request import Json
-from mlxserve.errors import MlxserveError, RequestError, first_line
-from mlxserve.models.checkpoint import Checkpoint, DamagedConfig
+from mlxserve.errors import MlxserveError, RequestError, UnsupportedModel, first_line
+from mlxserve.models.checkpoint import Checkpoint
 from mlxserve.models.encoders.spec import EncoderSpec
 from mlxserve.runner.architectures import model_classes
 from mlxserve.system import extras
@@ -78,7 +78,7 @@ def check_architecture_config(checkpoint: Checkpoint) -> None:
             types = set(get_args(field.type) or [field.type]) - {type(None)}
             if isinstance(value := config.get(field.name), str) and types <= {int, float, bool}:
                 file = checkpoint.folder / "config.json"
-                raise DamagedConfig(f"Cannot use {file}: {field.name} is {value!r}. It must not be text.")
+                raise UnsupportedModel(f"Cannot use {file}: {field.name} is {value!r}. It must not be text.")
 
 
 def refuse_untrusted_code(checkpoint: Checkpoint, settings: Settings) -> None:

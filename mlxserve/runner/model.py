@@ -2,14 +2,16 @@
 
 import contextlib
 import logging
+import tempfile
 from collections.abc import Iterator
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import mlx.core as mx
 from mlx.utils import tree_flatten, tree_map_with_path
 from mlx_lm.models.cache import KVCache, QuantizedKVCache, make_prompt_cache
-from mlx_lm.utils import load_model
+from mlx_lm.utils import load_adapters, load_model
 
 from mlxserve.cache.adapters import RecurrentAdapter
 from mlxserve.cache.arrays import eval_sync
@@ -17,6 +19,7 @@ from mlxserve.cache.state import ModelState
 from mlxserve.config.settings import Settings
 from mlxserve.errors import MlxserveError, first_line
 from mlxserve.models.checkpoint import Checkpoint
+from mlxserve.models.shards import WEIGHTS
 from mlxserve.runner import hooks, memory
 from mlxserve.runner.architectures import model_classes
 from mlxserve.runner.experts.layout import expert_bytes, expert_parameters, locate_experts
@@ -41,12 +44,7 @@ class Model:
         self._settings = settings
         self.share = share or Share()
         try:
-            self.module, _ = load_model(
-                checkpoint.folder,
-                lazy=True,
-                get_model_classes=model_classes,
-                trust_remote_code=settings.trust_remote_code,
-            )
+            self.module = _lazy_module(checkpoint, settings)
         except Exception as error:
             raise MlxserveError(f"Cannot load {checkpoint.name}: {first_line(error)}") from error
         if dtype := self._choose_dtype(settings):
@@ -106,7 +104,9 @@ class Model:
 
     def load(self) -> Iterator[None]:
         """Read the weights, yielding after every few."""
-        log.info("Loading %s (%s, %s)", self.checkpoint.name, format_bytes(self.weight_bytes), self.dtype)
+        name, adapter = self.checkpoint.name, self.checkpoint.adapter
+        name += f" with the adapter in {adapter.folder}" if adapter else ""
+        log.info("Loading %s (%s, %s)", name, format_bytes(self.weight_bytes), self.dtype)
         try:
             yield from read_in_slices(self._weights())
             if self.experts:
@@ -187,3 +187,28 @@ class Model:
             return weight.astype(dtype, stream=mx.cpu) if wanted else weight
 
         self.module.update(tree_map_with_path(cast, self.module.parameters()))
+
+
+def _lazy_module(checkpoint: Checkpoint, settings: Settings) -> Any:
+    with _without_stray_weights(checkpoint) as folder:
+        module, _ = load_model(
+            folder, lazy=True, get_model_classes=model_classes, trust_remote_code=settings.trust_remote_code
+        )
+    if checkpoint.adapter:
+        load_adapters(module, str(checkpoint.adapter.folder)).eval()  # its layers begin with dropout on
+    return module
+
+
+@contextlib.contextmanager
+def _without_stray_weights(checkpoint: Checkpoint) -> Iterator[Path]:
+    """mlx-lm ignores the index and takes all that looks like weights, so it may get a folder of links."""
+    found = sorted(checkpoint.folder.glob(WEIGHTS))
+    if found == checkpoint.weight_files:
+        yield checkpoint.folder
+        return
+    with tempfile.TemporaryDirectory(prefix="mlxserve-") as scratch:
+        links = {file.name: file for file in checkpoint.folder.iterdir() if file not in found}
+        links |= {f"model-{number}.safetensors": file for number, file in enumerate(checkpoint.weight_files)}
+        for name, file in links.items():
+            Path(scratch, name).symlink_to(file.absolute())
+        yield Path(scratch)

@@ -14,6 +14,7 @@ from mlxserve.cache.prompt_cache import PromptCache, is_exhausted
 from mlxserve.engine.generate.request import GenerationRequest, LanguageModel
 from mlxserve.engine.generate.step import Abilities, CacheHit, Chunk, Step, StepResult, Store
 from mlxserve.errors import MlxserveError, first_line
+from mlxserve.models.vision import VisionSpec
 from mlxserve.runner import memory
 from mlxserve.runner.batch.attention import Windows
 from mlxserve.runner.batch.batch import Batch, Forward
@@ -57,8 +58,8 @@ class ModelRunner:
         self._drafting = open_drafting(spec, self.model)
         self.sizes = sizes_of(self.model, self._drafting)
         self._vision: VisionRunner | None = None
-        if spec.vision:
-            family = open_family(spec.vision, spec.vocabulary)
+        if isinstance(vision := spec.spec.vision, VisionSpec):
+            family = open_family(vision, spec.vocabulary)
             self._vision = VisionRunner(family, self.model, memory.capacity(spec.settings))
             self.sizes = replace(self.sizes, tower=self._vision.sizes)
         self.abilities = Abilities()

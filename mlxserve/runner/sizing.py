@@ -8,7 +8,7 @@ import mlx.core as mx
 from mlxserve.cache.adapters import KeyValueAdapter, RecurrentAdapter, flatten
 from mlxserve.cache.footprint import Footprint, LayerFootprint
 from mlxserve.config.settings import Settings
-from mlxserve.engine.budget import least_capacity
+from mlxserve.engine.reservations import least_capacity
 from mlxserve.engine.sizes import ModelSizes
 from mlxserve.errors import RequestError
 from mlxserve.models.encoders.spec import EncoderSpec
@@ -103,7 +103,9 @@ def _ways_to_need_less(model: Model, settings: Settings, drafting: Drafting | No
         remedies.append(f"That is for {model.share.description}. Add a Mac, or choose a smaller model.")
     if model.experts and settings.expert_cache_size:
         remedies.append("Lower --expert-cache-size, or choose a smaller model.")
-    streamed = None if model.experts or settings.shard else model.bytes_if_streamed()
+    streamed = (
+        None if model.experts or settings.shard or model.checkpoint.adapter else model.bytes_if_streamed()
+    )
     if streamed and (if_streamed := needed - model.weight_bytes + streamed) <= capacity:
         remedies.append(f"With --stream-experts it needs about {format_bytes(if_streamed)}.")
     return remedies

@@ -44,7 +44,7 @@ class Transfers:
         elif folder:
             prefix = drafting.prefix if drafting else None
             disk = DiskTier(disk_index, folder, model.number_format, example.needs_snapshots, prefix)
-        self.model_cache = ModelCache(spec.name, spec.settings.cache_size, example.needs_snapshots, disk)
+        self.model_cache = ModelCache(spec.key, spec.settings.cache_size, example.needs_snapshots, disk)
         self._restoring: dict[str, Generator[None, None, None]] = {}
         self._restored: dict[str, CacheHit | Exception] = {}
 

@@ -2,48 +2,52 @@
 
 import asyncio
 import contextlib
-import secrets
 import time
 from collections import deque
-from collections.abc import Callable, Iterator, Sized
-from dataclasses import replace
-from typing import Literal
+from collections.abc import Callable, Iterator
+from typing import Any, Literal
 
 from mlxserve.cache import folder
 from mlxserve.config.settings import Settings
-from mlxserve.core.encoders import Encoded, EncodeRequest, EncoderTask
-from mlxserve.core.events import EndedBy, Event, Failed, Finished, Progress
+from mlxserve.core.encoders import Task
+from mlxserve.core.events import Done, EndedBy, Event, Failed, Finished, Progress
 from mlxserve.core.request import ChatRequest
 from mlxserve.engine.commands import (
-    AddEncoderRequest,
     AddRequest,
     CacheCleared,
     Cancel,
     ClearCache,
     Command,
     Died,
-    EncoderResult,
     EndThinking,
     EngineOutput,
     EngineStatus,
-    LoadModel,
+    LoadRequest,
     RankStatus,
     RequestEvent,
+    Save,
     Unload,
-    UnloadEncoders,
 )
-from mlxserve.engine.generate.request import GenerationRequest, LanguageModel
-from mlxserve.errors import EngineFailure, MlxserveError, RequestError
-from mlxserve.models.checkpoint import Checkpoint
+from mlxserve.engine.generate.request import GenerationRequest
+from mlxserve.errors import (
+    EngineFailure,
+    FilesChanged,
+    MlxserveError,
+    RequestError,
+    RequestFailed,
+    as_request_error,
+)
+from mlxserve.models.names import Entry
+from mlxserve.models.spec import OpenModel
+from mlxserve.server import timers
 from mlxserve.server.frontend import Frontend
 from mlxserve.server.metrics import Metrics
+from mlxserve.server.pending import Encoding, Pending
 from mlxserve.server.registry import Registry
-from mlxserve.server.reply import Arrival, Reply
+from mlxserve.server.reply import Reply, is_slow_to_prepare
 from mlxserve.server.threads import off_the_loop
-from mlxserve.server.timers import IdleTimers, StallWatch
 
-# Some templates, such as Gemma 4's, take time that grows with the square of the number of messages.
-_LONGEST_QUICK_CONVERSATION = 200
+_FIRST_LOAD = "first-load"
 
 
 class EngineClient:
@@ -54,25 +58,23 @@ class EngineClient:
         send: Callable[[Command], None],
         heartbeat: Callable[[], int | None],
     ) -> None:
-        self.settings = settings
+        self.settings, self.registry = settings, registry
         self.metrics = Metrics()
         self.status = EngineStatus()
         # The daemon replaces these two in a cluster. On a single Mac they return empty lists.
         self.ranks: Callable[[], list[RankStatus]] = list
         self.absent_ranks: Callable[[], list[int]] = list
-        self.replies: dict[str, Reply] = {}
-        self._encodings: dict[str, asyncio.Future[EncoderResult]] = {}
+        self.pending: dict[str, Pending[Any]] = {}
+        """The requests that were sent to the engine and have not ended."""
         self.failure: MlxserveError | None = None
         self.started = asyncio.Event()
         """Set once the default model has loaded, or never will."""
         self.dead = asyncio.Event()
-        self.registry = registry
+        self.idle_timers = timers.IdleTimers(self._unload_now, settings.idle_unload)
         self._send_to_core = send
-        # The two kinds are timed separately, or steady embedding requests would keep an idle chat model
-        # loaded.
-        self._chat_timers = IdleTimers(self._send, settings.idle_unload, Unload())
-        self._encoder_timers = IdleTimers(self._send, settings.idle_unload, UnloadEncoders())
-        self._stall_watch = StallWatch(heartbeat, lambda: bool(self.num_requests), self._stalled)
+        self._stall_watch = timers.StallWatch(heartbeat, lambda: bool(self.pending), self._stalled)
+        self._save_timer: asyncio.TimerHandle | None = None
+        self._starting_over: set[asyncio.Task[None]] = set()
         self._clearings: deque[asyncio.Event] = deque()
         self._cleared_at = 0.0
         self._preparing = 0
@@ -86,84 +88,73 @@ class EngineClient:
         return "ok" if self.started.is_set() else "loading"
 
     @property
-    def num_requests(self) -> int:
-        """The requests that were sent to the engine and have not ended."""
-        return len(self.replies) + len(self._encodings)
+    def replies(self) -> dict[str, Reply]:
+        return {key: each for key, each in list(self.pending.items()) if isinstance(each, Reply)}
 
-    def load(self, model: LanguageModel) -> None:
-        self._send(LoadModel(model))
+    # What clients ask for
 
-    async def unload(self, asked: str | None) -> str:
-        """Free a model as soon as its requests have ended. Returns its name."""
-        encoder = await self.find_encoder(asked)
-        name = encoder[0].name if encoder else await self.registry.resolve(asked)
-        self._send(Unload(name))
-        return name
+    def start(self, default: OpenModel) -> None:
+        """Load the default model. If that fails, the server ends."""
+        self._send(AddRequest(LoadRequest(_FIRST_LOAD), default))
 
-    async def checkpoints(self, *, with_encoders: bool = False) -> list[Checkpoint]:
-        if not self.registry.default:
+    async def resolve(self, asked: str | None, task: Task | None = None) -> Entry:
+        await self._until_open()
+        return await self.registry.resolve(asked, task)
+
+    async def entries(self) -> list[Entry]:
+        if not self.registry.frontends:  # the default model may still be downloading
             await self.started.wait()
-        if self.settings.shard and self.registry.default:
-            return [self.registry.default]
-        encoders = await self.registry.encoders.checkpoints() if with_encoders else []
-        return [*await self.registry.checkpoints(), *encoders]
+        return await self.registry.entries()
 
-    async def find_encoder(self, asked: str | None) -> tuple[Checkpoint, EncoderTask] | None:
-        await self._until_open()
-        return await self.registry.encoders.find(asked)
-
-    async def frontend(self, name: str | None = None) -> Frontend:
-        await self._until_open()
-        in_use = {*self.status.loaded, *(reply.model for reply in self.replies.values())}
-        return await self.registry.frontend(name, in_use)
-
-    async def submit(self, chat: ChatRequest, id_prefix: str, arrival: Arrival) -> Reply:
-        request_id = id_prefix + secrets.token_hex(12)
-        arrival = replace(arrival, is_large=arrival.is_large or _is_slow_to_prepare(chat))
+    async def submit(self, pending: Pending[Any]) -> None:
+        """Raises if the request is refused. Otherwise its events follow, until it ends or is cancelled."""
         with self._place_in_queue():
-            frontend = await self.frontend(chat.model)
-            request, prompt = await off_the_loop(
-                lambda: frontend.build(request_id, chat), is_large=arrival.is_large
-            )
-        self._note_arrival(self._chat_timers)
-        reply = self.replies[request.id] = Reply(request, frontend, prompt, arrival)
-        self._send(AddRequest(request, frontend.model))
-        if chat.unloads_model:
-            self._send(Unload(request.model))
-        return reply
+            entry = await self.resolve(pending.asked_model, pending.task)
+            pending.model = entry.model.name
+            self.idle_timers.hold(pending.model)
+            try:
+                command = await self._prepare(pending, entry)
+                self._check_open()
+            except BaseException:
+                self.idle_timers.release(pending.model)
+                raise
+        self.pending[pending.id] = pending
+        self._idle.clear()
+        self.idle_timers.keep_alive(pending.model, pending.keep_alive)
+        if isinstance(pending, Reply) and self._save_timer:
+            self._save_timer.cancel()
+        self._send(command)
 
-    async def encode(self, asked: EncodeRequest, arrival: Arrival) -> Encoded:
-        """Cancelling this stops the work."""
-        request_id = f"{asked.task}-{secrets.token_hex(12)}"
-        with self._place_in_queue():
-            await self._until_open()
-            frontend = await self.registry.encoders.frontend(asked.model, asked.task, self.status.loaded)
-            request = await off_the_loop(lambda: frontend.build(request_id, asked), is_large=arrival.is_large)
-        self._note_arrival(self._encoder_timers)
-        pending = self._encodings[request_id] = asyncio.get_running_loop().create_future()
-        self._send(AddEncoderRequest(request))
-        if asked.unloads_model:
-            self._send(Unload(request.model_name))
+    async def complete(self, pending: Pending[Done | Failed]) -> Done:
+        """Submit a request that has only one event, and wait for that. Cancelling this stops the work."""
+        await self.submit(pending)
         try:
-            result = await pending
-        except asyncio.CancelledError:
-            self._send(Cancel(request_id))
-            raise
+            [outcome] = await pending.take(None)
         finally:
-            del self._encodings[request_id]
-            self._note_departure(self._encodings, self._encoder_timers)
-        self.metrics.encoded(request, arrival, result)
-        if isinstance(result.outcome, RequestError):
-            raise result.outcome
-        waited = (result.started_at or arrival.time) - arrival.time
-        return Encoded(request.model_name, result.outcome, request.num_tokens, waited)
+            self.cancel(pending.id)
+        if isinstance(outcome, Failed):
+            raise outcome.error
+        return outcome
 
     async def count_tokens(self, chat: ChatRequest, *, is_large: bool) -> int:
         with self._place_in_queue():
-            frontend = await self.frontend(chat.model)
+            frontend = await self.frontend(await self.resolve(chat.model, "chat"))
             return await off_the_loop(
-                lambda: frontend.count_tokens(chat), is_large=is_large or _is_slow_to_prepare(chat)
+                lambda: frontend.count_tokens(chat), is_large=is_large or is_slow_to_prepare(chat)
             )
+
+    async def frontend(self, entry: Entry) -> Frontend:
+        """The frontend of a chat or base model, which need not be loaded."""
+        frontend = await self.registry.frontend(entry.model)
+        self.registry.drop_unused(self.idle_timers.in_use)
+        assert isinstance(frontend, Frontend)
+        return frontend.under(entry.preset)
+
+    async def unload(self, asked: str | None) -> str:
+        """Free a model as soon as its requests have ended. Returns its name."""
+        name = (await self.resolve(asked)).model.name
+        self.idle_timers.keep_alive(name, 0)
+        return name
 
     async def clear_cache(self) -> None:
         """Forget every conversation, in memory and on disk. A running one is stored when it ends."""
@@ -175,13 +166,11 @@ class EngineClient:
         await asyncio.to_thread(folder.clear, self.settings.cache_root)
         self.registry.forget_turns()
 
-    def cancel(self, reply_id: str) -> None:
-        if reply_id in self.replies:
-            self._send(Cancel(reply_id))
+    def cancel(self, request_id: str) -> None:
+        self._steer(Cancel(request_id))
 
     def end_thinking(self, reply_id: str, cause: EndedBy) -> None:
-        if reply_id in self.replies:
-            self._send(EndThinking(reply_id, cause))
+        self._steer(EndThinking(reply_id, cause))
 
     async def drain(self, seconds: float) -> None:
         """Admit nothing more, and give what is running the time to answer."""
@@ -189,23 +178,20 @@ class EngineClient:
         for reply_id in self.replies:
             self.end_thinking(reply_id, "shutdown")
         with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(self._idle.wait(), seconds if self.num_requests else 0)
+            await asyncio.wait_for(self._idle.wait(), seconds if self.pending else 0)
+
+    # What the engine says
 
     def receive(self, outputs: list[EngineOutput]) -> None:
         for output in outputs:
             match output:
-                case RequestEvent(request_id, event, at) if reply := self.replies.get(request_id):
-                    if isinstance(event, Progress):
-                        self._record_progress(reply, event, at)
-                    else:
-                        self._deliver(reply, event, at)
-                case EncoderResult():
-                    self._end_encoding(output)
+                case RequestEvent(request_id, event, at) if pending := self.pending.get(request_id):
+                    self._deliver(pending, event, at)
+                case RequestEvent(request_id, event) if request_id == _FIRST_LOAD:
+                    self._end_first_load(event.error if isinstance(event, Failed) else None)
                 case EngineStatus():
                     self.status = output
-                    if output.loaded and not self.started.is_set():
-                        self.started.set()
-                        self._chat_timers.start()
+                    self.registry.loaded = {name: each.model for name, each in output.loaded.items()}
                 case CacheCleared() if self._clearings:
                     self._clearings.popleft().set()
                 case Died(error):
@@ -213,18 +199,122 @@ class EngineClient:
 
     def die(self, error: MlxserveError) -> None:
         self.failure = self.failure or error
-        for reply in list(self.replies.values()):
-            self._deliver(reply, Failed(self._unavailable()), time.monotonic())
-        for request_id in self._encodings:
-            self._end_encoding(EncoderResult(request_id, self._unavailable(), None))
+        for pending in list(self.pending.values()):
+            self._deliver(pending, Failed(self._unavailable()), time.monotonic())
         while self._clearings:
             self._clearings.popleft().set()
         self.started.set()
         self.dead.set()
 
+    def _end_first_load(self, error: RequestError | None) -> None:
+        if error:
+            self.die(MlxserveError(error.cause) if isinstance(error, RequestFailed) else error)
+        self.idle_timers.keep_alive(self.registry.table.default_name, None)
+        self.started.set()
+
+    def _deliver(self, pending: Pending[Any], event: Event | Progress | Done, at: float) -> None:
+        if isinstance(event, Failed) and isinstance(event.error, FilesChanged) and pending.may_start_over:
+            pending.may_start_over, pending.reloads = False, True
+            self._starting_over.add(task := asyncio.create_task(self._start_over(pending)))
+            task.add_done_callback(self._starting_over.remove)
+            return
+        if isinstance(pending, Reply) and not isinstance(event, Done):
+            if isinstance(event, Progress):
+                self._record_progress(pending, event, at)
+                return
+            event = pending.record(event, at)
+        pending.put(event)
+        if isinstance(event, Finished | Done | Failed):
+            self._end(pending, event)
+
+    def _end(self, pending: Pending[Any], outcome: Finished | Done | Failed) -> None:
+        del self.pending[pending.id]
+        self.idle_timers.release(pending.model)
+        if not self.pending:
+            self._idle.set()
+        if isinstance(pending, Encoding):
+            self.metrics.encoded(pending, has_failed=isinstance(outcome, Failed))
+            return
+        if not self.replies:
+            self._save_when_quiet()
+        if isinstance(pending, Reply):
+            if pending.time_limit:
+                pending.time_limit.cancel()
+            if isinstance(outcome, Failed):
+                self.metrics.failed(pending, outcome.error)
+            elif isinstance(outcome, Finished):
+                self.metrics.finished(pending, outcome)
+                self._prepare_next_turn(pending, outcome)
+
+    def _record_progress(self, reply: Reply, progress: Progress, at: float) -> None:
+        """Record the progress, and start the thinking time limit at the first reasoning token."""
+        reply.record_progress(progress, at)
+        seconds = reply.request.thinking.allowance.seconds
+        if seconds is not None and progress.thinking.tokens and not reply.time_limit:
+            delay = at + seconds - time.monotonic()
+            reply.time_limit = asyncio.get_running_loop().call_later(
+                delay, self.end_thinking, reply.id, "time"
+            )
+
+    def _prepare_next_turn(self, reply: Reply, end: Finished) -> None:
+        if not (prompt := reply.prompt):
+            return
+        # This must happen before the client sees the end of the reply, or its next turn could arrive first.
+        prompt.remember(end)
+        frontend, loop, ended_at = reply.frontend, asyncio.get_running_loop(), time.monotonic()
+
+        def send(request: GenerationRequest) -> None:
+            if ended_at > self._cleared_at:
+                self._send(AddRequest(request, frontend.model))
+
+        def prewarm() -> None:
+            if request := frontend.prewarm(reply.request, prompt, end):
+                loop.call_soon_threadsafe(send, request)
+
+        if frontend.settings.prewarm and frontend.settings.cache_size != 0 and not self._draining:
+            off_the_loop(prewarm, is_large=reply.arrival.is_large)
+
+    # On the way to the engine
+
+    async def _prepare(self, pending: Pending[Any], entry: Entry) -> AddRequest:
+        frontend = await self.registry.frontend(
+            entry.model, reads_files=pending.reads_files, reloads=pending.reloads
+        )
+        self.registry.drop_unused(self.idle_timers.in_use)
+        request = await off_the_loop(
+            lambda: pending.build(frontend, entry.preset), is_large=pending.arrival.is_large
+        )
+        return AddRequest(request, frontend.model)
+
+    async def _start_over(self, pending: Pending[Any]) -> None:
+        """The model's files changed while the request waited, so it is built again for the new ones."""
+        try:
+            command = await self._prepare(pending, await self.resolve(pending.asked_model, pending.task))
+        except Exception as error:
+            if pending.id in self.pending:
+                self._deliver(pending, Failed(as_request_error(error)), time.monotonic())
+        else:
+            for each in (command, *pending.later_commands):
+                self._send(each)
+
+    def _steer(self, command: Cancel | EndThinking) -> None:
+        if (pending := self.pending.get(command.request_id)) and command not in pending.later_commands:
+            pending.later_commands.append(command)
+            self._send(command)
+
+    def _unload_now(self, model: str) -> None:
+        self._send(Unload(model))
+
+    def _save_when_quiet(self) -> None:
+        if self._save_timer:
+            self._save_timer.cancel()
+        self._save_timer = asyncio.get_running_loop().call_later(
+            timers.QUIET_SECONDS_BEFORE_SAVING, self._send, Save()
+        )
+
     @contextlib.contextmanager
     def _place_in_queue(self) -> Iterator[None]:
-        if self.num_requests + self._preparing >= (most := self.settings.max_queue):
+        if len(self.pending) + self._preparing >= (most := self.settings.max_queue):
             message = f"{most} requests are running or waiting (--max-queue). Try again shortly."
             raise RequestError(message, code="queue_full", status=429)
         self._preparing += 1
@@ -248,71 +338,9 @@ class EngineClient:
         await self.started.wait()
         self._check_open()
 
-    def _note_arrival(self, idle_timers: IdleTimers) -> None:
-        self._check_open()
-        self._idle.clear()
-        idle_timers.cancel()
-
-    def _note_departure(self, remaining: Sized, idle_timers: IdleTimers) -> None:
-        if not len(remaining):
-            idle_timers.start()
-        if not self.num_requests:
-            self._idle.set()
-
-    def _end_encoding(self, result: EncoderResult) -> None:
-        if (pending := self._encodings.get(result.request_id)) and not pending.done():
-            pending.set_result(result)
-
     def _check_open(self) -> None:
         if self.failure or self._draining:
             raise self._unavailable()
 
     def _unavailable(self) -> RequestError:
         return RequestError(str(self.failure or "The server is stopping."), code="unavailable", status=503)
-
-    def _record_progress(self, reply: Reply, progress: Progress, at: float) -> None:
-        """Record the progress, and start the thinking time limit at the first reasoning token."""
-        reply.record_progress(progress, at)
-        seconds = reply.request.thinking.allowance.seconds
-        if seconds is not None and progress.thinking.tokens and not reply.time_limit:
-            delay = at + seconds - time.monotonic()
-            reply.time_limit = asyncio.get_running_loop().call_later(
-                delay, self.end_thinking, reply.id, "time"
-            )
-
-    def _deliver(self, reply: Reply, event: Event, at: float) -> None:
-        event = reply.put(event, at)
-        if not isinstance(event, Finished | Failed):
-            return
-        if reply.time_limit:
-            reply.time_limit.cancel()
-        del self.replies[reply.id]
-        self._note_departure(self.replies, self._chat_timers)
-        if isinstance(event, Failed):
-            self.metrics.failed(reply, event.error)
-        else:
-            self.metrics.finished(reply, event)
-            self._prepare_next_turn(reply, event)
-
-    def _prepare_next_turn(self, reply: Reply, end: Finished) -> None:
-        if not (prompt := reply.prompt):
-            return
-        # This must happen before the client sees the end of the reply, or its next turn could arrive first.
-        prompt.remember(end)
-        frontend, loop, ended_at = reply.frontend, asyncio.get_running_loop(), time.monotonic()
-
-        def send(request: GenerationRequest) -> None:
-            if ended_at > self._cleared_at:
-                self._send(AddRequest(request, frontend.model))
-
-        def prewarm() -> None:
-            if request := frontend.prewarm(reply.request, prompt, end):
-                loop.call_soon_threadsafe(send, request)
-
-        settings = frontend.model.settings
-        if settings.prewarm and settings.cache_size != 0 and not self._draining:
-            off_the_loop(prewarm, is_large=reply.arrival.is_large)
-
-
-def _is_slow_to_prepare(chat: ChatRequest) -> bool:
-    return chat.length > _LONGEST_QUICK_CONVERSATION or bool(chat.pictures)

@@ -8,7 +8,7 @@ from mlxserve.core.encoders import EncodeRequest
 from mlxserve.core.limits import MAX_CHARACTERS_PER_TOKEN, MAX_TOKENS_TO_ENCODE
 from mlxserve.engine.encode import EncoderModel, EncoderRequest, TokenizedText
 from mlxserve.errors import MlxserveError, RequestError
-from mlxserve.models.encoders.spec import EncoderSpec
+from mlxserve.models.spec import ModelSpec
 from mlxserve.models.vocabulary import refusing_on_panic
 from mlxserve.server.frames import Frame, cut_pair
 
@@ -18,16 +18,18 @@ _LEAST_ROOM = 2
 
 
 class EncoderFrontend:
-    def __init__(self, spec: EncoderSpec, tokenizer: Tokenizer) -> None:
-        self._spec, self._tokenizer = spec, tokenizer
+    def __init__(self, model: ModelSpec, tokenizer: Tokenizer) -> None:
+        assert model.encoder
+        self._spec = spec = model.encoder
+        self._tokenizer, verdict_tokens = tokenizer, None
         tokenizer.no_padding()
         tokenizer.no_truncation()
         if spec.task == "rerank" and spec.family == "qwen3":
             self._frame = Frame.of_qwen_reranker(tokenizer)
-            self.model = EncoderModel(spec, (self._token_of("yes"), self._token_of("no")))
+            verdict_tokens = (self._token_of("yes"), self._token_of("no"))
         else:
             self._frame = Frame.of_tokenizer(tokenizer, 2 if spec.task == "rerank" else 1)
-            self.model = EncoderModel(spec)
+        self.model = EncoderModel(model, model.checkpoint.files, spec, verdict_tokens)
         # From here on, a special token that is spelled out in a text is encoded as ordinary text.
         tokenizer.encode_special_tokens = True
         self._room = spec.max_tokens - self._frame.num_tokens
@@ -51,7 +53,7 @@ class EncoderFrontend:
                 )
                 raise RequestError(message, param=request.param)
             texts.append(text)
-        return EncoderRequest(request_id, self.model, tuple(texts))
+        return EncoderRequest(request_id, tuple(texts))
 
     def _singles(self, request: EncodeRequest) -> Iterator[TokenizedText]:
         for index, tokens in enumerate(self._tokenize(request.texts, part=0)):

@@ -1,5 +1,6 @@
 """Checks a request against one model, and turns it into what the engine runs."""
 
+import copy
 import logging
 import secrets
 from collections.abc import Callable
@@ -14,23 +15,23 @@ from mlxserve.chat.prompt import ChatPrompt
 from mlxserve.chat.raw_prompt import raw_opening
 from mlxserve.chat.render.template import ChatTemplate
 from mlxserve.chat.turns.store import TurnStore
-from mlxserve.config.settings import Settings, flag_name
+from mlxserve.config.settings import Preset, Settings, flag_name
 from mlxserve.core.events import Finished
-from mlxserve.core.request import ChatRequest, Grammar, Sampling
+from mlxserve.core.request import ChatRequest, Grammar, Message, Sampling
 from mlxserve.engine.generate.request import GenerationRequest, LanguageModel
 from mlxserve.errors import MlxserveError, PromptTooLong, RequestError
-from mlxserve.models.checkpoint import Checkpoint
 from mlxserve.models.context import context_length
 from mlxserve.models.drafters import DrafterSpec
-from mlxserve.models.vision import VisionSpec, find_vision
+from mlxserve.models.files import FileSet
+from mlxserve.models.spec import ModelSpec
+from mlxserve.models.vision import VisionSpec
 from mlxserve.models.vocabulary import Vocabulary
 from mlxserve.output.grammar.compiler import GrammarCompiler
 from mlxserve.output.grammar.matcher import Matchers
+from mlxserve.server.request_log import note_once
 from mlxserve.thinking.channels import Opening
 from mlxserve.thinking.pacing import pacing_for
 from mlxserve.thinking.plan import Allowance, ThinkingPlan, allowance_for, plan_thinking
-
-log = logging.getLogger(__name__)
 
 OpenProcessor = Callable[[VisionSpec, Vocabulary], PictureProcessor]
 
@@ -38,34 +39,37 @@ OpenProcessor = Callable[[VisionSpec, Vocabulary], PictureProcessor]
 class Frontend:
     def __init__(
         self,
-        checkpoint: Checkpoint,
-        settings: Settings,
+        spec: ModelSpec,
         tokenizer: Any,
         open_processor: OpenProcessor,
         drafter: DrafterSpec | None = None,
     ) -> None:
-        vocabulary = Vocabulary.of(tokenizer)
+        vocabulary, settings, vision = Vocabulary.of(tokenizer), spec.settings, spec.vision
         on_disk = settings.disk_cache_size and settings.cache_size != 0
-        folder = CacheFolder(settings.cache_root, checkpoint) if on_disk else None
-        self._context = context_length(checkpoint, settings)
+        folder = CacheFolder(settings.cache_root, spec.checkpoint) if on_disk else None
+        self.settings, self._context, self._preset = settings, spec.context_length, Preset()
         self.turn_store = TurnStore(folder)
         self.template = ChatTemplate(tokenizer, vocabulary, settings)
-        tool_format = self.template.tool_format
-        found = find_vision(checkpoint, settings)
-        vision = found if isinstance(found, VisionSpec) else None
-        self._processor = open_processor(found, vocabulary) if isinstance(found, VisionSpec) else found
+        self._processor = open_processor(vision, vocabulary) if isinstance(vision, VisionSpec) else vision
+        tool_format, protocol = self.template.tool_format, self.template.facts.style.protocol
         self.model = LanguageModel(
-            checkpoint, settings, vocabulary, tool_format, Matchers(vocabulary), folder, drafter, vision
+            spec, files_of(spec, drafter), vocabulary, tool_format, Matchers(vocabulary), folder, drafter
         )
-        protocol = self.template.facts.style.protocol
         self._grammars = GrammarCompiler(vocabulary, tool_format, self.model.matchers, protocol)
-        self._has_warned_of_budget = False
         _check_forced_messages(settings, protocol.end)
 
+    def under(self, preset: Preset | None) -> "Frontend":
+        """The same model, with a preset's settings for the requests that it builds."""
+        if not preset:
+            return self
+        other = copy.copy(self)
+        other.settings, other._preset = self.settings.with_preset(preset), preset
+        other._context = context_length(self.model.checkpoint, other.settings)
+        return other
+
     def build(self, request_id: str, request: ChatRequest) -> tuple[GenerationRequest, ChatPrompt | None]:
+        request = self._with_defaults(request)
         check_size(request, self.model.vocabulary, self._context)
-        if request.max_tokens is None:
-            request = replace(request, max_tokens=self.model.settings.max_tokens)
         if request.raw_prompt is not None:
             tokens, plan = self._raw_prompt(request, request.raw_prompt)
             generation = self._generation(request_id, request, tokens, plan)
@@ -86,6 +90,7 @@ class Frontend:
         return generation, prompt
 
     def count_tokens(self, request: ChatRequest) -> int:
+        request = self._with_defaults(request)
         try:
             check_size(request, self.model.vocabulary, self._context)
             return len(self._chat_prompt(request).keys)
@@ -106,6 +111,20 @@ class Frontend:
         points = [at for at in turn.snapshot_points if at < len(keys) and earlier[:at] == keys[:at]]
         generation = self._generation(f"prewarm-{turn.id}", request, tokens, plan)
         return replace(generation, pictures=pictures, snapshot_points=tuple(points), is_prewarm=True)
+
+    def _with_defaults(self, request: ChatRequest) -> ChatRequest:
+        """The request, with the settings' and the preset's values where it has none."""
+        preset, messages = self._preset, request.messages
+        if preset.system and messages and all(message.role != "system" for message in messages):
+            messages = (Message("system", preset.system), *messages)
+        variables = self.settings.chat_template_kwargs if "chat_template_kwargs" in preset.settings else {}
+        return replace(
+            request,
+            messages=messages,
+            max_tokens=self.settings.max_tokens if request.max_tokens is None else request.max_tokens,
+            stop=request.stop or preset.stop,
+            template_kwargs=variables | request.template_kwargs,
+        )
 
     def _chat_prompt(self, request: ChatRequest) -> ChatPrompt:
         return ChatPrompt(
@@ -152,21 +171,27 @@ class Frontend:
             index + 1 for index in reversed(range(len(tokens))) if tokens[index] in vocabulary.stop_tokens
         )
         last_turn = self._text_of(tokens[next(stops, 0) :]).removeprefix(vocabulary.tokenizer.bos_token or "")
-        opening = raw_opening(last_turn, self.template.facts, self._thinking(request))
+        thinking = self._thinking(request)
+        if thinking is None and request.thinking.budget is not None:
+            thinking = True
+        opening = raw_opening(last_turn, self.template.facts, thinking)
         return tokens, self._plan(request, tokens, opening)
 
     def _thinking(self, request: ChatRequest) -> bool | None:
         """Whether the model is to think. None leaves it to the template."""
-        choices = (request.thinking.enabled, self.model.settings.thinking)
+        choices = (request.thinking.enabled, self.settings.thinking)
         unasked = False if request.thinking.off_unless_asked else None
         return next((choice for choice in choices if choice is not None), unasked)
 
     def _plan(self, request: ChatRequest, tokens: list[int], opening: Opening) -> ThinkingPlan:
-        settings, style = self.model.settings, self.template.facts.style
+        settings, style = self.settings, self.template.facts.style
         if request.raw_prompt is not None:
             style = replace(style, declared=False)
         allowance = allowance_for(request, settings, self._context_left(tokens, request))
-        # A request for no tokens only loads the model or fills the cache, so no budget applies.
+        # An app that can only pick a preset cannot lower its budget for a title.
+        if self.settings is not self.model.settings and request.thinking.budget is None:
+            allowance = replace(allowance, lower_to_fit=True)
+        # A request for no tokens only fills the cache, so no budget applies.
         if request.max_tokens == 0:
             allowance = Allowance()
         if allowance.budget is not None and not self.template.facts.shows_protocol:
@@ -178,14 +203,12 @@ class Frontend:
         return plan_thinking(self.model.vocabulary, style, opening, allowance, message, pacing)
 
     def _warn_of_budget(self) -> None:
-        if not self._has_warned_of_budget:
-            self._has_warned_of_budget = True
-            log.warning(
-                "The template of %s shows no known reasoning protocol, so a thinking budget caps only a %s "
-                "block. If the model thinks between other delimiters, give --think-start and --think-end.",
-                self.model.name,
-                self.template.facts.style.protocol.start,
-            )
+        note_once(
+            f"The template of {self.model.name} shows no known reasoning protocol, so a thinking budget caps "
+            f"only a {self.template.facts.style.protocol.start} block. If the model thinks between other "
+            "delimiters, give --think-start and --think-end.",
+            logging.WARNING,
+        )
 
     def _grammar(self, request: ChatRequest) -> Grammar | None:
         if not request.has_grammar:
@@ -206,7 +229,7 @@ class Frontend:
     def _sampling(self, asked: Sampling) -> Sampling:
         """The request's values override the server's, and those override the model's defaults."""
         self._check_tokens(list(asked.logit_bias or ()), "logit_bias")
-        layers = (Sampling(seed=secrets.randbits(63)), self.model.settings.sampling, asked)
+        layers = (Sampling(seed=secrets.randbits(63)), self.settings.sampling, asked)
         given = {name: value for layer in layers for name, value in vars(layer).items() if value is not None}
         return replace(self.model.checkpoint.default_sampling, **given)
 
@@ -218,6 +241,10 @@ class Frontend:
 
     def _text_of(self, tokens: list[int]) -> str:
         return self.model.vocabulary.bytes_of(tokens).decode(errors="ignore")
+
+
+def files_of(spec: ModelSpec, drafter: DrafterSpec | None) -> FileSet:
+    return spec.checkpoint.files | drafter.stamps if drafter else spec.checkpoint.files
 
 
 def _check_forced_messages(settings: Settings, think_end: str) -> None:

@@ -7,10 +7,9 @@ from collections import deque
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest
 
 from mlxserve.core.events import Finished, ThinkingReport
-from mlxserve.engine.commands import EncoderResult
-from mlxserve.engine.encode import EncoderRequest
 from mlxserve.errors import RequestError
-from mlxserve.server.reply import Arrival, Reply
+from mlxserve.server.pending import Arrival, Encoding
+from mlxserve.server.reply import Reply
 from mlxserve.server.request_log import client_label
 from mlxserve.system.host import format_bytes
 
@@ -54,16 +53,18 @@ class Metrics:
         label = _label(reply.id, reply.arrival, reply.model)
         log.error("%s: %s %s: %s", label, error.status, error.code, error)
 
-    def encoded(self, request: EncoderRequest, arrival: Arrival, result: EncoderResult) -> None:
+    def encoded(self, encoding: Encoding, *, has_failed: bool) -> None:
         """A failure is only counted here. The HTTP layer logs it when it sends the error."""
-        model, has_failed = request.model_name, isinstance(result.outcome, RequestError)
+        model, num_tokens = encoding.model, encoding.num_tokens
         self._requests.labels(model, "error" if has_failed else "encoded").inc()
         if not has_failed:
-            self._tokens.labels(model, "encoded").inc(request.num_tokens)
-            label = _label(request.id, arrival, model)
-            seconds = time.monotonic() - arrival.time
+            self._tokens.labels(model, "encoded").inc(num_tokens)
+            label, seconds = (
+                _label(encoding.id, encoding.arrival, model),
+                time.monotonic() - encoding.arrival.time,
+            )
             log.info(
-                "%s: texts %d, tokens %d, in %.2f s", label, len(request.texts), request.num_tokens, seconds
+                "%s: texts %d, tokens %d, in %.2f s", label, len(encoding.asked.texts), num_tokens, seconds
             )
 
     def exposition(self, gauges: dict[str, float]) -> bytes:

@@ -1,43 +1,49 @@
-"""One request on the event loop's side: the events that wait for its client, and its progress so far."""
+"""A request for a reply, on the event loop's side: its prompt, and its progress so far."""
 
 import asyncio
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Literal
 
 from mlxserve.chat.prompt import ChatPrompt
+from mlxserve.config.settings import Preset
 from mlxserve.core.events import Event, Finished, Progress, Started, ThinkingReport
-from mlxserve.core.request import Json
+from mlxserve.core.request import ChatRequest, Json
 from mlxserve.engine.generate.request import GenerationRequest
 from mlxserve.server.frontend import Frontend
+from mlxserve.server.pending import Arrival, Pending
+from mlxserve.server.registry import AnyFrontend
+
+# Some templates, such as Gemma 4's, take time that grows with the square of the number of messages.
+_LONGEST_QUICK_CONVERSATION = 200
 
 
-@dataclass(frozen=True)
-class Arrival:
-    """How a request came in."""
-
-    time: float
-    """The value of `time.monotonic` just before the body was read."""
-    client: str
-    is_large: bool
+def is_slow_to_prepare(chat: ChatRequest) -> bool:
+    return chat.length > _LONGEST_QUICK_CONVERSATION or bool(chat.pictures)
 
 
-class Reply:
-    def __init__(
-        self, request: GenerationRequest, frontend: Frontend, prompt: ChatPrompt | None, arrival: Arrival
-    ) -> None:
-        self.id = request.id
-        self.model = request.model
-        self.request = request
-        self.frontend = frontend
-        self.prompt = prompt
-        self.arrival = arrival
+class Reply(Pending[Event]):
+    task = "chat"
+    # `build` sets these four.
+    frontend: Frontend
+    request: GenerationRequest
+    prompt: ChatPrompt | None
+    thinking: ThinkingReport
+
+    def __init__(self, asked: ChatRequest, id_prefix: str, arrival: Arrival) -> None:
+        arrival = replace(arrival, is_large=arrival.is_large or is_slow_to_prepare(asked))
+        super().__init__(id_prefix, asked.model, asked.keep_alive, arrival)
+        self.asked, self.reads_files = asked, bool(asked.pictures)
         self.state: Literal["waiting", "reading", "thinking", "answering"] = "waiting"
-        self.thinking = ThinkingReport(request.thinking.budget, 0, None)
         self.time_limit: asyncio.TimerHandle | None = None
         self._started_at: float | None = None
         self._first_token_at: float | None = None
-        self._events: list[Event] = []  # buffered, so that a slow reader never holds up the engine
-        self._has_events = asyncio.Event()
+
+    def build(self, frontend: AnyFrontend, preset: Preset | None) -> GenerationRequest:
+        assert isinstance(frontend, Frontend)
+        self.frontend = frontend.under(preset)
+        self.request, self.prompt = self.frontend.build(self.id, self.asked)
+        self.thinking = ThinkingReport(self.request.thinking.budget, 0, None)
+        return self.request
 
     @property
     def progress(self) -> Json:
@@ -56,26 +62,13 @@ class Reply:
         # Wake the reader, since a stream may report progress even when there is no new text.
         self._has_events.set()
 
-    def put(self, event: Event, time: float) -> Event:
-        """Queue an event for the client. Returns it as queued, with the timings added to a `Finished`."""
+    def record(self, event: Event, time: float) -> Event:
+        """Returns the event as the client is to get it, with the timings added to a `Finished`."""
         if isinstance(event, Started):
-            self.state, self._started_at = "reading", time
+            self.state, self._started_at, self.may_start_over = "reading", time, False
         elif isinstance(event, Finished):
-            event = replace(event, timings=self._timings(event.timings, time) | event.timings)
-        self._events.append(event)
-        self._has_events.set()
+            return replace(event, timings=self._timings(event.timings, time) | event.timings)
         return event
-
-    async def take(self, timeout: float | None) -> list[Event]:
-        """The events since the last call: none if only `progress` changed, or after `timeout` seconds."""
-        try:
-            async with asyncio.timeout(timeout):
-                await self._has_events.wait()
-        except TimeoutError:
-            return []
-        self._has_events.clear()
-        events, self._events = self._events, []
-        return events
 
     def _timings(self, counts: dict[str, float], ended_at: float) -> dict[str, float]:
         started_at, first_token_at = self._started_at or ended_at, self._first_token_at or ended_at

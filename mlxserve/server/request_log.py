@@ -23,12 +23,12 @@ class RequestLog:
         line = f"Refused {self.route} from {client_label(self.client)}: {error.status} {error.code}: {error}"
         log.log(logging.ERROR if error.status >= 500 else logging.WARNING, "%s", _as_one_line(line))
 
-    def note_once(self, note: str) -> None:
+    def note_once(self, note: str, level: int) -> None:
         """Log a note only the first time, for something that an app does in every request."""
         note = _as_one_line(note)
         if note not in self.noted:
             self.noted[note] = None
-            log.info("%s (first from %s)", note, client_label(self.client))
+            log.log(level, "%s (first from %s)", note, client_label(self.client))
         if len(self.noted) > _MAX_NOTES_REMEMBERED:
             self.noted.pop(next(iter(self.noted)), None)
 
@@ -36,8 +36,8 @@ class RequestLog:
 current: ContextVar[RequestLog] = ContextVar("request_log")
 
 
-def note_once(note: str) -> None:
-    current.get(RequestLog()).note_once(note)
+def note_once(note: str, level: int = logging.INFO) -> None:
+    current.get(RequestLog()).note_once(note, level)
 
 
 def client_label(client: str) -> str:

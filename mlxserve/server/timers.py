@@ -1,9 +1,10 @@
-"""Timers that tell the engine when it is idle, and notice when it stalls. None repeats in an idle server."""
+"""Timers that unload idle models, and notice when the engine stalls. None repeats in an idle server."""
 
 import asyncio
+import math
+from collections import Counter
 from collections.abc import Callable
 
-from mlxserve.engine.commands import Command, Save, Unload, UnloadEncoders
 from mlxserve.system import host
 
 # This is longer than an agent takes to run a quick tool, so saving the cache seldom delays a request.
@@ -13,24 +14,47 @@ STALL_SECONDS = 300.0 if host.is_apple_silicon() else 3600.0
 
 
 class IdleTimers:
-    def __init__(
-        self, send: Callable[[Command], None], idle_unload: float, unload: Unload | UnloadEncoders
-    ) -> None:
-        self._send, self._idle_unload, self._unload = send, idle_unload, unload
-        self._timers: list[asyncio.TimerHandle] = []
+    """One timer for each model, which runs while no request holds that model."""
 
-    def start(self) -> None:
-        self.cancel()
-        call_later = asyncio.get_running_loop().call_later
-        # Only chat models have a prompt cache to save.
-        if isinstance(self._unload, Unload):
-            self._timers.append(call_later(QUIET_SECONDS_BEFORE_SAVING, self._send, Save()))
-        if self._idle_unload:
-            self._timers.append(call_later(self._idle_unload, self._send, self._unload))
+    def __init__(self, unload: Callable[[str], None], idle_unload: float) -> None:
+        self.in_use = Counter[str]()
+        self._unload, self._usual_seconds = unload, idle_unload or math.inf
+        self._seconds: dict[str, float] = {}
+        self._timers: dict[str, asyncio.TimerHandle] = {}
 
-    def cancel(self) -> None:
-        while self._timers:
-            self._timers.pop().cancel()
+    def hold(self, model: str) -> None:
+        self.in_use[model] += 1
+        self._restart(model)
+
+    def release(self, model: str) -> None:
+        self.in_use -= Counter([model])
+        self._restart(model)
+
+    def keep_alive(self, model: str, seconds: float | None) -> None:
+        """A duration lasts until it runs out or is replaced. Only 0 ends with the next request."""
+        if seconds is not None:
+            self._seconds[model] = seconds
+        elif self._seconds.get(model) == 0:
+            del self._seconds[model]
+        self._restart(model)
+
+    def seconds_left(self, model: str) -> float:
+        timer = self._timers.get(model)
+        return timer.when() - asyncio.get_running_loop().time() if timer else self._duration(model)
+
+    def _duration(self, model: str) -> float:
+        return self._seconds.get(model, self._usual_seconds)
+
+    def _restart(self, model: str) -> None:
+        if timer := self._timers.pop(model, None):
+            timer.cancel()
+        if model not in self.in_use and (seconds := self._duration(model)) < math.inf:
+            self._timers[model] = asyncio.get_running_loop().call_later(seconds, self._expire, model)
+
+    def _expire(self, model: str) -> None:
+        del self._timers[model]
+        self._seconds.pop(model, None)
+        self._unload(model)
 
 
 class StallWatch:

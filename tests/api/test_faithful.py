@@ -111,6 +111,17 @@ def test_an_attachment_anywhere_in_the_newest_turn_is_refused(shared_thinker, ap
         assert client.ask([attachment, assistant("42"), *QUESTION], stream=stream, thinking_budget=0).content
 
 
+def test_so_is_one_between_a_tool_result_and_a_question(shared_thinker):
+    call = {"id": "c", "type": "function", "function": {"name": "look", "arguments": "{}"}}
+    loop = [
+        *QUESTION,
+        assistant("") | {"tool_calls": [call]},
+        {"role": "tool", "tool_call_id": "c", "content": "1"},
+    ]
+    file = user([{"type": "file", "file": {"file_data": "data:application/pdf;base64,JVBERi0xLjQ="}}])
+    assert "PDF specified" in shared_thinker.post([*loop, file, user("The total?")]).text
+
+
 @every_api
 @both_ways
 @pytest.mark.parametrize(
@@ -147,7 +158,8 @@ def test_a_raw_prompt_takes_a_constraint(shared_thinker):
         {"min_tokens": 5},
         {"ignore_eos": True},
         {"mirostat": 2},
-        {"repeat_last_n": 0},
+        {"repeat_last_n": 0, "repetition_penalty": 1.2},
+        {"skip_special_tokens": False},
         {"xtc_probability": 0.5},
         {"n": 2},
         {"guided_regex": "(?<=a)b"},
@@ -192,7 +204,13 @@ CODE = [[b"=", b"The", b" answer", b";", b" forty", END], [b"</think>", b" exact
 
 
 @pytest.mark.parametrize("template", [PLAIN, "keeps"])
-@pytest.mark.parametrize("prompt", ['tag = "<think>"\nx =', "# <think>\nx =", "<think></think><think>="])
+@pytest.mark.parametrize(
+    "prompt",
+    [
+        'tag = "<think>"\nx =', "# <think>\nx =", "<think></think><think>=", 'T = """\n<think>\n"""\nx =',
+        "<think> is a tag. x =",
+    ],
+)  # fmt: skip
 def test_a_raw_prompt_that_mentions_an_opener_is_in_no_thought(writes, template, prompt):
     server = writes(*CODE, template=template)
     assert complete(server, prompt)["choices"][0]["text"] == "The answer; forty"
@@ -202,7 +220,14 @@ def test_a_raw_prompt_that_mentions_an_opener_is_in_no_thought(writes, template,
 
 @pytest.mark.parametrize(
     "prompt",
-    ["<think>=", "<bos><think>\n=", "<|im_start|>assistant\n<think>So x =", "Question\n<think>\nx ="],
+    [
+        "<think>=",
+        "<bos><think>\n=",
+        "<|im_start|>assistant\n<think>So x =",
+        "Question\n<think>\nx =",
+        "Q\n<think>So x =",
+        "Why? <think>\nx =",
+    ],
 )
 def test_a_raw_prompt_that_opens_a_thought_is_in_it_only_if_the_model_thinks(writes, prompt):
     capped = complete(writes(*CODE), prompt, thinking_budget=1)

@@ -1,6 +1,7 @@
 """Names, listings and unloading over HTTP, and what the log says of requests."""
 
 import shutil
+from datetime import UTC, datetime, timedelta
 
 import ollama
 import pytest
@@ -28,14 +29,33 @@ def loaded(server):
     return [model["name"] for model in server.http.get("/api/ps").json()["models"]]
 
 
-def test_a_name_finds_its_model_and_any_other_is_logged_once(server, small_toy, caplog):
+def test_a_name_finds_its_model_and_only_a_stand_in_the_default(server, small_toy):
     for typed in ("second", "TEAM/second", "Second:latest"):
         assert server.http.get(f"/v1/models/{typed}").json()["id"] == "team/Second"
-    for typed in ("gpt-4o", "twin", "gpt-4o", "default", small_toy().name.upper()):
+    for typed in ("gpt-4o", "default", small_toy().name.upper()):
         assert server.http.get(f"/v1/models/{typed}").json()["id"] == small_toy().name
-    [unknown, ambiguous] = [line for line in caplog.messages if "default model" in line]
-    assert "'gpt-4o'" in unknown and "SomeApp/1.0" in unknown and "a/twin or b/twin" in ambiguous
-    assert server.post(model="other/second").status_code == 404
+    assert server.post(model="twin").json()["error"]["code"] == "ambiguous_model"
+
+
+@pytest.mark.parametrize(
+    "path",
+    ["/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages", "/api/chat", "/api/show"],
+)
+def test_an_unknown_name_gets_the_models_and_how_to_add_an_alias(server, path):
+    body = {"model": "qwen3:8b", "messages": QUESTION, "prompt": "Hi", "max_tokens": 9}
+    response = server.http.post(path, json={"model": "qwen3:8b", "input": "Hi"} if "resp" in path else body)
+    assert response.status_code == 404 and "team/Second" in response.text and "aliases = [" in response.text
+
+
+def test_each_model_has_its_own_keep_alive(server, small_toy):
+    def expiries():
+        return {each["name"]: each["expires_at"] for each in server.http.get("/api/ps").json()["models"]}
+
+    for name, duration in (("default", -1), ("a/twin", "1h"), ("second", "200ms")):
+        server.http.post("/api/generate", json={"model": name, "keep_alive": duration}).raise_for_status()
+    until(lambda: "team/Second" not in expiries())
+    left = {name: datetime.fromisoformat(at) - datetime.now(UTC) for name, at in expiries().items()}
+    assert timedelta(minutes=58) < left["a/twin"] <= timedelta(hours=1) and left[small_toy().name].days > 999
 
 
 def test_every_listing_has_the_context_that_is_enforced(server):
@@ -76,9 +96,11 @@ def test_keep_alive_0_with_a_question_answers_first(server, small_toy):
 
 def test_pull_and_delete_name_the_command(server):
     client = ollama.Client(server.url, trust_env=False)
+    assert client.pull("second").status == "success"
+    assert [each.status for each in client.pull("second", stream=True)] == ["success"]
     for ask, name, command in [
         (client.pull, "team/new", "mlxserve pull team/new"),
-        (client.pull, "llama3", "mlxserve pull PUBLISHER/NAME"),
+        (client.pull, "llama3", "mlxserve pull llama3"),
         (client.delete, "a; b:latest", "mlxserve rm 'a; b'"),
     ]:
         with pytest.raises(ollama.ResponseError, match=command):

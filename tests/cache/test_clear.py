@@ -22,7 +22,7 @@ def test_the_running_server_forgets_its_memory_its_turns_and_its_pending_writes(
     assert "has forgotten its conversations." in cli("cache", "clear", "--port", port_of(server)).output
     until(lambda: server.is_idle)
     assert server.http.get("/v1/status").json()["cache_bytes"] == 0
-    assert not any(frontend.turn_store._turns for frontend in server.daemon.registry._frontends.values())
+    assert not any(frontend.turn_store._turns for frontend in server.daemon.registry.frontends.values())
     chained = server.http.post(
         "/v1/responses", json={"input": "And?", "previous_response_id": response["id"]}
     )

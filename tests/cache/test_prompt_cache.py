@@ -183,7 +183,9 @@ def test_a_prewarm_that_could_not_be_kept_is_not_computed(serve, toy, monkeypatc
         passes.clear()
         with monkeypatch.context() as patch:
             if limit == "memory":
-                patch.setattr(server.daemon.device, "capacity", pool._weight_bytes + 2 * server.cache.size)
+                patch.setattr(
+                    server.daemon.device, "capacity", pool.ledger.weight_bytes + 2 * server.cache.size
+                )
             prewarm(*arguments)
         offered.set()
 

@@ -1,5 +1,6 @@
 """Templates as checkpoints really carry them, and what they say that no config does."""
 
+import contextvars
 import json
 import shutil
 
@@ -10,8 +11,10 @@ from mlxserve.config.settings import Settings
 from mlxserve.core.request import ChatRequest, Message, ThinkingOptions
 from mlxserve.errors import MlxserveError
 from mlxserve.models.checkpoint import Checkpoint
+from mlxserve.models.spec import describe
 from mlxserve.runner.loading import read_tokenizer
 from mlxserve.runner.vision.families import open_family
+from mlxserve.server import request_log
 from mlxserve.server.frontend import Frontend
 
 TURNS = "{% for m in messages %}[{{ m.role }}]BODY{% endfor %}"
@@ -30,7 +33,7 @@ def frontend_of(folder, template=None, **settings):
     if template:
         (folder / "chat_template.jinja").write_text(template)
     checkpoint, settings = Checkpoint.read("toy", folder), Settings(**settings)
-    return Frontend(checkpoint, settings, read_tokenizer(checkpoint, settings), open_family)
+    return Frontend(describe(checkpoint, settings), read_tokenizer(checkpoint, settings), open_family)
 
 
 def prompt_of(frontend, **thinking):
@@ -133,6 +136,8 @@ def test_a_template_written_in_python_shows_its_efforts_by_refusing_others():
 )
 def test_a_budget_without_a_known_protocol_warns_once(folder, caplog, template, settings, budget, warnings):
     frontend = frontend_of(folder, template, **settings)
+    one_server = contextvars.Context()
+    one_server.run(request_log.current.set, request_log.RequestLog())
     for _ in range(2):
-        prompt_of(frontend, budget=budget)
+        one_server.run(prompt_of, frontend, budget=budget)
     assert caplog.text.count("toy shows no known reasoning protocol") == warnings

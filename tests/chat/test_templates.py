@@ -8,6 +8,7 @@ from mlxserve.config.settings import Settings
 from mlxserve.core.request import ChatRequest, Message, ThinkingOptions, Tool, ToolCall, ToolUse
 from mlxserve.errors import MlxserveError, RequestError
 from mlxserve.models.checkpoint import Checkpoint
+from mlxserve.models.spec import describe
 from mlxserve.runner.loading import read_tokenizer
 from mlxserve.runner.vision.families import open_family
 from mlxserve.server.frontend import Frontend
@@ -47,7 +48,7 @@ def prompt_for(toy, tmp_path):
         (tmp_path / "chat.jinja").write_text(source)
         settings = Settings(chat_template=tmp_path / "chat.jinja", **settings or {})
         checkpoint = Checkpoint.read("toy", toy())
-        frontend = Frontend(checkpoint, settings, read_tokenizer(checkpoint, settings), open_family)
+        frontend = Frontend(describe(checkpoint, settings), read_tokenizer(checkpoint, settings), open_family)
         request = ChatRequest(tuple(messages), thinking=ThinkingOptions(**thinking), tool_use=ToolUse(tools))
         return b"".join(
             map(frontend.model.vocabulary.piece, frontend.build("id", request)[0].prompt)

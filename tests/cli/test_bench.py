@@ -10,8 +10,8 @@ from mlxserve.cli.client import Client
 from mlxserve.cli.options import given_flags
 
 
-def test_every_work_is_timed_for_every_contender(shared_thinker, small_toy, cli):
-    url, model = shared_thinker.url, small_toy("plain", "runaway")
+def test_every_work_is_timed_for_every_contender(shared_runaway, small_toy, cli):
+    url, model = shared_runaway.url, small_toy("plain", "runaway")
     run = cli("bench", "--model", model, "--url", url, "--rounds", 1, "--tokens", 16)
     rows = json.loads(run.stdout)["results"]
     assert {row["contender"] for row in rows} == {"mlxserve", "bare loop", url}

@@ -21,7 +21,7 @@ def asked(shared_thinker, monkeypatch):
     monkeypatch.setattr(
         shared_thinker.daemon.engine,
         "submit",
-        lambda chat, *rest: requests.append(chat) or submit(chat, *rest),
+        lambda reply: requests.append(reply.asked) or submit(reply),
     )
     return requests
 
@@ -100,9 +100,16 @@ def test_nothing_to_ask_is_a_usage_error(asked):
     assert result.exit_code == 2 and "mlxserve chat" in result.stderr and not asked
 
 
-def test_an_unknown_name_says_who_answers(asked, cli, small_toy):
-    result = cli("run", "--model", "llama3", "--no-thinking", "Hi")
-    assert result.stderr == f"No model is named llama3, so {small_toy().name} answers.\n"
+def test_an_unknown_name_is_refused(asked, cli, small_toy):
+    for words in (["--model", "llama3"], ["llama3:8b"]):
+        with pytest.raises(MlxserveError, match=f"no model llama3.*{small_toy().name}"):
+            cli("run", *words, "Hi")
+
+
+def test_the_first_word_is_the_model_if_it_names_one(asked, cli, small_toy):
+    for first in (small_toy().name, "Well"):
+        cli("run", "--no-thinking", first, "Hi")
+    assert list(map(said, asked)) == [[("user", "Hi")], [("user", "Well Hi")]]
 
 
 def test_a_running_server_keeps_its_own_image_tokens(asked, cli):

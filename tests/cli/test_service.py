@@ -134,6 +134,13 @@ def test_the_plist(tmp_path, monkeypatch, cli):
     assert agent["EnvironmentVariables"]["MLX_METAL_RESIDENCY_REFRESH_INTERVAL_MS"] == "1000"
 
 
+@pytest.mark.parametrize("login", ["", "me:secret@"])
+def test_the_service_gets_the_mirror_but_no_login(cli, monkeypatch, login):
+    monkeypatch.setenv("HF_ENDPOINT", mirror := f"https://{login}mirror.example")
+    variables = plistlib.loads(cli("service", "plist").stdout.encode())["EnvironmentVariables"]
+    assert variables.get("HF_ENDPOINT") == (None if login else mirror)
+
+
 PRINT_PLACES = """
 import os
 from huggingface_hub import constants as hub

@@ -14,8 +14,8 @@ import encoder_toys
 from encoder_toys import TEXTS
 from encoding import embed, loaded, recorded_vectors, refusal, vectors
 from harness import ANSWER, filler, until, user
-from mlxserve.engine.encode import MAX_TOKENS_IN_A_PASS
-from mlxserve.engine.encoders.pool import EncoderPool
+from mlxserve.engine.encode import MAX_TOKENS_IN_A_PASS, EncoderQueue
+from mlxserve.engine.pool import ModelPool
 from mlxserve.runner.encoders.runner import MlxEncoder
 from mlxserve.runner.runner import ModelRunner
 
@@ -37,23 +37,23 @@ def shapes(monkeypatch):
 @pytest.fixture
 def gate(monkeypatch):
     """No pass begins until it is set."""
-    is_open, begin = threading.Event(), EncoderPool.begin_pass
+    is_open, begin = threading.Event(), ModelPool.encode_slice
     monkeypatch.setattr(
-        EncoderPool, "begin_pass", lambda *given: begin(*given) if is_open.wait(0.01) else True
+        ModelPool, "encode_slice", lambda *given: begin(*given) if is_open.wait(0.01) else True
     )
     yield is_open
     is_open.set()
 
 
 def jobs(server):
-    return server.daemon.core.pool.encoders.jobs
+    return [job for each in server.daemon.core.pool.ledger.encoders for job in list(each.queue.jobs)]
 
 
 def test_a_stream_goes_on_while_a_folder_is_indexed(serve, small_toy, encoders, monkeypatch, shapes):
     server = serve(small_toy("plain", "runaway"), models_dir=[encoders], max_concurrency=1)
-    turns, execute, advance = [], ModelRunner.execute, EncoderPool.advance_pass
+    turns, execute, advance = [], ModelRunner.execute, EncoderQueue.advance_pass
     monkeypatch.setattr(ModelRunner, "execute", lambda *given: turns.append("chat") or execute(*given))
-    monkeypatch.setattr(EncoderPool, "advance_pass", lambda pool: turns.append("layer") or advance(pool))
+    monkeypatch.setattr(EncoderQueue, "advance_pass", lambda pool: turns.append("layer") or advance(pool))
     stream, _ = server.start_thinking()
     assert vectors(server, "bert", MANY) == pytest.approx(
         np.tile(recorded_vectors("bert"), (100, 1)), abs=2e-5
@@ -85,7 +85,7 @@ def test_a_client_that_leaves_stops_its_work(serve, small_toy, encoders, shapes,
     server = serve(small_toy(), models_dir=[encoders], embedding_model="bert")
     with pytest.raises(httpx.TimeoutException):
         server.http.post("/api/embed", json={"input": MANY}, timeout=2)
-    until(lambda: not jobs(server) and not server.daemon.engine.num_requests)
+    until(lambda: not jobs(server) and not server.daemon.engine.pending)
     gate.set()
     embed(server, "bert", "a")
     assert shapes == [[3]]

@@ -18,13 +18,17 @@ def server(shared, small_toy, encoders):
     return shared(small_toy(), models_dir=[encoders])
 
 
-def test_lists_for_chat_apps_leave_encoders_out(server):
+def test_only_a_list_that_can_show_capabilities_has_encoders(server):
     def names(path, key, field):
         return [entry[field] for entry in server.http.get(path).json()[key]]
 
     # Nothing in the files of Qwen's reranker tells it from a chat model.
     chat = [server.spec.name, "toy/qwen3_reranker"]
-    assert names("/v1/models", "data", "id") == names("/api/tags", "models", "name") == chat
+    assert names("/v1/models", "data", "id") == chat
+    tags = dict(
+        zip(names("/api/tags", "models", "name"), names("/api/tags", "models", "capabilities"), strict=True)
+    )
+    assert (tags["toy/bert"], tags["toy/bert_reranker"]) == (["embedding"], ["rerank"])
     assert sorted(set(names("/v1/models?task=all", "data", "task"))) == ["chat", "embedding", "rerank"]
     entry = server.http.get("/v1/models/bert").json()
     assert (entry["id"], entry["task"], entry["context_length"]) == ("toy/bert", "embedding", 96)
@@ -42,10 +46,10 @@ def test_a_model_on_the_wrong_route_is_told_what_it_is_for(server):
     )
 
 
-def test_an_unknown_name_means_a_sole_model_but_never_one_of_several(serve, small_toy, tmp_path):
-    server = serve(small_toy(), models_dir=[root := tmp_path / "models"])
+def test_only_a_stand_in_means_a_sole_model_and_never_one_of_several(serve, small_toy, tmp_path):
+    server, hosted = serve(small_toy(), models_dir=[root := tmp_path / "models"]), "text-embedding-3-small"
     assert "mlxserve pull sentence-transformers/" in refusal(
-        server, "/api/embed", 404, model="nomic", input="a"
+        server, "/api/embed", 404, model=hosted, input="a"
     )
     encoder_toys.build(root / "first", "bert")
     shutil.rmtree(encoder_toys.build(root / "incomplete", "bert") / "1_Pooling")
@@ -53,16 +57,21 @@ def test_an_unknown_name_means_a_sole_model_but_never_one_of_several(serve, smal
         encoder_toys.build(root / "odd", "xlm_roberta") / "config.json", pad_token_id=None, eos_token_id="2"
     )
     encoder_toys.build(root / "ranker", "bert_reranker")
-    assert (embed(server, "nomic", "a")["model"], rerank(server, "any")["model"]) == ("first", "ranker")
-    assert "There is: first" in refusal(server, "/api/embed", 404, model="nomic-ai/nomic", input="a")
+    assert (embed(server, hosted, "a")["model"], rerank(server, "rerank-v3.5")["model"]) == (
+        "first",
+        "ranker",
+    )
+    assert "There is: first" in refusal(server, "/api/embed", 404, model="nomic-embed-text", input="a")
     encoder_toys.build(root / "second", "gemma")
-    assert "first or second" in refusal(server, "/api/embed", model="nomic", input="a")
+    assert "first or second" in refusal(server, "/api/embed", model=hosted, input="a")
 
 
-def test_a_short_name_that_two_share_is_refused(serve, small_toy, tmp_path):
+def test_a_short_name_that_two_share_is_refused_unless_one_is_the_default(serve, small_toy, tmp_path):
     for publisher in "ab":
         encoder_toys.build(tmp_path / publisher / "twin", "bert")
-    server = serve(small_toy(), models_dir=[tmp_path], embedding_model="a/twin")
+    server = serve(small_toy(), models_dir=[tmp_path], embedding_model="b/twin")
+    assert embed(server, "twin", "a")["model"] == "b/twin"
+    server = serve(small_toy(), models_dir=[tmp_path])
     assert "Give the whole name" in refusal(server, "/api/embed", model="twin", input="a")
 
 

@@ -20,6 +20,9 @@ class Hub(ThreadingHTTPServer):
         self.root, self.asked, self.commit, self.broken = root, [], "a" * 40, None
         self.sent = []
         """The files that were sent whole."""
+        self.knows_commits, self.is_gated = True, False
+        self.rate_limits = {}
+        """For a part of a path, how many requests still get a 429."""
 
     def publish(self, name, config):
         folder = write(self.root / name, config)
@@ -36,17 +39,31 @@ class Hub(ThreadingHTTPServer):
 class Handler(BaseHTTPRequestHandler):
     def do_HEAD(self):
         self.server.asked.append(self.path)
+        limits = self.server.rate_limits
+        if limited := next((part for part, count in limits.items() if count and part in self.path), None):
+            limits[limited] -= 1
+            return self.reply(429, **{"Retry-After": 7})
+        if sought := re.match(r"/api/models\?.*search=(\w+)", self.path):
+            names = sorted(str(at.relative_to(self.server.root)) for at in self.server.root.glob("*/*"))
+            return self.reply(
+                200, json.dumps([{"id": at} for at in names if sought[1] in at.lower()]).encode()
+            )
         name, rest = re.fullmatch(r"(?:/api/models)?/([^/]+/[^/?]+)([^?]*).*", self.path).groups()
         folder = self.server.root / name
         files = {str(at.relative_to(folder)): at.read_bytes() for at in folder.rglob("*") if at.is_file()}
         commit = stated[0] if (stated := re.search(r"[a-f]{40}", rest)) else self.server.commit
+        if stated and not self.server.knows_commits:
+            return self.reply(404)
+        if self.server.is_gated and rest.startswith("/resolve/"):
+            return self.reply(401, **{"X-Error-Code": "GatedRepo"})
         if rest.startswith("/tree/"):
             listing = [{"type": "file", "path": at, "size": len(files[at]), "oid": "0"} for at in files]
             body = json.dumps(listing).encode()
         elif rest.startswith("/resolve/"):
             body = files.get(rest.split("/", 3)[3])
         else:
-            body = json.dumps({"id": name, "sha": commit}).encode()
+            siblings = [{"rfilename": at, "size": len(files[at])} for at in files]
+            body = json.dumps({"id": name, "sha": commit, "siblings": siblings}).encode()
         wanted = re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", ""))
         if self.server.broken in (name, rest.rpartition("/")[2]):
             self.send_response(400)
@@ -64,6 +81,13 @@ class Handler(BaseHTTPRequestHandler):
         self.send_header("Content-Length", len(body))
         self.send_header("X-Repo-Commit", commit)
         self.send_header("ETag", f'"{hashlib.sha1(body).hexdigest()}"')
+        self.end_headers()
+        return body
+
+    def reply(self, status, body=b"", **headers):
+        self.send_response(status)
+        for name, value in (headers | {"Content-Length": len(body)}).items():
+            self.send_header(name, value)
         self.end_headers()
         return body
 

@@ -11,7 +11,8 @@ from mlxserve.models import catalog
 from mlxserve.models.checkpoint import Checkpoint
 from mlxserve.models.config_check import check_config
 from mlxserve.models.context import context_length
-from mlxserve.models.summary import summarize
+from mlxserve.models.spec import describe
+from mlxserve.models.table import ModelTable
 
 
 def write(folder, template="{{ messages }}", generation=None, **config):
@@ -27,7 +28,7 @@ def test_a_models_folder_is_one_or_two_levels_deep_or_a_model_itself(tmp_path, c
     for place in ("many/team/deep", "many/flat", "alone"):
         write(tmp_path / place)
     settings = Settings(models_dir=[tmp_path / name for name in ("many", "alone", "unplugged")])
-    assert list(catalog.scan(settings, lambda _: True)) == ["alone", "flat", "team/deep"]
+    assert sorted(catalog.sources(settings)) == ["alone", "flat", "team/deep"]
     catalog.warn_of_missing_folders(settings)
     assert len(caplog.messages) == 1 and "unplugged is not a folder" in caplog.text
 
@@ -49,10 +50,10 @@ def test_names_in_a_terminal(tmp_path):
 
 
 def test_a_section_for_no_model_is_a_warning(tmp_path, caplog):
-    default = write(tmp_path / "first")
+    write(tmp_path / "first")
     write(tmp_path / "team" / "Second")
     sections = {name: {} for name in ("first", "team/Second", "second", "team/absent")}
-    catalog.warn_of_unused_sections(Settings(models_dir=[tmp_path], per_model=sections), default)
+    ModelTable(Settings(model="first", models_dir=[tmp_path], per_model=sections)).warn_of_unused_settings()
     [misspelled, absent] = caplog.messages
     assert misspelled.endswith("Did you mean team/Second?") and "team/absent" in absent
 
@@ -94,7 +95,7 @@ def test_the_context(tmp_path, config, size, expected):
 )
 def test_a_value_of_the_wrong_type_is_named(tmp_path, values, message):
     checkpoint = write(tmp_path, **values)
-    assert summarize(checkpoint, Settings()).context_length == 32768  # one bad model must not spoil a listing
+    assert describe(checkpoint, Settings()).context_length == 32768  # one bad model must not spoil a listing
     with pytest.raises(MlxserveError, match=message):
         check_config(checkpoint)
 
@@ -109,12 +110,12 @@ def test_a_value_of_the_wrong_type_is_named(tmp_path, values, message):
     ],
 )
 def test_quantisation(tmp_path, config, quantization):
-    assert summarize(write(tmp_path, **config), Settings()).quantization == quantization
+    assert describe(write(tmp_path, **config), Settings()).quantization == quantization
 
 
 def test_thinking_is_listed_only_where_the_template_shows_it(tmp_path):
-    assert "thinking" not in summarize(write(tmp_path), Settings()).capabilities
-    assert "thinking" in summarize(write(tmp_path, "</think>"), Settings()).capabilities
+    assert "thinking" not in describe(write(tmp_path), Settings()).capabilities
+    assert "thinking" in describe(write(tmp_path, "</think>"), Settings()).capabilities
 
 
 @pytest.mark.parametrize("key", ["rope_theta", "num_hidden_layers", "tie_word_embeddings", "eos_token_id"])

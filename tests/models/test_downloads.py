@@ -7,14 +7,15 @@ from mlxserve.config.settings import Settings
 from mlxserve.errors import MlxserveError
 from mlxserve.models import catalog
 from mlxserve.models.drafters.choice import choose_drafter
-from mlxserve.models.fetch import fetch_default_model
+from mlxserve.models.fetch import fetch_default
+from mlxserve.models.table import ModelTable
 
 NAME, COMPANION = "team/Qwen3.5-4B-8bit", "team/Qwen3.5-4B-MTP-4bit"
 
 
 def start(**settings):
     settings = Settings(model=NAME, **settings)
-    return choose_drafter(fetch_default_model(settings), settings, may_download=True)
+    return choose_drafter(fetch_default(ModelTable(settings)).checkpoint, settings, may_download=True)
 
 
 def restart(hub, **settings):

@@ -10,12 +10,13 @@ from drafter_configs import ASSISTANT, DFLASH, GEMMA, HEAD, QWEN, chosen, save_t
 
 from mlxserve.config.settings import Settings
 from mlxserve.errors import MlxserveError
-from mlxserve.models import catalog
 from mlxserve.models.checkpoint import Checkpoint
 from mlxserve.models.drafters.choice import how_to_get_one, with_mode
+from mlxserve.models.fetch import fetch_default
+from mlxserve.models.names import Entry
+from mlxserve.models.table import ModelTable
 from mlxserve.runner.loading import can_load, read_tokenizer
 from mlxserve.runner.vision.families import open_family
-from mlxserve.server.encoders.registry import EncoderRegistry
 from mlxserve.server.registry import Registry
 
 
@@ -135,11 +136,9 @@ def test_a_drafter_is_no_chat_model(tmp_path):
     for name, config in {"chat": GEMMA, "assistant": ASSISTANT, "dflash": DFLASH}.items():
         (write(tmp_path / "team" / name, config) / "chat_template.jinja").write_text("{{ messages }}")
     settings = Settings(model="team/assistant", models_dir=[tmp_path])
-    assert list(catalog.scan(settings, lambda _: True)) == ["team/chat"]
+    assert [each.name for each in ModelTable(settings).entries() if isinstance(each, Entry)] == ["team/chat"]
     with pytest.raises(MlxserveError, match=r"not a chat model. It is a Gemma 4 assistant.*--draft-model"):
-        Registry(
-            settings, read_tokenizer, can_load, open_family, EncoderRegistry(settings, None)
-        ).open_default()
+        fetch_default(ModelTable(settings))
 
 
 def test_the_advice_for_gemma_names_its_assistant(tmp_path):
@@ -157,19 +156,14 @@ def test_only_the_default_model_is_held_to_speculate_model(small_toy, tmp_path, 
 
     def registry(model):
         settings = Settings(model=model, models_dir=[tmp_path], speculate="model")
-        return Registry(
-            settings,
-            lambda _, own: read_tokenizer(Checkpoint.read("", small_toy()), own),
-            can_load,
-            open_family,
-            EncoderRegistry(settings, None),
-        )
+        tokenizer = read_tokenizer(Checkpoint.read("", small_toy()), settings)
+        return Registry(ModelTable(settings, can_load), lambda *_: tokenizer, None, open_family)
 
     with pytest.raises(MlxserveError, match="--speculate model needs a drafter"):
-        registry("team/stripped").open_default()
+        registry("team/stripped").open_defaults()
     started = registry("team/headed")
-    default = started.open_default().model
+    default = started.open_defaults().model
     assert (default.drafter.is_required, default.settings.speculation) == (True, "model")
-    other = asyncio.run(started.frontend("team/stripped", ())).model
+    other = asyncio.run(started.frontend(started.table.spec_of("team/stripped"))).model
     assert (other.drafter, other.settings.speculation) == (None, "auto")
     assert "mlxserve pull team/stripped" in caplog.text

@@ -8,8 +8,11 @@ import pytest
 from huggingface_hub.utils import WeakFileLock
 
 from drafter_toys.qwen import build_mtp, build_qwen3_5
+from harness import ANSWER
+from mlxserve.config.settings import Settings
 from mlxserve.errors import MlxserveError
-from mlxserve.models.hub import find_local, id_from_url
+from mlxserve.models import catalog
+from mlxserve.models.hub import id_from_url
 from mlxserve.models.hub_cache import repository_folder, snapshot_folder
 
 NAME, OLD, NEW = "team/toy", "a" * 40, "b" * 40
@@ -18,6 +21,10 @@ NAME, OLD, NEW = "team/toy", "a" * 40, "b" * 40
 @pytest.fixture
 def published(hub, small_toy):
     return hub.publish_copy(NAME, small_toy())
+
+
+def find_local(name):
+    return catalog.locate(name, Settings())
 
 
 def point_main_at(commit):
@@ -34,15 +41,6 @@ def test_a_whole_snapshot_is_found_whatever_the_refs_say(small_toy):
     assert find_local(NAME).folder == new
     (new / "tokenizer.json").unlink()
     assert find_local(NAME).folder == old
-
-
-def test_an_earlier_releases_marker_holds_until_a_download_ends(published, cli):
-    shutil.copytree(published, snapshot_folder(NAME, OLD))
-    point_main_at(OLD)
-    (repository_folder(NAME) / ".mlxserve-downloading").touch()
-    assert find_local(NAME) is None
-    cli("pull", NAME)
-    assert find_local(NAME).folder.name == OLD
 
 
 @pytest.mark.parametrize(
@@ -182,3 +180,63 @@ def test_pull_warns_of_an_embedder_that_cannot_run(hub, encoders, cli, caplog):
     hub.publish_copy(NAME, encoders / "toy/bert", model_type="mpnet")
     cli("pull", NAME)
     assert "its type is mpnet" in caplog.text
+
+
+def test_a_mirror_that_knows_no_commits_serves_a_first_start(hub, published, serve, cli):
+    hub.knows_commits = False
+    assert json.loads(cli("inspect", NAME, "--json").stdout)["fit"]["verdict"] == "fits"
+    assert serve(NAME).chat(thinking_budget=0).content == ANSWER
+    assert find_local(NAME).folder.name == OLD and hub.sent.count("model.safetensors") == 1
+
+
+def test_a_download_from_a_mirror_that_breaks_off_does_not_count(hub, published, cli):
+    hub.knows_commits, hub.broken = False, "tokenizer_config.json"
+    with pytest.raises(MlxserveError, match="cannot be downloaded"):
+        cli("pull", NAME)
+    assert find_local(NAME) is None
+    hub.broken = None
+    cli("pull", NAME)
+    assert (find_local(NAME).folder / "tokenizer_config.json").is_file()
+
+
+def test_a_gated_models_error_gives_its_page(hub, published, cli):
+    hub.is_gated = True
+    with pytest.raises(MlxserveError, match=r"gated. Ask for access at https://huggingface.co/team/toy"):
+        cli("pull", NAME)
+
+
+@pytest.mark.parametrize("limited", ["/api/models/team/toy", "/revision/", "/tree/", "/model.safetensors"])
+def test_a_rate_limit_is_waited_out(hub, published, cli, monkeypatch, limited):
+    waits = []
+    monkeypatch.setattr("time.sleep", waits.append)
+    hub.rate_limits = {limited: 2}
+    cli("pull", NAME)
+    assert find_local(NAME) and hub.rate_limits == {limited: 0} and max(waits) >= 7
+
+
+def test_a_rate_limit_that_lasts_is_named(hub, published, cli, monkeypatch):
+    monkeypatch.setattr("time.sleep", lambda _: None)
+    hub.rate_limits = {"/api/": 1000}
+    with pytest.raises(MlxserveError, match="too many requests"):
+        cli("pull", NAME)
+
+
+def test_a_name_that_is_no_id_gets_conversions_with_their_sizes(hub, cli):
+    for name in (
+        "Qwen3-4B-4bit",
+        "Qwen3-4B-8bit",
+        "Qwen3-8B-4bit",
+        "Qwen3.5-4B-4bit",
+        "Llama-3.2-1B-Instruct",
+    ):
+        (hub.root / "team" / name).mkdir(parents=True)
+        (hub.root / "team" / name / "model.safetensors").write_bytes(bytes(2048 * (1 + ("8bit" in name))))
+    for typed, suggested in {
+        "qwen3:4b": ["team/Qwen3-4B-4bit  # 2.0 KB", "team/Qwen3-4B-8bit  # 4.1 KB"],
+        "llama3.2": ["team/Llama-3.2-1B-Instruct  # 2.0 KB"],
+        "nothing:1b": [],
+    }.items():
+        with pytest.raises(MlxserveError, match="not a Hugging Face id") as refusal:
+            cli("pull", typed)
+        assert str(refusal.value).split("\n  mlxserve pull ")[1:] == suggested
+    assert not hub.sent

@@ -79,3 +79,44 @@ def test_a_key_may_hold_any_character(allows):
     keys = ['a"b', "é\\", "%json /"]
     schema = json.loads(json.dumps({"type": "object", "properties": dict.fromkeys(keys, INTEGER)}))
     assert allows("json_tools", schema, dict.fromkeys(reversed(keys), 1)) == [True]
+
+
+@pytest.mark.parametrize(
+    "schema",
+    [
+        {"type": "array", "items": VIEW, "minItems": 1, "maxItems": 2},
+        {"type": ["array", "null"], "items": VIEW | {"type": ["object", "null"]}},
+        {"items": {"oneOf": [VIEW | {"x-order": 1}, {"type": "null"}]}},
+    ],
+)
+def test_any_order_holds_in_bounded_nullable_and_annotated_values(allows, schema):
+    tool = {"type": "object", "properties": {"views": schema}, "$id": "urn:view"}
+    calls = ({"views": [view]} for view in ({"lines": 1, "file": "a"}, {"lines": 1}))
+    assert allows("json_tools", tool, *calls) == [True, False]
+
+
+def test_an_array_keeps_its_bounds(allows):
+    views = {"type": "array", "items": INTEGER, "minItems": 1, "maxItems": 2}
+    calls = ({"views": [0] * count} for count in range(4))
+    assert allows("json_tools", {"properties": {"views": views}}, *calls) == [False, True, True, False]
+
+
+@pytest.mark.parametrize("name", ["json_tools", "qwen3_coder"])
+def test_a_union_allows_each_of_its_objects(allows, name):
+    either = {"anyOf": [VIEW, {"type": "object", "additionalProperties": INTEGER}]}
+    calls = ({"a": value} for value in ({"file": "a"}, {"file": 1}, {"other": 1}, {"other": "a"}))
+    assert allows(name, {"properties": {"a": either}}, *calls) == [True, True, True, False]
+
+
+@pytest.mark.parametrize(
+    "odd",
+    [
+        {"type": "string", "enum": [1, 2]},
+        {"type": "array", "items": STRING, "enum": ["x"]},
+        {"anyOf": [{"not": {}}]},
+        {"$ref": "#Anchored"},
+    ],
+)
+def test_a_schema_that_works_only_in_one_piece_still_works(allows, odd):
+    schema = {"properties": {"file": STRING, "odd": odd}, "$defs": {"A": INTEGER | {"$anchor": "Anchored"}}}
+    assert allows("json_tools", schema, {"file": "a"}, {"file": 1}) == [True, False]

@@ -13,16 +13,14 @@ from mlx.utils import tree_flatten
 from architectures import ARCHITECTURES
 from mlxserve.cache.folder import CacheFolder
 from mlxserve.cache.prompt_cache import PromptCache
-from mlxserve.config.settings import Settings
 from mlxserve.core.events import Finished
 from mlxserve.core.request import Sampling
-from mlxserve.engine.generate.request import LanguageModel
 from mlxserve.engine.generate.step import Abilities
 from mlxserve.models.checkpoint import Checkpoint
 from mlxserve.runner.batch.recurrent import Recurrence, StackedState
 from mlxserve.runner.runner import ModelRunner
-from scheduling import GRAMMAR, LETTERS, SIZE, Driver, request, serial_reply
-from stepping import Stepper, loaded_runner
+from scheduling import GRAMMAR, SIZE, Driver, request, serial_reply
+from stepping import Stepper, language_model, loaded_runner
 
 # Few letters, so that lookup often drafts and is often wrong.
 FEW_LETTERS = Sampling(temperature=0, logit_bias=dict.fromkeys(b"abc", 50))
@@ -190,7 +188,7 @@ def test_a_model_says_what_it_cannot_do_as_it_loads(tmp_path, caplog):
     assert "cannot be batched" in caplog.text and "cannot check drafts" in caplog.text
     assert "disk cache" not in caplog.text, "it was not asked for"
     folder = CacheFolder(tmp_path / "cache", checkpoint)
-    ModelRunner(LanguageModel(checkpoint, Settings(), LETTERS, None, None, folder, None), PromptCache(), None)
+    ModelRunner(language_model(checkpoint, folder=folder), PromptCache(), None)
     assert "Going without the disk cache. llama4" in caplog.text
 
 

@@ -235,7 +235,7 @@ def test_an_unload_gives_the_drafters_memory_back(drafting, pair, kind):
     before = mx.get_active_memory()
     server = drafting(target, settings, idle_unload=0.2)
     assert server.chat(thinking_budget=9)["timings"]["draft_n_accepted"]
-    until(lambda: not server.daemon.core.pool.runners and server.is_idle)
+    until(lambda: not server.daemon.core.pool.residents and server.is_idle)
     assert mx.get_active_memory() - before < 50_000
 
 

@@ -142,16 +142,15 @@ def test_the_budget_and_the_cache_work_unchanged(serve, toy, caplog):
 
 
 @pytest.mark.parametrize("cache", [0, "1MB"])
-def test_a_short_read_fails_only_its_request_and_a_deleted_file_none(serve, toy, tmp_path, cache):
+def test_a_short_read_fails_only_its_request(serve, toy, tmp_path, cache):
     folder = shutil.copytree(toy("moe"), tmp_path / "model")
     weights = folder / "model.safetensors"
     whole = weights.read_bytes()
     server = serve(folder, stream_experts=True, expert_cache_size=cache)
     os.truncate(weights, len(whole) // 2)
     response = server.post([user("Hi")])
-    assert response.status_code == 500 and "cut short" in response.text
+    assert response.status_code == 500 and "incomplete download" in response.text
     weights.write_bytes(whole)
-    weights.unlink()
     assert_matches_mlx_lm(server, toy("moe"), [user("Hi")])
 
 

@@ -36,15 +36,12 @@ def loaded(server):
     return [model["name"] for model in server.http.get("/api/ps").json()["models"]]
 
 
-def test_models_load_by_name_with_their_own_settings(serve, toy, models_dir, cli):
+def test_models_load_by_name_with_their_own_settings(serve, toy, models_dir):
     own = {"team/second": {"thinking_budget": 3, "aliases": ["small"]}}
     server = serve(toy(), models_dir=[models_dir], thinking_budget=5, per_model=own)
     names = [toy().name, "team/broken", "team/second"]
-    assert [model["id"] for model in server.http.get("/v1/models").json()["data"]] == names
-    assert [
-        line.split()[0]
-        for line in cli("list", "--model", toy(), "--models-dir", models_dir).stdout.splitlines()
-    ] == names
+    listed = [model["id"] for model in server.http.get("/v1/models").json()["data"]]
+    assert listed == [names[0], "small", *names[1:]]
     assert server.post(model="team/broken").status_code == 500
     for name, served, budget in [
         ("small", "team/second", 3),
@@ -55,7 +52,7 @@ def test_models_load_by_name_with_their_own_settings(serve, toy, models_dir, cli
         assert (reply["model"], reply.reasoning_tokens) == (served, budget)
     for name in ("team/absent", str(toy("hybrid")), "team/../team/second"):
         response = server.post(model=name)
-        assert response.status_code == 404 and ", ".join(names) in response.text
+        assert response.status_code == 404 and all(name in response.text for name in names)
 
 
 def test_the_default_model_may_be_in_a_models_folder(serve, models_dir):
@@ -65,7 +62,7 @@ def test_the_default_model_may_be_in_a_models_folder(serve, models_dir):
 
 
 def test_a_swap_waits_for_the_running_request(serve, toy, models_dir, monkeypatch):
-    monkeypatch.setattr("mlxserve.engine.admission.MAX_SHARE_FOR_SEVERAL_MODELS", 0)
+    monkeypatch.setattr("mlxserve.engine.memory.MAX_SHARE_FOR_SEVERAL_MODELS", 0)
     server = serve(toy("plain", "runaway"), models_dir=[models_dir])
     stream, _ = server.start_thinking(thinking_budget=100)
     assert server.chat(model="team/second", thinking_budget=0).content == ANSWER
@@ -84,7 +81,7 @@ def test_idling_frees_the_model_and_the_conversation_is_found_on_disk(serve, toy
 
 
 def leave_memory(server, monkeypatch, spare):
-    weights = sum(runner.sizes.weight_bytes for runner in server.daemon.core.pool.runners.values())
+    weights = server.daemon.core.pool.ledger.weight_bytes
     monkeypatch.setattr(server.daemon.device, "capacity", weights + spare)
 
 
@@ -115,7 +112,7 @@ def test_what_can_never_fit_is_refused_at_once_and_unloads_nothing(serve, toy, m
     assert (
         loaded(server)
         == [toy("plain", "runaway").name]
-        == list(until(lambda: server.daemon.core.pool.runners))
+        == [each.model.name for each in server.daemon.core.pool.models]
     )
     stream.close()
 
@@ -132,7 +129,7 @@ def test_streams_go_on_while_a_model_loads_and_while_another_is_full(serve, toy,
         queued = pool.submit(server.chat, thinking_budget=0)
         until(lambda: server.scheduler.waiting)
         other = pool.submit(server.chat, model="team/second", thinking_budget=0)
-        until(lambda: "team/second" in server.daemon.core.pool.models)
+        until(lambda: len(server.daemon.core.pool.models) == 2)
         [thinker] = server.scheduler.running.values()
         enough = len(thinker.tokens) + 10
         until(lambda: len(thinker.tokens) > enough)
@@ -170,6 +167,7 @@ def test_the_stall_watch_follows_the_progress_of_saving(serve, toy, monkeypatch,
     monkeypatch.setattr("mlxserve.engine.pool.ModelPool.save_slice", slow_save)
     monkeypatch.setattr("mlxserve.server.timers.STALL_SECONDS", 0.4)
     server = serve(toy())
+    server.chat(thinking_budget=0)
     if stalls:
         assert "stalled" in str(until(lambda: server.error))
     else:

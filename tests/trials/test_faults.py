@@ -172,7 +172,7 @@ def test_disconnects_at_every_stage(serve, toy, arch):
 
 
 def test_swaps_and_unloads_race_requests(serve, toy, tmp_path, monkeypatch):
-    monkeypatch.setattr("mlxserve.engine.admission.MAX_SHARE_FOR_SEVERAL_MODELS", 0)
+    monkeypatch.setattr("mlxserve.engine.memory.MAX_SHARE_FOR_SEVERAL_MODELS", 0)
     shutil.copytree(toy("hybrid"), tmp_path / "models" / "team" / "second")
     server = serve(toy(), models_dir=[tmp_path / "models"], idle_unload=0.01)
 

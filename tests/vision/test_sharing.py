@@ -8,7 +8,6 @@ import mlx.core as mx
 import pytest
 
 from harness import ANSWER, filler, until
-from mlxserve.engine import budget
 from mlxserve.engine.commands import Cancel
 from mlxserve.runner.runner import ModelRunner
 from mlxserve.runner.vision.qwen import Qwen
@@ -56,14 +55,14 @@ def test_a_picture_takes_no_more_memory_than_was_set_aside(serve, seer):
     server = serve(seer(), cache_size=0)
     server.chat(thinking_budget=0)
     until(lambda: server.is_idle)
-    [model], least = server.daemon.core.pool.models.values(), [server.daemon.device.capacity]
+    pool, least = server.daemon.core.pool, [server.daemon.device.capacity]
     features = Qwen.features
 
     def measured(*given):
-        least.append(budget.unreserved_bytes([model], server.daemon.device.capacity))
+        least.append(pool.ledger.unreserved_bytes())
         return features(*given)
 
-    idle, before = budget.unreserved_bytes([model], least[0]), mx.get_active_memory()
+    idle, before = pool.ledger.unreserved_bytes(), mx.get_active_memory()
     mx.reset_peak_memory()
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Qwen, "features", measured)

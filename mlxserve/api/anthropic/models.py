@@ -3,14 +3,13 @@
 from datetime import UTC, datetime
 
 from mlxserve.core.request import Json
-from mlxserve.models.checkpoint import Checkpoint
 
 
-def model_fields(checkpoint: Checkpoint) -> Json:
+def model_fields(name: str, modified: float) -> Json:
     return {
         "type": "model",
-        "display_name": checkpoint.name,
-        "created_at": datetime.fromtimestamp(int(checkpoint.modified), UTC).isoformat(),
+        "display_name": name,
+        "created_at": datetime.fromtimestamp(int(modified), UTC).isoformat(),
         "lifecycle": "active",
     }
 

@@ -22,18 +22,19 @@ async def health(http: Request) -> Response:
 
 async def status(http: Request) -> Response:
     engine: EngineClient = http.app.state.engine
-    model = engine.registry.default_name
+    model = engine.registry.table.default_name
     return JSONResponse(
         {
             "status": engine.health,
             "default_model": model,
-            **engine.registry.settings_for(model).model_dump(include=_THINKING_SETTINGS),
+            **engine.registry.table.settings_for(model).model_dump(include=_THINKING_SETTINGS),
             "version": _VERSION,
             "cache_dir": str(engine.settings.cache_root),
             "prompt_tokens": engine.metrics.prompt_tokens,
             "cached_tokens": engine.metrics.cached_tokens,
             "recent_thoughts": list(map(asdict, engine.metrics.recent_thoughts)),
             "loaded": {name: model.weight_bytes for name, model in engine.status.loaded.items()},
+            "in_use": sorted(engine.idle_timers.in_use),
             "ranks": list(map(asdict, engine.ranks())),
             **_gauges(engine),
         }
@@ -47,7 +48,7 @@ async def metrics(http: Request) -> Response:
 
 def _gauges(engine: EngineClient) -> dict[str, float]:
     return {
-        "active_requests": engine.num_requests,
+        "active_requests": len(engine.pending),
         "memory_bytes": engine.status.memory_bytes,
         "memory_capacity_bytes": engine.status.capacity_bytes,
         "cache_bytes": engine.status.cache_bytes,

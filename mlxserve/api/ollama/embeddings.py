@@ -28,7 +28,7 @@ class _Embed(KeepAlive):
             self.model,
             tuple(self.input),
             may_cut=self.truncate,
-            unloads_model=self.unloads_model,
+            keep_alive=self.keep_alive,
         )
         return EncodedResponse(request, partial(self._reply, time.perf_counter_ns()))
 
@@ -49,7 +49,7 @@ class _OlderEmbeddings(KeepAlive):
     def response(self) -> Response:
         texts = (self.prompt,) if self.prompt else ()
         request = EncodeRequest(
-            "embedding", self.model, texts, may_cut=False, param="prompt", unloads_model=self.unloads_model
+            "embedding", self.model, texts, may_cut=False, param="prompt", keep_alive=self.keep_alive
         )
         return EncodedResponse(
             request, lambda encoded: {"model": encoded.model, "embedding": encoded.values.ravel().tolist()}

@@ -12,7 +12,6 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 from starlette.types import Receive, Scope, Send
 
-from mlxserve.api.encoding import EncodedResponse
 from mlxserve.api.ollama.errors import error_body
 from mlxserve.api.ollama.keep_alive import KeepAlive
 from mlxserve.api.schemas.body import read_body, unsupported
@@ -22,15 +21,15 @@ from mlxserve.api.schemas.content import Flattened, joined, listed_pictures
 from mlxserve.api.schemas.fields import SamplingFields, Stops, ThinkingFields
 from mlxserve.api.schemas.refused import refuse_unsupported
 from mlxserve.api.schemas.tools import ToolEntries, arguments_as_object, function_tools, tool_use
-from mlxserve.api.streaming import ReplyResponse
+from mlxserve.api.streaming import ReplyResponse, arrival_of, unless_client_leaves
 from mlxserve.api.translator import Translator, logprob_entries, report, to_json
 from mlxserve.config.values import Integer
-from mlxserve.core.encoders import EncodeRequest
 from mlxserve.core.events import AnswerDelta, Event, Failed, Finished, ReasoningDelta, TokenLogprob
 from mlxserve.core.limits import MAX_TOP_LOGPROBS
 from mlxserve.core.request import EFFORTS, ChatRequest, Constraint, Json, Message, ToolCall
 from mlxserve.errors import RequestError
 from mlxserve.server.client import EngineClient
+from mlxserve.server.pending import Loading
 
 _OPTIONS = {"num_predict", "stop", "repeat_penalty"}.union(
     SamplingFields.model_fields, ThinkingFields.model_fields, ConstraintFields.model_fields
@@ -78,7 +77,7 @@ class _Generation(SamplingFields, ThinkingFields, ConstraintFields, KeepAlive):
             constraint=self.constraint(Constraint("format", schema)),
             top_logprobs=self.top_logprobs if self.logprobs else None,
             template_kwargs=self.template_kwargs(),
-            unloads_model=self.unloads_model,
+            keep_alive=self.keep_alive,
             **route_fields,
         )
         return ReplyResponse(request, translator, stream=self.stream)
@@ -138,32 +137,24 @@ class _LoadOrUnload(Response):
         self._body, self._translator = body, translator
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        response = await self._response(scope["app"].state.engine)
-        await response(scope, receive, send)
+        await unless_client_leaves(self._serve(scope, receive, send), receive)
 
-    async def _response(self, engine: EngineClient) -> Response:
-        asked = self._body.model
-        if self._body.unloads_model:
-            return JSONResponse(self._done(await engine.unload(asked), "unload"))
-        if encoder := await engine.find_encoder(asked):
-            request = EncodeRequest(encoder[1], asked)
-            return EncodedResponse(request, lambda encoded: self._done(encoded.model, "load"))
-        # A request with a one-token prompt and no reply makes the engine load the model.
-        self._translator.only_loads = True
-        return ReplyResponse(
-            ChatRequest(raw_prompt=(0,), model=asked, max_tokens=0), self._translator, stream=False
-        )
-
-    def _done(self, model: str, reason: str) -> Json:
-        self._translator.model = model
-        return self._translator.line(Message("assistant")) | {"done": True, "done_reason": reason}
+    async def _serve(self, scope: Scope, receive: Receive, send: Send) -> None:
+        engine: EngineClient = scope["app"].state.engine
+        body, translator = self._body, self._translator
+        if body.keep_alive == 0:
+            translator.model, reason = await engine.unload(body.model), "unload"
+        else:
+            await engine.complete(loading := Loading("load-", body.model, body.keep_alive, arrival_of(scope)))
+            translator.model, reason = loading.model, "load"
+        line = translator.line(Message("assistant")) | {"done": True, "done_reason": reason}
+        await JSONResponse(line)(scope, receive, send)
 
 
 class _OllamaTranslator(Translator):
     id_prefix = "ollama-"
     media_type = "application/x-ndjson"
     report_key = "thinking"
-    only_loads = False
 
     def __init__(self) -> None:
         self._started = time.perf_counter_ns()
@@ -210,8 +201,6 @@ class _OllamaTranslator(Translator):
         return self.line(replace(end.message, tool_calls=_whole_calls(end)), end.logprobs) | self._ending(end)
 
     def _ending(self, end: Finished) -> Json:
-        if self.only_loads:
-            return {"done": True, "done_reason": "load"}
         return {
             "done": True,
             "done_reason": "length" if end.reason == "length" else "stop",

@@ -1,21 +1,22 @@
 """What models there are, as Ollama's clients ask for it."""
 
 import asyncio
+import contextlib
 import hashlib
+import math
 import shlex
-from datetime import UTC, datetime
+from dataclasses import replace
+from datetime import UTC, datetime, timedelta
 
 from pydantic import AliasChoices, Field
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 
-from mlxserve.api.listing import listed_checkpoints
 from mlxserve.api.schemas.body import Body, read_body
 from mlxserve.core.request import Json
-from mlxserve.errors import RequestError
-from mlxserve.models.checkpoint import Checkpoint
-from mlxserve.models.names import without_tag
-from mlxserve.models.summary import capabilities, summarize
+from mlxserve.errors import MlxserveError, RequestError
+from mlxserve.models.matching import without_tag
+from mlxserve.models.names import Entry
 from mlxserve.server.client import EngineClient
 
 # Clients gate features on this, and parse it as three integers. Codex wants 0.13.4 or later.
@@ -34,49 +35,56 @@ async def version(_http: Request) -> Response:
 
 async def tags(http: Request) -> Response:
     engine: EngineClient = http.app.state.engine
-    return JSONResponse({"models": [await _entry(engine, each) for each in await listed_checkpoints(http)]})
+    entries = await engine.entries()
+    return JSONResponse({"models": await asyncio.to_thread(lambda: list(map(_fields, entries)))})
 
 
 async def running(http: Request) -> Response:
     engine: EngineClient = http.app.state.engine
-    entries = []
-    for loaded in engine.status.loaded.values():
-        entry = await _entry(engine, loaded.checkpoint)
-        context = entry["details"]["context_length"]
-        entries.append(
-            entry | {"size_vram": loaded.weight_bytes, "expires_at": _NEVER, "context_length": context}
+    models = []
+    for name, loaded in engine.status.loaded.items():
+        seconds = engine.idle_timers.seconds_left(name)
+        expires_at = (
+            _NEVER if seconds == math.inf else (datetime.now(UTC) + timedelta(seconds=seconds)).isoformat()
         )
-    return JSONResponse({"models": entries})
+        fields = await asyncio.to_thread(_fields, Entry(name, loaded.model.spec))
+        context = fields["details"]["context_length"]
+        models.append(
+            fields | {"size_vram": loaded.weight_bytes, "expires_at": expires_at, "context_length": context}
+        )
+    return JSONResponse({"models": models})
 
 
 async def show(http: Request) -> Response:
     engine: EngineClient = http.app.state.engine
-    name = await _model_named(http)
-    if encoder := await engine.find_encoder(name):
-        entry = await _entry(engine, encoder[0])
-    else:
-        frontend = await engine.frontend(name)
-        entry = await _entry(engine, frontend.model.checkpoint)
-        entry["capabilities"] = capabilities(
-            thinks=frontend.template.facts.style.declared, sees=frontend.model.vision is not None
-        )
-    family, context = entry["details"]["family"], entry["details"]["context_length"]
+    entry = await engine.resolve(await _model_named(http))
+    spec, fields = entry.model, await asyncio.to_thread(_fields, await _with_probed_thinking(entry, engine))
+    family, context = fields["details"]["family"], fields["details"]["context_length"]
+    width = spec.encoder.dimensions if spec.encoder else spec.checkpoint.text_config.get("hidden_size")
+    facts = {"context_length": context} | ({"embedding_length": width} if width else {})
     return JSONResponse(
         {
-            "details": entry["details"],
-            "modified_at": entry["modified_at"],
+            "details": fields["details"],
+            "modified_at": fields["modified_at"],
             "template": "",
             "parameters": f"num_ctx {context}",
-            "model_info": {"general.architecture": family, f"{family}.context_length": context},
-            "capabilities": entry["capabilities"],
+            "model_info": {"general.architecture": family} | {f"{family}.{key}": facts[key] for key in facts},
+            "capabilities": fields["capabilities"],
+            **({"system": entry.preset.system} if entry.preset and entry.preset.system else {}),
         }
     )
 
 
 async def pull(http: Request) -> Response:
+    """Apps pull a model before they use it, so one that is here already succeeds."""
     name = await _model_named(http)
-    hub_id = shlex.quote(name) if "/" in name else "PUBLISHER/NAME, with a Hugging Face id"
-    raise _use_the_terminal("download", f"mlxserve pull {hub_id}")
+    try:
+        await http.app.state.engine.resolve(name)
+    except RequestError as error:
+        if error.code != "model_not_found":
+            raise
+        raise _use_the_terminal("download", f"mlxserve pull {shlex.quote(name)}") from None
+    return Response('{"status": "success"}\n', media_type="application/json")  # a stream of one line too
 
 
 async def delete(http: Request) -> Response:
@@ -93,25 +101,35 @@ async def _model_named(http: Request) -> str:
     return await read_body(http, _Named, lambda body: without_tag(body.model or "")[:_MAX_NAME_LENGTH])
 
 
-async def _entry(engine: EngineClient, checkpoint: Checkpoint) -> Json:
-    summary = await asyncio.to_thread(summarize, checkpoint, engine.registry.settings_for(checkpoint.name))
+async def _with_probed_thinking(entry: Entry, engine: EngineClient) -> Entry:
+    """A template's text may not show that it thinks. An app loses its whole list if one model fails here."""
+    if entry.model.task == "chat":
+        with contextlib.suppress(MlxserveError):
+            frontend = await engine.frontend(entry)
+            thinks = frontend.template.facts.style.declared
+            return replace(entry, model=replace(entry.model, seems_to_think=thinks))
+    return entry
+
+
+def _fields(entry: Entry) -> Json:
+    spec, checkpoint = entry.spec, entry.model.checkpoint
     family = str(checkpoint.config.get("model_type", ""))
     return {
-        "name": checkpoint.name,
-        "model": checkpoint.name,
+        "name": entry.name,
+        "model": entry.name,
         "modified_at": datetime.fromtimestamp(int(checkpoint.modified), UTC).isoformat(),
         "size": checkpoint.size,
         "digest": hashlib.sha256(
-            f"{checkpoint.name} {checkpoint.size} {checkpoint.modified}".encode()
+            f"{entry.name} {checkpoint.size} {checkpoint.modified}".encode()
         ).hexdigest(),
         "details": {
-            "parent_model": "",
+            "parent_model": "" if entry.name == spec.name else spec.name,
             "format": "safetensors",
             "family": family,
             "families": [family],
             "parameter_size": "",
-            "quantization_level": summary.quantization,
-            "context_length": summary.context_length,
+            "quantization_level": spec.quantization,
+            "context_length": spec.context_length,
         },
-        "capabilities": summary.capabilities,
+        "capabilities": spec.capabilities,
     }

@@ -6,46 +6,45 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 
 from mlxserve.api import anthropic
-from mlxserve.api.listing import listed_checkpoints
-from mlxserve.config.settings import Settings
 from mlxserve.core.request import Json
-from mlxserve.models.checkpoint import Checkpoint
-from mlxserve.models.context import context_length
-from mlxserve.models.encoders.spec import max_tokens
-from mlxserve.models.encoders.task import task_of
-from mlxserve.models.summary import sees
+from mlxserve.errors import RequestError
+from mlxserve.models.names import Entry
+from mlxserve.server.client import EngineClient
 
 
 async def list_all(http: Request) -> Response:
-    engine = http.app.state.engine
-    found = [(each, engine.registry.settings_for(each.name)) for each in await listed_checkpoints(http)]
-    entries = await asyncio.to_thread(lambda: [_entry(*pair) for pair in found])
-    return JSONResponse({"object": "list", "data": entries, **anthropic.page_fields(entries)})
+    """Apps offer every entry as a chat model, so the other kinds come only with ?task=all."""
+    engine: EngineClient = http.app.state.engine
+    if (task := http.query_params.get("task", "chat")) not in ("chat", "all"):
+        raise RequestError("task must be chat or all.", param="task")
+    default = engine.registry.table.default_name
+    entries = [
+        each
+        for each in await engine.entries()
+        if task in ("all", each.model.task) or each.model.name == default
+    ]
+    data = await asyncio.to_thread(lambda: list(map(_fields, entries)))
+    return JSONResponse({"object": "list", "data": data, **anthropic.page_fields(data)})
 
 
 async def retrieve(http: Request) -> Response:
-    engine, name = http.app.state.engine, http.path_params["name"]
-    encoder = await engine.find_encoder(name)
-    checkpoint = encoder[0] if encoder else (await engine.frontend(name)).model.checkpoint
-    settings = engine.registry.settings_for(checkpoint.name)
-    return JSONResponse(await asyncio.to_thread(_entry, checkpoint, settings))
+    entry = await http.app.state.engine.resolve(http.path_params["name"])
+    return JSONResponse(await asyncio.to_thread(_fields, entry))
 
 
-def _entry(checkpoint: Checkpoint, settings: Settings) -> Json:
-    entry = {
-        "id": checkpoint.name,
+def _fields(entry: Entry) -> Json:
+    spec = entry.spec
+    fields = {
+        "id": entry.name,
         "object": "model",
-        "created": int(checkpoint.modified),
+        "created": int(spec.checkpoint.modified),
         "owned_by": "mlxserve",
-        **anthropic.model_fields(checkpoint),
+        "root": spec.name,
+        **anthropic.model_fields(entry.name, spec.checkpoint.modified),
+        "task": spec.task,
+        "context_length": spec.context_length,
     }
-    if task := task_of(checkpoint, settings):
-        return entry | {"task": task, "context_length": max_tokens(checkpoint)}
-    return entry | {
-        "task": "chat",
-        "context_length": context_length(checkpoint, settings),
-        "vision": sees(checkpoint, settings),
-        "thinking_budget": settings.thinking_budget,
-        "max_thinking_budget": settings.max_thinking_budget,
-        "pace_thinking": settings.pace_thinking,
-    }
+    if spec.encoder:
+        return fields
+    thinking = spec.settings.model_dump(include={"thinking_budget", "max_thinking_budget", "pace_thinking"})
+    return fields | {"vision": spec.sees, **thinking}

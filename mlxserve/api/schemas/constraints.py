@@ -21,6 +21,7 @@ class _StructuredOutputs(Body):
     json_object: bool = False
     choice: _Choices | None = None
     regex: str | None = None
+    disable_any_whitespace: bool = True  # the grammar never allows any
 
 
 class ConstraintFields(Body):

@@ -182,9 +182,10 @@ def reasoning_in(parts: Sequence[Part]) -> str | None:
 def newest_turn(roles: Sequence[str]) -> set[int]:
     """The indices of the messages since the assistant last spoke. A final message of its own is only begun.
 
-    Tool results are left out, and so is a message that directly follows one. Agents forward screenshots
-    there, and those must not get the request refused.
+    Tool results are left out. So is a last message that directly follows one, since agents forward a tool's
+    screenshots there, and those must not get the request refused.
     """
     end = len(roles) - (bool(roles) and roles[-1] == "assistant")
     start = next((index + 1 for index in reversed(range(end)) if roles[index] == "assistant"), 0)
-    return {index for index in range(start, end) if "tool" not in roles[max(0, index - 1) : index + 1]}
+    forwarded = {end - 1} if end > 1 and roles[end - 2] == "tool" else set()
+    return {index for index in range(start, end) if roles[index] != "tool"} - forwarded

@@ -24,6 +24,7 @@ _NEUTRAL_VALUES: dict[str, tuple[Any, ...]] = {
         "repetition_detection", "return_token_ids", "return_tokens_as_token_ids", "stop_token_ids",
         "structural_tag", "truncate_prompt_tokens", "use_beam_search", "watermarking",
     ], _OFF),
+    **dict.fromkeys(["include_reasoning", "skip_special_tokens"], (True,)),
     "prompt_logprobs": (),
     # llama.cpp's and Ollama's
     **dict.fromkeys([
@@ -33,6 +34,7 @@ _NEUTRAL_VALUES: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(["min_keep", "n_cmpl", "tfs_z", "typical_p"], (0, 1)),
     **dict.fromkeys(["t_max_predict_ms", "top_n_sigma"], (0, -1)),
     **dict.fromkeys(["adaptive_target", "n_predict"], (-1,)),
+    "parse_tool_calls": (True,),
     "repeat_last_n": (REPETITION_WINDOW,),
     # mlx-lm's
     **dict.fromkeys(["adapter_path", "adapters", "role_mapping"], _OFF),
@@ -48,13 +50,31 @@ _ADVICE = {
     **dict.fromkeys(["grammar", "guided_grammar"], "Use a schema, guided_choice or guided_regex."),
     **dict.fromkeys(
         ["adapter_path", "adapters", "lora"],
-        "Merge the adapter into its model with mlx_lm.fuse, and serve that.",
+        "Put the adapter's folder under --models-dir, and give its name as the model.",
     ),
+}
+
+# A penalty's window changes nothing while that penalty is off.
+_PENALTY_OF_WINDOW = {
+    "repeat_last_n": {
+        "repeat_penalty": 1,
+        "repetition_penalty": 1,
+        "frequency_penalty": 0,
+        "presence_penalty": 0,
+    },
+    "repetition_context_size": {"repetition_penalty": 1},
+    "frequency_context_size": {"frequency_penalty": 0},
+    "presence_context_size": {"presence_penalty": 0},
 }
 
 
 def refuse_unsupported(fields: Mapping[str, Any], *, supported: Container[str]) -> None:
     for name, neutral in _NEUTRAL_VALUES.items():
+        if name == "n_predict":  # some apps send the limit under both names
+            neutral = (fields.get("max_tokens"), *neutral)
+        penalties = _PENALTY_OF_WINDOW.get(name, {})
+        if penalties and all(fields.get(penalty) in (None, 0, off) for penalty, off in penalties.items()):
+            continue
         if name not in supported and fields.get(name) not in (None, *neutral):
             usual = f", or set it to {neutral[-1]}" if neutral and neutral is not _OFF else ""
             raise unsupported(name, _ADVICE.get(name, f"Leave it out{usual}."))

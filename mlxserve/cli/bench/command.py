@@ -23,8 +23,9 @@ from mlxserve.core.encoders import SUGGESTED_MODELS
 from mlxserve.core.request import Json
 from mlxserve.errors import MlxserveError
 from mlxserve.models.drafters.choice import choose_drafter
-from mlxserve.models.encoders.spec import EncoderSpec, read_encoder
-from mlxserve.models.fetch import fetch_default_encoder, fetch_default_model
+from mlxserve.models.fetch import fetch_default
+from mlxserve.models.spec import ModelSpec
+from mlxserve.models.table import ModelTable
 from mlxserve.system import host
 
 _UNDISTURBED: Json = {"disk_cache_size": 0, "idle_unload": 0}
@@ -90,7 +91,7 @@ def bench(
     from mlxserve.system import macos
 
     settings = current_settings()
-    found = fetch_default_model(settings)
+    found = fetch_default(ModelTable(settings)).checkpoint
     chat_works = [name for name in works or WORKS if name in WORKS]
     embedder = _embedder(settings) if _EMBED in works or (settings.embedding_model and not works) else None
     drafter = choose_drafter(found, settings.for_model(found.name), may_download=True)
@@ -122,15 +123,15 @@ def bench(
     click.echo(json.dumps(about | versions | {"results": results}, indent=1))
 
 
-def _embedder(settings: Settings) -> EncoderSpec:
-    if not (checkpoint := fetch_default_encoder("embedding", settings)):
+def _embedder(settings: Settings) -> ModelSpec:
+    if not settings.embedding_model:
         raise MlxserveError(
             f"--work embed needs a model, as in --embedding-model {SUGGESTED_MODELS['embedding']}"
         )
-    return read_encoder(checkpoint, "embedding", settings)
+    return fetch_default(ModelTable(settings), "embedding")
 
 
-def _embedding_rows(client: Client, embedder: EncoderSpec, rounds: int) -> list[Json]:
+def _embedding_rows(client: Client, embedder: ModelSpec, rounds: int) -> list[Json]:
     from mlxserve.cli.bench.embedding import race_embedding
 
     try:
@@ -159,7 +160,7 @@ def _parse_budgets(budgets: str) -> list[int]:
 
 def _sweep(budgets: list[int], questions: list[Question], room: int) -> None:
     settings = current_settings()
-    model = fetch_default_model(settings).name
+    model = fetch_default(ModelTable(settings)).name
     trials = trials_for(budgets, settings.for_model(model).reasoning_budget_message)
     rows = []
     with temporary_server(settings.key, **_SCORED) as client:

@@ -14,7 +14,7 @@ from mlxserve.cli.client import Client
 from mlxserve.core.request import Json
 from mlxserve.engine.encode import EncoderModel
 from mlxserve.errors import MlxserveError, first_line
-from mlxserve.models.encoders.spec import EncoderSpec
+from mlxserve.models.spec import ModelSpec
 from mlxserve.runner.encoders.runner import MlxEncoder
 
 NUM_TEXTS = 1000
@@ -24,7 +24,7 @@ _FEWEST_WORDS, _MOST_WORDS = 4, 180
 _Embed = Callable[[list[str]], object]
 
 
-def race_embedding(client: Client, spec: EncoderSpec, rounds: int) -> list[Json]:
+def race_embedding(client: Client, spec: ModelSpec, rounds: int) -> list[Json]:
     """The two take turns, so that a busy moment hurts both alike."""
     contenders: dict[str, _Embed] = {
         US: lambda texts: client.call("/api/embed", {"model": spec.name, "input": texts}),
@@ -48,10 +48,11 @@ def _mixed_texts() -> list[str]:
     return [" ".join(chance.choices(words, k=length)) for length in lengths]
 
 
-def _library_loop(spec: EncoderSpec) -> _Embed:
+def _library_loop(spec: ModelSpec) -> _Embed:
     """In the same precision as the server's, and with the same cut."""
     from mlx_vlm.embedding_loader import load_embedding_model
 
+    assert spec.encoder
     folder = spec.checkpoint.folder
     tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
     try:
@@ -60,12 +61,15 @@ def _library_loop(spec: EncoderSpec) -> _Embed:
         raise MlxserveError(
             f"mlx-vlm cannot load {spec.name} to compare with: {first_line(error)}"
         ) from error
-    model.set_dtype(MlxEncoder(EncoderModel(spec)).dtype)
+    model.set_dtype(MlxEncoder(EncoderModel(spec, spec.checkpoint.files, spec.encoder)).dtype)
 
     def embed(texts: list[str]) -> None:
         for start in range(0, len(texts), _BATCH_SIZE):
             batch = tokenizer(
-                texts[start : start + _BATCH_SIZE], padding=True, truncation=True, max_length=spec.max_tokens
+                texts[start : start + _BATCH_SIZE],
+                padding=True,
+                truncation=True,
+                max_length=spec.context_length,
             )
             model(mx.array(batch["input_ids"]), mx.array(batch["attention_mask"])).text_embeds.tolist()
 

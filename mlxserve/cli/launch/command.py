@@ -11,7 +11,7 @@ from dataclasses import replace
 import click
 
 from mlxserve.cli.client import CONNECTION_FLAGS, Client
-from mlxserve.cli.connection import OWN_SERVER_FLAGS, is_running
+from mlxserve.cli.connection import OWN_SERVER_FLAGS, is_running, model_to_start, typed_model
 from mlxserve.cli.launch.agents import AGENTS, Agent
 from mlxserve.cli.launch.foreground import run_in_foreground
 from mlxserve.cli.launch.invocation import USERS_KEY_VARIABLE, invocation_of, table_variables
@@ -20,8 +20,6 @@ from mlxserve.cli.options import current_settings, given_flags, with_settings
 from mlxserve.cli.temporary_server import temporary_server
 from mlxserve.config.settings import Settings
 from mlxserve.errors import MlxserveError
-from mlxserve.models import catalog
-from mlxserve.models.fetch import fetch_default_model
 from mlxserve.system.logs import log_file
 
 
@@ -65,13 +63,9 @@ def _print_command(agent: Agent, settings: Settings, arguments: tuple[str, ...])
 
 def _target_to_start(settings: Settings) -> Target:
     """For --print with no server running. It tells the user how to start one."""
-    if not (checkpoint := catalog.locate(settings.model, settings)):
-        raise MlxserveError(
-            f"{settings.model} is not downloaded, so its context is unknown. "
-            f"Run: mlxserve pull {settings.model}"
-        )
-    target = planned_target(Client.of(settings).url, settings, checkpoint, _given_budget(settings))
-    command = ["mlxserve", "--model", settings.model, "--port", str(settings.port)]
+    entry, model = model_to_start(typed_model(), may_download=False)
+    target = planned_target(Client.of(settings).url, entry, _given_budget(settings))
+    command = ["mlxserve", "--model", model, "--port", str(settings.port)]
     if "context_size" in given_flags():
         command += ["--context-size", str(settings.context_size)]
     _note(f"No server answers at {target.url} yet. Start one with: {shlex.join(command)}")
@@ -88,11 +82,10 @@ def _running_target(settings: Settings) -> Target | None:
 
 @contextlib.contextmanager
 def _own_server(settings: Settings) -> Iterator[Target]:
-    # Fetched here, where a download can show its progress, and checked before anything is loaded.
-    checkpoint = fetch_default_model(settings)
-    target = planned_target(Client.of(settings).url, settings, checkpoint, _given_budget(settings))
-    _note(f"Starting a server for {checkpoint.name}. Its log is {log_file()}")
-    with temporary_server(settings.key, port=settings.port) as client:
+    entry, model = model_to_start(typed_model())
+    target = planned_target(Client.of(settings).url, entry, _given_budget(settings))
+    _note(f"Starting a server for {entry.model.name}. Its log is {log_file()}")
+    with temporary_server(settings.key, port=settings.port, model=model) as client:
         yield replace(target, url=client.url)
         if not client.health():
             _note(f"The server ended before the agent did. See {log_file()}")

@@ -4,12 +4,10 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from mlxserve.cli.client import Client
-from mlxserve.cli.connection import served_model
+from mlxserve.cli.connection import served_model, typed_model
 from mlxserve.config.settings import Settings
 from mlxserve.errors import MlxserveError
-from mlxserve.models.checkpoint import Checkpoint
-from mlxserve.models.context import context_length
-from mlxserve.models.summary import sees
+from mlxserve.models.names import Entry
 
 MIN_CONTEXT = 16_384
 _MIN_OUTPUT = 4096
@@ -31,20 +29,18 @@ class Target:
 
 
 def served_target(client: Client, settings: Settings, budget: int | None) -> Target:
-    entry = served_model(client, settings)
+    entry = served_model(client, settings, typed_model())
     target = _checked_target(
         client.url, entry["id"], entry["context_length"], budget, entry["thinking_budget"]
     )
     return replace(target, image_input="image" if entry.get("vision") else None)
 
 
-def planned_target(url: str, settings: Settings, checkpoint: Checkpoint, budget: int | None) -> Target:
-    """For a server that is yet to start with these settings."""
-    own = settings.for_model(checkpoint.name)
-    target = _checked_target(
-        url, checkpoint.name, context_length(checkpoint, own), budget, own.thinking_budget
-    )
-    return replace(target, image_input="image" if sees(checkpoint, own) else None)
+def planned_target(url: str, entry: Entry, budget: int | None) -> Target:
+    """For a server that is yet to start."""
+    spec = entry.spec
+    target = _checked_target(url, entry.name, spec.context_length, budget, spec.settings.thinking_budget)
+    return replace(target, image_input="image" if spec.sees else None)
 
 
 def _checked_target(

@@ -23,7 +23,8 @@ from mlxserve.config.sources import config_file, environment, load_configuration
 from mlxserve.errors import MlxserveError
 from mlxserve.models import catalog
 from mlxserve.models.drafters.choice import choose_drafter
-from mlxserve.models.fetch import fetch_default_model
+from mlxserve.models.fetch import fetch_default
+from mlxserve.models.table import ModelTable
 from mlxserve.system import host
 from mlxserve.system.logs import crash_log, log_file
 
@@ -58,7 +59,7 @@ def install(**_flags: object) -> None:
     check_exposure(settings)
     if not settings.port:
         raise MlxserveError("A service needs a fixed --port.")
-    found = fetch_default_model(settings)
+    found = fetch_default(ModelTable(settings)).checkpoint
     if settings.shard:
         _check_cluster(settings, found.name)
     # A drafter that the service could not use is refused now, while the user sees the message.
@@ -168,8 +169,12 @@ def _with_full_names(settings: Settings) -> Settings:
     """A short name could stop being unique, and then the service would not start."""
     names = {key: getattr(settings, key) for key in MODEL_SETTINGS}
     return settings.model_copy(
-        update={key: catalog.full_name(name, settings) for key, name in names.items() if name}
+        update={key: _full_name(name, settings) for key, name in names.items() if name}
     )
+
+
+def _full_name(typed: str, settings: Settings) -> str:
+    return typed if Path(typed).expanduser().exists() else catalog.source_of(typed, settings).name
 
 
 def _check_cluster(settings: Settings, model: str) -> None:

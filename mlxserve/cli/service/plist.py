@@ -1,9 +1,11 @@
 """The agent's property list."""
 
+import logging
 import os
 import plistlib
 import sys
 from pathlib import Path
+from urllib.parse import urlsplit
 
 import huggingface_hub.constants
 
@@ -11,8 +13,11 @@ from mlxserve.system.logs import crash_log
 
 LABEL = "local.mlxserve"
 # No secrets: any program may read a plist.
+log = logging.getLogger(__name__)
+
 _COPIED_VARIABLES = (
     "HOME",
+    "HF_ENDPOINT",
     "XDG_CONFIG_HOME",
     "XDG_CACHE_HOME",
     "XDG_STATE_HOME",
@@ -49,4 +54,7 @@ def _environment() -> dict[str, str]:
     if home := os.environ.get("MLXSERVE_HOME"):
         paths["MLXSERVE_HOME"] = home
     copied = {name: value for name in _COPIED_VARIABLES if (value := os.environ.get(name))}
+    if urlsplit(copied.get("HF_ENDPOINT", "")).username:
+        log.warning("The service does not get HF_ENDPOINT: it holds a login, and others can read the agent.")
+        del copied["HF_ENDPOINT"]
     return copied | {name: str(Path(path).expanduser().absolute()) for name, path in paths.items()}

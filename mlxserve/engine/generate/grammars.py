@@ -51,7 +51,8 @@ class Grammars:
                 if not queries.empty():  # the request was cancelled while it waited to compile
                     return
                 matcher = matchers.start(grammar)
-            self._answer(GrammarAnswer(request_id, (matcher.first_mask,)))
+            if queries.empty():
+                self._answer(GrammarAnswer(request_id, (matcher.first_mask,)))
             while query := queries.get():
                 self._answer(GrammarAnswer(request_id, tuple(matcher.advance(query.tokens, query.draft))))
             matcher.close()

@@ -4,12 +4,10 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from mlxserve.cache.folder import CacheFolder
-from mlxserve.config.settings import Settings
 from mlxserve.core.pictures import PlacedPicture
 from mlxserve.core.request import Grammar, Sampling, ToolUse
-from mlxserve.models.checkpoint import Checkpoint
 from mlxserve.models.drafters import DrafterSpec
-from mlxserve.models.vision import VisionSpec
+from mlxserve.models.spec import OpenModel
 from mlxserve.models.vocabulary import Vocabulary
 from mlxserve.output.assembler import ReplyAssembler
 from mlxserve.output.grammar.matcher import Matchers
@@ -59,21 +57,12 @@ class GenerationRequest:
 
 
 @dataclass(frozen=True, eq=False)
-class LanguageModel:
-    """All that is known of a model without its weights. Its requests share one."""
-
-    checkpoint: Checkpoint
-    settings: Settings
+class LanguageModel(OpenModel):
     vocabulary: Vocabulary
     tool_format: ToolFormat
     matchers: Matchers
     cache_folder: CacheFolder | None
     drafter: DrafterSpec | None
-    vision: VisionSpec | None = None
-
-    @property
-    def name(self) -> str:
-        return self.checkpoint.name
 
 
 def output_processor_for(

@@ -97,5 +97,5 @@ def _kind_of(name: str, config: Json, target: Checkpoint, settings: Settings) ->
 def _published_config(name: str) -> Json | None:
     try:
         return hub.fetch_config(name)
-    except Exception:  # the download itself will say why
+    except MlxserveError:  # the download itself will say why
         return None

@@ -3,7 +3,7 @@
 import logging
 
 from mlxserve.config.settings import Settings
-from mlxserve.errors import MlxserveError, first_line
+from mlxserve.errors import MlxserveError
 from mlxserve.models import hub
 from mlxserve.models.checkpoint import Checkpoint
 from mlxserve.models.drafters import mtp
@@ -17,8 +17,8 @@ def fetch_head(target: Checkpoint, settings: Settings) -> None:
     try:
         if not _fetch_sidecar(target) and mtp.declares_head(target):
             _fetch_companion(target)
-    except Exception as error:  # the hub's client lets its HTTP library's errors through
-        log.warning("Could not fetch an MTP head for %s: %s", target.name, first_line(error))
+    except MlxserveError as error:
+        log.warning("Could not fetch an MTP head for %s: %s", target.name, error)
 
 
 def _fetch_sidecar(target: Checkpoint) -> bool:

@@ -1,10 +1,11 @@
 """What the runner is told about a model's drafter."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
 from mlxserve.models.checkpoint import Checkpoint
+from mlxserve.models.files import FileSet
 
 Kind = Literal["mtp", "dflash", "assistant", "model"]
 
@@ -25,6 +26,10 @@ class DrafterSpec:
     """The files that hold the drafter's tensors. A shard holds the target's too."""
     is_required: bool
     """Whether the user asked for it. A drafter that was merely found is left out if it cannot be used."""
+    stamps: FileSet = field(init=False)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "stamps", self.checkpoint.files | FileSet.of(self.files))
 
     @property
     def description(self) -> str:

@@ -11,8 +11,8 @@ from pydantic import BaseModel, PositiveInt, TypeAdapter, ValidationError
 from mlxserve.config.settings import Settings
 from mlxserve.core.encoders import SUGGESTED_MODELS, TASK_NAMES, EncoderTask, Pooling
 from mlxserve.core.request import Json
-from mlxserve.errors import RequestError
-from mlxserve.models.checkpoint import Checkpoint, DamagedConfig, read_any_json, read_json, tensors_in
+from mlxserve.errors import UnsupportedModel
+from mlxserve.models.checkpoint import Checkpoint, read_any_json, read_json, tensors_in
 from mlxserve.models.config_check import check_config
 from mlxserve.models.encoders.task import is_classifier, num_labels
 
@@ -96,14 +96,13 @@ class _TextOptions(BaseModel):
 
 def read_encoder(checkpoint: Checkpoint, task: EncoderTask, settings: Settings) -> EncoderSpec:
     """Raises for an encoder that we would not compute as its makers do."""
-    if problem := why_unsupported(checkpoint, task):
+    if problem := _why_unsupported(checkpoint, task):
         raise _refusal(checkpoint, task, problem)
     check_config(checkpoint)
-    own = settings.for_model(checkpoint.name, is_default=False)
     spec = EncoderSpec(
-        checkpoint, task, max_tokens(checkpoint), own.dtype, _text_options(checkpoint).do_lower_case
+        checkpoint, task, _max_tokens(checkpoint), settings.dtype, _text_options(checkpoint).do_lower_case
     )
-    return spec if task == "rerank" else _with_embedding_head(spec, own.pooling)
+    return spec if task == "rerank" else _with_embedding_head(spec, settings.pooling)
 
 
 def _with_embedding_head(spec: EncoderSpec, given_pooling: Pooling | None) -> EncoderSpec:
@@ -129,8 +128,7 @@ def _with_embedding_head(spec: EncoderSpec, given_pooling: Pooling | None) -> En
     )
 
 
-def why_unsupported(checkpoint: Checkpoint, task: EncoderTask) -> str | None:
-    """This reads only config.json, so it is quick enough for a listing."""
+def _why_unsupported(checkpoint: Checkpoint, task: EncoderTask) -> str | None:
     config, families = checkpoint.config, _FAMILIES[task]
     if (family := str(config.get("model_type"))) not in families:
         *others, last = families.values()
@@ -152,7 +150,7 @@ def _gives_one_score(checkpoint: Checkpoint) -> bool:
     return is_classifier(checkpoint) == must_be_classifier and num_labels(checkpoint) == 1
 
 
-def max_tokens(checkpoint: Checkpoint) -> int:
+def _max_tokens(checkpoint: Checkpoint) -> int:
     """sentence-transformers' own setting comes first, since a vector depends on where its text is cut."""
     config = checkpoint.config
     positions = config.get("max_position_embeddings")
@@ -176,7 +174,7 @@ def _text_options(checkpoint: Checkpoint) -> _TextOptions:
         return _TextOptions.model_validate(read_json(file))
     except ValidationError as failure:
         error = failure.errors()[0]
-        raise DamagedConfig(f"Cannot use {file}: {error['loc'][0]}: {error['msg']}.") from None
+        raise UnsupportedModel(f"Cannot use {file}: {error['loc'][0]}: {error['msg']}.") from None
 
 
 def _modules(checkpoint: Checkpoint) -> list[_Module]:
@@ -186,7 +184,7 @@ def _modules(checkpoint: Checkpoint) -> list[_Module]:
     try:
         return TypeAdapter(list[_Module]).validate_python(read_any_json(file))
     except ValidationError:
-        raise DamagedConfig(f"Cannot use {file}: it is not a list of paths and types.") from None
+        raise UnsupportedModel(f"Cannot use {file}: it is not a list of paths and types.") from None
 
 
 def _pooling(checkpoint: Checkpoint, modules: list[_Module]) -> Pooling | None:
@@ -240,7 +238,7 @@ def _dense_sizes(files: list[Path], pattern: str) -> list[int]:
         tensors = tensors_in(path)
         for name in filter(re.compile(pattern).fullmatch, sorted(tensors)):
             if not tensors[name].shape:
-                raise DamagedConfig(f"Cannot use {path}: {name} is not a matrix.")
+                raise UnsupportedModel(f"Cannot use {path}: {name} is not a matrix.")
             sizes.append(tensors[name].shape[0])
     return sizes
 
@@ -252,17 +250,19 @@ def _default_prompt(checkpoint: Checkpoint) -> str:
     return str(prompts.get(name) or "") if isinstance(prompts, dict) and isinstance(name, str) else ""
 
 
-def _incomplete(checkpoint: Checkpoint, file: Path, advice: str = "use the original model") -> RequestError:
+def _incomplete(
+    checkpoint: Checkpoint, file: Path, advice: str = "use the original model"
+) -> UnsupportedModel:
     message = (
         f"{checkpoint.name} lacks {file.relative_to(checkpoint.folder)}, without which its vectors would be "
         f"wrong. `mlxserve pull` repairs a download; for a conversion, {advice}."
     )
-    return RequestError(message, param="model", code="unsupported_model")
+    return UnsupportedModel(message)
 
 
-def _refusal(checkpoint: Checkpoint, task: EncoderTask, problem: str) -> RequestError:
+def _refusal(checkpoint: Checkpoint, task: EncoderTask, problem: str) -> UnsupportedModel:
     message = (
         f"{checkpoint.name} cannot run as {TASK_NAMES[task]}: {problem}. "
         f"For one that can, run: mlxserve pull {SUGGESTED_MODELS[task]}"
     )
-    return RequestError(message, param="model", code="unsupported_model")
+    return UnsupportedModel(message)

@@ -1,5 +1,7 @@
 """Structured output: a constraint on the answer, or a call that is required, as an llguidance grammar."""
 
+import contextlib
+import itertools
 import json
 import logging
 import re
@@ -13,7 +15,12 @@ import llguidance
 from mlxserve.core.request import Constraint, Grammar, Json, Tool
 from mlxserve.errors import RequestError
 from mlxserve.models.vocabulary import Vocabulary, any_of
-from mlxserve.output.grammar.json_rules import ArgumentRules, in_any_order, schema_rule
+from mlxserve.output.grammar.json_rules import (
+    ArgumentRules,
+    TooManyReferences,
+    in_any_order,
+    schema_rule,
+)
 from mlxserve.output.grammar.keywords import Unenforced, enforceable
 from mlxserve.output.grammar.matcher import Matchers
 from mlxserve.output.tools.formats import JSON_TOOLS, ToolFormat
@@ -21,7 +28,6 @@ from mlxserve.thinking.protocols import THINK, ReasoningProtocol
 
 log = logging.getLogger(__name__)
 
-_MOST_COPIED = 100_000
 _LOOSE_STRING = {"type", "description", "title", "default", "examples", "minLength", "maxLength"}
 _NOT_STRINGS = ("object", "array", "integer", "number", "boolean")
 
@@ -55,9 +61,7 @@ class GrammarCompiler:
             choices.append(f"{self._literal(answer_header)} answer {self._literal(answer_end + message_end)}")
             rules.append(f"answer: {self._answer_rule(constraint)}")
         if tools:
-            rules += [
-                rule for number, tool in enumerate(tools) for rule in self._call_rules(f"tool{number}", tool)
-            ]
+            rules += self._rules_for_tools(tools)
             rules += self._rules_for_calls(tools, parallel=parallel)
             choices.append(f"{self._literal(answer_end)} calls {self._literal(message_end)}")
         source = "\n".join([f"start: {' | '.join(choices)}", *rules])
@@ -67,7 +71,7 @@ class GrammarCompiler:
         if constraint.pattern:
             return f"/{llguidance.regex_to_lark(constraint.pattern)}/"
         if constraint.schema is None:
-            return " | ".join(map(json.dumps, constraint.choices))
+            return " | ".join(self._literal(choice) or '""' for choice in constraint.choices)
         [(schema, left_out)] = enforceable([constraint.schema], self._can_compile)
         _report_unenforced(left_out, constraint.param, "the answer's schema", is_strict=constraint.is_strict)
         return schema_rule(schema, is_strict=constraint.is_strict)
@@ -93,11 +97,23 @@ class GrammarCompiler:
             [f"start: {schema_rule(schema, is_strict=True)}" for schema in schemas]
         )
 
+    def _rules_for_tools(self, tools: Sequence[Tool]) -> list[str]:
+        """Some schemas work only in one piece, as when an optional part matches nothing."""
+        spelled_out = {}
+        for number, tool in enumerate(tools):
+            with contextlib.suppress(TooManyReferences):
+                spelled_out[number] = "\n".join(self._call_rules(f"tool{number}", tool))
+        verdicts = self._matchers.can_compile([f"start: tool{n}\n{text}" for n, text in spelled_out.items()])
+        usable = dict(itertools.compress(spelled_out.items(), verdicts))
+        return [usable.get(n) or f"tool{n}: {self._call_in_one_piece(tool)}" for n, tool in enumerate(tools)]
+
+    def _call_in_one_piece(self, tool: Tool) -> str:
+        layout = JSON_TOOLS if self._format.pair else self._format
+        arguments = schema_rule(_arguments_schema(tool), is_strict=tool.is_strict)
+        return f"{self._literal(layout.opening(tool.name))} {arguments} {self._literal(layout.foot)}"
+
     def _call_rules(self, rule: str, tool: Tool) -> list[str]:
-        schema = {"type": "object", "additionalProperties": False, **tool.parameters}
-        if "properties" not in schema and tool.parameters.keys() - {"type"}:
-            schema = tool.parameters
-        layout = self._format
+        schema, layout = _arguments_schema(tool), self._format
         if layout.pair and not _can_be_paired(schema):
             layout = JSON_TOOLS  # which every format's reader also takes
         opening, foot = self._literal(layout.opening(tool.name)), self._literal(layout.foot)
@@ -142,6 +158,12 @@ class GrammarCompiler:
         return any_of(token.content for token in self._vocabulary.added.values() if token.content[0] in "<[")
 
 
+def _arguments_schema(tool: Tool) -> Json:
+    if "properties" not in tool.parameters and tool.parameters.keys() - {"type"}:
+        return tool.parameters
+    return {"type": "object", "additionalProperties": False, **tool.parameters}
+
+
 def _non_null_options(schema: Json) -> list[Json]:
     options: list[Json] = schema.get("anyOf") or [schema]
     return [option for option in options if option.get("type") != "null"] or options
@@ -167,9 +189,6 @@ def _can_be_paired(schema: Json) -> bool:
     """Whether each argument can be written as a tagged pair. If not, the call is written in plain JSON."""
     properties = schema.get("properties")
     if not (isinstance(properties, dict) and isinstance(schema.get("required", []), list)):
-        return False
-    text = json.dumps(schema)
-    if text.count('"$ref"') * len(text) > _MOST_COPIED:  # each reference brings a copy of the whole schema
         return False
     return all(map(_fits_a_pair, properties.values()))
 

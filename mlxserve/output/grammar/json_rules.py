@@ -9,18 +9,27 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
-from mlxserve.core.json_schema import list_at, matches_nothing, object_at, referenced
+from mlxserve.core.json_schema import list_at, matches_nothing, object_at, referenced, stated_types
 from mlxserve.core.request import Json
 
 # Fixed separators, or a model that would rather say something else fills its limit with white space.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": ", "coerce_one_of": True}
 _TRACKED_MEMBERS = 64  # the bits in a rule's parameter
 _ANY_KEY = r'/"([^"\\\x00-\x1f]|\\["\\\/bfnrt])*": /'
-_NOT_CONSTRAINTS = {
-    "title", "description", "default", "examples", "$comment", "deprecated", "$schema", "$defs",
-    "definitions",
-}  # fmt: skip
+_MOST_COPIED = 100_000
+"""In bytes. Each value with a reference that is left to llguidance brings a copy of the whole schema."""
+_TYPES = ("object", "array", "string", "number", "boolean", "null")
 _OBJECT_KEYWORDS = {"type", "properties", "required", "additionalProperties"}
+_ARRAY_KEYWORDS = {"type", "items", "minItems", "maxItems"}
+_CONSTRAINTS = _OBJECT_KEYWORDS | _ARRAY_KEYWORDS | {
+    "$ref", "allOf", "anyOf", "oneOf", "not", "const", "enum", "patternProperties", "minProperties",
+    "maxProperties", "prefixItems", "additionalItems", "pattern", "format", "minLength", "maxLength",
+    "minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf",
+}  # fmt: skip
+
+
+class TooManyReferences(Exception):
+    pass
 
 
 def schema_rule(schema: Json, *, is_strict: bool) -> str:
@@ -67,11 +76,12 @@ class ArgumentRules:
         self._prefix, self._root, self._is_strict = prefix, root, is_strict
         self._names: dict[str, str] = {}
         self._undefined: list[tuple[str, Json]] = []
+        self._copied = 0
 
     def name_for(self, schema: Json | bool) -> str:
         if isinstance(schema, bool):
             schema = {} if schema else {"allOf": [False]}
-        schema = {key: value for key, value in schema.items() if key not in _NOT_CONSTRAINTS}
+        schema = {key: value for key, value in schema.items() if key in _CONSTRAINTS}
         if (text := json.dumps(schema)) not in self._names:
             self._names[text] = f"{self._prefix}_json{len(self._names)}"
             self._undefined.append((self._names[text], schema))
@@ -81,23 +91,28 @@ class ArgumentRules:
         """The rules of all the names that were asked for."""
         rules = []
         while self._undefined:
-            rules += self._define(*self._undefined.pop())
+            name, schema = self._undefined.pop()
+            rules += self._spell_out(name, schema) or [
+                f"{name}: {schema_rule(self._with_root_embedded(schema), is_strict=self._is_strict)}"
+            ]
         return rules
 
-    def _define(self, name: str, schema: Json) -> list[str]:
-        keywords, options = schema.keys(), list_at(schema, "anyOf")
-        if keywords == {"$ref"} and _is_schema(target := referenced(schema, self._root)):
+    def _spell_out(self, name: str, schema: Json) -> list[str] | None:
+        if schema.keys() == {"$ref"} and _is_schema(target := referenced(schema, self._root)):
             return [f"{name}: {self.name_for(target)}"]
-        if keywords == {"anyOf"} and all(map(_is_schema, options)):
-            possible = [option for option in options if not matches_nothing(option)]
-            if possible:
-                return [f"{name}: {' | '.join(map(self.name_for, possible))}"]
-        if schema.get("type") == "array" and keywords == {"type", "items"} and _has_values(schema["items"]):
-            item = self.name_for(schema["items"])
-            return [f'{name}: "[" ({item} (", " {item})*)? "]"']
-        if _is_plain_object(schema):
-            return self._define_object(name, schema)
-        return [f"{name}: {schema_rule(self._with_root_embedded(schema), is_strict=self._is_strict)}"]
+        if (options := _options(schema)) and self._differ_at_once(options):
+            return [f"{name}: {' | '.join(map(self.name_for, options))}"]
+        if _is_plain_array(schema):
+            item, least, most = self.name_for(schema["items"]), schema.get("minItems"), schema.get("maxItems")
+            items = f'{item} (", " {item}){{{(least or 1) - 1},{most - 1 if most else ""}}}'
+            return [f'{name}: "[" ({items}){"" if least else "?"} "]"']
+        return self._define_object(name, schema) if _is_plain_object(schema) else None
+
+    def _differ_at_once(self, options: list[Any]) -> bool:
+        """If a rule of ours and one of llguidance's begin alike, its lexer follows only ours."""
+        targets = [referenced(each, self._root) or each if isinstance(each, dict) else {} for each in options]
+        types = [(isinstance(each, dict) and stated_types(each)) or _TYPES for each in targets]
+        return all(sum(kind in each for each in types) <= 1 for kind in ("object", "array"))
 
     def _define_object(self, name: str, schema: Json) -> list[str]:
         keys = {key: json.dumps(f"{json.dumps(key, ensure_ascii=False)}: ") for key in schema["properties"]}
@@ -116,9 +131,11 @@ class ArgumentRules:
         if '"$ref"' not in json.dumps(schema):
             return schema
         whole = {key: value for key, value in self._root.items() if key not in ("$id", "$schema")}
-        moved: Json = json.loads(
-            json.dumps(schema | {"$defs": {"root": whole}}).replace('"$ref": "#', '"$ref": "#/$defs/root')
-        )
+        text = json.dumps(schema | {"$defs": {"root": whole}})
+        if self._copied > _MOST_COPIED:
+            raise TooManyReferences
+        self._copied += len(text)
+        moved: Json = json.loads(text.replace('"$ref": "#', '"$ref": "#/$defs/root'))
         return moved
 
 
@@ -128,6 +145,29 @@ def _is_schema(value: Any) -> bool:
 
 def _has_values(schema: Any) -> bool:
     return _is_schema(schema) and not matches_nothing(schema)
+
+
+def _options(schema: Json) -> list[Any]:
+    """The alternatives of a union, or of a container that may also be of another type."""
+    if schema.keys() in ({"anyOf"}, {"oneOf"}):
+        options = list_at(schema, "anyOf") or list_at(schema, "oneOf")
+        return list(filter(_has_values, options)) if all(map(_is_schema, options)) else []
+    types = stated_types(schema) or _TYPES
+    for kind, is_plain in (("object", _is_plain_object), ("array", _is_plain_array)):
+        if kind in types and len(types) > 1 and is_plain(schema | {"type": kind}):
+            return [schema | {"type": kind}, {"type": [other for other in types if other != kind]}]
+    return []
+
+
+def _is_plain_array(schema: Json) -> bool:
+    least, most = schema.get("minItems", 0), schema.get("maxItems", 2**31)
+    return (
+        schema.get("type") == "array"
+        and schema.keys() <= _ARRAY_KEYWORDS
+        and _has_values(schema.get("items"))
+        and type(least) is type(most) is int
+        and 0 <= least <= most > 0
+    )
 
 
 def _is_plain_object(schema: Json) -> bool:

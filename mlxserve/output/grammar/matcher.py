@@ -79,11 +79,16 @@ class Matchers:
                 verdicts = {}
         return [verdicts.get(source, True) for source in sources]
 
+    def close(self) -> None:
+        """End the host process, as soon as no other thread is using it. The replies' own go on."""
+        self._host = None
+
     def _fork(self) -> Connection:
         with self._lock:
-            if not (self._host and self._host.is_alive):
-                self._host = _Host(self._vocabulary)
-            return self._host.fork()
+            host = self._host
+            if not (host and host.is_alive):
+                host = self._host = _Host(self._vocabulary)
+            return host.fork()
 
 
 class _Host:

@@ -18,6 +18,7 @@ from mlxserve.engine.encode import EncoderModel
 from mlxserve.engine.generate.request import GenerationRequest, LanguageModel
 from mlxserve.engine.generate.step import Abilities, CacheHit, Draw, Step, StepResult
 from mlxserve.errors import EngineFailure, MlxserveError, RequestError, first_line
+from mlxserve.models.spec import OpenModel
 from mlxserve.runner.cluster import messages
 from mlxserve.runner.cluster.agreement import ShareFacts, combine, common_abilities
 from mlxserve.runner.cluster.followers import Followers
@@ -74,7 +75,7 @@ class ClusterDevice:
         assert self._spec
         if model.name != self._spec.name:
             raise self._only_one_model(model.name)
-        if not model.checkpoint.has_same_files(self._spec.checkpoint):
+        if model.key != self._spec.key:
             message = (
                 f"The files of {model.name} have changed. Update them on every Mac, and restart the ranks."
             )
@@ -94,14 +95,11 @@ class ClusterDevice:
     def make_room_for(self, model: LanguageModel, all_weight_bytes: int) -> None:
         self.order(messages.Load())
 
-    def reclaim(self, model: LanguageModel, all_weight_bytes: int) -> None:
+    def reclaim(self, model: OpenModel, all_weight_bytes: int) -> None:
         self.order(messages.Reclaim())
 
     def open_encoder(self, model: EncoderModel) -> EncoderRunner:
-        raise self._only_one_model(model.spec.name)
-
-    def reclaim_encoder(self) -> None:
-        """A cluster never opens an encoder."""
+        raise self._only_one_model(model.name)
 
     def wake(self) -> None:
         self._local.wake()

@@ -13,7 +13,6 @@ from mlxserve.config.cluster import Topology
 from mlxserve.config.settings import Settings
 from mlxserve.engine.generate.request import LanguageModel
 from mlxserve.errors import EngineFailure
-from mlxserve.models.checkpoint import Checkpoint
 from mlxserve.runner import memory
 from mlxserve.runner.cluster.agreement import ShareFacts
 from mlxserve.runner.cluster.joining import connect_mlx
@@ -57,7 +56,8 @@ class Rank:
     def open(self, order: Open) -> ShareFacts:
         self._check_files()
         self._group = self._group or connect_mlx(self._topology)
-        spec = replace(self._spec, settings=Settings(**dict(self._spec.settings) | order.settings))
+        settings = Settings(**dict(self._spec.settings) | order.settings)
+        spec = replace(self._spec, spec=replace(self._spec.spec, settings=settings))
         share = Shard(spec.checkpoint, self._group, order.methods, order.capacities)
         runner = self._runner = self._device.open(spec, share)
         example, capacity = runner.model.example_state, self._device.capacity
@@ -82,6 +82,7 @@ class Rank:
                 device.make_room_for(self._spec, self.runner.sizes.weight_bytes)
                 device.cache.default_limit = self._default_cache_size
             case Connect(abilities):
+                self._check_files()
                 self.runner.abilities = abilities
                 self.runner.model.share.connect(self.runner.model.module)
             case Clear():
@@ -89,8 +90,8 @@ class Rank:
             case Shrink(room):
                 device.cache.shrink(room)
             case Advance(room, awaited):
-                name = self._spec.name
-                device.cache.advance(room, lambda: [(name, np.array(keys, np.int32)) for keys in awaited])
+                key = self._spec.key
+                device.cache.advance(room, lambda: [(key, np.array(keys, np.int32)) for keys in awaited])
             case Rest() if self._topology.rank:
                 memory.release()  # a follower stays awake, since no request could wake it
             case Rest():
@@ -101,9 +102,8 @@ class Rank:
 
     def _check_files(self) -> None:
         """The ranks compare checkpoints only when they join, so changed files call for a restart."""
-        joined_with = self._spec.checkpoint
-        if not Checkpoint.read(joined_with.name, joined_with.folder).has_same_files(joined_with):
-            raise EngineFailure(f"The files of {joined_with.name} have changed since it joined.")
+        if self._spec.files.first_changed():
+            raise EngineFailure(f"The files of {self._spec.name} have changed since it joined.")
 
     def _adopt(self, facts: ShareFacts) -> None:
         transfers, sizes = self.runner.transfers, facts.sizes

@@ -36,7 +36,7 @@ class MlxEncoder:
     """An encoder whose weights stay on disk until its first pass."""
 
     def __init__(self, model: EncoderModel) -> None:
-        self._spec = spec = model.spec
+        self._spec = spec = model.encoder
         try:
             tensors = self._read_tensors()
             self.dtype = self._choose_dtype(tensors)

@@ -1,12 +1,14 @@
 """Positioned reads from the checkpoint straight into the memory that MLX computes on."""
 
+import contextlib
 import os
 import weakref
 from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 
-from mlxserve.errors import MlxserveError
+from mlxserve.errors import FilesChanged, MlxserveError
+from mlxserve.models.files import Stamp
 from mlxserve.runner.experts.layout import Stack
 
 _THREADS = max(2, min(8, os.cpu_count() or 1))
@@ -19,12 +21,30 @@ Read = tuple[Stack, int, memoryview]
 
 class Reader:
     def __init__(self, files: Iterable[Path]) -> None:
-        # The files are held open, so that we can still read a checkpoint that is replaced or deleted.
-        self._descriptors = {file: os.open(file, os.O_RDONLY) for file in set(files)}
+        self._stamps = {file: Stamp.of(file) for file in set(files)}
+        self._descriptors: dict[Path, int] = {}
         self._pool = ThreadPoolExecutor(_THREADS - 1, "experts")
-        weakref.finalize(self, _close, list(self._descriptors.values()))
+        weakref.finalize(self, _close, self._descriptors)
 
     def read(self, reads: Sequence[Read], total_bytes: int) -> None:
+        """Raises `FilesChanged` if what was read may not be the model's.
+
+        A write changes a file's stamp before its bytes, so it is enough to look after reading.
+        """
+        files = {stack.file for stack, _, _ in reads}
+        try:
+            for file in files - self._descriptors.keys():
+                self._descriptors[file] = os.open(file, os.O_RDONLY)
+            self._read_in_parallel(reads, total_bytes)
+        except OSError as error:
+            _close(self._descriptors)  # they stay dead even if their disk is plugged in again
+            raise MlxserveError(f"cannot read an expert from {min(files)}: {error.strerror}.") from error
+        finally:
+            for file in files:
+                if Stamp.of(self._descriptors.get(file, file)) != self._stamps[file]:
+                    raise FilesChanged(file)
+
+    def _read_in_parallel(self, reads: Sequence[Read], total_bytes: int) -> None:
         num_threads = max(1, min(_THREADS, len(reads), total_bytes // _LEAST_BYTES_PER_THREAD))
         size = -(-len(reads) // num_threads)
         others = [
@@ -44,15 +64,13 @@ class Reader:
 
     def _fill(self, target: memoryview, file: Path, offset: int) -> None:
         while len(target):
-            try:
-                count = os.preadv(self._descriptors[file], [target[:_LONGEST_READ]], offset)
-            except OSError as error:
-                raise MlxserveError(f"cannot read an expert from {file}: {error.strerror}.") from error
+            count = os.preadv(self._descriptors[file], [target[:_LONGEST_READ]], offset)
             if not count:
                 raise MlxserveError(f"cannot read an expert from {file}: the file has been cut short.")
             target, offset = target[count:], offset + count
 
 
-def _close(descriptors: list[int]) -> None:
-    for descriptor in descriptors:
-        os.close(descriptor)
+def _close(descriptors: dict[Path, int]) -> None:
+    while descriptors:
+        with contextlib.suppress(OSError):
+            os.close(descriptors.popitem()[1])

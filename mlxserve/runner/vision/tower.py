@@ -33,6 +33,8 @@ class Tower:
         name = family.spec.checkpoint.name
         self._description = f"The vision tower of {name}"
         log.info("Loading the vision tower of %s", name)
+        self._is_loaded = False
+        family.spec.checkpoint.files.check()
         try:
             self._module = self._build()
         except Exception as error:
@@ -51,6 +53,9 @@ class Tower:
         # Requests share this generator, and `yield from` would let a cancelled one close it.
         for _ in self._loading:
             yield
+        if not self._is_loaded:
+            self._family.spec.checkpoint.files.check()
+            self._is_loaded = True
         while not wait([tiles], _SECONDS_IN_A_WAIT).done:
             yield
         parts = []

@@ -5,12 +5,12 @@ from dataclasses import replace
 import pytest
 
 from mlxserve.config.settings import Settings
-from mlxserve.engine.admission import next_action
-from mlxserve.engine.budget import PooledModel, Residency, room_beside, unreserved_bytes
-from mlxserve.engine.generate.scheduler import Scheduler
 from mlxserve.engine.generate.sequence import Status
 from mlxserve.engine.generate.step import Abilities
-from scheduling import BYTE_A_TOKEN, output_for, request
+from mlxserve.engine.memory import Ledger
+from mlxserve.engine.reservations import room_beside
+from mlxserve.engine.residents import Residency
+from scheduling import BYTE_A_TOKEN, output_for, paper_resident, request
 
 CAPACITY = 100_000
 LOADED, LOADING, ON_DISK = Residency.LOADED, Residency.LOADING, Residency.ON_DISK
@@ -18,7 +18,9 @@ LOADED, LOADING, ON_DISK = Residency.LOADED, Residency.LOADING, Residency.ON_DIS
 
 def model(name, residency, weights=10_000, running=None, waiting=None, growing=None, finished=None):
     """A token takes one byte. Each group has its prompt lengths by order of arrival."""
-    scheduler = Scheduler(Settings(max_concurrency=2, cache_size=0))
+    sizes = replace(BYTE_A_TOKEN, weight_bytes=weights)
+    resident = paper_resident(name, sizes, Settings(max_concurrency=2, cache_size=0), residency)
+    scheduler = resident.scheduler
     for group in (running, waiting, growing, finished):
         for arrival, length in (group or {}).items():
             asked = request(f"{name}{arrival}", length, max_tokens=200 if group is growing else 0)
@@ -27,7 +29,11 @@ def model(name, residency, weights=10_000, running=None, waiting=None, growing=N
                 scheduler.admit(sequence)
                 sequence.status = Status.FINISHED if group is finished else Status.RUNNING
                 sequence.reserved = length
-    return PooledModel(name, replace(BYTE_A_TOKEN, weight_bytes=weights), scheduler, residency)
+    return resident
+
+
+def next_action(models, cached=0):
+    return Ledger(models, [], CAPACITY, cached).next_action()
 
 
 CASES = {
@@ -101,15 +107,15 @@ CASES = {
 
 @pytest.mark.parametrize(("models", "expected"), CASES.values(), ids=CASES)
 def test_the_next_action(models, expected):
-    action = next_action(models, CAPACITY)
-    assert (action and f"{action.kind} {action.model.name}") == expected
+    action = next_action(models)
+    assert (action and f"{action.kind} {(action.victim or action.claim.model).model.name}") == expected
 
 
 @pytest.mark.parametrize("claim", [{"waiting": {1: 50_200}}, {"growing": {1: 50_000}}])
 def test_the_cache_gives_way_first_and_no_further_than_it_must(claim):
     models, left = [model("idle", LOADED), model("a", LOADED, **claim)], 75_000 - 50_200
-    assert next_action(models, CAPACITY, cached=left).kind in ("admit", "extend")
-    assert next_action(models, CAPACITY, cached=left + 1).kind == "evict"
+    assert next_action(models, cached=left).kind in ("admit", "extend")
+    assert next_action(models, cached=left + 1).kind == "evict"
 
 
 @pytest.mark.parametrize(
@@ -119,4 +125,4 @@ def test_the_cache_gives_way_first_and_no_further_than_it_must(claim):
 def test_padding_is_counted_only_where_there_is_some(abilities, needed):
     pooled = model("a", LOADED, running={0: 9000, 1: 50})
     pooled.scheduler.abilities = abilities
-    assert unreserved_bytes([pooled], CAPACITY) == room_beside(CAPACITY, 10_000) - needed
+    assert Ledger([pooled], [], CAPACITY).unreserved_bytes() == room_beside(CAPACITY, 10_000) - needed

@@ -1,1 +1,0 @@
-"""From a request for embeddings or scores to what the engine runs."""
