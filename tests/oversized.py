@@ -23,7 +23,7 @@ def past_a_limit(context):
     for path in (CHAT, MESSAGES, RESPONSES, "/api/chat"):
         yield f"hosted tools, {path}", path, {"tools": [{"type": "x"}] * many}, "the limit is 1024"
         field = "input" if path == RESPONSES else "messages"
-        yield f"messages, {path}", path, {field: [user("")] * 100_000}, "the limit is 20000"
+        yield f"messages, {path}", path, {field: [user("")] * 100_000}, "the limit is 5000"
     group = {"type": "namespace", "name": "n", "tools": [{"name": "f"}] * 1000}
     yield "tools in namespaces", RESPONSES, {"tools": [group] * 200}, "the limit is 1024"
     allowed = {"type": "allowed_tools", "tools": [{"name": "f"}] * many}
@@ -31,7 +31,7 @@ def past_a_limit(context):
     named = group | {"name": "n" * 500_000}
     yield "a namespace's name", RESPONSES, {"tools": [named]}, "at most 256"
     call = {"role": "assistant", "tool_calls": [{"function": {"name": "f" * 100_000}}]}
-    results = [{"role": "tool", "content": ""}] * 5000
+    results = [{"role": "tool", "content": ""}] * 4000
     yield "a call's name", CHAT, {"messages": [*QUESTION, call, *results]}, "the limit is 1024"
     special = {"chat_template_kwargs": {"eos_token": "x" * 100_000}}
     yield "a special token", CHAT, special, "eos_token is over 256"
@@ -43,7 +43,7 @@ def past_a_limit(context):
     }
     yield "depth in a call", CHAT, {"messages": [*QUESTION, call]}, "deeply nested"
     yield "stop strings", CHAT, {"stop": ["x"] * many}, "the limit is 256"
-    yield "values", CHAT, {"unknown": [[]] * 5_000_000}, "the limit is 500000"
+    yield "values", CHAT, {"unknown": [[]] * 5_000_000}, "the limit is 1000000"
     yield "wrong tokens", "/v1/completions", {"prompt": [None] * 2 * many}, "prompt[0]"
     yield "wrong parts", CHAT, {"messages": [user([5] * 2 * many)]}, "messages[0].content[0]"
     yield "wrong biases", CHAT, {"logit_bias": dict.fromkeys(range(many), "x")}, "logit_bias"
@@ -58,19 +58,21 @@ def past_a_limit(context):
         yield f"{name}, to continue", "/v1/completions", {"prompt": text + "word " * context}, TOO_LONG
     thought = {"role": "assistant", "reasoning": "word " * 2_000_000}
     yield "reasoning", CHAT, {"messages": [*QUESTION, thought]}, TOO_LONG
-    yield "long messages", CHAT, {"messages": [user("word " * 500)] * 20_000}, TOO_LONG
+    yield "long messages", CHAT, {"messages": [user("word " * 2000)] * 5000}, TOO_LONG
 
 
 def within_the_limits():
     """These are refused only once they have been read, since no single count rules them out."""
-    yield "parts", MESSAGES, {"messages": [user(["a"] * 490_000)]}, TOO_LONG
-    yield "results", MESSAGES, {"messages": [user([{"type": "tool_result"}] * 240_000)]}, "the limit is 20000"
-    calls = {"role": "assistant", "tool_calls": [tool(number) for number in range(9000)]}
-    results = [{"role": "tool", "name": "none of them", "content": ""}] * 9000
+    yield "parts", MESSAGES, {"messages": [user(["a"] * 990_000)]}, TOO_LONG
+    yield "results", MESSAGES, {"messages": [user([{"type": "tool_result"}] * 240_000)]}, "the limit is 5000"
+    calls = {"role": "assistant", "tool_calls": [tool(number) for number in range(2400)]}
+    results = [{"role": "tool", "name": "none of them", "content": ""}] * 2400
     yield "calls", CHAT, {"messages": [*QUESTION, calls, *results]}, TOO_LONG
+    indented = nested(60, lambda inner: [inner] if inner else [0] * 900_000)
+    yield "indented values", CHAT, {"tools": [tool(0, default=indented)]}, TOO_LONG
     wide = tool(0, type="object", properties=dict.fromkeys(range(200_000), {}))  # noqa: RUF024
     yield "parameters", CHAT, {"tools": [wide], "tool_choice": "required"}, TOO_LONG
-    yield "integers", CHAT, {"unknown": [10**4000] * 15_000, "n": 2}, "n other than 1"
+    yield "integers", CHAT, {"unknown": [10**4000] * 15_000, "n": 2}, "n is not supported"
     yield "a lone surrogate", CHAT, {"messages": [user("x" * 60_000_000 + "\ud800")]}, TOO_LONG
 
 

@@ -10,7 +10,6 @@ from mlxserve.api import anthropic, native, ollama, openai, rerank
 from mlxserve.api.access import AccessControl
 from mlxserve.api.client_name import BindRequestLog
 from mlxserve.api.errors import error_response
-from mlxserve.api.limits import TrackBodySizes
 from mlxserve.config.settings import Settings
 from mlxserve.errors import MlxserveError, RequestError, as_request_error
 from mlxserve.server.client import EngineClient
@@ -19,11 +18,7 @@ from mlxserve.server.client import EngineClient
 def create_app(engine: EngineClient, settings: Settings) -> Starlette:
     app = Starlette(
         routes=[*native.ROUTES, *openai.ROUTES, *anthropic.ROUTES, *ollama.ROUTES, *rerank.ROUTES],
-        middleware=[
-            Middleware(BindRequestLog),
-            Middleware(AccessControl, settings),
-            Middleware(TrackBodySizes),
-        ],
+        middleware=[Middleware(BindRequestLog), Middleware(AccessControl, settings)],
         exception_handlers=dict.fromkeys(
             (MlxserveError, HTTPException, ClientDisconnect, Exception), _handle_error
         ),

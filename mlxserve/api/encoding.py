@@ -6,7 +6,7 @@ import pydantic_core
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from mlxserve.api.streaming import arrival_of, unless_client_leaves
+from mlxserve.api.streaming import unless_client_leaves
 from mlxserve.core.encoders import Encoded, EncodeRequest
 from mlxserve.core.request import Json
 from mlxserve.server.client import EngineClient
@@ -27,7 +27,7 @@ class EncodedResponse(Response):
 
     async def _serve(self, scope: Scope, receive: Receive, send: Send) -> None:
         engine: EngineClient = scope["app"].state.engine
-        encoding = Encoding(self._request, arrival_of(scope))
+        encoding = Encoding(self._request, scope["arrival"])
         encoded = encoding.encoded(await engine.complete(encoding))
         is_large = encoded.values.size > _MOST_NUMBERS_IN_A_SMALL_REPLY
         body = await off_the_loop(lambda: _to_json(self._translate(encoded)), is_large=is_large)

@@ -10,26 +10,19 @@ from starlette.responses import JSONResponse, Response
 from starlette.types import Receive, Scope, Send
 
 from mlxserve.api.budget_header import with_header_budget
-from mlxserve.api.client_name import client_name
 from mlxserve.api.inline_reasoning import InlineReasoning
-from mlxserve.api.limits import is_large
 from mlxserve.api.translator import Translator
 from mlxserve.core.events import Event, Failed, Finished
 from mlxserve.core.request import ChatRequest, Json
 from mlxserve.errors import MlxserveError, RequestError, as_request_error, cancelled
 from mlxserve.server import request_log
 from mlxserve.server.client import EngineClient
-from mlxserve.server.pending import Arrival
 from mlxserve.server.reply import Reply
 
 log = logging.getLogger(__name__)
 
 KEEP_ALIVE_SECONDS = 5.0
 _ERROR_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "5"}}
-
-
-def arrival_of(scope: Scope) -> Arrival:
-    return Arrival(scope["arrived_at"], client_name(scope), is_large(scope))
 
 
 async def unless_client_leaves(serving: Coroutine[None, None, None], receive: Receive) -> None:
@@ -69,7 +62,7 @@ class ReplyResponse(Response):
         translator.model = self._request.model or "default"
         try:
             request = with_header_budget(self._request, Headers(scope=scope))
-            await engine.submit(reply := Reply(request, translator.id_prefix, arrival_of(scope)))
+            await engine.submit(reply := Reply(request, translator.id_prefix, scope["arrival"]))
         except Exception as error:
             if not isinstance(error, MlxserveError):
                 log.exception("Could not prepare a request")

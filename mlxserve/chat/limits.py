@@ -1,10 +1,6 @@
 """The guards on a parsed request, so that an absurd prompt costs neither minutes nor gigabytes."""
 
-import itertools
-import sys
-import time
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 from typing import Any
 
 from mlxserve.core.limits import (
@@ -12,8 +8,7 @@ from mlxserve.core.limits import (
     MAX_MESSAGES,
     MAX_SCHEMA_CHARACTERS,
     MAX_SPECIAL_TOKEN_LENGTH,
-    MAX_TOTAL_DEPTH,
-    RENDER_SECONDS,
+    MAX_TEMPLATE_DEPTH,
 )
 from mlxserve.core.request import ChatRequest
 from mlxserve.errors import PromptTooLong, RequestError
@@ -21,9 +16,6 @@ from mlxserve.models.vocabulary import Vocabulary
 
 # A text with fewer characters than this for each token of context is tokenised without an estimate first.
 _CHARACTERS_WORTH_SAMPLING = 6
-# Tracing slows a template down, so a conversation of up to this many messages is rendered with no deadline.
-# Even a template that takes quadratic time renders that many in seconds.
-_LONGEST_UNTIMED = 1000
 _SAMPLE_CHARACTERS = 50_000
 
 
@@ -38,7 +30,7 @@ def check_size(request: ChatRequest, vocabulary: Vocabulary, context: int) -> No
         raise RequestError(message, param=param, code="invalid_schema")
     _check_characters(request, vocabulary, context)
     _check_special_tokens(request)
-    _check_total_depth(request)
+    _check_depth(request)
 
 
 def _check_characters(request: ChatRequest, vocabulary: Vocabulary, context: int) -> None:
@@ -62,18 +54,15 @@ def _check_special_tokens(request: ChatRequest) -> None:
             raise RequestError(message, param="chat_template_kwargs")
 
 
-def _check_total_depth(request: ChatRequest) -> None:
-    """A template indents every JSON value by its depth, so deep nesting multiplies a prompt's length."""
+def _check_depth(request: ChatRequest) -> None:
     level: list[Any] = [request.template_kwargs, *(tool.parameters for tool in request.tool_use.tools)]
     level += [call.arguments_object for message in request.messages for call in message.tool_calls]
-    depth = total = 0
-    while level := [inner for value in level for inner in _values_in(value)]:
-        depth += 1
-        if (total := total + depth * len(level)) > MAX_TOTAL_DEPTH:
-            raise RequestError(
-                "The tools, calls and template variables hold too many deeply nested values: "
-                f"their depths add up to over {MAX_TOTAL_DEPTH}."
-            )
+    for _ in range(MAX_TEMPLATE_DEPTH):
+        level = [inner for value in level for inner in _values_in(value)]
+    if level:
+        raise RequestError(
+            f"A tool, a call or a template variable is too deeply nested; the limit is {MAX_TEMPLATE_DEPTH}."
+        )
 
 
 def _values_in(value: Any) -> Iterable[Any]:
@@ -96,32 +85,3 @@ def check_length(text: str, vocabulary: Vocabulary, context: int, param: str) ->
             raise PromptTooLong(
                 tokens * len(text) // min(len(text), start + _SAMPLE_CHARACTERS), context, param
             )
-
-
-@contextmanager
-def render_deadline(request: ChatRequest) -> Iterator[None]:
-    """Jinja has no time limit, so a trace function looks at the clock.
-
-    There is no other place for the check: transformers does not expose its Jinja sandbox, and it gives a
-    template only plain copies of our objects.
-    """
-    if request.length <= _LONGEST_UNTIMED:
-        yield
-        return
-    deadline, calls, earlier = time.thread_time() + RENDER_SECONDS, itertools.count(), sys.gettrace()
-
-    def check_clock(*_: object) -> None:
-        if next(calls) % 1024 == 0 and time.thread_time() > deadline:
-            raise _OutOfTime
-
-    try:
-        sys.settrace(check_clock)
-        yield
-    except _OutOfTime:
-        raise TimeoutError(f"it took over {RENDER_SECONDS} seconds. Send fewer of them.") from None
-    finally:
-        sys.settrace(earlier)
-
-
-class _OutOfTime(BaseException):
-    """This is a BaseException because it is raised only once, so `except Exception` must not catch it."""

@@ -6,26 +6,23 @@ limits. `chat/limits.py` checks what depends on the model or on the whole conver
 
 MAX_BODY_BYTES = 64 * 2**20
 
-MAX_BYTES_HELD = 512 * 2**20
-"""The memory that the bodies of all running and waiting requests may take together."""
-BYTES_PER_JSON_VALUE = 100
-"""Roughly the memory that one JSON value takes once it is parsed."""
 LARGE_BODY_BYTES = 2**18
-"""A body up to this size is accepted even when other requests have used up MAX_BYTES_HELD."""
+"""A larger body is prepared on threads of its own, where it cannot hold up small ones."""
 
 UPLOAD_SECONDS = 120
 
 MAX_JSON_DEPTH = 200
 """The parser's own limit, which cannot be set."""
-MAX_JSON_VALUES = 500_000
+MAX_JSON_SEPARATORS = 1_000_000
+"""Commas and opening brackets, in text too. The parser holds up all threads while it builds the values."""
 
 # The number of requests is the setting `max_queue`, and the length of a prompt is the model's context.
 
 MAX_CHARACTERS_PER_TOKEN = 32
 """A prompt may have this many characters for each token of context. Ordinary text has about four."""
 
-MAX_MESSAGES = 20_000
-"""Each tool call counts as a message too."""
+MAX_MESSAGES = 5000
+"""Each tool call counts too. Some templates take time that grows with the square of this number."""
 
 MAX_PICTURES = 100
 MAX_PIXELS = 65_000_000
@@ -42,15 +39,10 @@ MAX_TOOL_NAME_LENGTH = 256
 MAX_CALL_NAME_LENGTH = 1024
 """Room for a namespace's name and a tool's, or for one that the model made up."""
 
-MAX_TOTAL_DEPTH = 5_000_000
-"""The nesting depths of all JSON values in tools, calls and template variables, added together.
-
-Templates indent each value by its depth, so this sum bounds the white space in a rendered prompt.
-"""
+MAX_TEMPLATE_DEPTH = 64
+"""The nesting of tools, calls and template variables. Templates indent each value by its depth."""
 
 MAX_SPECIAL_TOKEN_LENGTH = 256
-
-RENDER_SECONDS = 30
 
 MAX_SCHEMA_CHARACTERS = 2**20
 

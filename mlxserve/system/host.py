@@ -2,6 +2,7 @@
 
 import ctypes
 import importlib.util
+import json
 import os
 import platform
 import resource
@@ -55,9 +56,9 @@ def raise_file_limit() -> None:
     resource.setrlimit(resource.RLIMIT_NOFILE, (ceiling, ceiling))
 
 
-def decode_text(raw: bytes) -> str:
-    """Decode UTF-8, with or without a byte order mark, or UTF-16 with one. Editors save all three."""
-    return raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+def decode_text(raw: bytes, errors: str = "strict") -> str:
+    """UTF-8, UTF-16 or UTF-32, with or without a byte order mark, as editors and Windows tools write them."""
+    return raw.decode(json.detect_encoding(raw), errors)
 
 
 def format_bytes(count: float) -> str:

@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import random
 import resource
 import socket
 import sys
@@ -16,11 +15,9 @@ from mlx_lm.utils import load_tokenizer
 from tokenizers import Regex
 from tokenizers.pre_tokenizers import Split
 
-import toys
-from generated import NASTY
 from harness import ANSWER, QUESTION, TOOLS, ServerProcess, deltas, until, user
-from mlxserve.api.limits import count_values
-from mlxserve.api.schemas.parsing import as_utf8, parse_json
+from mlxserve.api.schemas.parsing import parse_json
+from mlxserve.chat.render.template import ChatTemplate
 from mlxserve.errors import RequestError
 from mlxserve.models.vocabulary import Vocabulary
 from mlxserve.output.grammar.matcher import Matchers
@@ -83,16 +80,18 @@ def test_slow_schemas_hold_up_no_other_request(thinker, monkeypatch):
     assert {reply.result().content for reply in slow} == {"1"}
 
 
-def test_a_template_that_takes_too_long_is_stopped_and_holds_up_no_short_chat(serve, small_toy, monkeypatch):
-    monkeypatch.setattr("mlxserve.chat.limits.RENDER_SECONDS", 0.2)
-    squared = "{% for one in messages %}{% for other in messages if other.role %}{% endfor %}{% endfor %}"
-    server = serve(small_toy(template=squared + toys.TEMPLATES["keeps"]))
+def test_long_conversations_hold_up_no_short_chat(serve, small_toy, monkeypatch):
+    server, released, render = serve(small_toy()), threading.Event(), ChatTemplate.render
+
+    def slow_if_long(template, request, thinking):
+        return (len(request.messages) == 1 or released.wait(60)) and render(template, request, thinking)
+
+    monkeypatch.setattr(ChatTemplate, "render", slow_if_long)
     with ThreadPoolExecutor(12) as pool:
-        slow = [pool.submit(server.post, [user("a")] * 2000) for _ in range(12)]
-        until(lambda: server.daemon.engine._preparing > 8)
-        assert server.chat(thinking_budget=0).content == ANSWER
-        assert server.daemon.engine._preparing
-    assert all("took over 0.2 seconds" in response.result().text for response in slow)
+        slow = [pool.submit(server.post, [user("a")] * 201, max_tokens=0) for _ in range(12)]
+        until(lambda: server.daemon.engine._preparing == 12)
+        assert server.chat(thinking_budget=0).content == ANSWER and not any(each.done() for each in slow)
+        released.set()
 
 
 def test_a_text_that_the_tokenizer_gives_up_on_is_refused(small_toy, capfd):
@@ -105,48 +104,18 @@ def test_a_text_that_the_tokenizer_gives_up_on_is_refused(small_toy, capfd):
         assert "panicked" in capfd.readouterr().err
 
 
-def test_large_bodies_are_bounded_together_and_small_ones_still_pass(serve, small_toy, monkeypatch):
-    monkeypatch.setattr("mlxserve.api.limits.MAX_BYTES_HELD", 500_000)
-    server, large = serve(small_toy("plain", "runaway")), {"unknown": "x" * 490_000}
-    stream, _ = server.start_thinking(**large)
-    assert server.post(**large).json()["error"]["code"] == "queue_full"
-    assert server.chat(thinking_budget=0, unknown="x" * 20_000).content == ANSWER
-    stream.close()
-    until(lambda: server.post(**large, thinking_budget=0).status_code == 200)
-    assert server.post(unknown=[0] * 140_000, thinking_budget=0).status_code == 429  # parsed, it is far more
-    assert server.post(unknown="," * 300_000, thinking_budget=0).status_code == 200  # one value
-
-
 def test_a_long_text_of_few_tokens_is_served(serve, toy):
     server = serve(toy(num_hidden_layers=1, controls=("w" * 20,), max_position_embeddings=4096))
     assert server.score([{"role": "user", "content": "w" * 20 * 4000}]).prompt_tokens < 4096
 
 
-def test_values_are_counted_exactly_whatever_their_text_holds(monkeypatch):
-    def count(value):
-        items = value.values() if isinstance(value, dict) else value
-        return len(items) + sum(map(count, items)) if isinstance(value, dict | list) else 0
-
-    chance = random.Random(0)
-    tricky = [*NASTY[17:30], '",[{', "\\", '\\"', '\\\\",', "[]", [""], [], {}, {'"': {}, ",": [[], 0]}]
-    for _ in range(500):
-        value = chance.choices(tricky, k=chance.randint(1, 6))
-        raw = json.dumps(value, indent=chance.choice([None, 1])).encode(
-            chance.choice(["utf-8", "utf-8-sig", "utf-16", "utf-32-be"])
-        )
-        assert len(parse_json(as_utf8(raw))) == len(value)
-        monkeypatch.setattr("mlxserve.api.limits.MAX_JSON_VALUES", count(value))
-        assert count_values(as_utf8(raw)) == count(value)
-        monkeypatch.setattr("mlxserve.api.limits.MAX_JSON_VALUES", count(value) - 1)
-        assert count_values(as_utf8(raw)) > count(value) - 1
-
-
-def test_a_body_may_have_as_many_values_as_the_limit(shared_thinker, monkeypatch):
-    body = json.dumps({"messages": QUESTION, "thinking_budget": 0}).encode("utf-16")
-    monkeypatch.setattr("mlxserve.api.limits.MAX_JSON_VALUES", 5)
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32-be"])
+def test_a_body_may_have_as_many_separators_as_the_limit(shared_thinker, monkeypatch, encoding):
+    body = json.dumps({"messages": QUESTION, "thinking_budget": 0}).encode(encoding)
+    monkeypatch.setattr("mlxserve.api.limits.MAX_JSON_SEPARATORS", 5)
     assert shared_thinker.http.post("/v1/chat/completions", content=body).status_code == 200
-    monkeypatch.setattr("mlxserve.api.limits.MAX_JSON_VALUES", 4)
-    assert "too many JSON values" in shared_thinker.http.post("/v1/chat/completions", content=body).text
+    monkeypatch.setattr("mlxserve.api.limits.MAX_JSON_SEPARATORS", 4)
+    assert "too many commas" in shared_thinker.http.post("/v1/chat/completions", content=body).text
 
 
 @pytest.mark.parametrize("number", ["1e999", "-1E+400", "1" * 400 + ".0"])

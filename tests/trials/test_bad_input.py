@@ -31,7 +31,7 @@ def test_no_request_gets_a_5xx_or_hangs(serve, toy):
         cache_size="50MB",
     )
     outcomes = assert_survives_mutations(server, ROUTES, trial_size(300, 10_000))
-    assert outcomes[200] > 0.15 * outcomes.total()
+    assert outcomes[200] > 0.15 * (outcomes.total() - outcomes[404])  # a 404 is for a mutated model name
     assert server.chat(thinking_budget=3).content == ANSWER
 
 

@@ -10,7 +10,6 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 
 from mlxserve.api.anthropic.reply import MessagesTranslator
-from mlxserve.api.limits import is_large
 from mlxserve.api.opaque_thought import decode_thought
 from mlxserve.api.schemas.body import Body, Items, at_most, read_body, validate
 from mlxserve.api.schemas.constraints import ConstraintFields, format_constraint
@@ -197,7 +196,7 @@ async def create(http: Request) -> Response:
 
 async def count_tokens(http: Request) -> Response:
     request = await read_body(http, _Prompt, _Prompt.request)
-    count = await http.app.state.engine.count_tokens(request, is_large=is_large(http.scope))
+    count = await http.app.state.engine.count_tokens(request, is_large=http.scope["arrival"].is_large)
     return JSONResponse({"input_tokens": count})
 
 

@@ -21,7 +21,7 @@ from mlxserve.api.schemas.content import Flattened, joined, listed_pictures
 from mlxserve.api.schemas.fields import SamplingFields, Stops, ThinkingFields
 from mlxserve.api.schemas.refused import refuse_unsupported
 from mlxserve.api.schemas.tools import ToolEntries, arguments_as_object, function_tools, tool_use
-from mlxserve.api.streaming import ReplyResponse, arrival_of, unless_client_leaves
+from mlxserve.api.streaming import ReplyResponse, unless_client_leaves
 from mlxserve.api.translator import Translator, logprob_entries, report, to_json
 from mlxserve.config.values import Integer
 from mlxserve.core.events import AnswerDelta, Event, Failed, Finished, ReasoningDelta, TokenLogprob
@@ -145,7 +145,7 @@ class _LoadOrUnload(Response):
         if body.keep_alive == 0:
             translator.model, reason = await engine.unload(body.model), "unload"
         else:
-            await engine.complete(loading := Loading("load-", body.model, body.keep_alive, arrival_of(scope)))
+            await engine.complete(loading := Loading("load-", body.model, body.keep_alive, scope["arrival"]))
             translator.model, reason = loading.model, "load"
         line = translator.line(Message("assistant")) | {"done": True, "done_reason": reason}
         await JSONResponse(line)(scope, receive, send)

@@ -7,8 +7,8 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 from pydantic_core import ErrorDetails
 from starlette.requests import Request
 
-from mlxserve.api.limits import check_values, is_large, receive_body
-from mlxserve.api.schemas.parsing import as_utf8, parse_json
+from mlxserve.api.limits import receive_body
+from mlxserve.api.schemas.parsing import parse_json
 from mlxserve.core.request import Json
 from mlxserve.errors import RequestError
 from mlxserve.server.threads import off_the_loop
@@ -56,13 +56,11 @@ async def read_body(request: Request, shape: type[B], translate: Callable[[B], T
     raw = await receive_body(request)
 
     def work() -> T:
-        text = as_utf8(raw)
-        check_values(text, request.scope)
-        return translate(validate(parse_json(text), shape))
+        return translate(validate(parse_json(raw), shape))
 
     if len(raw) <= _LONGEST_BODY_ON_THE_LOOP:
         return work()
-    return await off_the_loop(work, is_large=is_large(request.scope))
+    return await off_the_loop(work, is_large=request.scope["arrival"].is_large)
 
 
 def validate(data: Any, shape: type[B], within: str = "") -> B:

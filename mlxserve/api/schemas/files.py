@@ -1,10 +1,7 @@
 """A file that a request carries, as text."""
 
-import codecs
-
 from mlxserve.core.inline_data import UnreadableFile, bytes_of
-
-_UTF16_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+from mlxserve.system.host import decode_text
 
 
 class PdfFile(UnreadableFile):
@@ -19,7 +16,7 @@ def file_text(data: str | None) -> str:
     if content.startswith(b"%PDF-"):
         raise PdfFile("is a PDF, which this server cannot read")
     try:
-        text = content.decode("utf-16" if content.startswith(_UTF16_MARKS) else "utf-8-sig")
+        text = decode_text(content)
     except UnicodeDecodeError:
         text = None
     if text is None or "\0" in text:

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from mlxserve.chat.limits import render_deadline
 from mlxserve.chat.probe.sentinels import ASK, Render
 from mlxserve.chat.probe.stops import find_stops
 from mlxserve.chat.probe.template import opening_of, probe
@@ -86,8 +85,7 @@ class ChatTemplate:
                 messages.insert(count_leading_system(messages), instructions)
         fitted = fit_to_template(messages, self.facts, thinking_off=thinking is False)
         try:
-            with render_deadline(request):
-                return restore_marks(self._render(fitted, add_generation_prompt=True, **variables))
+            return restore_marks(self._render(fitted, add_generation_prompt=True, **variables))
         except Exception as error:
             raise RequestError(
                 f"The model's chat template refused these messages: {first_line(error)}", param="messages"
