@@ -28,6 +28,12 @@ class InvalidThinkingBudget(RequestError, ValueError):
         super().__init__(message, param=param, code="invalid_thinking_budget")
 
 
+class BudgetTooLarge(InvalidThinkingBudget):
+    def __init__(self, message: str, least_max_tokens: int) -> None:
+        super().__init__(message)
+        self.least_max_tokens = least_max_tokens
+
+
 class RequestFailed(RequestError):
     """The request was not at fault."""
 

@@ -45,7 +45,7 @@ def clear(**_flags: object) -> None:
     click.echo(f"Deleted {format_bytes(folder.clear(root))} from {root}")
     if not client.health():
         return
-    served_root = Path(client.call("/v1/status").get("cache_dir", root))
+    served_root = Path(client.call("/v1/status")["cache_dir"])
     if "cache_dir" in given_flags() and served_root.resolve() != root.resolve():
         click.echo(
             f"The server at {client.url} keeps its conversations, since its cache is in {served_root}."

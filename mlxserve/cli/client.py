@@ -1,31 +1,33 @@
 """How the subcommands talk to a running server."""
 
+import contextlib
 import json
 import time
-import urllib.error
-import urllib.request
 from collections.abc import Iterator
-from http.client import HTTPException, HTTPResponse
 from typing import Any
 from urllib.parse import quote
+
+import httpx2
 
 from mlxserve.api.transport.sockets import url_of
 from mlxserve.config.settings import Settings
 from mlxserve.core.request import Json
-from mlxserve.errors import MlxserveError, RequestError
+from mlxserve.errors import BudgetTooLarge, MlxserveError, RequestError
 
 CONNECTION_FLAGS = ("host", "port", "api_key")
 HEALTH_SECONDS = 5.0
 _POLL_SECONDS = 0.1
-# No proxy: the user's would get requests that are meant for this machine.
-_opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+_JSON = {"Content-Type": "application/json"}
 
 
 class Client:
     def __init__(self, url: str, api_key: str | None = None) -> None:
         self.url = url.rstrip("/").removesuffix("/v1")
-        self._headers = {"Content-Type": "application/json", "User-Agent": "mlxserve-cli"}
-        self._headers |= {"Authorization": f"Bearer {api_key}"} if api_key else {}
+        headers = {"User-Agent": "mlxserve-cli"} | ({"Authorization": f"Bearer {api_key}"} if api_key else {})
+        # The environment's proxy would get requests that are meant for this machine.
+        self._http = httpx2.Client(
+            headers=headers, timeout=None, limits=httpx2.Limits(max_keepalive_connections=0), trust_env=False
+        )
 
     @classmethod
     def of(cls, settings: Settings) -> "Client":
@@ -34,17 +36,14 @@ class Client:
     def health(self) -> Json | None:
         """What /health says, whatever its status code. None if no mlxserve answers."""
         try:
-            try:
-                answer = json.load(_opener.open(f"{self.url}/health", timeout=HEALTH_SECONDS))
-            except urllib.error.HTTPError as error:
-                answer = json.load(error)
-        except (OSError, ValueError, HTTPException):
+            answer = self._http.get(f"{self.url}/health", timeout=HEALTH_SECONDS).json()
+        except (httpx2.HTTPError, httpx2.InvalidURL, ValueError):
             return None
         return answer if isinstance(answer, dict) and "pid" in answer else None
 
     def call(self, path: str, body: Json | None = None, *, method: str | None = None) -> Any:
         with self._open(path, body, method) as response:
-            return json.load(response)
+            return json.loads(response.read())
 
     def loaded_models(self) -> list[str]:
         return list(self.call("/v1/status")["loaded"])
@@ -70,31 +69,38 @@ class Client:
     def stream(self, body: Json) -> Iterator[Json]:
         body = body | {"stream": True, "stream_options": {"include_usage": True}}
         with self._open("/v1/chat/completions", body) as response:
-            try:
-                for line in response:
-                    if line.startswith(b"data: {"):
-                        chunk = json.loads(line.removeprefix(b"data: "))
-                        if "error" in chunk:
-                            raise MlxserveError(chunk["error"]["message"])
-                        yield chunk
-            except (OSError, HTTPException):
-                raise MlxserveError(f"The server at {self.url} went away.") from None
+            for line in response.iter_lines():
+                if line.startswith("data: {"):
+                    chunk = json.loads(line.removeprefix("data: "))
+                    if "error" in chunk:
+                        raise MlxserveError(chunk["error"]["message"])
+                    yield chunk
 
-    def _open(self, path: str, body: Json | None, method: str | None = None) -> HTTPResponse:
-        data = None if body is None else json.dumps(body).encode()
+    @contextlib.contextmanager
+    def _open(self, path: str, body: Json | None, method: str | None = None) -> Iterator[httpx2.Response]:
+        method, content = (
+            method or ("GET" if body is None else "POST"),
+            None if body is None else json.dumps(body),
+        )
         try:
-            request = urllib.request.Request(self.url + path, data, self._headers, method=method)
-            response: HTTPResponse = _opener.open(request)
-        except urllib.error.HTTPError as error:
-            raise RequestError(_error_message(error, self.url + path), status=error.code) from None
-        except (OSError, ValueError, HTTPException):
+            with self._http.stream(method, self.url + path, content=content, headers=_JSON) as response:
+                if not response.is_success:
+                    raise _refusal(response)
+                yield response
+        except (httpx2.ConnectError, httpx2.UnsupportedProtocol, httpx2.InvalidURL):
             raise MlxserveError(f"No server answers at {self.url}. Start one with: mlxserve") from None
-        return response
+        except httpx2.HTTPError:
+            raise MlxserveError(f"The server at {self.url} went away.") from None
 
 
-def _error_message(error: urllib.error.HTTPError, url: str) -> str:
+def _refusal(response: httpx2.Response) -> RequestError:
+    status = response.status_code
     try:
-        details = json.load(error)["error"]
-        return details if isinstance(details, str) else details["message"]  # Ollama's routes give a string
+        details = json.loads(response.read())["error"]
+        if isinstance(details, str):  # on Ollama's routes
+            return RequestError(details, status=status)
+        if "least_max_tokens" in details:
+            return BudgetTooLarge(details["message"], details["least_max_tokens"])
+        return RequestError(details["message"], status=status)
     except (ValueError, KeyError, TypeError):
-        return f"{url} answered {error.code} {error.reason}."
+        return RequestError(f"{response.url} answered {status} {response.reason_phrase}.", status=status)

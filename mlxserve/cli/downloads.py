@@ -56,7 +56,7 @@ def remove(name: str, yes: bool, **_flags: object) -> None:
     name = _removable_name(hub.id_from_url(name), settings)
     client, was_default = Client.of(settings), name == ModelTable(settings).default_name
     server = client.call("/v1/status") if client.health() else None
-    if server and name == server.get("default_model"):
+    if server and name == server["default_model"]:
         raise MlxserveError(f"{name} is the default model of the server at {client.url}. Stop that first.")
     roots = {settings.cache_root, *([Path(server["cache_dir"])] if server else [])}
     conversations = _conversations(name, roots)

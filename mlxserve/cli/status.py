@@ -36,8 +36,6 @@ def status(as_json: bool, **_flags: object) -> None:
 
 def _thinking(state: Json) -> str:
     """The limits on thinking for a request to the default model that sets none of its own."""
-    if "thinking_budget" not in state:
-        return "unknown: the server is older than this command, so restart it"
     ceiling, seconds = state["max_thinking_budget"], state["thinking_seconds"]
     budget = min((limit for limit in (state["thinking_budget"], ceiling) if limit is not None), default=None)
     parts = ["no budget" if budget is None else f"a budget of {budget}"]

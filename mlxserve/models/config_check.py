@@ -1,11 +1,14 @@
 """The values that we read from a model's config files, checked so that a wrong one is named at the start."""
 
-from typing import Annotated
+from typing import Annotated, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
+from mlxserve.core.request import Json
 from mlxserve.errors import UnsupportedModel
 from mlxserve.models.checkpoint import Checkpoint
+
+M = TypeVar("M", bound=BaseModel)
 
 
 class _Values(BaseModel):
@@ -48,12 +51,20 @@ def check_config(checkpoint: Checkpoint) -> None:
         ("config.json", _Config, checkpoint.text_config),
         ("generation_config.json", _GenerationConfig, checkpoint.generation_config),
     ):
-        try:
-            shape.model_validate(values)
-        except ValidationError as failure:
-            error = failure.errors()[0]
-            # For a union, pydantic adds the name of the member that failed, which is not a key of the file.
-            key = ".".join(str(step) for step in error["loc"] if step != "int")
-            expected = "Input should be a JSON object" if error["type"] == "model_type" else error["msg"]
-            problem = f"{key} is {error['input']!r}. {expected}."
-            raise UnsupportedModel(f"Cannot use {checkpoint.folder / file}: {problem}") from None
+        validated(shape, values, str(checkpoint.folder / file))
+
+
+def validated(shape: type[M], values: Json, file: str) -> M:
+    try:
+        return shape.model_validate(values)
+    except ValidationError as failure:
+        error = failure.errors()[0]
+        # For a union, pydantic adds the name of the member that failed, which is not a key of the file.
+        key = ".".join(str(step) for step in error["loc"] if step != "int")
+        expected = "Input should be a JSON object" if error["type"] == "model_type" else error["msg"]
+        problem = (
+            f"{key} is missing"
+            if error["type"] == "missing"
+            else f"{key} is {error['input']!r:.60}. {expected}"
+        )
+        raise UnsupportedModel(f"Cannot use {file}: {problem if key else error['ctx']['error']}.") from None

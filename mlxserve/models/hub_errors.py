@@ -5,8 +5,8 @@ import time
 from collections.abc import Callable
 from typing import TypeVar
 
+import httpx2
 from huggingface_hub.errors import GatedRepoError, HfHubHTTPError, OfflineModeIsEnabled
-from huggingface_hub.utils import httpx  # type: ignore[attr-defined]
 
 from mlxserve.errors import MlxserveError, first_line
 
@@ -44,7 +44,7 @@ def _cause(model: str, error: BaseException) -> str:
     for failure in (error, error.__cause__):
         if isinstance(failure, OfflineModeIsEnabled):
             return "the Hugging Face hub cannot be reached, since HF_HUB_OFFLINE is set"
-        if isinstance(failure, httpx.TransportError):
+        if isinstance(failure, httpx2.TransportError):
             return f"the Hugging Face hub cannot be reached ({first_line(failure)})"
     refusal = _refusal_in(error)
     if isinstance(refusal, GatedRepoError):

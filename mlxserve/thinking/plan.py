@@ -7,7 +7,7 @@ from typing import Literal
 
 from mlxserve.config.settings import Settings
 from mlxserve.core.request import ChatRequest
-from mlxserve.errors import InvalidThinkingBudget
+from mlxserve.errors import BudgetTooLarge, InvalidThinkingBudget
 from mlxserve.models.vocabulary import Vocabulary
 from mlxserve.thinking.channels import Opening
 from mlxserve.thinking.pacing import UNPACED, Pacing
@@ -234,10 +234,11 @@ def _fit_budget(allowance: Allowance, overhead: Overhead) -> Cap:
         if needed <= limit:
             return Cap(budget)
         if allowance.max_tokens is not None and needed > allowance.max_tokens and not allowance.lower_to_fit:
-            raise InvalidThinkingBudget(
+            raise BudgetTooLarge(
                 f"A thinking budget of {budget} leaves no room for an answer within {allowance.max_tokens} "
                 f"tokens: it requires max_tokens >= {needed}. Raise {allowance.max_tokens_name}, lower "
-                "thinking_budget, or start the server with --fit-thinking-budget."
+                "thinking_budget, or start the server with --fit-thinking-budget.",
+                needed,
             )
     kept_for_answer = max(min(allowance.reserve, limit // 2), overhead.shortest_answer)
     room = limit - kept_for_answer - overhead.thinking

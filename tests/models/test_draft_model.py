@@ -109,15 +109,15 @@ def test_all_that_differs_is_named(pair, target, drafter, differences):
     [
         ({"model_type": "qwen3_5_mtp"}, "text_config is missing"),
         (HEAD | {"text_config": "big"}, "text_config is not a JSON object"),
-        (with_text(HEAD, hidden_size="2560"), "hidden_size must be a positive whole number, not '2560'"),
-        (DFLASH | {"dflash_config": [1]}, "dflash_config must be an object"),
-        (DFLASH | {"dflash_config": {"target_layer_ids": [-1]}}, "target_layer_ids must be a list"),
+        (with_text(HEAD, hidden_size="2560"), "hidden_size is '2560'. Input should be a valid integer"),
+        (DFLASH | {"dflash_config": [1]}, "dflash_config is [1]. Input should be a JSON object"),
+        (DFLASH | {"dflash_config": {"target_layer_ids": [-1]}}, "target_layer_ids.0 is -1"),
         (DFLASH | {"dflash_config": {"target_layer_ids": [1]}}, "mask_token_id is missing"),
-        (DFLASH | {"block_size": True}, "block_size must be"),
-        (DFLASH | {"layer_types": ["full_attention"]}, "layer_types must be 5 of full_attention or sliding"),
-        (DFLASH | {"layer_types": ["linear_attention"] * 5}, "layer_types must be 5 of"),
+        (DFLASH | {"block_size": True}, "block_size is True"),
+        (DFLASH | {"layer_types": ["full_attention"]}, "layer_types must have 5 entries"),
+        (DFLASH | {"layer_types": ["linear_attention"] * 5}, "layer_types.0 is 'linear_attention'"),
         (DFLASH | {"layer_types": ["sliding_attention"] * 5}, "sliding_window is missing"),
-        (ASSISTANT | {"backbone_hidden_size": None}, "backbone_hidden_size is missing"),
+        (ASSISTANT | {"backbone_hidden_size": None}, "backbone_hidden_size is None"),
     ],
 )
 def test_a_malformed_config_names_its_key(pair, drafter, cause):

@@ -1,7 +1,7 @@
 """An error, as OpenAI's clients expect it."""
 
 from mlxserve.core.request import Json
-from mlxserve.errors import PromptTooLong, RequestError
+from mlxserve.errors import BudgetTooLarge, PromptTooLong, RequestError
 
 
 def error_body(error: RequestError) -> Json:
@@ -9,4 +9,6 @@ def error_body(error: RequestError) -> Json:
     details: Json = {"message": str(error), "type": kind, "param": error.param, "code": error.code}
     if isinstance(error, PromptTooLong):
         details |= {"n_prompt_tokens": error.tokens, "n_ctx": error.context}
+    if isinstance(error, BudgetTooLarge):
+        details["least_max_tokens"] = error.least_max_tokens
     return {"error": details}

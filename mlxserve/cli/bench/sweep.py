@@ -1,13 +1,12 @@
 """How good the answers are with no thinking, and at each budget with the plain cut and with pacing."""
 
-import re
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 from mlxserve.cli.bench.quiz import Question
 from mlxserve.core.request import Json
-from mlxserve.errors import MlxserveError
+from mlxserve.errors import BudgetTooLarge
 from mlxserve.thinking.pacing import UNPACED
 
 BATCH_SIZE = 64
@@ -70,10 +69,8 @@ def _least_limit(chat: Chat, trial: Trial) -> int:
         return 1
     try:
         chat(_body("Hi", trial, 1))
-    except MlxserveError as error:
-        if not (needed := re.search(r"max_tokens >= (\d+)", str(error))):
-            raise
-        return int(needed[1])
+    except BudgetTooLarge as error:
+        return error.least_max_tokens
     return 1
 
 
