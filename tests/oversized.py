@@ -68,7 +68,7 @@ def within_the_limits():
     calls = {"role": "assistant", "tool_calls": [tool(number) for number in range(2400)]}
     results = [{"role": "tool", "name": "none of them", "content": ""}] * 2400
     yield "calls", CHAT, {"messages": [*QUESTION, calls, *results]}, TOO_LONG
-    indented = nested(60, lambda inner: [inner] if inner else [0] * 900_000)
+    indented = nested(60, lambda inner: [0] * 900_000 if isinstance(inner, dict) else [inner])
     yield "indented values", CHAT, {"tools": [tool(0, default=indented)]}, TOO_LONG
     wide = tool(0, type="object", properties=dict.fromkeys(range(200_000), {}))  # noqa: RUF024
     yield "parameters", CHAT, {"tools": [wide], "tool_choice": "required"}, TOO_LONG

@@ -5,7 +5,6 @@ leaves no index to repair. A model's folder is listed again only if another proc
 """
 
 import contextlib
-import heapq
 import os
 import time
 from collections import Counter
@@ -41,8 +40,6 @@ class DiskIndex:
         self.size = 0
         self._root = root
         self._listings: dict[str, Listing] = {}
-        self._by_rank: list[tuple[int, str, str]] = []  # a heap, in which outdated entries are skipped
-        self._longest_heap = 0
 
     def refresh(self) -> None:
         for folder in {*self._listings, *model_folders(self._root)}:
@@ -58,8 +55,8 @@ class DiskIndex:
         except (FileNotFoundError, NotADirectoryError):
             self._forget(folder.path.name, name)
             return False
-        if (file := self.listing(folder).files.get(name)) and file.rank != rank:
-            self._note(folder.path.name, name, File(rank, file.size))
+        if file := self.listing(folder).files.get(name):
+            file.rank = rank
         return True
 
     def write(self, folder: CacheFolder, name: str, tensors: Tensors, rank: int) -> None:
@@ -91,21 +88,20 @@ class DiskIndex:
         self, needed: int, folder: CacheFolder, keep: Container[str], below: float
     ) -> list[tuple[str, str]]:
         """The folder and name of each file that `make_room` would remove."""
-        excess, lowest, seen = self.size + needed - self.limit, [], set()
-        while excess > 0 and self._by_rank and self._by_rank[0][0] < below:
-            rank, owner, name = entry = heapq.heappop(self._by_rank)
-            file = self._listings[owner].files.get(name)
-            if entry in seen or not file or file.rank != rank:
-                continue
-            if (actual := _modified_at(self._root / owner / (name + SUFFIX))) and actual > rank:
-                self._note(owner, name, File(actual, file.size))  # another server has used it since
-                continue
-            seen.add(entry)
-            if owner != folder.path.name or name not in keep:
+        excess, lowest = self.size + needed - self.limit, list[tuple[str, str]]()
+        if excess <= 0:
+            return lowest
+        files = (
+            (file, owner, name) for owner, each in self._listings.items() for name, file in each.files.items()
+        )
+        for file, owner, name in sorted(files, key=lambda each: (each[0].rank, each[1:])):
+            if excess <= 0 or file.rank >= below:
+                break
+            if (actual := _modified_at(self._root / owner / (name + SUFFIX))) and actual > file.rank:
+                file.rank = actual  # another server has used it since
+            elif owner != folder.path.name or name not in keep:
                 lowest.append((owner, name))
                 excess -= file.size
-        for entry in seen:
-            heapq.heappush(self._by_rank, entry)
         return lowest
 
     def _remove(self, folder: str, name: str) -> None:
@@ -140,18 +136,6 @@ class DiskIndex:
         if end := _end_of(name):
             listing.ends[end] += 1
         self.size += file.size
-        heapq.heappush(self._by_rank, (file.rank, folder, name))
-        if len(self._by_rank) > self._longest_heap:
-            self._rebuild_heap()
-
-    def _rebuild_heap(self) -> None:
-        """Drop the outdated entries, which would otherwise pile up as ranks change."""
-        self._by_rank = sorted(
-            (file.rank, folder, name)
-            for folder, listing in self._listings.items()
-            for name, file in listing.files.items()
-        )
-        self._longest_heap = 2 * len(self._by_rank)
 
     def _forget(self, folder: str, name: str) -> None:
         listing = self._listings[folder]

@@ -8,10 +8,12 @@ import numpy as np
 from mlxserve.cache.disk import DiskTier
 from mlxserve.cache.entry import CacheEntry, fill_state
 from mlxserve.cache.index import DiskIndex
+from mlxserve.cache.measure import Measure
 from mlxserve.cache.model_cache import Hit, ModelCache
 from mlxserve.cache.prompt_cache import PromptCache
 from mlxserve.engine.generate.request import GenerationRequest, LanguageModel
 from mlxserve.engine.generate.step import CacheHit, Restore
+from mlxserve.engine.sizes import ModelSizes
 from mlxserve.errors import first_line
 from mlxserve.runner import memory
 from mlxserve.runner.drafters.drafting import Drafting
@@ -82,8 +84,13 @@ class Transfers:
         size = context.of(len(keys)) - context.of(shared) + snapshot.of(shared)
         return self._cache.would_keep(self.model_cache, keys, size, room)
 
+    def adopt(self, sizes: ModelSizes, measure: Measure, *, needs_snapshots: bool) -> None:
+        """Count as the other ranks of a cluster do, so that all evict alike."""
+        self.sizes = sizes
+        self.model_cache.needs_snapshots, self.model_cache.tree.measure = needs_snapshots, measure
+
     def recover(self, error: Exception) -> None:
-        if "alloc" in str(error) or "memory" in str(error).lower():
+        if isinstance(error, MemoryError | RuntimeError):  # MLX has no class of its own for a lack of memory
             self._cache.shrink(self._cache.size // 2)
         memory.probe()
 

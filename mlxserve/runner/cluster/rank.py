@@ -106,9 +106,7 @@ class Rank:
             raise EngineFailure(f"The files of {self._spec.name} have changed since it joined.")
 
     def _adopt(self, facts: ShareFacts) -> None:
-        transfers, sizes = self.runner.transfers, facts.sizes
-        transfers.sizes = sizes
-        transfers.model_cache.needs_snapshots = facts.needs_snapshots
-        transfers.model_cache.tree.measure = MeasureByTokens(sizes.context, sizes.snapshot, facts.num_arrays)
+        measure = MeasureByTokens(facts.sizes.context, facts.sizes.snapshot, facts.num_arrays)
+        self.runner.transfers.adopt(facts.sizes, measure, needs_snapshots=facts.needs_snapshots)
         self.runner.set_other_windows(facts.windows)
         self._default_cache_size = facts.default_cache_size
