@@ -86,14 +86,15 @@ class ReplyResponse(Response):
         # Wait for the first events before sending headers, so that an early failure gets its own status.
         events = await take(KEEP_ALIVE_SECONDS)
         while not self._streams and not _ends(events):
-            events = await take(None)
+            events += await take(None)
         last = events[-1] if events else None
         if isinstance(last, Failed):
             await self._fail(last.error, scope, receive, send)
-        elif isinstance(last, Finished) and not self._streams:
-            await JSONResponse(self._translator.whole(last))(scope, receive, send)
-        else:
+        elif self._streams:
             await self._stream(reply, events, take, keep_alive_at, send)
+        else:
+            whole = self._translator.collect([*self._translator.opening(), *self._chunks(events)])
+            await JSONResponse(whole)(scope, receive, send)
 
     def _inlines_reasoning(self, reply: Reply) -> bool:
         """An answer that must fit a schema cannot have reasoning before it."""
@@ -111,28 +112,34 @@ class ReplyResponse(Response):
         """Keep-alives are timed from the last write, since an event of a hidden thought writes nothing."""
         await self._begin_stream(send)
         while not _ends(events):
-            text = self._translator.progress(reply) + self._translate(events)
+            text = self._lines(self._translator.progress(reply) + self._chunks(events))
             if text or time.monotonic() >= keep_alive_at:
                 await _write(send, text or self._translator.keep_alive())
                 keep_alive_at = time.monotonic() + KEEP_ALIVE_SECONDS
             events = await take(keep_alive_at - time.monotonic())
-        await _write(send, self._translator.progress(reply) + self._translate(events), is_last=True)
+        await self._end_stream(send, self._translator.progress(reply) + self._chunks(events))
 
     async def _fail(self, error: RequestError, scope: Scope, receive: Receive, send: Send) -> None:
         """Nothing has been sent yet, so the error can have its own status."""
         if self._streams and self._translator.reports_in_stream(error):
             await self._begin_stream(send)
-            await _write(send, self._translate([Failed(error)]), is_last=True)
+            await self._end_stream(send, self._chunks([Failed(error)]))
         else:
             await ErrorResponse(error, self._translator.error(error))(scope, receive, send)
 
     async def _begin_stream(self, send: Send) -> None:
         headers = [(b"content-type", self._translator.media_type.encode()), (b"cache-control", b"no-cache")]
         await send({"type": "http.response.start", "status": 200, "headers": headers})
-        await _write(send, self._translator.opening())
+        await _write(send, self._lines(self._translator.opening()))
 
-    def _translate(self, events: list[Event]) -> str:
-        return "".join(map(self._translator.stream, events))
+    async def _end_stream(self, send: Send, chunks: list[Json]) -> None:
+        await _write(send, self._lines(chunks) + self._translator.last_line, is_last=True)
+
+    def _chunks(self, events: list[Event]) -> list[Json]:
+        return [chunk for event in events for chunk in self._translator.chunks(event)]
+
+    def _lines(self, chunks: list[Json]) -> str:
+        return "".join(map(self._translator.line, chunks))
 
 
 async def _write(send: Send, text: str, *, is_last: bool = False) -> None:

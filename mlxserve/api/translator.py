@@ -1,7 +1,8 @@
 """The interface that each API implements to write a reply, and the pieces that several of them share."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 from dataclasses import asdict
 from typing import Any, ClassVar
 
@@ -14,10 +15,11 @@ from mlxserve.server.reply import Reply
 
 
 class Translator(ABC):
-    """Writes one reply in one API's format. Methods that return a string return text for the stream."""
+    """Writes one reply in one API's format, as chunks. A whole reply is those chunks, collected."""
 
     id_prefix: ClassVar[str]
     media_type: ClassVar[str] = "text/event-stream"
+    last_line: ClassVar[str] = ""
     reply_id = ""
     model = ""
     may_inline = True
@@ -27,21 +29,25 @@ class Translator(ABC):
         """Whether a streaming client gets this error as an event, even when it could have an HTTP status."""
         return False
 
-    def opening(self) -> str:
-        return ""
+    def opening(self) -> list[Json]:
+        return []
 
-    def progress(self, reply: Reply) -> str:
+    def progress(self, reply: Reply) -> list[Json]:
         """The reply's state, if the client asked to follow it."""
-        return ""
+        return []
+
+    def line(self, chunk: Json) -> str:
+        """A chunk as text for the stream: a server-sent event that is named for its type."""
+        return f"event: {chunk['type']}\ndata: {to_json(chunk)}\n\n"
 
     @abstractmethod
     def keep_alive(self) -> str: ...
 
     @abstractmethod
-    def stream(self, event: Event) -> str: ...
+    def chunks(self, event: Event) -> list[Json]: ...
 
     @abstractmethod
-    def whole(self, end: Finished) -> Json: ...
+    def collect(self, chunks: list[Json]) -> Json: ...
 
     @abstractmethod
     def error(self, error: RequestError) -> Json: ...
@@ -52,9 +58,24 @@ def to_json(value: Any) -> str:
     return pydantic_core.to_json(value, ensure_ascii=True).decode()
 
 
-def named_event(kind: str, /, **fields: Any) -> str:
-    """A server-sent event whose name is repeated as the `type` of its data."""
-    return f"event: {kind}\ndata: {to_json({'type': kind, **fields})}\n\n"
+def joined_chunks(chunks: Iterable[Json], *texts: str) -> Json:
+    """Lists and the fields named in `texts` are concatenated. Any other field has its last value."""
+    columns = defaultdict(list)
+    for chunk in chunks:
+        for key, value in chunk.items():
+            columns[key].append(value)
+    return {key: _joined_values(key, values, texts) for key, values in columns.items()}
+
+
+def _joined_values(key: str, values: list[Any], texts: tuple[str, ...]) -> Any:
+    match values := [value for value in values if value is not None]:
+        case [dict(), _, *_]:
+            return joined_chunks(values, *texts)
+        case [list(), *_]:
+            return [item for value in values for item in value]
+        case [str(), *_] if key in texts:
+            return "".join(values)
+    return values[-1] if values else None
 
 
 def report(end: Finished) -> Json:

@@ -85,7 +85,6 @@ class Finished:
     stop_sequence: str | None
     message: Message
     """The whole reply, which is all its deltas joined."""
-    logprobs: tuple[TokenLogprob, ...]
     usage: Usage
     thinking: ThinkingReport
     timings: dict[str, float]

@@ -21,7 +21,6 @@ class _Token:
 
 class AnswerLogprobs:
     def __init__(self) -> None:
-        self.entries: list[TokenLogprob] = []
         # These two hold each byte's token, in the order of the bytes.
         self._unsorted: deque[_Token] = deque()
         self._in_answer: deque[_Token] = deque()
@@ -57,10 +56,10 @@ class AnswerLogprobs:
                 self._being_sent.append(token)
             token.sent += bytes([byte])
             token.num_pending -= 1
-        first = len(self.entries)
+        entries = []
         while self._being_sent and (is_last or not self._being_sent[0].num_pending):
             token = self._being_sent.popleft()
             # A character that spans tokens is in the text of the last of them.
             spelled = self._decoder.decode(token.sent, final=is_last and not self._being_sent)
-            self.entries.append(replace(token.logprob, piece=token.sent, text=spelled))
-        return tuple(self.entries[first:])
+            entries.append(replace(token.logprob, piece=token.sent, text=spelled))
+        return tuple(entries)

@@ -284,8 +284,7 @@ def test_every_token_that_was_held_back_as_a_possible_call_has_its_logprob(write
 def test_a_custom_tools_input_is_json_unless_it_is_a_string(arguments, text):
     translator = ResponsesTranslator({}, {"run": ToolOrigin("run", is_custom=True)}, False, None)
     events = (CallStarted("call_1", "run"), ArgumentsDelta(arguments), ReasoningDelta("Done"))
-    lines = "".join(map(translator.stream, events)).splitlines()
-    sent = [json.loads(line.removeprefix("data: ")) for line in lines if line.startswith("data: ")]
+    sent = [chunk for event in events for chunk in translator.chunks(event)]
     assert [event["item"]["input"] for event in sent if event["type"] == "response.output_item.done"] == [
         text
     ]

@@ -48,7 +48,6 @@ def run(protocol, written, chance, *, verbatim=False, drops_space=False):
     streamed = [
         entry for delta in output.take_deltas() if isinstance(delta, AnswerDelta) for entry in delta.logprobs
     ]
-    assert streamed == assembler.logprobs.entries
     assert "".join(entry.text for entry in streamed) == output.message.content
     return output.message.content, streamed, [vocabulary.piece(token) for token in tokens]
 

@@ -48,8 +48,9 @@ def asking(name, length, max_tokens, **fields):
     return request(name, prompt, max_tokens, sampling=FEW_LETTERS, top_logprobs=0, **fields)
 
 
-def assert_is_the_serial_reply(runner, asked, end, tolerance=1e-3):
+def assert_is_the_serial_reply(runner, asked, driver, tolerance=1e-3):
     """One plain pass gives every position's logits, and the serial loop must choose the same from them."""
+    end = driver.end_of(asked.id)
     assert isinstance(end, Finished), end
     tokens = mx.array([[*asked.prompt, *end.tokens]])
     logits = runner.model.module(tokens, cache=runner.model.new_state().caches)[0]
@@ -60,9 +61,10 @@ def assert_is_the_serial_reply(runner, asked, end, tolerance=1e-3):
         return int(np.where(wanted, logprobs[len(context) - 1], -np.inf).argmax())
 
     assert end.tokens == serial_reply(asked, choose)
-    answer = range(tokens.size - len(end.logprobs), tokens.size)
+    entries = [entry for event in driver.events[asked.id] for entry in getattr(event, "logprobs", ())]
+    answer = range(tokens.size - len(entries), tokens.size)
     expected = [logprobs[position - 1, tokens[0, position].item()] for position in answer]
-    assert [entry.logprob for entry in end.logprobs] == pytest.approx(expected, abs=tolerance) and expected
+    assert [entry.logprob for entry in entries] == pytest.approx(expected, abs=tolerance) and expected
 
 
 @pytest.mark.parametrize(
@@ -93,7 +95,7 @@ def test_rows_that_join_draft_and_leave_get_the_serial_loops_reply(
     driver.add(again).finish()
 
     for asked in (*first, late, again):
-        assert_is_the_serial_reply(runner, asked, driver.end_of(asked.id), 0.02 if settings else 1e-3)
+        assert_is_the_serial_reply(runner, asked, driver, 0.02 if settings else 1e-3)
     assert driver.end_of("again").usage.cached_tokens >= len(again.prompt) - 4
     assert (max(rows for rows, _ in passes) == 4) == runner.abilities.batches
     timings = [driver.end_of(asked.id).timings for asked in first]
@@ -179,7 +181,7 @@ def test_a_hook_that_gives_wrong_numbers_is_not_used(
     driver = driver_for(runner, speculate="lookup").add(*requests)
     driver.finish()
     for asked in requests:
-        assert_is_the_serial_reply(runner, asked, driver.end_of(asked.id))
+        assert_is_the_serial_reply(runner, asked, driver)
 
 
 def test_a_model_says_what_it_cannot_do_as_it_loads(tmp_path, caplog):

@@ -3,7 +3,6 @@
 import time
 from abc import abstractmethod
 from collections.abc import Sequence
-from dataclasses import replace
 from datetime import UTC, datetime
 from typing import Any, Literal
 
@@ -22,7 +21,7 @@ from mlxserve.api.schemas.fields import SamplingFields, Stops, ThinkingFields
 from mlxserve.api.schemas.refused import refuse_unsupported
 from mlxserve.api.schemas.tools import ToolEntries, arguments_as_object, function_tools, tool_use
 from mlxserve.api.streaming import ReplyResponse, unless_client_leaves
-from mlxserve.api.translator import Translator, logprob_entries, report, to_json
+from mlxserve.api.translator import Translator, joined_chunks, logprob_entries, report, to_json
 from mlxserve.config.values import Integer
 from mlxserve.core.events import AnswerDelta, Event, Failed, Finished, ReasoningDelta, TokenLogprob
 from mlxserve.core.limits import MAX_TOP_LOGPROBS
@@ -147,7 +146,7 @@ class _LoadOrUnload(Response):
         else:
             await engine.complete(loading := Loading("load-", body.model, body.keep_alive, scope["arrival"]))
             translator.model, reason = loading.model, "load"
-        line = translator.line(Message("assistant")) | {"done": True, "done_reason": reason}
+        line = translator.chunk(Message("assistant")) | {"done": True, "done_reason": reason}
         await JSONResponse(line)(scope, receive, send)
 
 
@@ -163,7 +162,7 @@ class _OllamaTranslator(Translator):
     @abstractmethod
     def message_fields(self, message: Message) -> Json: ...
 
-    def line(self, message: Message, logprobs: Sequence[TokenLogprob] = ()) -> Json:
+    def chunk(self, message: Message, logprobs: Sequence[TokenLogprob] = ()) -> Json:
         head = {
             "model": self.model,
             "id": self.reply_id,
@@ -176,29 +175,27 @@ class _OllamaTranslator(Translator):
     def error(self, error: RequestError) -> Json:
         return error_body(error)
 
+    def line(self, chunk: Json) -> str:
+        return to_json(chunk) + "\n"
+
     def keep_alive(self) -> str:
         """A blank line breaks several clients, so this is a whole chunk with nothing in it."""
-        return to_json(self.line(Message("assistant"))) + "\n"
+        return self.line(self.chunk(Message("assistant")))
 
-    def stream(self, event: Event) -> str:
+    def chunks(self, event: Event) -> list[Json]:
         match event:
             case ReasoningDelta(text):
-                line = self.line(Message("assistant", reasoning=text))
+                return [self.chunk(Message("assistant", reasoning=text))]
             case AnswerDelta(text, logprobs):
-                line = self.line(Message("assistant", text), logprobs)
+                return [self.chunk(Message("assistant", text), logprobs)]
             case Finished():
                 # Ollama's protocol cannot stream part of a call, so calls are sent at the end.
-                lines = [self.line(Message("assistant", tool_calls=(call,))) for call in _whole_calls(event)]
-                lines.append(self.line(Message("assistant")) | self._ending(event))
-                return "".join(to_json(each) + "\n" for each in lines)
-            case Failed(error):
-                line = error_body(error)
-            case _:
-                return ""
-        return to_json(line) + "\n"
+                calls = [self.chunk(Message("assistant", tool_calls=(call,))) for call in _whole_calls(event)]
+                return [*calls, self.chunk(Message("assistant")) | self._ending(event)]
+        return [error_body(event.error)] if isinstance(event, Failed) else []
 
-    def whole(self, end: Finished) -> Json:
-        return self.line(replace(end.message, tool_calls=_whole_calls(end)), end.logprobs) | self._ending(end)
+    def collect(self, chunks: list[Json]) -> Json:
+        return joined_chunks(chunks, "content", "thinking", "response")
 
     def _ending(self, end: Finished) -> Json:
         return {

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Sequence
+from itertools import groupby
 from typing import Any, Literal
 
 from pydantic import Field
@@ -15,7 +16,7 @@ from mlxserve.api.schemas.constraints import ConstraintFields
 from mlxserve.api.schemas.fields import SamplingFields, Stops, ThinkingFields, TokenLimit
 from mlxserve.api.schemas.tools import ToolEntries, function_tools, tool_use
 from mlxserve.api.streaming import ReplyResponse
-from mlxserve.api.translator import Translator, logprob_entries, report, to_json
+from mlxserve.api.translator import Translator, joined_chunks, logprob_entries, report, to_json
 from mlxserve.config.values import Integer
 from mlxserve.core.events import (
     AnswerDelta,
@@ -31,8 +32,6 @@ from mlxserve.core.limits import MAX_TOP_LOGPROBS
 from mlxserve.core.request import ChatRequest, Json, Message, function_call
 from mlxserve.errors import RequestError
 from mlxserve.server.reply import Reply
-
-_DONE = "data: [DONE]\n\n"
 
 
 class _StreamOptions(Body):
@@ -97,6 +96,9 @@ class _Completion(_Generation):
         return prompt if isinstance(prompt, str) else tuple(prompt)
 
 
+_WHOLE = _StreamOptions(include_usage=True)
+
+
 async def create_chat(http: Request) -> Response:
     return await read_body(http, _Chat, _chat_reply)
 
@@ -112,14 +114,16 @@ def _chat_reply(body: _Chat) -> Response:
         top_logprobs=body.top_logprobs if body.logprobs or body.top_logprobs else None,
     )
     body.check_continuation(request.messages[-1])
-    translator = _ChatTranslator(body.stream_options, request.top_logprobs is not None)
+    translator = _ChatTranslator(
+        body.stream_options if body.stream else _WHOLE, request.top_logprobs is not None
+    )
     translator.may_inline = body.reasoning_format != "separate"
     return ReplyResponse(request, translator, stream=body.stream)
 
 
 def _text_reply(body: _Completion) -> Response:
     request = body.request(raw_prompt=body.raw_prompt(), top_logprobs=body.logprobs)
-    translator = _TextTranslator(body.stream_options, body.logprobs is not None)
+    translator = _TextTranslator(body.stream_options if body.stream else _WHOLE, body.logprobs is not None)
     return ReplyResponse(request, translator, stream=body.stream)
 
 
@@ -127,6 +131,8 @@ class _CompletionTranslator(Translator):
     """What the two routes share. They differ in the shape of a choice."""
 
     chunk_object: str
+    whole_object: str
+    last_line = "data: [DONE]\n\n"
 
     def __init__(self, options: _StreamOptions, with_logprobs: bool) -> None:
         self._options = options
@@ -140,69 +146,69 @@ class _CompletionTranslator(Translator):
     def keep_alive(self) -> str:
         return ": keep-alive\n\n"
 
-    def progress(self, reply: Reply) -> str:
+    def line(self, chunk: Json) -> str:
+        return f"data: {to_json(chunk)}\n\n"
+
+    def progress(self, reply: Reply) -> list[Json]:
         if not self._options.include_progress or reply.progress == self._last_progress:
-            return ""
+            return []
         self._last_progress = reply.progress
-        return _data_event(self._envelope(self.chunk_object, [], progress=reply.progress))
+        return [self._envelope([], progress=reply.progress)]
 
-    def _envelope(self, kind: str, choices: list[Json], **extra: Any) -> Json:
-        head = {"id": self.reply_id, "object": kind, "created": self._created, "model": self.model}
-        return {**head, "choices": choices, **extra}
+    def collect(self, chunks: list[Json]) -> Json:
+        whole = joined_chunks(chunks, "text", "content", "reasoning_content")
+        choice = joined_chunks(whole["choices"], "text", "content", "reasoning_content")
+        return whole | {"object": self.whole_object, "choices": [choice]}
 
-    def _chunk(self, choice: Json, **extra: Any) -> str:
-        choices = [{"index": 0, "finish_reason": None, **choice}]
-        return _data_event(self._envelope(self.chunk_object, choices, **extra))
+    def _envelope(self, choices: list[Json], **extra: Any) -> Json:
+        head = {"id": self.reply_id, "object": self.chunk_object, "created": self._created}
+        return {**head, "model": self.model, "choices": choices, **extra}
 
-    def _ending(self, event: Event, last_choice: Json) -> str:
-        if isinstance(event, Failed):
-            return _data_event(error_body(event.error)) + _DONE
+    def _chunk(self, choice: Json, **extra: Any) -> Json:
+        return self._envelope([{"index": 0, "finish_reason": None, **choice}], **extra)
+
+    def _ending(self, event: Event, last_choice: Json) -> list[Json]:
         if not isinstance(event, Finished):
-            return ""
-        text = self._chunk(last_choice | {"finish_reason": event.reason}, **report(event))
-        if self._options.include_usage:
-            usage = self._envelope(self.chunk_object, [], usage=_usage(event), timings=event.timings)
-            text += _data_event(usage)
-        return text + _DONE
-
-    def _whole(self, kind: str, choice: Json, end: Finished) -> Json:
-        choices = [{"index": 0, "finish_reason": end.reason, **choice}]
-        return self._envelope(kind, choices, usage=_usage(end), **report(end))
+            return [error_body(event.error)] if isinstance(event, Failed) else []
+        last = self._chunk(last_choice | {"finish_reason": event.reason}, **report(event))
+        usage = self._envelope([], usage=_usage(event), timings=event.timings)
+        return [last, usage] if self._options.include_usage else [last]
 
 
 class _ChatTranslator(_CompletionTranslator):
     id_prefix = "chatcmpl-"
-    chunk_object = "chat.completion.chunk"
+    chunk_object, whole_object = "chat.completion.chunk", "chat.completion"
     _calls_sent = 0
 
-    def opening(self) -> str:
-        return self._chunk({"delta": {"role": "assistant"}})
+    def opening(self) -> list[Json]:
+        return [self._chunk({"delta": {"role": "assistant"}, "logprobs": self._logprobs(())})]
 
-    def stream(self, event: Event) -> str:
+    def chunks(self, event: Event) -> list[Json]:
         match event:
             case ReasoningDelta(text):
-                return self._chunk({"delta": {"reasoning_content": text}})
+                return [self._chunk({"delta": {"reasoning_content": text}})]
             case AnswerDelta(text, logprobs):
-                return self._chunk({"delta": {"content": text}, "logprobs": self._logprobs(logprobs)})
+                return [self._chunk({"delta": {"content": text}, "logprobs": self._logprobs(logprobs)})]
             case CallStarted(call_id, name):
                 self._calls_sent += 1
-                return self._call_chunk(function_call(call_id, name, ""))
+                return [self._call_chunk(function_call(call_id, name, ""))]
             case ArgumentsDelta(text):
-                return self._call_chunk({"function": {"arguments": text}})
+                return [self._call_chunk({"function": {"arguments": text}})]
         return self._ending(event, {"delta": {}})
 
-    def whole(self, end: Finished) -> Json:
-        message: Json = {"role": "assistant", "content": end.message.content}
-        if end.message.reasoning is not None:
-            message["reasoning_content"] = end.message.reasoning
-        if calls := end.message.tool_calls:
-            message["content"] = end.message.content or None
-            message["tool_calls"] = [function_call(call.id, call.name, call.arguments) for call in calls]
-        return self._whole(
-            "chat.completion", {"message": message, "logprobs": self._logprobs(end.logprobs)}, end
-        )
+    def collect(self, chunks: list[Json]) -> Json:
+        whole = super().collect(chunks)
+        [choice] = whole["choices"]
+        message = choice["message"] = choice.pop("delta")
+        message.setdefault("content", None if "tool_calls" in message else "")
+        if whole["thinking"]["ended_by"] and not whole["thinking"]["tokens"]:  # an empty thought has no delta
+            message.setdefault("reasoning_content", "")
+        if "tool_calls" in message:
+            calls = groupby(message["tool_calls"], lambda piece: piece.pop("index"))
+            message["tool_calls"] = [joined_chunks(pieces, "arguments") for _, pieces in calls]
+        return whole
 
-    def _call_chunk(self, fields: Json) -> str:
+    def _call_chunk(self, fields: Json) -> Json:
         return self._chunk({"delta": {"tool_calls": [{"index": self._calls_sent - 1, **fields}]}})
 
     def _logprobs(self, logprobs: Sequence[TokenLogprob]) -> Json | None:
@@ -211,17 +217,13 @@ class _ChatTranslator(_CompletionTranslator):
 
 class _TextTranslator(_CompletionTranslator):
     id_prefix = "cmpl-"
-    chunk_object = "text_completion"
+    chunk_object = whole_object = "text_completion"
     _offset = 0
 
-    def stream(self, event: Event) -> str:
+    def chunks(self, event: Event) -> list[Json]:
         if isinstance(event, AnswerDelta):
-            return self._chunk({"text": event.text, "logprobs": self._logprobs(event.logprobs)})
-        return self._ending(event, {"text": ""})
-
-    def whole(self, end: Finished) -> Json:
-        choice = {"text": end.message.content, "logprobs": self._logprobs(end.logprobs)}
-        return self._whole("text_completion", choice, end)
+            return [self._chunk({"text": event.text, "logprobs": self._logprobs(event.logprobs)})]
+        return self._ending(event, {"text": "", "logprobs": self._logprobs(())})
 
     def _logprobs(self, logprobs: Sequence[TokenLogprob]) -> Json | None:
         if not self._with_logprobs:
@@ -236,10 +238,6 @@ class _TextTranslator(_CompletionTranslator):
             "top_logprobs": [{top.text: top.logprob for top in entry.alternatives} for entry in logprobs],
             "text_offset": offsets,
         }
-
-
-def _data_event(data: Json) -> str:
-    return f"data: {to_json(data)}\n\n"
 
 
 def _usage(end: Finished) -> Json:

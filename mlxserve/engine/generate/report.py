@@ -11,7 +11,6 @@ def finished_event(sequence: Sequence, *, with_drafts: bool) -> Finished:
         reason=output.finish_reason,
         stop_sequence=output.assembler.stop_sequence,
         message=output.message,
-        logprobs=tuple(output.assembler.logprobs.entries) if output.assembler.logprobs else (),
         usage=Usage(prompt_length, stats.cached_tokens or 0, output.num_tokens, stats.shared_tokens),
         thinking=output.thinking.report,
         timings=_counts(sequence, with_drafts),

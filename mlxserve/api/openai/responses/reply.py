@@ -10,7 +10,7 @@ from typing import Any
 from mlxserve.api.opaque_thought import encode_thought
 from mlxserve.api.openai.errors import error_body
 from mlxserve.api.openai.responses.tools import ToolOrigin
-from mlxserve.api.translator import Translator, named_event, report
+from mlxserve.api.translator import Translator, report
 from mlxserve.core.events import (
     AnswerDelta,
     ArgumentsDelta,
@@ -72,16 +72,16 @@ class ResponsesTranslator(Translator):
         """Codex compacts its history only if this arrives inside a stream."""
         return isinstance(error, PromptTooLong)
 
-    def opening(self) -> str:
-        return self._event("created", response=self._response("in_progress")) + self.keep_alive()
+    def opening(self) -> list[Json]:
+        return self._event("created", response=self._response("in_progress")) + self._in_progress()
 
     def error(self, error: RequestError) -> Json:
         return error_body(error)
 
     def keep_alive(self) -> str:
-        return self._event("in_progress", response=self._response("in_progress"))
+        return self.line(*self._in_progress())
 
-    def stream(self, event: Event) -> str:
+    def chunks(self, event: Event) -> list[Json]:
         match event:
             case ReasoningDelta(text):
                 return self._add_text(self._reasoning, text)
@@ -101,18 +101,14 @@ class ResponsesTranslator(Translator):
                 self._is_stored = False
                 failed = self._response("failed") | {"error": {"code": error.code, "message": str(error)}}
                 return self._event("failed", response=failed)
-        return ""
+        return []
 
-    def whole(self, end: Finished) -> Json:
-        message = end.message
-        texts = (ReasoningDelta(message.reasoning or ""), AnswerDelta(message.content))
-        events: list[Event] = [delta for delta in texts if delta.text]
-        for call in message.tool_calls:
-            events += [CallStarted(call.id, call.name), ArgumentsDelta(call.arguments)]
-        # Streaming the events builds the output items. The text of the stream is not needed.
-        for event in (*events, end):
-            self.stream(event)
-        return self._final(end)
+    def collect(self, chunks: list[Json]) -> Json:
+        """The last event holds all that came before it."""
+        return dict(chunks[-1]["response"])
+
+    def _in_progress(self) -> list[Json]:
+        return self._event("in_progress", response=self._response("in_progress"))
 
     def _response(self, status: str) -> Json:
         head = {"id": self.reply_id, "object": "response", "created_at": self._created, "model": self.model}
@@ -131,8 +127,8 @@ class ResponsesTranslator(Translator):
         details = {"usage": usage, "incomplete_details": {"reason": "max_output_tokens"} if is_cut else None}
         return self._response("incomplete" if is_cut else "completed") | details | report(end)
 
-    def _add_text(self, kind: _TextKind, text: str) -> str:
-        events = ""
+    def _add_text(self, kind: _TextKind, text: str) -> list[Json]:
+        events = []
         if kind is not self._open:
             events = self._close_item()
             self._open = kind
@@ -141,14 +137,14 @@ class ResponsesTranslator(Translator):
         self._text.append(text)
         return events + self._part_event(kind, f"{kind.text_event}.delta", delta=text, **_logprobs(kind))
 
-    def _close_item(self, *, is_cut: bool = False) -> str:
+    def _close_item(self, *, is_cut: bool = False) -> list[Json]:
         kind, text = self._open, "".join(self._text)
         self._open, self._text = None, []
         if isinstance(kind, CallStarted):
             return self._close_call(ToolCall(kind.id, kind.name, text), is_cut=is_cut)
-        return self._close_text(kind, text, "incomplete" if is_cut else "completed") if kind else ""
+        return self._close_text(kind, text, "incomplete" if is_cut else "completed") if kind else []
 
-    def _close_text(self, kind: _TextKind, text: str, status: str) -> str:
+    def _close_text(self, kind: _TextKind, text: str, status: str) -> list[Json]:
         events = self._part_event(kind, f"{kind.text_event}.done", text=text, **_logprobs(kind))
         events += self._part_event(kind, f"{kind.part_event}.done", part=_part(kind, text))
         item = self._text_item(kind, [_part(kind, text)], status)
@@ -161,19 +157,19 @@ class ResponsesTranslator(Translator):
         own: Json = {"role": "assistant"} if kind is _ANSWER else {"summary": []}
         return {"id": self._item_id, "type": kind.item, "status": status} | own | {kind.field: parts}
 
-    def _open_call(self, call: CallStarted) -> str:
+    def _open_call(self, call: CallStarted) -> list[Json]:
         self._open = call
         return self._item_event("added", self._call_item(ToolCall(call.id, call.name, ""), "in_progress"))
 
-    def _add_arguments(self, text: str) -> str:
+    def _add_arguments(self, text: str) -> list[Json]:
         """A custom tool's input is one field of the arguments, so it is sent only once they are whole."""
         assert isinstance(self._open, CallStarted)
         self._text.append(text)
         if self._origin(self._open.name).is_custom:
-            return ""
+            return []
         return self._call_event("function_call_arguments.delta", delta=text)
 
-    def _close_call(self, call: ToolCall, *, is_cut: bool) -> str:
+    def _close_call(self, call: ToolCall, *, is_cut: bool) -> list[Json]:
         item = self._call_item(call, "incomplete" if is_cut and not call.is_whole else "completed")
         if "input" in item:
             events = self._call_event("custom_tool_call_input.delta", delta=item["input"])
@@ -197,27 +193,27 @@ class ResponsesTranslator(Translator):
     def _origin(self, name: str) -> ToolOrigin:
         return self._origins.get(name, ToolOrigin(name))
 
-    def _call_event(self, name: str, /, **fields: Any) -> str:
+    def _call_event(self, name: str, /, **fields: Any) -> list[Json]:
         return self._event(name, item_id=self._item_id, output_index=len(self._items), **fields)
 
     @property
     def _item_id(self) -> str:
         return f"item_{self.reply_id.removeprefix(self.id_prefix)}_{len(self._items)}"
 
-    def _finish_item(self, item: Json) -> str:
+    def _finish_item(self, item: Json) -> list[Json]:
         event = self._item_event("done", item)
         self._items.append(item)
         return event
 
-    def _item_event(self, stage: str, item: Json) -> str:
+    def _item_event(self, stage: str, item: Json) -> list[Json]:
         return self._event(f"output_item.{stage}", output_index=len(self._items), item=item)
 
-    def _part_event(self, kind: _TextKind, name: str, **fields: Any) -> str:
+    def _part_event(self, kind: _TextKind, name: str, **fields: Any) -> list[Json]:
         place = {"item_id": self._item_id, "output_index": len(self._items), f"{kind.field}_index": 0}
         return self._event(name, **place, **fields)
 
-    def _event(self, name: str, /, **fields: Any) -> str:
-        return named_event(f"response.{name}", sequence_number=next(self._sequence_numbers), **fields)
+    def _event(self, name: str, /, **fields: Any) -> list[Json]:
+        return [{"type": f"response.{name}", "sequence_number": next(self._sequence_numbers), **fields}]
 
 
 def _part(kind: _TextKind, text: str) -> Json:
