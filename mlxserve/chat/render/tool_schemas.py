@@ -10,16 +10,19 @@ from dataclasses import replace
 from typing import Any
 
 from mlxserve.chat.probe.tools import ToolFacts
-from mlxserve.core.json_schema import list_at, matches_nothing, object_at, referenced, stated_types
+from mlxserve.core.json_schema import (
+    COMPOSING_KEYWORDS,
+    SchemaWalker,
+    list_at,
+    object_at,
+    stated_types,
+)
 from mlxserve.core.request import Json, Tool
 
 _MAX_DEPTH = 16
-# The references to follow for one tool. Each makes a copy, which can hold more references.
-_MOST_REFERENCES = 200
 _DEFINITIONS = ("$defs", "definitions")
 _KEYWORDS = {"description", "type", "properties", "required", "nullable"}
 """A template may mistake a field with one of these names for the schema keyword."""
-_NEVER_SHOWN = ("anyOf", "oneOf", "allOf", "$ref", "prefixItems", "patternProperties", "additionalItems")
 
 
 def fit_schema(tool: Tool, facts: ToolFacts) -> Tool:
@@ -27,10 +30,12 @@ def fit_schema(tool: Tool, facts: ToolFacts) -> Tool:
         return tool
     root, simplifier = tool.parameters, _Simplifier(tool.parameters, facts)
     top = simplifier.unwrapped(root)
-    plain: Json = {"type": "object"} | {key: value for key, value in top.items() if key not in _NEVER_SHOWN}
+    plain: Json = {"type": "object"} | {
+        key: value for key, value in top.items() if key not in COMPOSING_KEYWORDS
+    }
     properties, notes = _simplified_parameters(object_at(top, "properties"), simplifier)
     plain |= {"type": "object", "properties": properties}
-    unshown = {key: top[key] for key in _NEVER_SHOWN if key in top}
+    unshown = {key: top[key] for key in COMPOSING_KEYWORDS if key in top}
     if not facts.shows_fields and (taken := _KEYWORDS & properties.keys()):
         unshown["properties"] = {name: properties[name] for name in sorted(taken)}
     if any('"$ref"' in note for note in (*notes, json.dumps(unshown))):
@@ -52,28 +57,12 @@ def _simplified_parameters(schemas: Json, simplifier: "_Simplifier") -> tuple[Js
     return parameters, notes
 
 
-class _Simplifier:
+class _Simplifier(SchemaWalker):
     def __init__(self, root: Json, facts: ToolFacts) -> None:
+        super().__init__(root)
         self.has_lost = False
         """Set when a schema holds something that the template will not show."""
-        self._root, self._facts = root, facts
-        self._references_left = _MOST_REFERENCES
-
-    def unwrapped(self, schema: Any) -> Json:
-        """The schema with its wrappers removed: a `$ref`, an `allOf` of one, or a choice of it or null."""
-        if not isinstance(schema, dict):
-            return {}
-        for _ in range(_MAX_DEPTH):
-            target = referenced(schema, self._root)
-            if isinstance(target, dict) and self._references_left:
-                self._references_left -= 1
-                keyword, inner = "$ref", target
-            elif only := _only_option(schema):
-                keyword, inner = only
-            else:
-                break
-            schema = _merged(inner, {key: value for key, value in schema.items() if key != keyword})
-        return dict(schema)
+        self._facts = facts
 
     def simplified(self, original: Any, within: tuple[int, ...] = ()) -> Json:
         """`within` holds the ids of the enclosing schemas, so that a recursive one is expanded only once."""
@@ -114,7 +103,7 @@ class _Simplifier:
 
 
 def _unshown_keywords(schema: Json, *, is_recursive: bool) -> list[str]:
-    unshown = [key for key in _NEVER_SHOWN if key in schema]
+    unshown = [key for key in COMPOSING_KEYWORDS if key in schema]
     if object_at(schema, "additionalProperties"):
         unshown.append("additionalProperties")
     items = schema.get("items")
@@ -129,31 +118,6 @@ def _implied_types(schema: Json) -> list[str]:
     if "properties" in schema:
         return ["object"]
     return ["array"] if "items" in schema else []
-
-
-def _merged(base: Json, own: Json) -> Json:
-    merged = base | own
-    if "properties" in base and "properties" in own:
-        merged["properties"] = object_at(base, "properties") | object_at(own, "properties")
-    if "required" in base and "required" in own:
-        inherited = list_at(base, "required")
-        merged["required"] = inherited + [name for name in list_at(own, "required") if name not in inherited]
-    if shared := [key for key in _NEVER_SHOWN if key in base and key in own]:
-        merged["allOf"] = [{key: side[key] for key in shared} for side in (base, own)]
-    return merged
-
-
-def _only_option(schema: Json) -> tuple[str, Json] | None:
-    for keyword in ("allOf", "anyOf", "oneOf"):
-        options = list_at(schema, keyword)
-        kept = [option for option in options if not _is_null(option) and not matches_nothing(option)]
-        if len(kept) == 1 and isinstance(kept[0], dict):
-            return keyword, kept[0] | ({"nullable": True} if len(options) > 1 else {})
-    return None
-
-
-def _is_null(schema: Any) -> bool:
-    return isinstance(schema, dict) and schema.get("type") == "null"
 
 
 def _note(schema: Json) -> str:

@@ -12,6 +12,7 @@ from typing import Any
 
 import llguidance
 
+from mlxserve.core.json_schema import list_at, non_null_options
 from mlxserve.core.request import Constraint, Grammar, Json, Tool
 from mlxserve.errors import RequestError
 from mlxserve.models.vocabulary import Vocabulary, any_of
@@ -123,7 +124,7 @@ class GrammarCompiler:
         rules, required, optional = [f"{rule}: {opening} {rule}_pairs {foot}"], list[str](), list[str]()
         for number, (key, value) in enumerate(schema["properties"].items()):
             name = f"{rule}_value{number}"
-            before = layout.pair.opening(key, _non_null_options(value)[0]["type"])
+            before = layout.pair.opening(key, _kinds_of(value)[0]["type"])
             (required if key in schema.get("required", ()) else optional).append(
                 f"{self._literal(before)} {name}"
             )
@@ -132,7 +133,7 @@ class GrammarCompiler:
 
     def _value_rule(self, name: str, schema: Json, values: ArgumentRules, after: str) -> str:
         """Between tags, a string is written bare, and anything else as JSON."""
-        kinds = _non_null_options(schema)
+        kinds = _kinds_of(schema)
         if not _is_string(schema):
             return f"{name}: {values.name_for(schema)} {self._literal(after)}"
         if "enum" in kinds[0]:
@@ -164,13 +165,12 @@ def _arguments_schema(tool: Tool) -> Json:
     return {"type": "object", "additionalProperties": False, **tool.parameters}
 
 
-def _non_null_options(schema: Json) -> list[Json]:
-    options: list[Json] = schema.get("anyOf") or [schema]
-    return [option for option in options if option.get("type") != "null"] or options
+def _kinds_of(schema: Json) -> list[Json]:
+    return non_null_options(schema) or list_at(schema, "anyOf") or [schema]
 
 
 def _is_string(schema: Json) -> bool:
-    return all(option.get("type") == "string" for option in _non_null_options(schema))
+    return all(option.get("type") == "string" for option in _kinds_of(schema))
 
 
 def _report_unenforced(left_out: list[Unenforced], param: str, whose: str, *, is_strict: bool) -> None:

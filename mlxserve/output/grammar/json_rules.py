@@ -9,7 +9,15 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
-from mlxserve.core.json_schema import list_at, matches_nothing, object_at, referenced, stated_types
+from mlxserve.core.json_schema import (
+    ANY,
+    SchemaWalker,
+    list_at,
+    matches_nothing,
+    object_at,
+    referenced,
+    stated_types,
+)
 from mlxserve.core.request import Json
 
 # Fixed separators, or a model that would rather say something else fills its limit with white space.
@@ -18,7 +26,6 @@ _TRACKED_MEMBERS = 64  # the bits in a rule's parameter
 _ANY_KEY = r'/"([^"\\\x00-\x1f]|\\["\\\/bfnrt])*": /'
 _MOST_COPIED = 100_000
 """In bytes. Each value with a reference that is left to llguidance brings a copy of the whole schema."""
-_TYPES = ("object", "array", "string", "number", "boolean", "null")
 _OBJECT_KEYWORDS = {"type", "properties", "required", "additionalProperties"}
 _ARRAY_KEYWORDS = {"type", "items", "minItems", "maxItems"}
 _CONSTRAINTS = _OBJECT_KEYWORDS | _ARRAY_KEYWORDS | {
@@ -110,8 +117,7 @@ class ArgumentRules:
 
     def _differ_at_once(self, options: list[Any]) -> bool:
         """If a rule of ours and one of llguidance's begin alike, its lexer follows only ours."""
-        targets = [referenced(each, self._root) or each if isinstance(each, dict) else {} for each in options]
-        types = [(isinstance(each, dict) and stated_types(each)) or _TYPES for each in targets]
+        types = [SchemaWalker(self._root).types(option) for option in options]
         return all(sum(kind in each for each in types) <= 1 for kind in ("object", "array"))
 
     def _define_object(self, name: str, schema: Json) -> list[str]:
@@ -152,7 +158,7 @@ def _options(schema: Json) -> list[Any]:
     if schema.keys() in ({"anyOf"}, {"oneOf"}):
         options = list_at(schema, "anyOf") or list_at(schema, "oneOf")
         return list(filter(_has_values, options)) if all(map(_is_schema, options)) else []
-    types = stated_types(schema) or _TYPES
+    types = stated_types(schema) or sorted(ANY)
     for kind, is_plain in (("object", _is_plain_object), ("array", _is_plain_array)):
         if kind in types and len(types) > 1 and is_plain(schema | {"type": kind}):
             return [schema | {"type": kind}, {"type": [other for other in types if other != kind]}]

@@ -1,11 +1,16 @@
 """The keywords of a schema that a grammar cannot enforce, and a copy of the schema without them."""
 
 import copy
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from mlxserve.core.json_schema import list_at, matches_nothing, object_at, referenced, stated_types
+from mlxserve.core.json_schema import (
+    matches_nothing,
+    object_at,
+    stated_types,
+    subschemas,
+)
 from mlxserve.core.request import Json
 
 CanCompile = Callable[[Sequence[Json]], Sequence[bool]]
@@ -50,7 +55,7 @@ def enforceable(schemas: Sequence[Json], can_compile: CanCompile) -> list[tuple[
     results: list[tuple[Json, list[Unenforced]]] = [(copy.deepcopy(schema), []) for schema in schemas]
     doubtful = []
     for root, left_out in results:
-        for place, schema in _subschemas(root):
+        for place, schema in subschemas(root):
             _simplify(schema)
             keywords = [keyword for keyword in schema if _is_doubtful(keyword, schema[keyword])]
             doubtful += [(schema, Unenforced(keyword, place), left_out) for keyword in keywords]
@@ -76,27 +81,6 @@ def _simplify(schema: Json) -> None:
     doubtful = [keyword for keyword in schema if _is_doubtful(keyword, schema[keyword])]
     for keyword in [keyword for keyword in doubtful if _constrains_nothing(keyword, schema)]:
         del schema[keyword]
-
-
-def _subschemas(root: Json) -> Iterator[tuple[str, Json]]:
-    """The subschemas that a grammar would follow, with their places. Unused definitions are left out."""
-    pending: list[tuple[str, Any]] = [("#", root)]
-    seen: set[int] = set()
-    while pending:
-        place, schema = pending.pop()
-        if not isinstance(schema, dict) or id(schema) in seen:
-            continue
-        seen.add(id(schema))
-        yield place, schema
-        pending.append((str(schema.get("$ref")), referenced(schema, root)))
-        for keyword in ("items", "additionalItems", "additionalProperties"):
-            pending.append((f"{place}/{keyword}", schema.get(keyword)))
-        for keyword in ("anyOf", "oneOf", "allOf", "prefixItems", "items"):
-            pending += [(f"{place}/{keyword}/{n}", each) for n, each in enumerate(list_at(schema, keyword))]
-        for keyword in ("properties", "patternProperties"):
-            pending += [
-                (f"{place}/{keyword}/{key[:100]}", each) for key, each in object_at(schema, keyword).items()
-            ]
 
 
 def _is_doubtful(keyword: str, value: Any) -> bool:

@@ -6,9 +6,10 @@ Nothing is escaped there, so a closing tag ends a value only if what follows it 
 import re
 from collections.abc import Callable
 
+from mlxserve.core.json_schema import Types
 from mlxserve.output.tools.formats import Pair
 from mlxserve.output.tools.literals import escaped, quoted
-from mlxserve.output.tools.parameters import Parameters, Types, may_become_typed, typed
+from mlxserve.output.tools.parameters import Parameters, may_become_typed, typed
 from mlxserve.output.tools.source import LONGEST_LABEL, Emit, Mismatch, Reading, Source
 
 _IN_A_KEY = re.compile(rb"[^\n]")

@@ -1,19 +1,18 @@
 """What a tool's schema says of each parameter's type, for the formats that write strings without quotes."""
 
 import re
-from collections.abc import Iterator
 from typing import Any
 
-from mlxserve.core.json_schema import list_at, matches_nothing, object_at, referenced, stated_types
+from mlxserve.core.json_schema import (
+    ANY,
+    SchemaWalker,
+    Types,
+    list_at,
+    object_at,
+)
 from mlxserve.core.request import Json
 from mlxserve.output.tools.literals import WORDS, whole_value
 
-Types = frozenset[str]
-ANY: Types = frozenset({"string", "number", "integer", "boolean", "null", "object", "array"})
-_TYPES_OF_VALUES = {
-    str: "string", float: "number", int: "integer", bool: "boolean", dict: "object", list: "array",
-    type(None): "null",
-}  # fmt: skip
 _TYPES_BY_FIRST_BYTE = {
     b"{": "object", b"[": "array", b"(": "array", b"t": "boolean", b"f": "boolean",
     b"n": "null", b'"': "string",
@@ -24,20 +23,19 @@ _START_OF_A_NUMBER = re.compile(rb"-?[\d.eE+-]*")
 
 class Parameters:
     def __init__(self, schema: Json) -> None:
-        self._root = schema
-        self._known: dict[int, Types] = {}
-        self._objects = list(self._alternatives(schema))
+        self._walker = SchemaWalker(schema)
+        self._objects = list(self._walker.alternatives(schema))
 
     @property
     def names(self) -> list[str]:
         return [name for each in self._objects for name in object_at(each, "properties")]
 
     def types_of(self, name: str) -> Types:
-        return frozenset().union(*map(self._types, self._schemas_of(name))) or ANY
+        return frozenset().union(*map(self._walker.types, self._schemas_of(name))) or ANY
 
     def strings_of(self, name: str) -> set[str]:
         """The strings that an `enum` or a `const` names. They stay strings even if they look like numbers."""
-        parts = (part for schema in self._schemas_of(name) for part in self._alternatives(schema))
+        parts = (part for schema in self._schemas_of(name) for part in self._walker.alternatives(schema))
         values = (value for part in parts for value in (*list_at(part, "enum"), part.get("const")))
         return {value for value in values if isinstance(value, str)}
 
@@ -50,40 +48,6 @@ class Parameters:
         return schemas or [
             each["additionalProperties"] for each in self._objects if object_at(each, "additionalProperties")
         ]
-
-    def _alternatives(self, schema: Any) -> Iterator[Json]:
-        """The schema, and all the schemas that it refers to or combines."""
-        pending, seen = [schema], set()
-        while pending:
-            if isinstance(each := pending.pop(), dict) and id(each) not in seen:
-                seen.add(id(each))
-                yield each
-                pending += [
-                    referenced(each, self._root),
-                    *(s for key in ("allOf", "anyOf", "oneOf") for s in list_at(each, key)),
-                ]
-
-    def _types(self, schema: Any, depth: int = 0) -> Types:
-        if matches_nothing(schema):
-            return frozenset()
-        if not isinstance(schema, dict) or depth > 100:
-            return ANY
-        if id(schema) not in self._known:
-            self._known[id(schema)] = frozenset()  # a cycle adds nothing
-            self._known[id(schema)] = self._find_types(schema, depth + 1)
-        return self._known[id(schema)]
-
-    def _find_types(self, schema: Json, depth: int) -> Types:
-        types = ANY & set(stated_types(schema)) or ANY
-        types |= {"integer"} if "number" in types else set()
-        if values := [schema["const"]] if "const" in schema else list_at(schema, "enum"):
-            types &= {_TYPES_OF_VALUES[type(value)] for value in values}
-        for key in ("anyOf", "oneOf"):
-            if options := list_at(schema, key):
-                types &= frozenset().union(*(self._types(option, depth) for option in options))
-        for part in (referenced(schema, self._root), *list_at(schema, "allOf")):
-            types &= self._types(part, depth)
-        return types | {"null"} if schema.get("nullable") is True else types
 
 
 def typed(text: bytes, types: Types) -> bytes | None:
