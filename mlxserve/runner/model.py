@@ -20,12 +20,13 @@ from mlxserve.config.settings import Settings
 from mlxserve.errors import MlxserveError, first_line
 from mlxserve.models.checkpoint import Checkpoint
 from mlxserve.models.shards import WEIGHTS
-from mlxserve.runner import hooks, memory
+from mlxserve.runner import memory
 from mlxserve.runner.architectures import model_classes
 from mlxserve.runner.experts.layout import expert_bytes, expert_parameters, locate_experts
 from mlxserve.runner.experts.streamer import ExpertStreamer, staging_bytes
 from mlxserve.runner.lazy_weights import read_in_slices, release_random_graph
 from mlxserve.runner.loading import check_architecture_config, refuse_untrusted_code
+from mlxserve.runner.patches.layers import patch_layers
 from mlxserve.runner.share import Share
 from mlxserve.system.host import format_bytes
 
@@ -51,7 +52,7 @@ class Model:
             self._cast(dtype)
         self.share.cut(self.module)
         release_random_graph()
-        hooks.install(self.module)
+        patch_layers(self.module)
         self._kv_group_size = self._choose_kv_group_size() if settings.kv_bits else None
         self.example_state = self.new_state()
         """A state whose one pass is never evaluated, so its shapes are known without reading a weight."""

@@ -12,9 +12,10 @@ from mlxserve.engine.reservations import least_capacity
 from mlxserve.engine.sizes import ModelSizes
 from mlxserve.errors import RequestError
 from mlxserve.models.encoders.spec import EncoderSpec
-from mlxserve.runner import hooks, memory
+from mlxserve.runner import memory
 from mlxserve.runner.drafters.drafting import MAX_BACKLOG, Drafting
 from mlxserve.runner.model import Model
+from mlxserve.runner.patches.layers import uses_common_attention
 from mlxserve.system import host, macos
 from mlxserve.system.host import format_bytes
 
@@ -140,7 +141,7 @@ def _fuses_attention(model: Model) -> bool:
     layers = (adapter.read() for adapter in adapters if isinstance(adapter, KeyValueAdapter))
     return (
         macos.runs_on_gpu()
-        and hooks.uses_common_attention(model.module)
+        and uses_common_attention(model.module)
         and not model.example_state.is_opaque
         and all(is_fused(*entries) for entries in layers if entries)
     )

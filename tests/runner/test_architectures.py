@@ -150,7 +150,7 @@ def ignoring_padding(state, widths, begin_pass=StackedState.begin_pass):
     ("target", "fault", "lost", "said"),
     [
         (
-            "mlxserve.runner.hooks.attend_by_group",
+            "mlxserve.runner.patches.layers.attend_by_group",
             lambda _, queries, *__, **___: queries,
             {"grouped": False},
             "pads every",

@@ -9,9 +9,9 @@ import mlx.core as mx
 
 from mlxserve.cache.adapters import KeyValueAdapter, RecurrentAdapter, flatten
 from mlxserve.cache.state import ModelState
-from mlxserve.runner import hooks
 from mlxserve.runner.batch.attention import Group, GroupedCache, Windows
 from mlxserve.runner.batch.recurrent import Recurrence, StackedState
+from mlxserve.runner.patches.layers import recording
 
 Forward = Callable[[mx.array, list[Any]], mx.array]
 """From tokens and caches to logits."""
@@ -55,7 +55,7 @@ class Batch:
             for cache in self._grouped:
                 cache.offset = offset
         self._recurrences = []
-        with hooks.recording(self._recurrences) if record else contextlib.nullcontext():
+        with recording(self._recurrences) if record else contextlib.nullcontext():
             logits = model(inputs, self._caches)
         for state in self._stacked:
             state.end_pass()

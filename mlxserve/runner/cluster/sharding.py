@@ -1,18 +1,16 @@
 """Splitting a model with mlx-lm's `pipeline` and `shard`, and saying why one cannot be split."""
 
 import itertools
-from functools import cache
 from typing import Any, Literal
 
 import mlx.core as mx
-from mlx_lm.models.cache import CacheList, make_prompt_cache
+from mlx_lm.models.cache import make_prompt_cache
 from mlx_lm.models.pipeline import PipelineMixin
 
 from mlxserve.errors import MlxserveError, first_line
 from mlxserve.models.checkpoint import Checkpoint
-from mlxserve.runner.batch.attention import GroupedCache
-from mlxserve.runner.batch.padded import PaddedCache
 from mlxserve.runner.lazy_weights import weight_bytes_of
+from mlxserve.runner.patches.layers import make_a_stage
 from mlxserve.runner.share import Share
 
 Method = Literal["pipeline", "tensor"]
@@ -61,7 +59,7 @@ class Shard(Share):
         if self._method == "pipeline":
             trunk = _pipeline_of(module)
             trunk.pipeline_rank, trunk.pipeline_size = self._group.rank(), self._group.size()
-            trunk.__class__ = _as_a_stage(trunk.__class__)
+            make_a_stage(trunk)
 
     def _obstacle_to_a_pipeline(self, module: Any) -> str | None:
         if (trunk := _pipeline_of(module)) is None:
@@ -133,17 +131,3 @@ def split_layers(layer_bytes: list[int], rooms: list[int]) -> list[int]:
 
 def _pipeline_of(module: Any) -> Any:
     return next((part for part in module.modules() if isinstance(part, PipelineMixin)), None)
-
-
-@cache
-def _as_a_stage(base: Any) -> type:
-    def call(trunk: Any, inputs: mx.array, cache: Any = None, *others: Any, **options: Any) -> Any:
-        # mlx-lm ties its send to the last cache's `keys`. Our shared caches have none, so give them a dummy.
-        last = cache[-1][0] if isinstance(cache[-1], CacheList) else cache[-1]
-        if isinstance(last, GroupedCache | PaddedCache):
-            vars(last)["keys"] = mx.zeros(1)
-        output = base.__call__(trunk, inputs, cache, *others, **options)
-        mx.async_eval(output)  # even in a prefill, so that every rank makes every transfer, in the same order
-        return output
-
-    return type(base.__name__, (base,), {"__call__": call, "__module__": base.__module__})

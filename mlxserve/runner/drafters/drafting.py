@@ -11,11 +11,11 @@ from mlxserve.cache.arrays import eval_sync
 from mlxserve.cache.state import ModelState
 from mlxserve.engine.generate.step import Chunk
 from mlxserve.errors import first_line
-from mlxserve.runner import hooks
 from mlxserve.runner.batch.batch import Batch
 from mlxserve.runner.drafters.base import Drafter, DraftRow
 from mlxserve.runner.drafters.state import DrafterState
 from mlxserve.runner.model import Model
+from mlxserve.runner.patches.layers import install_taps, tapping
 from mlxserve.runner.sequence_state import SequenceState
 
 log = logging.getLogger(__name__)
@@ -28,7 +28,7 @@ class Drafting:
     def __init__(self, drafter: Drafter, target: Model, prefix: str, description: str) -> None:
         """`prefix` begins the names of the drafter's layers in the prompt cache."""
         self.drafter, self.prefix, self.description = drafter, prefix, description
-        hooks.install_taps(drafter.taps)
+        install_taps(drafter.taps)
         self.example = self._new_state()
         """A state whose one pass is never evaluated, so that its shapes are known."""
         self.hidden_bytes = self._trace(target)
@@ -61,7 +61,7 @@ class Drafting:
     @contextmanager
     def capturing(self, widths: dict[SequenceState, int]) -> Iterator[None]:
         """Keep the hidden states of the target's pass. Its tokens must not be in the sequences yet."""
-        with hooks.tapping(self.drafter.taps) as outputs:
+        with tapping(self.drafter.taps) as outputs:
             yield
         if outputs:
             hidden = mx.concatenate(outputs, axis=-1)
@@ -110,7 +110,7 @@ class Drafting:
         """
         context, tokens = target.new_state(), mx.zeros((1, 2), mx.uint32)
         batch = Batch([context], [0], [1], tokens.size)
-        with hooks.tapping(self.drafter.taps) as outputs, target.shapes_only():
+        with tapping(self.drafter.taps) as outputs, target.shapes_only():
             batch.forward(target.forward, tokens, [tokens.size])
         hidden = mx.concatenate(outputs, axis=-1) if outputs else mx.zeros((1, 0, 0))
         self.drafter.remember(self.example, tokens, hidden)

@@ -7,7 +7,6 @@ import mlx.core as mx
 import mlx.nn as nn
 
 from mlxserve.cache.adapters import Arrays, flatten
-from mlxserve.runner import hooks
 from mlxserve.runner.drafters.target import Target
 from mlxserve.runner.lazy_weights import (
     cast_floats,
@@ -16,6 +15,7 @@ from mlxserve.runner.lazy_weights import (
     release_random_graph,
     weight_bytes_of,
 )
+from mlxserve.runner.patches.layers import patch_layers
 
 _GROUP_SIZE = 64
 _FEWEST_BITS = 4
@@ -34,7 +34,7 @@ class DrafterWeights:
             bits = max(target.bits, _FEWEST_BITS)
             nn.quantize(module, _GROUP_SIZE, bits, class_predicate=self._select_for_quantising)
         module.eval()
-        hooks.install(module)
+        patch_layers(module)
         release_random_graph()
 
     @property

@@ -4,8 +4,7 @@ import itertools
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from functools import cache
-from typing import Any
+from functools import partial
 
 import mlx.core as mx
 import numpy as np
@@ -13,6 +12,7 @@ import numpy as np
 from mlxserve.runner.experts.layout import ExpertLayer, Shape
 from mlxserve.runner.experts.reader import Reader
 from mlxserve.runner.experts.slots import HotExperts, Slots, bytes_for
+from mlxserve.runner.patches.layers import stream_experts
 
 _GROUP_BYTES = 128 * 2**20
 _LEAST_BYTES_TO_OVERLAP = 4 * 2**20  # reading less takes less time than setting up a second group
@@ -52,8 +52,7 @@ class ExpertStreamer:
         for layer in layers:
             for stack in layer.stacks:  # the lazy weights are dropped, so they are never read
                 stack.projection[stack.parameter] = mx.zeros((0, *stack.shape), stack.dtype)
-            layer.module.__class__ = _streamed(layer.module.__class__)
-            layer.module.stream = lambda *arguments, layer=layer: self._run(layer, *arguments)
+            stream_experts(layer.module, partial(self._run, layer))
 
     @property
     def size(self) -> int:
@@ -187,13 +186,3 @@ def _renumbered(chosen: np.ndarray, experts: list[int], slots: Sequence[int]) ->
     slot_of = np.empty(experts[-1] + 1, np.uint32)
     slot_of[experts] = slots
     return mx.array(slot_of[chosen])
-
-
-@cache
-def _streamed(base: type) -> type:
-    """A subclass rather than a replacement, since some models hang other parts on the module."""
-
-    def call(module: Any, x: mx.array, indices: mx.array) -> Any:
-        return module.stream(lambda *arguments: base.__call__(module, *arguments), x, indices)
-
-    return type(f"Streamed{base.__name__}", (base,), {"__call__": call})

@@ -1,16 +1,15 @@
 """Gemma 4. In the large models, a picture's tokens see each other both ways, in the sliding layers only."""
 
 import contextlib
-from collections.abc import Callable, Sequence
-from functools import cached_property, partial
+from collections.abc import Sequence
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import mlx.core as mx
-from mlx_lm.models.base import create_attention_mask
 
 from mlxserve.cache.adapters import Arrays
 from mlxserve.core.pictures import PictureLayout
-from mlxserve.runner import hooks
+from mlxserve.runner.patches.vision import gemma_attending_both_ways, mended_gemma_tower
 from mlxserve.runner.vision.family import Family, Row
 
 if TYPE_CHECKING:
@@ -75,11 +74,7 @@ class Gemma(Family):
         return list(tower.vision_tower.encoder.layers)
 
     def features(self, tower: Any, tile: Any, dtype: mx.Dtype) -> mx.array:
-        patches, pooler = tower.vision_tower.patch_embedder, tower.vision_tower.pooler
-        with (
-            hooks.wrapping([patches], "_position_embeddings", partial(_look_up_positions, patches)),
-            hooks.wrapping([pooler], "_avg_pool_by_positions", _pool_in_float32),
-        ):
+        with mended_gemma_tower(tower.vision_tower):
             features: mx.array = tower.embed_vision(tower.vision_tower(mx.array(tile)))[0]
         return features
 
@@ -97,33 +92,4 @@ class Gemma(Family):
     def attending(self, trunk: Any, rows: list[Row]) -> contextlib.AbstractContextManager[None]:
         if not (self._is_bidirectional and rows[0].picture):
             return contextlib.nullcontext()
-        return hooks.wrapping([trunk], "_make_masks", partial(_masks_for_a_picture, trunk))
-
-
-def _look_up_positions(embedder: Any, _original: Any, positions: mx.array, _padding: mx.array) -> mx.array:
-    """mlx-vlm multiplies the table by a one-hot array, which takes up to 2 GB. Our tiles have no padding."""
-    table: mx.array = embedder.position_embedding_table
-    return table[0, positions[..., 0]] + table[1, positions[..., 1]]
-
-
-def _pool_in_float32(pool: Callable[..., Any], hidden: mx.array, *arguments: Any) -> Any:
-    """The scaling that follows the pooling can overflow float16."""
-    return pool(hidden.astype(mx.float32), *arguments)
-
-
-def _masks_for_a_picture(
-    trunk: Any, make_masks: Callable[..., list[Any]], hidden: mx.array, caches: list[Any]
-) -> list[Any]:
-    """Masks for a pass of exactly one picture, whose tokens also attend to its later tokens.
-
-    The sliding window limits only how far back they attend.
-    """
-    is_sliding = [layer.layer_type == "sliding_attention" for layer in trunk.layers]
-    cache = caches[is_sliding.index(True)]
-    causal = create_attention_mask(hidden, cache, window_size=trunk.window_size, return_array=True)
-    width, num_keys = causal.shape[-2:]
-    both_ways = causal | (mx.arange(num_keys) > mx.arange(num_keys - width, num_keys)[:, None])
-    return [
-        both_ways if slides else mask
-        for slides, mask in zip(is_sliding, make_masks(hidden, caches), strict=True)
-    ]
+        return gemma_attending_both_ways(trunk)

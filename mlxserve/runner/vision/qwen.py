@@ -14,7 +14,7 @@ import numpy as np
 
 from mlxserve.cache.adapters import Arrays
 from mlxserve.core.pictures import PictureLayout
-from mlxserve.runner import hooks
+from mlxserve.runner.patches.vision import rotating_with
 from mlxserve.runner.vision.family import DEFAULT_IMAGE_TOKENS, Family, Row
 
 if TYPE_CHECKING:
@@ -79,7 +79,7 @@ class Qwen(Family):
             rotate = partial(_rotate_on_axes, positions=mx.array(_positions(rows[0])), axes=mx.array(axes))
         else:
             rotate = partial(_rotate_from, first=mx.array([_first_position(row, row.start) for row in rows]))
-        return hooks.wrapping(layers, "rope", rotate)
+        return rotating_with(rotate, layers)
 
     def _axis_of_each_dimension(self, head_size: int, num_rotated: int) -> np.ndarray:
         """Which axis rotates each dimension of a head.

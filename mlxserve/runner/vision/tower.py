@@ -14,8 +14,8 @@ from mlxserve.cache.arrays import eval_sync
 from mlxserve.core.pictures import Picture, PlacedPicture
 from mlxserve.errors import MlxserveError, first_line
 from mlxserve.models.vision import name_in_tower
-from mlxserve.runner import hooks
 from mlxserve.runner.lazy_weights import cast_floats, fill, open_tensors, read_in_slices, weights_of
+from mlxserve.runner.patches.layers import install_taps, tapping
 from mlxserve.runner.vision.decoding import decoded
 from mlxserve.runner.vision.family import Family
 
@@ -40,7 +40,7 @@ class Tower:
         except Exception as error:
             raise MlxserveError(f"Cannot load the vision tower of {name}: {first_line(error)}") from error
         self._blocks = family.blocks(self._module)
-        hooks.install_taps(self._blocks)
+        install_taps(self._blocks)
         self._loading = read_in_slices(weights_of(self._module))
 
     def encode(self, placed: PlacedPicture) -> Generator[None, None, mx.array]:
@@ -60,7 +60,7 @@ class Tower:
             yield
         parts = []
         for tile in tiles.result():
-            with hooks.tapping(self._blocks) as outputs, self._family.naming_the_model():
+            with tapping(self._blocks) as outputs, self._family.naming_the_model():
                 parts.append(self._family.features(self._module, tile, self._dtype).astype(self._dtype))
             yield from _evaluate_in_turn(outputs)
             eval_sync(parts[-1])

@@ -1,7 +1,13 @@
-"""Our only changes to mlx-lm's dense layers. Each acts as before until one of our passes asks for more.
+"""Changes to the layers of mlx-lm 0.32.2. Each acts as before until one of our passes asks for more.
 
-`runner.probe` checks the hooks for batches on each model as it loads. A tap needs no check, since it only
-records a layer's output.
+| Patch | What mlx-lm lacks |
+|---|---|
+| `patch_layers` | Attention over several buffers, and a way to roll back a gated delta layer |
+| `install_taps` | The outputs of inner layers, which drafters read |
+| `stream_experts` | Experts that stay on disk |
+| `make_a_stage` | A pipeline that works with batched caches |
+
+`runner.probe` checks `patch_layers` on each model as it loads.
 """
 
 import inspect
@@ -10,15 +16,17 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from functools import cache, partial
+from functools import cache
 from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
 from mlx_lm.models.base import scaled_dot_product_attention
+from mlx_lm.models.cache import CacheList
 from mlx_lm.models.gated_delta import gated_delta_update
 
-from mlxserve.runner.batch.attention import GroupedKeys, attend_by_group
+from mlxserve.runner.batch.attention import GroupedCache, GroupedKeys, attend_by_group
+from mlxserve.runner.batch.padded import PaddedCache
 from mlxserve.runner.batch.recurrent import Recurrence
 
 _UPDATE_SIGNATURE = inspect.signature(gated_delta_update)
@@ -35,7 +43,7 @@ _recording: ContextVar[_Recording | None] = ContextVar("recording", default=None
 _tapped_outputs: ContextVar[dict[int, mx.array] | None] = ContextVar("tapped_outputs", default=None)
 
 
-def install(model: Any) -> None:
+def patch_layers(model: Any) -> None:
     """An architecture imports both functions by name, so the names are replaced in its own module."""
     for layer in model.modules():
         namespace = _namespace_of(layer)
@@ -63,18 +71,6 @@ def recording(recurrences: list[Recurrence]) -> Iterator[None]:
         _recording.reset(token)
 
 
-@contextmanager
-def wrapping(layers: Sequence[Any], name: str, wrapper: Callable[..., Any]) -> Iterator[None]:
-    """Within the block, each layer's `name` calls `wrapper`, with the original as its first argument."""
-    for layer in layers:
-        vars(layer)[name] = partial(wrapper, getattr(layer, name))
-    try:
-        yield
-    finally:
-        for layer in layers:
-            del vars(layer)[name]
-
-
 def install_taps(layers: Sequence[Any]) -> None:
     for layer in layers:
         if not getattr(layer, "is_tapped", False):
@@ -92,6 +88,39 @@ def tapping(layers: Sequence[Any]) -> Iterator[list[mx.array]]:
     finally:
         _tapped_outputs.reset(token)
     outputs += [by_layer[id(layer)] for layer in layers]
+
+
+def stream_experts(module: Any, run: Callable[..., mx.array]) -> None:
+    """`run` gets the module's own function, its input and the experts that were chosen."""
+    module.__class__, module.stream = _streamed(module.__class__), run
+
+
+def make_a_stage(trunk: Any) -> None:
+    trunk.__class__ = _as_a_stage(trunk.__class__)
+
+
+@cache
+def _streamed(base: type) -> type:
+    """A subclass rather than a replacement, since some models hang other parts on the module."""
+
+    def call(module: Any, x: mx.array, indices: mx.array) -> Any:
+        return module.stream(lambda *arguments: base.__call__(module, *arguments), x, indices)
+
+    return type(f"Streamed{base.__name__}", (base,), {"__call__": call})
+
+
+@cache
+def _as_a_stage(base: Any) -> type:
+    def call(trunk: Any, inputs: mx.array, cache: Any = None, *others: Any, **options: Any) -> Any:
+        # mlx-lm ties its send to the last cache's `keys`. Our shared caches have none, so give them a dummy.
+        last = cache[-1][0] if isinstance(cache[-1], CacheList) else cache[-1]
+        if isinstance(last, GroupedCache | PaddedCache):
+            vars(last)["keys"] = mx.zeros(1)
+        output = base.__call__(trunk, inputs, cache, *others, **options)
+        mx.async_eval(output)  # even in a prefill, so that every rank makes every transfer, in the same order
+        return output
+
+    return type(base.__name__, (base,), {"__call__": call, "__module__": base.__module__})
 
 
 @cache
