@@ -101,7 +101,7 @@ def assert_survives_mlx_errors(server, reference, requests_for, count):
         for _ in range(2):
             send_together(server, requests_for(0))
     # That probe asks whether the device itself is gone, and the engine is meant to stop if it fails.
-    places = sorted(place for place in sound.calls if place[:2] != ("eval", memory.probe.__qualname__))
+    places = sorted(place for place in sound.calls if place[:2] != ("eval", memory.check_device.__qualname__))
     chance.shuffle(places)
     number = 0
     while num_injected < count:  # a round may not reach its place

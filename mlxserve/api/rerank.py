@@ -9,7 +9,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from mlxserve.api.encoding import EncodedResponse
+from mlxserve.api.encoder_response import EncodedResponse
 from mlxserve.api.schemas.body import Body, Items, read_body
 from mlxserve.api.schemas.texts import within_limit
 from mlxserve.config.values import Integer

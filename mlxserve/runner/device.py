@@ -48,7 +48,7 @@ class MlxDevice:
     def reclaim(self, model: OpenModel, all_weight_bytes: int) -> None:
         self.cache.remove_model(model.key)
         memory.release(collect=True)
-        memory.probe()
+        memory.check_device()
         self._adjust_to_weights(model, all_weight_bytes)
 
     def open_encoder(self, model: EncoderModel) -> MlxEncoder:

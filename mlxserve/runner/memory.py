@@ -35,7 +35,7 @@ def limit_allocator(capacity: int, pool: int, *, streaming: bool) -> None:
 
 
 def restrain_heap(settings: Settings) -> None:
-    """On Linux, the heap keeps freed buffers outside the budget. Allow that only while memory is ample."""
+    """On Linux, the heap keeps freed buffers outside the limit. Allow that only while memory is ample."""
     if settings.memory_limit or mx.get_active_memory() > _SHARE_THAT_IS_ROOMY * machine_capacity():
         host.return_large_blocks_at_once()
 
@@ -50,7 +50,7 @@ def release(*, collect: bool = False) -> None:
         host.trim_heap()
 
 
-def probe() -> None:
+def check_device() -> None:
     """Check the device after a failure. If the device itself is gone, this raises and the engine dies."""
     release()
     mx.eval(mx.ones(8).sum())

@@ -92,7 +92,7 @@ class Transfers:
     def recover(self, error: Exception) -> None:
         if isinstance(error, MemoryError | RuntimeError):  # MLX has no class of its own for a lack of memory
             self._cache.shrink(self._cache.size // 2)
-        memory.probe()
+        memory.check_device()
 
     def recover_from_store(self, sequence_id: str, error: Exception) -> None:
         """A failed store costs only a later prefill, so it fails no request."""

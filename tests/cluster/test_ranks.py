@@ -9,7 +9,7 @@ import httpx
 import pytest
 
 from drafter_toys import build_qwen3_5
-from encoding import edit_json, loaded, refusal
+from embedding import edit_json, loaded, refusal
 from harness import ANSWER, QUESTION, TOLERANCE, TOOLS, assert_matches_mlx_lm, filler, free_port, user
 from ranks import IMPATIENT, KEY, PIPELINE, Cluster, patched
 

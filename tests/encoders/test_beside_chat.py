@@ -11,8 +11,8 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 import encoder_toys
+from embedding import embed, loaded, recorded_vectors, refusal, vectors
 from encoder_toys import TEXTS
-from encoding import embed, loaded, recorded_vectors, refusal, vectors
 from harness import ANSWER, filler, until, user
 from mlxserve.engine.encode import MAX_TOKENS_IN_A_PASS, EncoderQueue
 from mlxserve.engine.pool import ModelPool

@@ -7,7 +7,7 @@ import httpx
 import pytest
 
 import encoder_toys
-from encoding import edit_json, embed, loaded, refusal, rerank
+from embedding import edit_json, embed, loaded, refusal, rerank
 from harness import ANSWER, QUESTION
 from mlxserve.errors import MlxserveError
 from mlxserve.system import extras

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import encoder_toys
+from embedding import RECORDED, edit_json, embed, loaded, recorded_vectors, rerank, scores, vectors
 from encoder_toys import EMBEDDERS, LONG_QUERY, RERANKERS, TEXTS
-from encoding import RECORDED, edit_json, embed, loaded, recorded_vectors, rerank, scores, vectors
 from harness import until
 
 

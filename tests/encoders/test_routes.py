@@ -5,8 +5,8 @@ import ollama
 import openai
 import pytest
 
+from embedding import RECORDED, SHORT, embed, loaded, recorded_vectors, refusal, rerank, vectors
 from encoder_toys import QUERY, TEXTS
-from encoding import RECORDED, SHORT, embed, loaded, recorded_vectors, refusal, rerank, vectors
 from harness import until
 from mlxserve.core.limits import MAX_TEXTS
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from encoding import refusal, rerank, scores, vectors
+from embedding import refusal, rerank, scores, vectors
 from mlxserve.core.encoders import SUGGESTED_MODELS
 
 pytestmark = pytest.mark.models

@@ -226,7 +226,7 @@ def test_an_engine_that_cannot_go_on_fails_its_requests_and_ends_the_server(serv
     monkeypatch.setattr("mlxserve.server.timers.STALL_SECONDS", 0.5)
     server, released = serve(toy()), threading.Event()
     monkeypatch.setattr(Model, "forward", lambda *_: (fault == "stalls" and released.wait()) / 0)
-    monkeypatch.setattr("mlxserve.runner.memory.probe", lambda: 1 / 0)
+    monkeypatch.setattr("mlxserve.runner.memory.check_device", lambda: 1 / 0)
     assert server.post().status_code in (500, 503)
     assert isinstance(until(lambda: server.error), EngineFailure) and not server.is_healthy()
     released.set()

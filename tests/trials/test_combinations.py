@@ -17,8 +17,8 @@ import pytest
 
 import drafter_toys
 from conversations import Speaker, random_conversation
+from embedding import RECORDED, SHORT, recorded_vectors, rerank, scores, vectors
 from encoder_toys import TEXTS
-from encoding import RECORDED, SHORT, recorded_vectors, rerank, scores, vectors
 from harness import TOLERANCE, Server, trial_size, until
 from mlxserve.cache.footprint import BLOCK
 from mlxserve.engine.sizes import MIN_WIDTH

@@ -9,8 +9,8 @@ import pytest
 from safetensors.numpy import save_file
 
 from damage import damage
+from embedding import RECORDED, SHORT, edit_json, recorded_vectors, rerank, scores, vectors
 from encoder_toys import EMBEDDERS, QUERY, RERANKERS
-from encoding import RECORDED, SHORT, edit_json, recorded_vectors, rerank, scores, vectors
 from generated import NASTY, SEED, assert_survives_mutations, encoder_routes
 from harness import ANSWER, filler, trial_size, user
 from injected import assert_survives_mlx_errors, numbers_in, scored_chat

@@ -24,9 +24,9 @@ import pytest
 import drafter_toys
 import mlxserve
 import vision_toys
+from embedding import RECORDED, loaded, recorded_vectors, rerank, vectors
+from embedding import scores as rerank_scores
 from encoder_toys import TEXTS
-from encoding import RECORDED, loaded, recorded_vectors, rerank, vectors
-from encoding import scores as rerank_scores
 from harness import (
     ANSWER,
     TOLERANCE,

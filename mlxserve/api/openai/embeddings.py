@@ -8,7 +8,7 @@ from pydantic import Field
 from starlette.requests import Request
 from starlette.responses import Response
 
-from mlxserve.api.encoding import EncodedResponse
+from mlxserve.api.encoder_response import EncodedResponse
 from mlxserve.api.schemas.body import Body, read_body
 from mlxserve.api.schemas.texts import Texts
 from mlxserve.config.values import Integer

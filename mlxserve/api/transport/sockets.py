@@ -65,11 +65,11 @@ def _bind(address: str, port: int) -> socket.socket:
 
 
 def _is_answered(address: str, port: int, family: socket.AddressFamily) -> bool:
-    with socket.socket(family) as probe:
-        # Binding raises for another machine's address, so the probe never connects to another machine.
-        probe.bind((address, 0))
-        probe.settimeout(0.2)
-        return probe.connect_ex((_LOOPBACK_OF_WILDCARD.get(address, address), port)) == 0
+    with socket.socket(family) as sock:
+        # Binding raises for another machine's address, so this never connects to another machine.
+        sock.bind((address, 0))
+        sock.settimeout(0.2)
+        return sock.connect_ex((_LOOPBACK_OF_WILDCARD.get(address, address), port)) == 0
 
 
 def _cannot_listen(address: str, port: int, error: OSError) -> MlxserveError:

@@ -1,6 +1,6 @@
 """How many tokens a model's drafter drafts: the depth that gives the most tokens a second.
 
-Now and then a round is run at another depth, as a probe. All the rows of a pass are padded to the deepest
+Now and then a round tries another depth, as an experiment. All the rows of a pass are padded to the deepest
 draft, so a batch has one depth, which is chosen for its average row.
 """
 
@@ -8,16 +8,16 @@ from collections import Counter, defaultdict
 
 from mlxserve.engine.generate.round_costs import RoundCosts
 
-# Deep drafts differ little from their neighbours, and each depth that is listed costs probes.
+# Deep drafts differ little from their neighbours, and each depth that is listed costs experiments.
 _DEPTHS = (0, 1, 2, 3, 4, 5, 7)
-_DEEPEST_FIRST_PROBE = 3
+_DEEPEST_FIRST_EXPERIMENT = 3
 
 _MEMORY_IN_ROUNDS = 256
 _PRIOR_CHANCE, _PRIOR_TRIALS = 0.7, 2  # optimistic, so that a new drafter gets tried
 _BORROWED_TRIALS = 12  # a position starts from the rate of the one before, with this many trials' weight
 _TRIALS_KEPT_FOR_NEW_TEXT = 16
 
-# A depth waits this many rounds between probes, for each round's worth of time that a probe loses.
+# A depth waits this many rounds between experiments, for each round's worth of time that an experiment loses.
 _FIRST_WAIT, _LONGEST_WAIT = 64, 256
 _WAIT_AFTER_A_CHANGE = 8
 _LEAST_LOSS, _LOSS_IF_UNMEASURED = 0.05, 0.25
@@ -84,18 +84,20 @@ class _Search:
         self.best, *rivals = sorted(speeds, key=speeds.__getitem__, reverse=True)
         is_new = depth not in self.costs.measured
         if cost and depth == self.next and (is_new or tokens[depth] / cost > speeds[self.best]):
-            return  # one round could be chance, so the probe goes on
-        self.next = self._due_probe(rivals, speeds) if self.costs.has_unit else self.best
+            return  # one round could be chance, so the experiment goes on
+        self.next = self._due_experiment(rivals, speeds) if self.costs.has_unit else self.best
 
     def _within_reach(self) -> list[int]:
         """A deep draft can be very slow, so depth grows by no more than doubling the pass's width."""
         measured = self.costs.measured
         if not self.costs.has_unit:
             return list(measured)
-        return [depth for depth in self._depths if depth <= max(_DEEPEST_FIRST_PROBE, 2 * max(measured) + 1)]
+        return [
+            depth for depth in self._depths if depth <= max(_DEEPEST_FIRST_EXPERIMENT, 2 * max(measured) + 1)
+        ]
 
-    def _due_probe(self, rivals: list[int], speeds: dict[int, float]) -> int:
-        """A rival depth that is due for a probe, or else the best depth.
+    def _due_experiment(self, rivals: list[int], speeds: dict[int, float]) -> int:
+        """A rival depth that is due for an experiment, or else the best depth.
 
         The more often a rival has been tried, and the worse it is, the longer it waits.
         """
@@ -103,13 +105,13 @@ class _Search:
         neighbours = self._depths[max(0, place - 1) : place + 2]
         candidates = (depth for depth in rivals if depth in neighbours or depth in self.costs.measured)
         for rank, depth in enumerate(candidates, 1):
-            wait = self._waits[depth] * rank * self._loss_of_a_probe(depth, speeds)
+            wait = self._waits[depth] * rank * self._loss_of_an_experiment(depth, speeds)
             if self._num_rounds - self._last_tried[depth] >= wait:
                 self._waits[depth] = min(2 * self._waits[depth], _LONGEST_WAIT)
                 return depth
         return self.best
 
-    def _loss_of_a_probe(self, depth: int, speeds: dict[int, float]) -> float:
+    def _loss_of_an_experiment(self, depth: int, speeds: dict[int, float]) -> float:
         """The time that a round at `depth` wastes, in rounds at the best depth."""
         costs = self.costs
         if depth not in costs.measured:
@@ -129,7 +131,7 @@ class DepthController:
         return self._searches[batch_size].best
 
     def next_depth(self, batch_size: int) -> int:
-        """The depth for the next round: the best one, or another as a probe."""
+        """The depth for the next round: the best one, or another as an experiment."""
         return self._searches[batch_size].next
 
     def record(self, batch_size: int, depth: int, seconds: float) -> float:

@@ -1,7 +1,7 @@
 """What a round costs at each draft depth, for one batch size.
 
-A pass slows as its contexts grow, so old seconds cannot be compared with new ones. Costs are therefore kept
-in a unit that moves: the depth in steady use keeps the unit current, and the others are measured against it.
+A pass slows as its contexts grow, so old seconds cannot be compared with new ones. Costs are therefore
+ratios. The seconds of a cost of 1, the *unit*, are updated from every round at the depth that is in use.
 """
 
 from collections import defaultdict, deque

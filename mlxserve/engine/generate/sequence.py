@@ -82,7 +82,7 @@ class Sequence:
     status: Status = Status.WAITING
 
     reserved: int = 0
-    """The tokens that the memory budget has set room aside for."""
+    """The tokens that the ledger has set room aside for."""
     num_computed: int = 0
     num_drafted: int = 0
     num_rejected: int = 0

@@ -95,7 +95,7 @@ class DraftPolicy:
             self._depths.expect_change()
 
     def _drafter_depths(self, sequence: Sequence) -> tuple[int, int]:
-        """The best depth known, and the depth for the next round, which may be a probe."""
+        """The best depth known, and the depth for the next round, which may be an experiment."""
         # A grammar must see a draft to give its masks, but a drafter's tokens are read only after the pass.
         if not self._depths or sequence.output.follows_grammar:
             return 0, 0

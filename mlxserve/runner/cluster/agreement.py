@@ -1,7 +1,7 @@
 """The ranks' shares of a model, as the one model that the engine schedules for. These functions are pure.
 
-The engine has one memory budget: that of the rank with the least room. Another rank's sizes are scaled by
-how much more room it has, so that what fits the budget fits every rank.
+The engine has one memory limit: that of the rank with the least room. Another rank's sizes are scaled by
+how much more room it has, so that what fits that limit fits every rank.
 """
 
 import math
@@ -86,7 +86,7 @@ def _snapshot_layers(shares: list[ShareFacts]) -> tuple[LayerFootprint, ...]:
 
 
 def _attention_layers(shares: list[ShareFacts]) -> tuple[LayerFootprint, ...]:
-    """Full attention is not merged into one layer, since the budget also asks for the largest layer."""
+    """Full attention is not merged into one layer, since the ledger also asks for the largest layer."""
     counts = (len(share.sizes.context.layers) - len(share.sizes.snapshot.layers) for share in shares)
     num_layers = min((count for count in counts if count > 0), default=1)
     per_token = _largest_scaled(shares, lambda sizes: sizes.context.of(1) - sizes.snapshot.of(1))
