@@ -158,7 +158,7 @@ class DiskTier:
         self, entry: CacheEntry, conversation: Conversation, points: set[int], spare_ends: set[int]
     ) -> list[tuple[str, _Content, int]]:
         """Rank the files that only spare ends need. Returns those that are not on disk, with their ranks."""
-        # Where any prefix can be cut out, a spare end saves less than a block.
+        # Without snapshots any prefix can be restored, so an older ending would save less than one block.
         worth = (len(entry) if self._needs_snapshots else BLOCK) / SPARE_ODDS
         rank = int(ON_DISK.rank(conversation.used_at, worth))
         needed, missing = self._files(entry.tokens, points), []

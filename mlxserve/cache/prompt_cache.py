@@ -42,7 +42,7 @@ class PromptCache:
         """If False, `advance` reads no clock and finishes every transfer."""
         self.models: dict[str, ModelCache] = {}
         self._transfers: deque[_Transfer] = deque()
-        # The save in progress, by the model that is unloading. It holds arrays, so a new transfer ends it.
+        # Each save in progress, under the model that it unloads. It holds arrays, so a new transfer ends it.
         self._saving: dict[str | None, Iterator[None]] = {}
         self._num_requests = 0
         self._room = 0

@@ -29,6 +29,8 @@ def check_size(request: ChatRequest, vocabulary: Vocabulary, context: int) -> No
         message = f"The schema in {param} is over {MAX_SCHEMA_CHARACTERS} characters."
         raise RequestError(message, param=param, code="invalid_schema")
     _check_characters(request, vocabulary, context)
+    if isinstance(request.raw_prompt, str):
+        check_length(request.raw_prompt, vocabulary, context, "prompt")
     _check_special_tokens(request)
     _check_depth(request)
 

@@ -134,7 +134,7 @@ def _list_files(model: str) -> Listing:
 
 def _complete_snapshot(listing: Listing, patterns: list[str]) -> None:
     model, snapshot = listing.model, listing.snapshot
-    if listing.revision == listing.commit:  # it lists the files by commit
+    if listing.revision == listing.commit:  # snapshot_download fails on a mirror that knows no commits
         huggingface_hub.snapshot_download(model, allow_patterns=patterns)
     # The hub's client assumes that any existing file is whole, and returns a partial snapshot if it loses the
     # connection. So the sizes are checked here. The config comes last, since it marks a snapshot as a model.

@@ -27,7 +27,6 @@ class MlxDevice:
         self.cache = PromptCache()
         self.capacity = memory.capacity(settings)
         self._disk_index = DiskIndex(settings.cache_root, settings.disk_cache_size)
-        memory.restrain_heap(settings)
         if (settings.memory_limit or 0) > self.capacity:
             log.warning(
                 "--memory-limit is more than the %s that can be used here.", format_bytes(self.capacity)

@@ -11,7 +11,6 @@ from mlxserve.system import host, macos
 
 _STREAMING_POOL_LIMIT = 16 * 2**20
 _SHARE_OF_RAM = 0.9
-_SHARE_THAT_IS_ROOMY = 0.25
 
 
 @cache
@@ -32,12 +31,6 @@ def limit_allocator(capacity: int, pool: int, *, streaming: bool) -> None:
     """
     mx.set_cache_limit(min(pool, _STREAMING_POOL_LIMIT) if streaming else pool)
     mx.set_memory_limit(capacity)
-
-
-def restrain_heap(settings: Settings) -> None:
-    """On Linux, the heap keeps freed buffers outside the limit. Allow that only while memory is ample."""
-    if settings.memory_limit or mx.get_active_memory() > _SHARE_THAT_IS_ROOMY * machine_capacity():
-        host.return_large_blocks_at_once()
 
 
 def release(*, collect: bool = False) -> None:

@@ -102,7 +102,6 @@ class ModelRunner:
         self.transfers.recover(error)
 
     def execute(self, step: Step) -> PendingStep:
-        memory.restrain_heap(self._spec.settings)
         result = StepResult()
         if step.rollbacks:
             self._batches.rollback({self._states[key]: count for key, count in step.rollbacks.items()})
@@ -213,7 +212,7 @@ class ModelRunner:
         )
         self._cache.add_model(model_cache)
         if self.model.experts:
-            self.model.experts.take_counts()  # discard the probe's, or the first request would be charged
+            self.model.experts.take_counts()  # the probe's reads must not count as the first request's
 
     def _load_drafter(self, drafting: Drafting) -> Iterator[None]:
         """A head that was merely found never keeps its model from serving. Its memory stays reserved."""

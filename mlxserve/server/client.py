@@ -71,6 +71,7 @@ class EngineClient:
         """Set once the default model has loaded, or never will."""
         self.dead = asyncio.Event()
         self.idle_timers = timers.IdleTimers(self._unload_now, settings.idle_unload)
+        registry.in_use = lambda: self.idle_timers.in_use
         self._send_to_core = send
         self._stall_watch = timers.StallWatch(heartbeat, lambda: bool(self.pending), self._stalled)
         self._save_timer: asyncio.TimerHandle | None = None
@@ -146,7 +147,6 @@ class EngineClient:
     async def frontend(self, entry: Entry) -> Frontend:
         """The frontend of a chat or base model, which need not be loaded."""
         frontend = await self.registry.frontend(entry.model)
-        self.registry.drop_unused(self.idle_timers.in_use)
         assert isinstance(frontend, Frontend)
         return frontend.under(entry.preset)
 
@@ -280,7 +280,6 @@ class EngineClient:
         frontend = await self.registry.frontend(
             entry.model, reads_files=pending.reads_files, reloads=pending.reloads
         )
-        self.registry.drop_unused(self.idle_timers.in_use)
         request = await off_the_loop(
             lambda: pending.build(frontend, entry.preset), is_large=pending.arrival.is_large
         )

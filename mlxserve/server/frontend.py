@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from mlxserve.cache.folder import CacheFolder
-from mlxserve.chat.limits import check_length, check_size
+from mlxserve.chat.limits import check_size
 from mlxserve.chat.pictures import PictureProcessor
 from mlxserve.chat.probe.template import PROMPT_ENDING_TOKENS
 from mlxserve.chat.prompt import ChatPrompt
@@ -159,7 +159,6 @@ class Frontend:
     ) -> tuple[list[int], ThinkingPlan]:
         vocabulary = self.model.vocabulary
         if isinstance(prompt, str):
-            check_length(prompt, vocabulary, self._context, "prompt")
             has_bos = prompt.startswith(vocabulary.tokenizer.bos_token or "\0")
             tokens = vocabulary.encode(prompt, with_bos=not has_bos)
         else:

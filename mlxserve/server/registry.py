@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Callable, Container, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -44,6 +44,8 @@ class Registry:
         self.frontends: dict[str, AnyFrontend] = {}
         self.loaded: Mapping[str, OpenModel] = {}
         """What the engine has in memory."""
+        self.in_use: Callable[[], Iterable[str]] = tuple
+        """The models that requests hold."""
         self._read_tokenizer, self._read_encoder_tokenizer = read_tokenizer, read_encoder_tokenizer
         self._open_processor = open_processor
         self._opening = asyncio.Lock()
@@ -81,14 +83,15 @@ class Registry:
                 return known
         async with self._opening:
             frontend = self.frontends[spec.name] = await asyncio.to_thread(self._open_as_it_is_now, spec.name)
+        self._drop_unused(spec.name)
         if (frontend.model.spec.encoder or spec.encoder) and frontend.model.spec.task != spec.task:
             raise FilesChanged(spec.checkpoint.folder)
         return frontend
 
-    def drop_unused(self, in_use: Container[str]) -> None:
+    def _drop_unused(self, newest: str) -> None:
         """Each frontend holds a tokenizer in memory, so only the newest few unused ones are kept."""
-        needed = (self.table.default_name, *self.loaded)
-        unused = [name for name in self.frontends if name not in in_use and name not in needed]
+        needed = (self.table.default_name, *self.loaded, *self.in_use())
+        unused = [name for name in self.frontends if name not in (*needed, newest)]
         for name in unused[:-_MOST_UNUSED_FRONTENDS]:
             del self.frontends[name]
 

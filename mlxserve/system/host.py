@@ -7,14 +7,10 @@ import os
 import platform
 import resource
 import sys
-from functools import cache
 from pathlib import Path
 from typing import Literal
 
 import platformdirs
-
-_M_MMAP_THRESHOLD = -3  # from glibc's malloc.h
-_LARGE_BLOCK = 256 * 2**10
 
 
 def is_macos() -> bool:
@@ -77,16 +73,6 @@ def load_fast_blas() -> bool:
         ctypes.CDLL(str(library), ctypes.RTLD_GLOBAL)
         return True
     return False
-
-
-@cache
-def return_large_blocks_at_once() -> None:
-    """From now on, have glibc give large blocks back to the system as soon as they are freed.
-
-    Otherwise it keeps those of up to 32 MB in its heap, which is faster but can add two thirds to the peak.
-    """
-    if set_option := getattr(ctypes.CDLL(None), "mallopt", None):
-        set_option(_M_MMAP_THRESHOLD, _LARGE_BLOCK)
 
 
 def trim_heap() -> None:

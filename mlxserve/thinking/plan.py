@@ -190,8 +190,8 @@ def _with_messages(
     """The plan with these messages, and the cap that they leave."""
     tail = _forced_tail(vocabulary, plan.style.for_reply(may_call=False), wrap_up.rstrip())
     overhead = replace(plan.overhead, tail=len(tail), opening_message=0)
-    # This first fit only raises. It uses the budget as it was asked for, so that the error names the whole
-    # sum.
+    # Refuse a budget that does not fit before it is adjusted, so that the error names the limit that it
+    # really needs.
     asked_head = _forced_head(plan, vocabulary, opening_for, plan.allowance.budget)
     _fit_budget(plan.allowance, replace(overhead, opening_message=len(asked_head)))
     cap = without_opening = _fit_budget(plan.allowance, overhead)

@@ -14,10 +14,10 @@ _DEEPEST_FIRST_EXPERIMENT = 3
 
 _MEMORY_IN_ROUNDS = 256
 _PRIOR_CHANCE, _PRIOR_TRIALS = 0.7, 2  # optimistic, so that a new drafter gets tried
-_BORROWED_TRIALS = 12  # a position starts from the rate of the one before, with this many trials' weight
+_BORROWED_TRIALS = 12  # the previous position's rate counts as this many trials of the next
 _TRIALS_KEPT_FOR_NEW_TEXT = 16
 
-# A depth waits this many rounds between experiments, for each round's worth of time that an experiment loses.
+# Rounds between a depth's experiments, if each wastes one round's time. Cheaper ones come sooner.
 _FIRST_WAIT, _LONGEST_WAIT = 64, 256
 _WAIT_AFTER_A_CHANGE = 8
 _LEAST_LOSS, _LOSS_IF_UNMEASURED = 0.05, 0.25

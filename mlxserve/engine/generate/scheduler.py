@@ -134,7 +134,7 @@ class Scheduler:
         sequence.status, sequence.leader = Status.RUNNING, None
         sequence.num_computed = sequence.num_stored = hit.num_cached
         sequence.snapshot_points = {point for point in sequence.snapshot_points if point > hit.num_cached}
-        self._add_snapshot_point(sequence, hit.num_shared)  # two prompts diverge there, so more may
+        self._add_snapshot_point(sequence, hit.num_shared)  # two prompts diverge here, so later ones may too
         if sequence.stats.cached_tokens is None:
             sequence.stats.cached_tokens, sequence.stats.shared_tokens = hit.num_cached, hit.num_shared
             self._outputs.append((sequence.id, Started(len(sequence.request.prompt), hit.num_cached)))

@@ -23,7 +23,7 @@ def choose_drafter(
         return None
     if name := settings.draft_model:
         return named_drafter(_find_or_fetch(name, target, settings, may_download), target, settings)
-    # With sections in the config file, the mode may be meant for their models.
+    # --speculate model may be meant for another model that the config file gives a drafter.
     is_required = is_default and settings.speculate == "model" and not settings.per_model
     head = mtp.find_head(target, settings, is_required=is_required)
     if is_required and not head:

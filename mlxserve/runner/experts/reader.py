@@ -37,7 +37,7 @@ class Reader:
                 self._descriptors[file] = os.open(file, os.O_RDONLY)
             self._read_in_parallel(reads, total_bytes)
         except OSError as error:
-            _close(self._descriptors)  # they stay dead even if their disk is plugged in again
+            _close(self._descriptors)  # old descriptors stay dead even if their disk is plugged in again
             raise MlxserveError(f"cannot read an expert from {min(files)}: {error.strerror}.") from error
         finally:
             for file in files:

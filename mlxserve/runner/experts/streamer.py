@@ -15,7 +15,7 @@ from mlxserve.runner.experts.slots import HotExperts, Slots, bytes_for
 from mlxserve.runner.patches.layers import stream_experts
 
 _GROUP_BYTES = 128 * 2**20
-_LEAST_BYTES_TO_OVERLAP = 4 * 2**20  # reading less takes less time than setting up a second group
+_LEAST_BYTES_TO_OVERLAP = 4 * 2**20  # below this, a second group costs more time than it saves
 _MOST_TOKENS_THAT_USE_THE_CACHE = 16  # a prefill touches every expert, and would flush it
 
 Compute = Callable[[mx.array, mx.array], mx.array]
