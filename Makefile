@@ -6,7 +6,7 @@ PYTHON ?= $(shell for p in python3 python3.14 python3.13 python3.12 python3.11; 
 VENV ?= venv
 BIN := $(VENV)/bin
 
-.PHONY: run test test-browser test-models stress verify lint install-service uninstall-service clean
+.PHONY: run test test-slow test-browser test-models stress verify lint install-service uninstall-service clean
 # A half-made environment must not count as made.
 .DELETE_ON_ERROR:
 
@@ -16,6 +16,9 @@ run: $(VENV)/.installed
 test: $(VENV)/.installed-dev
 	$(BIN)/pytest -q -n 3 --dist worksteal
 
+test-slow: $(VENV)/.installed-dev
+	$(BIN)/pytest -q -n 3 --dist worksteal -m slow
+
 test-browser: $(VENV)/.installed-dev
 	$(BIN)/pytest -q -m browser
 
@@ -23,7 +26,7 @@ test-models: $(VENV)/.installed-dev
 	$(BIN)/pytest -q -m models
 
 stress: $(VENV)/.installed-dev
-	STRESS=1 $(BIN)/pytest -q -s tests/trials tests/api/test_limits.py \
+	STRESS=1 $(BIN)/pytest -q -s -m 'not models' tests/trials tests/api/test_limits.py \
 		tests/cache/test_disk.py tests/cache/test_eviction.py tests/engine/test_random_commands.py \
 		tests/output/test_reader.py tests/runner/test_experts.py
 	cd tests && $(abspath $(BIN))/python -m benchmarks.scale

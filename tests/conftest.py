@@ -20,11 +20,10 @@ with mock.patch.dict(os.environ, OPENBLAS_NUM_THREADS="1"):  # on toys, more thr
 
 import mlx.core as mx
 
-import encoder_toys
-import toys
-from harness import Server, until
 from mlxserve.cli.app import mlxserve
 from mlxserve.runner.batch.batch import Batch
+from support import encoder_toys, toys
+from support.harness import Server, until
 
 
 def pytest_collection_finish():
@@ -84,7 +83,7 @@ def seer(tmp_path_factory):
 
     @functools.cache
     def build(*recipe, **options):
-        from vision_toys import qwen  # which imports mlx-vlm
+        from support.vision_toys import qwen  # which imports mlx-vlm
 
         return qwen.build(tmp_path_factory.mktemp("seer"), *recipe, **options)
 

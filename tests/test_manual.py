@@ -16,15 +16,15 @@ import ollama
 import openai
 import pytest
 
-import encoder_toys
-from harness import ANSWER, QUESTION, Server, ServerProcess, run_cli, until
 from mlxserve.cli.app import mlxserve
 from mlxserve.cli.client import Client
 from mlxserve.cli.launch.agents import AGENTS
 from mlxserve.cli.options import current_settings, given_flags
 from mlxserve.config.sources import config_file, load_configuration
 from mlxserve.models.hub_cache import snapshot_folder
-from ranks import Cluster
+from support import encoder_toys
+from support.harness import ANSWER, QUESTION, Server, ServerProcess, run_cli, until
+from support.ranks import Cluster
 
 ROOT = Path(__file__).parents[1]
 PAGES = {page: page.read_text() for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}

@@ -2,7 +2,7 @@
 
 import pytest
 
-from harness import QUESTION
+from support.harness import QUESTION
 
 HEADER = "X-Thinking-Budget"
 CHAT = "/v1/chat/completions"

@@ -4,13 +4,13 @@ import json
 
 import pytest
 
-import toys
-from apis import APIS, Chat, Messages, Responses
-from harness import QUESTION, TOOLS, user
 from mlxserve.api.openai.responses.reply import ResponsesTranslator
 from mlxserve.api.openai.responses.tools import ToolOrigin
 from mlxserve.core.events import ArgumentsDelta, CallStarted, ReasoningDelta
 from mlxserve.server.frontend import Frontend
+from support import toys
+from support.apis import APIS, Chat, Messages, Responses
+from support.harness import QUESTION, TOOLS, user
 
 END = toys.EOS.encode()
 THOUGHT = [toys.HEADER, b"<think>", b"\n", b"Okay", b".\n", b"</think>", b"\n\n"]

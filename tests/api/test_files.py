@@ -2,10 +2,10 @@
 
 import pytest
 
-from apis import data_url
 from mlxserve.api.schemas.content import Part, flatten
 from mlxserve.api.schemas.files import UnreadableFile, file_text
 from mlxserve.errors import RequestError
+from support.apis import data_url
 
 TEXT = "  Café\r\n"
 

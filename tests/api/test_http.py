@@ -9,9 +9,9 @@ import httpx
 import mlx.core as mx
 import pytest
 
-from harness import ANSWER, QUESTION, filler, run_cli, until, user
 from mlxserve.errors import MlxserveError
 from mlxserve.runner.model import Model
+from support.harness import ANSWER, QUESTION, filler, run_cli, until, user
 
 
 def test_bad_input_names_its_field_and_harms_nothing(shared_thinker):

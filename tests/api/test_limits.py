@@ -15,14 +15,14 @@ from mlx_lm.utils import load_tokenizer
 from tokenizers import Regex
 from tokenizers.pre_tokenizers import Split
 
-from harness import ANSWER, QUESTION, TOOLS, ServerProcess, deltas, until, user
 from mlxserve.api.schemas.parsing import parse_json
 from mlxserve.chat.render.template import ChatTemplate
 from mlxserve.errors import RequestError
 from mlxserve.models.vocabulary import Vocabulary
 from mlxserve.output.grammar.matcher import Matchers
 from mlxserve.system.host import raise_file_limit
-from oversized import body_of, hostile_schemas, past_a_limit, schema
+from support.harness import ANSWER, QUESTION, TOOLS, ServerProcess, deltas, until, user
+from support.oversized import body_of, hostile_schemas, past_a_limit, schema
 
 CONTEXT = 32768
 

@@ -6,7 +6,7 @@ from datetime import UTC, datetime, timedelta
 import ollama
 import pytest
 
-from harness import ANSWER, QUESTION, TOOLS, filler, until, user
+from support.harness import ANSWER, QUESTION, TOOLS, filler, until, user
 
 
 @pytest.fixture(scope="module")

@@ -7,10 +7,10 @@ import re
 import anthropic
 import pytest
 
-import toys
-from apis import APIS, Chat, Messages, Ollama, Responses, assert_exact_hit
-from harness import ANSWER, QUESTION, filler, first_thoughts, user
 from mlxserve.runner.model import Model
+from support import toys
+from support.apis import APIS, Chat, Messages, Ollama, Responses, assert_exact_hit
+from support.harness import ANSWER, QUESTION, filler, first_thoughts, user
 
 CLOSE, END = [b"</think>", b"\n\n"], toys.EOS.encode()
 MALFORMED = [[*CLOSE, b"<tool_call>", *toys.CALL[:3], b" two", toys.CALL[3], b"</tool_call>", END]]

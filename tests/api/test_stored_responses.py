@@ -5,13 +5,13 @@ import tracemalloc
 import openai
 import pytest
 
-from apis import Responses, assert_exact_hit
-from harness import ANSWER, QUESTION, WEATHER
 from mlxserve.api.openai.responses.store import ResponseStore
 from mlxserve.core.limits import MAX_PICTURE_BYTES
 from mlxserve.core.pictures import Picture
 from mlxserve.core.request import Message
 from mlxserve.errors import RequestError
+from support.apis import Responses, assert_exact_hit
+from support.harness import ANSWER, QUESTION, WEATHER
 
 TOOLS = [{"type": "function", **WEATHER}]
 

@@ -6,8 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from apis import APIS
-from harness import QUESTION, until
+from support.apis import APIS
+from support.harness import QUESTION, until
 
 PATHS = [
     "/v1/chat/completions",

@@ -12,8 +12,8 @@ from mlxserve.system.host import load_fast_blas
 
 load_fast_blas()
 
-import toys  # noqa: E402
-from harness import Server, filler, user  # noqa: E402
+from support import toys  # noqa: E402
+from support.harness import Server, filler, user  # noqa: E402
 
 ROUNDS = 5
 

@@ -3,7 +3,7 @@
 import itertools
 import statistics
 
-from simulated import CURVES, DRAFTERS, Machine, Simulation, fixed_speeds
+from support.simulated import CURVES, DRAFTERS, Machine, Simulation, fixed_speeds
 
 TOKENS = 4000
 CHANCES = (0.3, 0.6, 0.9)

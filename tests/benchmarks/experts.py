@@ -15,8 +15,8 @@ from pathlib import Path
 import mlx_lm
 import psutil
 
-import toys
-from harness import ServerProcess, user
+from support import toys
+from support.harness import ServerProcess, user
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 TOPIC = "The keeper climbed the stairs every evening, cleaned the lens and wrote the weather in his log. "

@@ -9,7 +9,7 @@ import time
 
 import psutil
 
-from harness import ServerProcess, until
+from support.harness import ServerProcess, until
 
 WATCHED_SECONDS = 20
 

@@ -22,11 +22,11 @@ load_fast_blas()
 
 import mlx.core as mx  # noqa: E402
 
-import toys  # noqa: E402
-from harness import Server, until, user  # noqa: E402
 from mlxserve.engine.core import EngineCore  # noqa: E402
 from mlxserve.engine.sizes import Workspace  # noqa: E402
 from mlxserve.runner.model import Model  # noqa: E402
+from support import toys  # noqa: E402
+from support.harness import Server, until, user  # noqa: E402
 
 LENGTH, COMPARED = 20_000, 1000
 

@@ -11,8 +11,8 @@ from pathlib import Path
 
 import mlx_lm
 
-import toys
-from harness import COMMAND, ServerProcess
+from support import toys
+from support.harness import COMMAND, ServerProcess
 
 # On Linux, mlx-lm by itself would get a BLAS that is many times slower than ours.
 PEER = [

@@ -23,10 +23,10 @@ load_fast_blas()
 
 import mlx.core as mx  # noqa: E402
 
-import toys  # noqa: E402
-from harness import CITY, QUESTION, Client, Server, ServerProcess, filler, user  # noqa: E402
-from histories import TOKEN_BYTES, Store, text  # noqa: E402
-from oversized import body_of, hostile_schemas, past_a_limit, tool, within_the_limits  # noqa: E402
+from support import toys  # noqa: E402
+from support.harness import CITY, QUESTION, Client, Server, ServerProcess, filler, user  # noqa: E402
+from support.histories import TOKEN_BYTES, Store, text  # noqa: E402
+from support.oversized import body_of, hostile_schemas, past_a_limit, tool, within_the_limits  # noqa: E402
 
 CONTEXT = 131_072
 

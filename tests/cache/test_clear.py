@@ -1,7 +1,7 @@
 """`mlxserve cache clear` beside a running server."""
 
-from harness import QUESTION, filler, prewarmed, until, user
 from mlxserve.cache.folder import cached_files
+from support.harness import QUESTION, filler, prewarmed, until, user
 
 LONG = [user(filler(700))]
 

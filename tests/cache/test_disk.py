@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 import safetensors
 
-from harness import KINDS, QUESTION, assert_matches_mlx_lm, filler, until, user
+from support.harness import KINDS, QUESTION, assert_matches_mlx_lm, filler, until, user
 
 OPENING = [{"role": "system", "content": filler(600)}, *QUESTION]
 

@@ -10,9 +10,9 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from harness import trial_size
-from histories import MODELS, SNAPSHOT_BYTES, TOKEN_BYTES, Store, joined, text
 from mlxserve.cache.folder import CacheFolder
+from support.harness import trial_size
+from support.histories import MODELS, SNAPSHOT_BYTES, TOKEN_BYTES, Store, joined, text
 
 either_model = pytest.mark.parametrize("model", MODELS)
 SYSTEM = text(600, "system")

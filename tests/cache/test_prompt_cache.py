@@ -6,9 +6,9 @@ import threading
 
 import pytest
 
-from harness import ANSWER, KINDS, TOLERANCE, assert_matches_mlx_lm, filler, prewarmed, until, user
 from mlxserve.engine.pool import ModelPool
 from mlxserve.runner.model import Model
+from support.harness import ANSWER, KINDS, TOLERANCE, assert_matches_mlx_lm, filler, prewarmed, until, user
 
 every_kind = pytest.mark.parametrize("arch", KINDS)
 SYSTEM = {"role": "system", "content": filler(150, "system")}

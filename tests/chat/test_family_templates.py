@@ -5,10 +5,10 @@ import shutil
 
 import pytest
 
-import toys
-from harness import ANSWER, QUESTION, TOOLS, user
 from mlxserve.output.tools.formats import FORMATS
 from mlxserve.thinking.protocols import XTML
+from support import toys
+from support.harness import ANSWER, QUESTION, TOOLS, user
 
 PARIS = ("get_weather", {"city": "Paris"})
 CALL_IN = {tool_format.name: tool_format.write([PARIS]) for tool_format in FORMATS}

@@ -2,8 +2,6 @@
 
 import pytest
 
-import toys
-from harness import ANSWER, CITY
 from mlxserve.config.settings import Settings
 from mlxserve.core.request import ChatRequest, Message, ThinkingOptions, Tool, ToolCall, ToolUse
 from mlxserve.errors import MlxserveError, RequestError
@@ -12,6 +10,8 @@ from mlxserve.models.spec import describe
 from mlxserve.runner.loading import read_tokenizer
 from mlxserve.runner.vision.families import open_family
 from mlxserve.server.frontend import Frontend
+from support import toys
+from support.harness import ANSWER, CITY
 
 HI = [Message("user", "Hi")]
 TOOL_LOOP = [

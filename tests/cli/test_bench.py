@@ -5,9 +5,9 @@ import json
 
 import pytest
 
-from harness import Server
 from mlxserve.cli.client import Client
 from mlxserve.cli.options import given_flags
+from support.harness import Server
 
 
 def test_every_work_is_timed_for_every_contender(shared_runaway, small_toy, cli):

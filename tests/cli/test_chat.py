@@ -7,7 +7,7 @@ import subprocess
 
 import httpx
 
-from harness import ANSWER, COMMAND, deltas, until
+from support.harness import ANSWER, COMMAND, deltas, until
 
 
 def test_the_answer_now_command(shared_runaway, cli):

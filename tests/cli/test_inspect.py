@@ -5,10 +5,10 @@ import shutil
 
 import pytest
 
-from drafter_toys.qwen import build_qwen3_5
-from harness import ANSWER
 from mlxserve.errors import MlxserveError
 from mlxserve.models.tensorfile import RawTensor, write_tensors
+from support.drafter_toys.qwen import build_qwen3_5
+from support.harness import ANSWER
 
 
 def drafter_line(cli, *words):

@@ -13,10 +13,10 @@ import httpx
 import psutil
 import pytest
 
-from harness import ANSWER, COMMAND, Client, Server, filler, free_port, user
 from mlxserve.cli.launch.agents import AGENTS
 from mlxserve.cli.launch.foreground import run_in_foreground
 from mlxserve.errors import MlxserveError
+from support.harness import ANSWER, COMMAND, Client, Server, filler, free_port, user
 
 KEY = "se\"cr'et"
 ODD_NAME = 'team/it\'s "$model" `a` \\ 100% {env:HOME} #é?'

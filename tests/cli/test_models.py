@@ -6,9 +6,9 @@ import shutil
 import httpx
 import pytest
 
-from harness import ANSWER, deltas, until
 from mlxserve.errors import MlxserveError
 from mlxserve.models.hub_cache import repository_folder, snapshot_folder
+from support.harness import ANSWER, deltas, until
 
 
 @pytest.fixture

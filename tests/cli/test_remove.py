@@ -6,11 +6,11 @@ import socket
 import pytest
 from huggingface_hub.utils import WeakFileLock
 
-from harness import filler, user
 from mlxserve.cache.folder import conversations_of
 from mlxserve.errors import MlxserveError
 from mlxserve.models.hub_cache import repository_folder, snapshot_folder
 from mlxserve.system.host import format_bytes
+from support.harness import filler, user
 
 NAME = "team/toy"
 

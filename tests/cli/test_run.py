@@ -6,11 +6,11 @@ import httpx
 import pytest
 from click.testing import CliRunner
 
-from harness import ANSWER, first_thoughts, run_cli
 from mlxserve.cli.app import mlxserve
 from mlxserve.cli.client import Client
 from mlxserve.errors import MlxserveError
-from vision_toys import picture, user
+from support.harness import ANSWER, first_thoughts, run_cli
+from support.vision_toys import picture, user
 
 
 @pytest.fixture

@@ -13,11 +13,11 @@ from pathlib import Path
 import pytest
 from click.testing import CliRunner
 
-from harness import ANSWER, Client, free_port, until
 from mlxserve.cli.app import mlxserve
 from mlxserve.cli.service.plist import agent_path
 from mlxserve.config.sources import config_file
 from mlxserve.system.logs import log_file
+from support.harness import ANSWER, Client, free_port, until
 
 
 def service(*words):
@@ -31,7 +31,7 @@ def put_on_path(name, script, folder, monkeypatch):
     monkeypatch.setenv("PATH", f"{folder}{os.pathsep}{os.environ['PATH']}")
 
 
-STAND_IN = Path(__file__).parents[1] / "launchctl.py"
+STAND_IN = Path(__file__).parents[1] / "support" / "launchctl.py"
 
 
 @pytest.fixture

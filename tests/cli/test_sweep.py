@@ -5,11 +5,11 @@ import json
 import pytest
 from click.testing import CliRunner
 
-import toys
 from mlxserve.cli.app import mlxserve
 from mlxserve.cli.bench.quiz import MAX_FILE_BYTES, SCORED, Question, read_questions
 from mlxserve.cli.bench.sweep import Trial, sweep
 from mlxserve.errors import MlxserveError
+from support import toys
 
 LINES = [{"question": "6 * 7?", "answer": "Forty two"}, {"question": "Größe\u2028?", "answer": [7, "sieben"]}]
 TEXT = "".join(json.dumps(line, ensure_ascii=False) + "\n" for line in LINES)

@@ -9,7 +9,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from harness import Client, free_port, until, user
+from support.harness import Client, free_port, until, user
 
 pytestmark = pytest.mark.models
 

@@ -10,7 +10,6 @@ from unittest import mock
 
 import pytest
 
-from harness import ANSWER, ServerProcess
 from mlxserve.cache.footprint import Footprint, LayerFootprint
 from mlxserve.config.cluster import check_features, read_topology
 from mlxserve.config.settings import Settings
@@ -22,6 +21,7 @@ from mlxserve.runner.cluster.link import Link, WrongKey
 from mlxserve.runner.cluster.messages import Farewell, Shrink
 from mlxserve.runner.cluster.sharding import Shard, split_layers
 from mlxserve.runner.model import Model
+from support.harness import ANSWER, ServerProcess
 
 RING = [["10.0.0.1:5000"], ["10.0.0.2:5000"]]
 HOSTS = [

@@ -4,14 +4,25 @@ import json
 import shutil
 import signal
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import httpx
 import pytest
 
-from drafter_toys import build_qwen3_5
-from embedding import edit_json, loaded, refusal
-from harness import ANSWER, QUESTION, TOLERANCE, TOOLS, assert_matches_mlx_lm, filler, free_port, user
-from ranks import IMPATIENT, KEY, PIPELINE, Cluster, patched
+from support.drafter_toys import build_qwen3_5
+from support.embedding import edit_json, loaded, refusal
+from support.harness import (
+    ANSWER,
+    QUESTION,
+    TOLERANCE,
+    TOOLS,
+    assert_matches_mlx_lm,
+    assert_same_scores,
+    filler,
+    free_port,
+    user,
+)
+from support.ranks import IMPATIENT, KEY, PIPELINE, Cluster, patched
 
 FOUR_LAYERS = {"num_hidden_layers": 4}
 WIDE = {"num_attention_heads": 4, "num_key_value_heads": 2}
@@ -47,6 +58,7 @@ def mixed_requests(client):
     ],
     ids=["three stages", "quantised", "tensor"],
 )
+@pytest.mark.slow
 def test_several_ranks_give_what_one_gives(serve, toy, tmp_path, arch, options, method, limits, more):
     folder = toy(arch, "runaway", **options)
     flags = [word for name, value in more.items() for word in (f"--{name.replace('_', '-')}", value)]
@@ -72,6 +84,7 @@ def test_several_ranks_give_what_one_gives(serve, toy, tmp_path, arch, options, 
 
 
 @pytest.mark.parametrize("method", ["pipeline", "tensor"])
+@pytest.mark.slow
 def test_a_model_with_a_drafter_and_a_vision_tower_serves_text(tmp_path, method):
     folder = build_qwen3_5(tmp_path / "qwen", "inline")
     with Cluster(tmp_path, folder, "--shard", method) as cluster:
@@ -104,13 +117,17 @@ def test_a_cluster_in_use(toy, encoders, tmp_path, cli):
         assert not list(tmp_path.rglob("*.safetensors")) and KEY not in cluster.log(0) + cluster.log(1)
 
 
-def test_short_memory_on_one_rank_parks_requests_on_all(toy, tmp_path):
-    folder = toy("moe", "runaway")
+@pytest.mark.slow
+def test_short_memory_on_one_rank_parks_requests_on_all(serve, toy, tmp_path):
+    folder, fields = toy("moe", "runaway"), {"thinking_budget": 1300, "top_logprobs": 5}
+    alone = serve(folder, cache_size=0, speculate="lookup")
     with Cluster(tmp_path, folder, *PIPELINE, each={1: {"flags": ["--memory-limit", "7MB"]}}) as cluster:
         questions = [[user(filler(100, str(number)))] for number in range(4)]
         with ThreadPoolExecutor(4) as pool:
-            replies = list(pool.map(lambda question: cluster.chat(question, thinking_budget=1300), questions))
+            replies = list(pool.map(partial(cluster.chat, **fields), questions))
         assert [reply.content for reply in replies] == [ANSWER] * 4
+        for question, reply in zip(questions, replies, strict=True):
+            assert_same_scores(reply, alone.chat(question, **fields))
         assert "Memory is short" in cluster.log(0)
         assert "prompt is too long" in cluster.post([user(filler(20_000))]).text
 
@@ -118,6 +135,7 @@ def test_short_memory_on_one_rank_parks_requests_on_all(toy, tmp_path):
 @pytest.mark.parametrize(
     ("lost", "fault"), [(2, signal.SIGKILL), (1, signal.SIGSTOP)], ids=["killed", "frozen"]
 )
+@pytest.mark.slow
 def test_a_lost_rank_is_named_and_ends_all_the_others(toy, tmp_path, lost, fault):
     each = {rank: {"command": IMPATIENT} for rank in range(3)}
     with Cluster(tmp_path, toy("hybrid", "runaway", **FOUR_LAYERS), *PIPELINE, size=3, each=each) as cluster:
@@ -141,6 +159,7 @@ def test_a_rank_that_disagrees_computes_nothing_more(toy, tmp_path):
         assert cluster.exit_codes() == [1, 1]
 
 
+@pytest.mark.slow
 def test_only_a_rank_with_the_key_and_the_same_checkpoint_joins(toy, tmp_path):
     stranger = {1: {"variables": {"MLXSERVE_CLUSTER_KEY": "another"}}}
     with Cluster(tmp_path, toy("hybrid"), *PIPELINE, each=stranger, wait=False) as cluster:
@@ -157,6 +176,7 @@ def test_only_a_rank_with_the_key_and_the_same_checkpoint_joins(toy, tmp_path):
             )
 
 
+@pytest.mark.slow
 def test_a_rank_with_another_hostfile_does_not_join(toy, tmp_path):
     addresses = [[f"127.0.0.1:{free_port()}"] for _ in range(3)]
     (other := tmp_path / "other.json").write_text(json.dumps([addresses[0], addresses[2]]))
@@ -167,6 +187,7 @@ def test_a_rank_with_another_hostfile_does_not_join(toy, tmp_path):
         assert cluster.exit_codes() == [1, 1] and "Rank 1 has another hostfile" in cluster.log(0)
 
 
+@pytest.mark.slow
 def test_a_rank_does_not_reload_files_that_have_changed(toy, tmp_path, cli):
     own = shutil.copytree(toy("hybrid"), tmp_path / "own")
     with Cluster(tmp_path, toy("hybrid"), *PIPELINE, each={1: {"flags": ["--model", own]}}) as cluster:
@@ -176,6 +197,7 @@ def test_a_rank_does_not_reload_files_that_have_changed(toy, tmp_path, cli):
         assert cluster.exit_codes() == [1, 1]
 
 
+@pytest.mark.slow
 def test_a_load_that_fails_for_a_lost_rank_is_not_called_permanent(toy, tmp_path):
     """Rank 1's load fails as MLX's link would make it, just before rank 0 hears that rank 2 has gone."""
     gone = tmp_path / "gone"
@@ -192,6 +214,7 @@ def test_a_load_that_fails_for_a_lost_rank_is_not_called_permanent(toy, tmp_path
         assert all("Rank 2 has gone away" in cluster.log(rank) for rank in (0, 1))
 
 
+@pytest.mark.slow
 def test_a_model_that_cannot_be_split_ends_every_rank_with_the_reason(toy, tmp_path):
     with Cluster(tmp_path, toy("plain", num_key_value_heads=1), "--shard", "auto", wait=False) as cluster:
         assert cluster.exit_codes() == [1, 1]

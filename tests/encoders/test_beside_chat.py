@@ -10,14 +10,14 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
-import encoder_toys
-from embedding import embed, loaded, recorded_vectors, refusal, vectors
-from encoder_toys import TEXTS
-from harness import ANSWER, filler, until, user
 from mlxserve.engine.encode import MAX_TOKENS_IN_A_PASS, EncoderQueue
 from mlxserve.engine.pool import ModelPool
 from mlxserve.runner.encoders.runner import MlxEncoder
 from mlxserve.runner.runner import ModelRunner
+from support import encoder_toys
+from support.embedding import embed, loaded, recorded_vectors, refusal, vectors
+from support.encoder_toys import TEXTS
+from support.harness import ANSWER, filler, until, user
 
 MANY = TEXTS * 100
 

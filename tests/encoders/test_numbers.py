@@ -7,10 +7,10 @@ import mlx.core as mx
 import numpy as np
 import pytest
 
-import encoder_toys
-from embedding import RECORDED, edit_json, embed, loaded, recorded_vectors, rerank, scores, vectors
-from encoder_toys import EMBEDDERS, LONG_QUERY, RERANKERS, TEXTS
-from harness import until
+from support import encoder_toys
+from support.embedding import RECORDED, edit_json, embed, loaded, recorded_vectors, rerank, scores, vectors
+from support.encoder_toys import EMBEDDERS, LONG_QUERY, RERANKERS, TEXTS
+from support.harness import until
 
 
 @pytest.fixture

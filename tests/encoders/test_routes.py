@@ -5,10 +5,10 @@ import ollama
 import openai
 import pytest
 
-from embedding import RECORDED, SHORT, embed, loaded, recorded_vectors, refusal, rerank, vectors
-from encoder_toys import QUERY, TEXTS
-from harness import until
 from mlxserve.core.limits import MAX_TEXTS
+from support.embedding import RECORDED, SHORT, embed, loaded, recorded_vectors, refusal, rerank, vectors
+from support.encoder_toys import QUERY, TEXTS
+from support.harness import until
 
 LONG = TEXTS[3]
 

@@ -2,8 +2,8 @@
 
 import pytest
 
-from embedding import refusal, rerank, scores, vectors
 from mlxserve.core.encoders import SUGGESTED_MODELS
+from support.embedding import refusal, rerank, scores, vectors
 
 pytestmark = pytest.mark.models
 

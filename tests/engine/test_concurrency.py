@@ -5,8 +5,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-import toys
-from harness import (
+from mlxserve.errors import MlxserveError
+from mlxserve.output.grammar.matcher import Matcher
+from support import toys
+from support.harness import (
     ANSWER,
     KINDS,
     TOLERANCE,
@@ -18,8 +20,6 @@ from harness import (
     plain_model,
     user,
 )
-from mlxserve.errors import MlxserveError
-from mlxserve.output.grammar.matcher import Matcher
 
 WRAP_UP = "I have thought for long enough, so I answer."
 # A drafter that knows these is right for a while and then wrong.

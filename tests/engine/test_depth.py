@@ -7,8 +7,8 @@ from dataclasses import replace
 import pytest
 
 from mlxserve.engine.generate.step import Abilities
-from scheduling import GRAMMAR
-from simulated import Machine, Simulation, fixed_speed, fixed_speeds, text
+from support.scheduling import GRAMMAR
+from support.simulated import Machine, Simulation, fixed_speed, fixed_speeds, text
 
 
 def most_used(depths):

@@ -10,7 +10,7 @@ from mlxserve.engine.generate.step import Abilities
 from mlxserve.engine.memory import Ledger
 from mlxserve.engine.reservations import room_beside
 from mlxserve.engine.residents import Residency
-from scheduling import BYTE_A_TOKEN, output_for, paper_resident, request
+from support.scheduling import BYTE_A_TOKEN, output_for, paper_resident, request
 
 CAPACITY = 100_000
 LOADED, LOADING, ON_DISK = Residency.LOADED, Residency.LOADING, Residency.ON_DISK

@@ -5,10 +5,10 @@ from dataclasses import replace
 
 import pytest
 
-from harness import trial_size
 from mlxserve.core.events import Failed
 from mlxserve.engine.generate.step import Abilities
-from scheduling import GRAMMAR, Driver, paper_choice, request, serial_reply
+from support.harness import trial_size
+from support.scheduling import GRAMMAR, Driver, paper_choice, request, serial_reply
 
 MOVES = {"add": 8, "cancel": 1, "hurry": 1, "park": 2, "grammar": 30, "restore": 40, "break": 1, "step": 100}
 

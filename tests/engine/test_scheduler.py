@@ -8,7 +8,7 @@ from mlxserve.core.request import Sampling, Tool, ToolUse
 from mlxserve.engine.generate.request import GenerationRequest
 from mlxserve.engine.generate.step import Abilities, Step
 from mlxserve.engine.time_share import TimeShare
-from scheduling import GRAMMAR, STOP, Driver, describe, request
+from support.scheduling import GRAMMAR, STOP, Driver, describe, request
 
 HYBRID = Abilities(needs_snapshots=True)
 ALPHABET = b"abcdefghijklmnopqrstuvwxyz"

@@ -9,7 +9,8 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
-from drafter_configs import write
+
+from support.drafter_configs import write
 
 
 class Hub(ThreadingHTTPServer):

@@ -9,8 +9,8 @@ import pytest
 from mlx.utils import tree_flatten
 from mlx_lm.tuner.utils import linear_to_lora_layers
 
-from harness import ANSWER, QUESTION, TOLERANCE, filler, plain_logprobs, user
 from mlxserve.errors import MlxserveError
+from support.harness import ANSWER, QUESTION, TOLERANCE, filler, plain_logprobs, user
 
 PARAMETERS = {"rank": 4, "scale": 2.0, "dropout": 0.0}
 

@@ -10,9 +10,9 @@ import mlx.core as mx
 import psutil
 import pytest
 
-import vision_toys
-from harness import ANSWER, QUESTION, TOLERANCE, filler, until, user
 from mlxserve.runner.runner import ModelRunner
+from support import vision_toys
+from support.harness import ANSWER, QUESTION, TOLERANCE, filler, until, user
 
 LONG = [user(filler(600))]
 

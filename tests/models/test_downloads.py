@@ -1,7 +1,6 @@
 """What is downloaded with a model, and when, against a stand-in hub on loopback."""
 
 import pytest
-from drafter_configs import DFLASH, HEAD, QWEN, save_tensors, with_text, write
 
 from mlxserve.config.settings import Settings
 from mlxserve.errors import MlxserveError
@@ -9,6 +8,7 @@ from mlxserve.models import catalog
 from mlxserve.models.drafters.choice import choose_drafter
 from mlxserve.models.fetch import fetch_default
 from mlxserve.models.table import ModelTable
+from support.drafter_configs import DFLASH, HEAD, QWEN, save_tensors, with_text, write
 
 NAME, COMPANION = "team/Qwen3.5-4B-8bit", "team/Qwen3.5-4B-MTP-4bit"
 

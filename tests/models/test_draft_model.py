@@ -6,7 +6,6 @@ import re
 import shutil
 
 import pytest
-from drafter_configs import ASSISTANT, DFLASH, GEMMA, HEAD, QWEN, chosen, save_tensors, with_text, write
 
 from mlxserve.config.settings import Settings
 from mlxserve.errors import MlxserveError
@@ -18,6 +17,17 @@ from mlxserve.models.table import ModelTable
 from mlxserve.runner.loading import can_load, read_tokenizer
 from mlxserve.runner.vision.families import open_family
 from mlxserve.server.registry import Registry
+from support.drafter_configs import (
+    ASSISTANT,
+    DFLASH,
+    GEMMA,
+    HEAD,
+    QWEN,
+    chosen,
+    save_tensors,
+    with_text,
+    write,
+)
 
 
 @pytest.fixture

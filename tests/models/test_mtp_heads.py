@@ -1,10 +1,10 @@
 """A model's own MTP head is found with no flag, and what cannot be used stops nothing."""
 
 import pytest
-from drafter_configs import DFLASH, HEAD, QWEN, SIZES, chosen, save_tensors, with_text, write
 
 from mlxserve.errors import MlxserveError
 from mlxserve.models.drafters.mtp import companion_names
+from support.drafter_configs import DFLASH, HEAD, QWEN, SIZES, chosen, save_tensors, with_text, write
 
 NAME, COMPANION = "team/Qwen3.5-4B-4bit", "team/Qwen3.5-4B-MTP-4bit"
 

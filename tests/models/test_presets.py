@@ -4,10 +4,10 @@ import json
 
 import pytest
 
-from apis import APIS
-from harness import QUESTION, filler, user
 from mlxserve.config.sources import config_file, load_configuration
 from mlxserve.errors import MlxserveError
+from support.apis import APIS
+from support.harness import QUESTION, filler, user
 
 PRESETS = {
     "quick": {"settings": {"thinking_budget": 3}, "system": "Be brief."},

@@ -7,13 +7,13 @@ import socket
 import pytest
 from huggingface_hub.utils import WeakFileLock
 
-from drafter_toys.qwen import build_mtp, build_qwen3_5
-from harness import ANSWER
 from mlxserve.config.settings import Settings
 from mlxserve.errors import MlxserveError
 from mlxserve.models import catalog
 from mlxserve.models.hub import id_from_url
 from mlxserve.models.hub_cache import repository_folder, snapshot_folder
+from support.drafter_toys.qwen import build_mtp, build_qwen3_5
+from support.harness import ANSWER
 
 NAME, OLD, NEW = "team/toy", "a" * 40, "b" * 40
 

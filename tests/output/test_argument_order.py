@@ -9,7 +9,7 @@ import pytest
 from mlxserve.core.request import Tool
 from mlxserve.output.grammar.compiler import GrammarCompiler
 from mlxserve.output.grammar.matcher import Matchers, allowed_tokens
-from scripted import FORMATS_BY_NAME, vocabulary_of
+from support.scripted import FORMATS_BY_NAME, vocabulary_of
 
 STRING, INTEGER = {"type": "string"}, {"type": "integer"}
 VIEW = {

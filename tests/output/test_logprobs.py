@@ -4,7 +4,6 @@ import random
 
 import pytest
 
-from harness import CITY
 from mlxserve.core.events import AnswerDelta
 from mlxserve.core.request import Tool
 from mlxserve.output.assembler import ReplyAssembler
@@ -14,7 +13,8 @@ from mlxserve.thinking.channels import Opening
 from mlxserve.thinking.plan import Allowance
 from mlxserve.thinking.processor import AnswerRules, ThinkingBudgetProcessor
 from mlxserve.thinking.protocols import HARMONY, THINK, BlockStyle
-from scripted import FORMATS_BY_NAME, Pieces
+from support.harness import CITY
+from support.scripted import FORMATS_BY_NAME, Pieces
 
 CALL = FORMATS_BY_NAME["json_tools"].write([("get_weather", {"city": "Paris"})])
 FINAL = HARMONY.headers.answer

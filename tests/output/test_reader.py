@@ -7,15 +7,15 @@ import shutil
 import pytest
 from mlx_lm.utils import load_tokenizer
 
-from harness import trial_size
 from mlxserve.chat.render.template import ChatTemplate
 from mlxserve.config.settings import Settings
 from mlxserve.core.events import ArgumentsDelta, CallStarted
 from mlxserve.core.request import Tool
 from mlxserve.models.vocabulary import Vocabulary
 from mlxserve.output.tools.formats import ToolFormat, find_format
-from round_trip import as_json, calls_of, random_calls
-from scripted import FORMATS_BY_NAME, answer_to
+from support.harness import trial_size
+from support.round_trip import as_json, calls_of, random_calls
+from support.scripted import FORMATS_BY_NAME, answer_to
 
 STRING, INTEGER, NULL = {"type": "string"}, {"type": "integer"}, {"type": "null"}
 QWEN = "<tool_call>\n<function=act>\n<parameter=x>\n{}\n</parameter>\n</function>\n</tool_call>"

@@ -7,8 +7,6 @@ from functools import cache
 import numpy as np
 import pytest
 
-import toys
-from harness import ANSWER, CITY, QUESTION, TOOLS, deltas, first_thoughts
 from mlxserve.core.request import Tool
 from mlxserve.output.assembler import ReplyAssembler
 from mlxserve.output.grammar.compiler import GrammarCompiler
@@ -19,7 +17,9 @@ from mlxserve.thinking.channels import Opening
 from mlxserve.thinking.plan import Allowance
 from mlxserve.thinking.processor import AnswerRules, ThinkingBudgetProcessor
 from mlxserve.thinking.protocols import HARMONY, THINK, BlockStyle
-from scripted import FORMATS_BY_NAME, answer_to, play, vocabulary_of
+from support import toys
+from support.harness import ANSWER, CITY, QUESTION, TOOLS, deltas, first_thoughts
+from support.scripted import FORMATS_BY_NAME, answer_to, play, vocabulary_of
 
 WEATHER = Tool("get_weather", "", CITY)
 PARIS = ("get_weather", {"city": "Paris"})

@@ -10,7 +10,6 @@ import numpy as np
 import pytest
 from mlx.utils import tree_flatten
 
-from architectures import ARCHITECTURES
 from mlxserve.cache.folder import CacheFolder
 from mlxserve.cache.prompt_cache import PromptCache
 from mlxserve.core.events import Finished
@@ -19,8 +18,9 @@ from mlxserve.engine.generate.step import Abilities
 from mlxserve.models.checkpoint import Checkpoint
 from mlxserve.runner.batch.recurrent import Recurrence, StackedState
 from mlxserve.runner.runner import ModelRunner
-from scheduling import GRAMMAR, SIZE, Driver, request, serial_reply
-from stepping import Stepper, language_model, loaded_runner
+from support.architectures import ARCHITECTURES
+from support.scheduling import GRAMMAR, SIZE, Driver, request, serial_reply
+from support.stepping import Stepper, language_model, loaded_runner
 
 # Few letters, so that lookup often drafts and is often wrong.
 FEW_LETTERS = Sampling(temperature=0, logit_bias=dict.fromkeys(b"abc", 50))

@@ -4,8 +4,8 @@ import statistics
 
 import pytest
 
-import toys
-from harness import ANSWER, KINDS, filler, first_thoughts, user
+from support import toys
+from support.harness import ANSWER, KINDS, filler, first_thoughts, user
 
 BUDGETS = (30, 100)
 

@@ -10,12 +10,21 @@ import mlx.core as mx
 import mlx_lm
 import pytest
 
-import drafter_toys
-from harness import ANSWER, QUESTION, TOOLS, assert_matches_mlx_lm, filler, first_thoughts, until, user
 from mlxserve.errors import MlxserveError
 from mlxserve.models.tensorfile import read_header
 from mlxserve.runner.drafters.mtp import MtpDrafter
 from mlxserve.runner.runner import ModelRunner
+from support import drafter_toys
+from support.harness import (
+    ANSWER,
+    QUESTION,
+    TOOLS,
+    assert_matches_mlx_lm,
+    filler,
+    first_thoughts,
+    until,
+    user,
+)
 
 CUED = [user(f"{drafter_toys.CUE} {filler(640)}")]
 BRIEFLY = {"thinking_budget": 40}

@@ -14,12 +14,12 @@ import mlx_lm
 import pytest
 from mlx.utils import tree_flatten
 
-from harness import ANSWER, QUESTION, assert_matches_mlx_lm, filler, user
 from mlxserve.config.settings import Settings
 from mlxserve.errors import MlxserveError
 from mlxserve.models.checkpoint import Checkpoint
 from mlxserve.runner.model import Model
 from mlxserve.runner.sizing import check_fit
+from support.harness import ANSWER, QUESTION, assert_matches_mlx_lm, filler, user
 
 BASE = {
     "vocab_size": 128, "hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 2, "head_dim": 32,

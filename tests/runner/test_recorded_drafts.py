@@ -10,9 +10,9 @@ from mlxserve.config.settings import Settings
 from mlxserve.engine.generate.step import Chunk, Draw, Restore, Step, Store
 from mlxserve.models.checkpoint import Checkpoint
 from mlxserve.models.drafters.choice import choose_drafter
-from runner import random_drafters
-from scheduling import request
-from stepping import Stepper, loaded_runner
+from support import random_drafters
+from support.scheduling import request
+from support.stepping import Stepper, loaded_runner
 
 RECORDS = json.loads(Path(__file__).with_name("recorded_drafts.json").read_text())
 

@@ -4,8 +4,8 @@ import mlx.core as mx
 import mlx_lm
 import pytest
 
-import toys
-from harness import ANSWER, KINDS, TOLERANCE, assert_matches_mlx_lm, filler, user
+from support import toys
+from support.harness import ANSWER, KINDS, TOLERANCE, assert_matches_mlx_lm, filler, user
 
 LETTERS = {str(token): 100 for token in range(ord("a"), ord("z"))}
 

@@ -18,11 +18,11 @@ import numpy as np
 import pytest
 from mlx.utils import tree_flatten
 
-from architectures import ARCHITECTURES
 from mlxserve.cache.entry import CacheEntry, Snapshot
 from mlxserve.config.settings import Settings
 from mlxserve.models.checkpoint import Checkpoint
 from mlxserve.runner.model import Model
+from support.architectures import ARCHITECTURES
 
 RECORD = Path(__file__).with_name("stored_states.json")
 CASES = [

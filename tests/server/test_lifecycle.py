@@ -15,10 +15,10 @@ import mlx.core as mx
 import psutil
 import pytest
 
-from harness import ANSWER, QUESTION, ServerProcess, deltas, filler, run_cli, until, user
 from mlxserve.errors import EngineFailure, MlxserveError
 from mlxserve.runner.model import Model
 from mlxserve.runner.runner import ModelRunner
+from support.harness import ANSWER, QUESTION, ServerProcess, deltas, filler, run_cli, until, user
 
 
 @pytest.fixture

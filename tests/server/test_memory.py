@@ -8,13 +8,13 @@ import shutil
 import mlx.core as mx
 import pytest
 
-from harness import ANSWER, KINDS, TOLERANCE, filler, until, user
 from mlxserve.config.settings import Settings
 from mlxserve.engine.generate.sequence import Status
 from mlxserve.errors import MlxserveError
 from mlxserve.models.checkpoint import Checkpoint
 from mlxserve.runner.model import Model
 from mlxserve.runner.sizing import check_fit, sizes_of
+from support.harness import ANSWER, KINDS, TOLERANCE, assert_same_scores, filler, until, user
 
 MANY_HEADS = {"num_attention_heads": 16, "head_dim": 32}
 WIDE = {"num_attention_heads": 8, "num_key_value_heads": 8, "head_dim": 128}
@@ -74,12 +74,16 @@ def test_a_parked_request_resumes_with_the_same_result(serve, small_toy, monkeyp
 
 def test_replies_that_outgrow_memory_together_all_finish_within_the_limit(serve, toy, caplog):
     caplog.set_level("INFO", "mlxserve")
-    folder = toy("plain", "runaway", **WIDE)
+    folder, fields = toy("plain", "runaway", **WIDE), {"thinking_budget": 900, "top_logprobs": 5}
     with peak_within(60e6):
         server = serve(folder, memory_limit="60MB", speculate="lookup", prewarm=False)
-        replies = server.at_once(lambda number: server.chat([user(str(number))], thinking_budget=900), 3)
+        replies = server.at_once(lambda number: server.chat([user(str(number))], **fields), 3)
     assert [(reply.reasoning_tokens, reply.content) for reply in replies] == [(900, ANSWER)] * 3
-    assert "Memory is short" in caplog.text
+    [parked, *_] = [
+        number for number, reply in enumerate(replies) if f"so {reply['id']} waits" in caplog.text
+    ]
+    alone = serve(folder, cache_size=0, speculate="lookup")
+    assert_same_scores(replies[parked], alone.chat([user(str(parked))], **fields))
 
 
 def test_a_thought_that_would_outgrow_memory_is_cut_in_time_to_answer(serve, toy):
@@ -90,12 +94,14 @@ def test_a_thought_that_would_outgrow_memory_is_cut_in_time_to_answer(serve, toy
 
 def test_a_conversation_that_memory_holds_only_once_goes_through_the_disk(serve, toy):
     folder, messages, size = toy("plain", **WIDE, num_hidden_layers=1), [user(filler(6000))], 6000 * 8192
+    fields = {"thinking_budget": 0, "max_tokens": 16, "top_logprobs": 5}
     with peak_within(1.5 * size):
         server = serve(folder, memory_limit=int(1.5 * size))
         for turn in range(3):
-            reply = server.chat(messages, thinking_budget=0, max_tokens=16)
+            reply = server.chat(messages, **fields)
             assert reply.cached >= 6000 * bool(turn)
             messages += [reply.message, user("Go on.")]
+    assert_same_scores(reply, serve(folder, cache_size=0).chat(messages[:-2], **fields))
 
 
 def test_opening_a_model_leaves_no_graph_behind(toy):

@@ -4,8 +4,8 @@ import re
 
 import pytest
 
-import toys
-from harness import ANSWER, QUESTION, deltas, filler, first_thoughts, user
+from support import toys
+from support.harness import ANSWER, QUESTION, deltas, filler, first_thoughts, user
 
 WRAP_UP = "Time is up, so I answer now."
 

@@ -5,9 +5,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from apis import APIS
-from harness import ANSWER, QUESTION, deltas, until
 from mlxserve.thinking.loops import LoopDetector
+from support.apis import APIS
+from support.harness import ANSWER, QUESTION, deltas, until
 
 
 def running(server):

@@ -4,7 +4,6 @@ import json
 
 import pytest
 
-from harness import CITY
 from mlxserve.core.request import Tool
 from mlxserve.output.assembler import ReplyAssembler
 from mlxserve.output.grammar.compiler import GrammarCompiler
@@ -14,7 +13,8 @@ from mlxserve.thinking.channels import Opening
 from mlxserve.thinking.plan import Allowance
 from mlxserve.thinking.processor import AnswerRules, ThinkingBudgetProcessor
 from mlxserve.thinking.protocols import HARMONY, RECIPIENTS, XTML, BlockStyle
-from scripted import FORMATS_BY_NAME, play, vocabulary_of
+from support.harness import CITY
+from support.scripted import FORMATS_BY_NAME, play, vocabulary_of
 
 CONTROLS = (
     "<|start|>", "<|message|>", "<|eom|>", "<|channel|>", "<|end|>", "<|open|>", "<|close|>", "<|sep|>",

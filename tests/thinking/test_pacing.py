@@ -6,9 +6,6 @@ import re
 import mlx_lm
 import pytest
 
-import toys
-from apis import APIS
-from harness import ANSWER, QUESTION, TOOLS, assert_matches_mlx_lm, first_thoughts
 from mlxserve import InvalidThinkingBudget, cap_thinking
 from mlxserve.errors import MlxserveError
 from mlxserve.thinking.channels import Opening
@@ -16,7 +13,10 @@ from mlxserve.thinking.pacing import LARGE_BUDGET, SMALL_BUDGET, Pacing
 from mlxserve.thinking.plan import Allowance, plan_thinking
 from mlxserve.thinking.processor import ThinkingBudgetProcessor
 from mlxserve.thinking.protocols import HARMONY, THINK, BlockStyle
-from scripted import Pieces, play, vocabulary_of
+from support import toys
+from support.apis import APIS
+from support.harness import ANSWER, QUESTION, TOOLS, assert_matches_mlx_lm, first_thoughts
+from support.scripted import Pieces, play, vocabulary_of
 
 # Sentences of seven tokens. After any line that is forced, the toy begins at the first word again.
 SENTENCES = [

@@ -9,8 +9,6 @@ import mlx_lm
 import pytest
 from mlx_lm.utils import load_tokenizer
 
-import toys
-from harness import ANSWER, QUESTION, first_thoughts
 from mlxserve import InvalidThinkingBudget, cap_thinking
 from mlxserve.models.vocabulary import Vocabulary
 from mlxserve.output.stops import StopMatcher
@@ -18,7 +16,9 @@ from mlxserve.thinking.channels import Opening
 from mlxserve.thinking.plan import Allowance
 from mlxserve.thinking.processor import ThinkingBudgetProcessor
 from mlxserve.thinking.protocols import THINK, BlockStyle, ReasoningProtocol
-from scripted import play, vocabulary_of
+from support import toys
+from support.harness import ANSWER, QUESTION, first_thoughts
+from support.scripted import play, vocabulary_of
 
 SPELLED = ReasoningProtocol("spelled out", "<muse>", "</muse>")
 

@@ -5,9 +5,6 @@ from collections import Counter
 
 import pytest
 
-from apis import APIS
-from generated import ROUTES, SEED, assert_survives_mutations, mutated
-from harness import ANSWER, CITY, QUESTION, trial_size
 from mlxserve.config.sources import config_file, load_configuration
 from mlxserve.core.request import Tool
 from mlxserve.errors import MlxserveError
@@ -18,7 +15,10 @@ from mlxserve.thinking.channels import Opening
 from mlxserve.thinking.plan import Allowance
 from mlxserve.thinking.processor import AnswerRules, ThinkingBudgetProcessor
 from mlxserve.thinking.protocols import HARMONY, BlockStyle, ReasoningProtocol
-from scripted import FORMATS_BY_NAME, Pieces, answer_to, play
+from support.apis import APIS
+from support.generated import ROUTES, SEED, assert_survives_mutations, mutated
+from support.harness import ANSWER, CITY, QUESTION, trial_size
+from support.scripted import FORMATS_BY_NAME, Pieces, answer_to, play
 
 ROME = ("f", {"city": "Rome", "days": [1, 2]})
 

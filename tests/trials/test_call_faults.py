@@ -5,9 +5,9 @@ import re
 
 import pytest
 
-import toys
-from harness import CITY, TOLERANCE, TOOLS, WEATHER, trial_size, until, user
-from injected import break_passes
+from support import toys
+from support.harness import CITY, TOLERANCE, TOOLS, WEATHER, trial_size, until, user
+from support.injected import break_passes
 
 [_CALLER] = toys.SCRIPTS["caller"]
 ENDLESS_CALL = [[*_CALLER[: _CALLER.index(b'"Paris"')], b'"', *toys.ANSWER, toys.ANSWER[1]]]

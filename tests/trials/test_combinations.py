@@ -15,13 +15,13 @@ from dataclasses import dataclass
 
 import pytest
 
-import drafter_toys
-from conversations import Speaker, random_conversation
-from embedding import RECORDED, SHORT, recorded_vectors, rerank, scores, vectors
-from encoder_toys import TEXTS
-from harness import TOLERANCE, Server, trial_size, until
 from mlxserve.cache.footprint import BLOCK
 from mlxserve.engine.sizes import MIN_WIDTH
+from support import drafter_toys
+from support.conversations import Speaker, random_conversation
+from support.embedding import RECORDED, SHORT, recorded_vectors, rerank, scores, vectors
+from support.encoder_toys import TEXTS
+from support.harness import TOLERANCE, Server, trial_size, until
 
 SEED = int(os.environ.get("SEED", 0))
 COMBINATIONS = trial_size(5, 18)

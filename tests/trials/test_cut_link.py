@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from harness import ANSWER, COMMAND, trial_size, until
-from ranks import IMPATIENT, PIPELINE, Cluster
+from support.harness import ANSWER, COMMAND, trial_size, until
+from support.ranks import IMPATIENT, PIPELINE, Cluster
 
 NEW_NAMESPACE = ["unshare", "--map-root-user", "--net"]
 ADDRESSES = ["10.7.0.1", "10.7.0.2"]

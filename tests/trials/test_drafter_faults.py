@@ -8,14 +8,14 @@ from functools import cache
 import pytest
 from safetensors.numpy import load_file, save_file
 
-import drafter_toys
-from damage import damage, damage_bytes
-from generated import SEED
-from harness import ANSWER, QUESTION, Server, assert_matches_mlx_lm, filler, trial_size, until, user
-from injected import METAL_ERROR, assert_survives_mlx_errors, scored_chat
 from mlxserve.errors import EngineFailure, MlxserveError
 from mlxserve.models.tensorfile import read_header
 from mlxserve.runner.drafters.weights import DrafterWeights
+from support import drafter_toys
+from support.damage import damage, damage_bytes
+from support.generated import SEED
+from support.harness import ANSWER, QUESTION, Server, assert_matches_mlx_lm, filler, trial_size, until, user
+from support.injected import METAL_ERROR, assert_survives_mlx_errors, scored_chat
 
 DRAFTING = {"draft_tokens": 3, "prewarm": False}
 KINDS = ["dflash", "mtp", "assistant"]

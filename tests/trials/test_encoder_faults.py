@@ -8,12 +8,12 @@ import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
-from damage import damage
-from embedding import RECORDED, SHORT, edit_json, recorded_vectors, rerank, scores, vectors
-from encoder_toys import EMBEDDERS, QUERY, RERANKERS
-from generated import NASTY, SEED, assert_survives_mutations, encoder_routes
-from harness import ANSWER, filler, trial_size, user
-from injected import assert_survives_mlx_errors, numbers_in, scored_chat
+from support.damage import damage
+from support.embedding import RECORDED, SHORT, edit_json, recorded_vectors, rerank, scores, vectors
+from support.encoder_toys import EMBEDDERS, QUERY, RERANKERS
+from support.generated import NASTY, SEED, assert_survives_mutations, encoder_routes
+from support.harness import ANSWER, filler, trial_size, user
+from support.injected import assert_survives_mlx_errors, numbers_in, scored_chat
 
 PAIRS = [
     ("bert_dense", "qwen3_reranker"),

@@ -11,7 +11,8 @@ from concurrent.futures import ThreadPoolExecutor
 import httpx
 import pytest
 
-from harness import (
+from mlxserve.cache.tree import PrefixTree
+from support.harness import (
     ANSWER,
     KINDS,
     TOLERANCE,
@@ -23,8 +24,7 @@ from harness import (
     until,
     user,
 )
-from injected import break_passes
-from mlxserve.cache.tree import PrefixTree
+from support.injected import break_passes
 
 LONG = [user(filler(700))]
 DIES_WHILE_WRITING = """

@@ -6,9 +6,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from generated import ROUTES, SEED, assert_survives_mutations, encoder_routes
-from harness import ANSWER, assert_matches_mlx_lm, filler, trial_size, until, user
-from injected import assert_survives_mlx_errors, scored_chat
+from support.generated import ROUTES, SEED, assert_survives_mutations, encoder_routes
+from support.harness import assert_matches_mlx_lm, assert_same_scores, filler, trial_size, until, user
+from support.injected import assert_survives_mlx_errors, scored_chat
 
 # Two long thoughts can begin together in this, and only one can end.
 TIGHT = {"memory_limit": "3150KB", "speculate": "lookup"}
@@ -41,13 +41,13 @@ def test_an_error_from_mlx_while_parking_fails_one_request_at_most(serve, folder
 
 def test_clients_that_leave_while_others_are_parked_give_all_memory_back(serve, folder, caplog):
     caplog.set_level("INFO", "mlxserve")
-    server = serve(folder, **TIGHT)
+    server, cold = serve(folder, **TIGHT), serve(folder, cache_size=0, speculate="lookup")
     longest = server.chat().reasoning_tokens  # it is cut where memory ends
 
     def think(number):
         chance, chat = random.Random(f"{SEED} {number}"), [user(filler(20, str(number)))]
         if number % 3 < 2:
-            assert server.chat(chat, **LONG_THOUGHT).content == ANSWER
+            assert_same_scores(*(each.chat(chat, top_logprobs=5, **LONG_THOUGHT) for each in (server, cold)))
             return
         with contextlib.closing(server.stream(chat, **LONG_THOUGHT)) as stream:
             for _ in range(chance.randint(1, 20)):

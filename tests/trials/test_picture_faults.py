@@ -6,14 +6,14 @@ import shutil
 
 import pytest
 
-from damage import change_a_value, damage
-from generated import NASTY, SEED, assert_served_or_refused, assert_survives_mutations
-from generated_pictures import damaged_picture, odd_picture, picture_routes, spelled
-from harness import ANSWER, QUESTION, TOLERANCE, filler, trial_size
-from injected import assert_survives_mlx_errors, numbers_in, scored_chat, send_together
 from mlxserve.core.pictures import Picture
-from vision_toys import data_url, gemma, picture, smolvlm, user
-from vision_toys.qwen import PAD, assert_matches_mlx_vlm
+from support.damage import change_a_value, damage
+from support.generated import NASTY, SEED, assert_served_or_refused, assert_survives_mutations
+from support.generated_pictures import damaged_picture, odd_picture, picture_routes, spelled
+from support.harness import ANSWER, QUESTION, TOLERANCE, filler, trial_size
+from support.injected import assert_survives_mlx_errors, numbers_in, scored_chat, send_together
+from support.vision_toys import data_url, gemma, picture, smolvlm, user
+from support.vision_toys.qwen import PAD, assert_matches_mlx_vlm
 
 SMALL = picture(1, (64, 64))
 

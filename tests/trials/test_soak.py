@@ -21,13 +21,14 @@ import mlx.core as mx
 import psutil
 import pytest
 
-import drafter_toys
 import mlxserve
-import vision_toys
-from embedding import RECORDED, loaded, recorded_vectors, rerank, vectors
-from embedding import scores as rerank_scores
-from encoder_toys import TEXTS
-from harness import (
+from mlxserve.engine.core import EngineCore
+from mlxserve.system.host import is_macos
+from support import drafter_toys, vision_toys
+from support.embedding import RECORDED, loaded, recorded_vectors, rerank, vectors
+from support.embedding import scores as rerank_scores
+from support.encoder_toys import TEXTS
+from support.harness import (
     ANSWER,
     TOLERANCE,
     TOOLS,
@@ -40,8 +41,6 @@ from harness import (
     until,
     user,
 )
-from mlxserve.engine.core import EngineCore
-from mlxserve.system.host import is_macos
 
 PATHS = [
     "/v1/chat/completions",

@@ -4,10 +4,10 @@ import random
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
-from generated import RESPONSES, SEED, assert_served_or_refused, generate
-from harness import trial_size, user
-from injected import METAL_ERROR, break_passes
 from mlxserve.api.openai.responses.store import ResponseStore
+from support.generated import RESPONSES, SEED, assert_served_or_refused, generate
+from support.harness import trial_size, user
+from support.injected import METAL_ERROR, break_passes
 
 PATH = "/v1/responses"
 

@@ -5,8 +5,8 @@ import json
 import pytest
 from PIL import Image, ImageDraw, ImageFont
 
-import vision_toys
-from harness import CITY, TOOLS, ServerProcess, user
+from support import vision_toys
+from support.harness import CITY, TOOLS, ServerProcess, user
 
 pytestmark = pytest.mark.models
 OPENING = [user("What is 17 * 23?")]

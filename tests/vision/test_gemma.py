@@ -5,7 +5,7 @@ import json
 import pytest
 from safetensors.numpy import load_file, save_file
 
-from vision_toys import gemma
+from support.vision_toys import gemma
 
 RECORDED = json.loads(gemma.RECORD.read_text())
 NAMES = list(gemma.CONVERSATIONS)

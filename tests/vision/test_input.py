@@ -15,15 +15,15 @@ from unittest import mock
 import pytest
 from PIL import Image, ImageOps
 
-from harness import ANSWER, QUESTION
 from mlxserve.chat.pictures import PromptPictures
 from mlxserve.core.inline_data import bytes_of
 from mlxserve.core.limits import MAX_PICTURES
 from mlxserve.core.pictures import MARK, Picture
 from mlxserve.runner.vision.decoding import decoded
 from mlxserve.system import extras
-from vision_toys import data_url, drawing, picture, saved, user
-from vision_toys.qwen import PAD, assert_matches_mlx_vlm
+from support.harness import ANSWER, QUESTION
+from support.vision_toys import data_url, drawing, picture, saved, user
+from support.vision_toys.qwen import PAD, assert_matches_mlx_vlm
 
 DATA = base64.b64encode(picture(1)).decode()
 TOKENS = 24 + 2  # with its markers
@@ -253,7 +253,7 @@ def test_listings_say_that_a_model_sees(server):
 
 def test_text_never_imports_the_extra(seer):
     code = f"""if True:
-        import sys; from harness import Server
+        import sys; from support.harness import Server
         with Server({str(seer())!r}) as server:
             server.chat(thinking_budget=0)
             assert server.http.get("/v1/models").json()["data"][0]["vision"]

@@ -8,11 +8,11 @@ import pytest
 from mlx.utils import tree_flatten
 from mlx_lm.models.qwen3_5 import TextModelArgs
 
-from harness import ANSWER, TOOLS, filler, prewarmed, until
 from mlxserve.runner.drafters.mtp import _Head
 from mlxserve.runner.vision.qwen import Qwen
-from vision_toys import picture, user
-from vision_toys.qwen import assert_is_reference, assert_matches_mlx_vlm
+from support.harness import ANSWER, TOOLS, filler, prewarmed, until
+from support.vision_toys import picture, user
+from support.vision_toys.qwen import assert_is_reference, assert_matches_mlx_vlm
 
 TWO = [user("Compare ", picture(1), " with ", picture(2, (128, 256), "JPEG"))]
 

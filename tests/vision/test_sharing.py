@@ -7,12 +7,12 @@ import weakref
 import mlx.core as mx
 import pytest
 
-from harness import ANSWER, filler, until
 from mlxserve.engine.commands import Cancel
 from mlxserve.runner.runner import ModelRunner
 from mlxserve.runner.vision.qwen import Qwen
-from vision_toys import picture, user
-from vision_toys.qwen import assert_matches_mlx_vlm
+from support.harness import ANSWER, filler, until
+from support.vision_toys import picture, user
+from support.vision_toys.qwen import assert_matches_mlx_vlm
 
 ASKED = [user("Look: ", picture(1), " What is it?")]
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from vision_toys import drawing, picture, smolvlm, user
+from support.vision_toys import drawing, picture, smolvlm, user
 
 SIZES = [(192, 128), (40, 300), (64, 64)]
 

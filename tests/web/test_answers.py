@@ -3,8 +3,8 @@
 import pytest
 from playwright.sync_api import expect
 
-from browsing import PHONE, button, respell, say, say_and_wait
-from harness import ANSWER
+from support.browsing import PHONE, button, respell, say, say_and_wait
+from support.harness import ANSWER
 
 pytestmark = pytest.mark.browser
 

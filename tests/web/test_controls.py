@@ -5,8 +5,8 @@ import shutil
 import pytest
 from playwright.sync_api import expect
 
-from browsing import PHONE, button, respell, say, say_and_wait, think_for_ever
-from harness import ANSWER, until
+from support.browsing import PHONE, button, respell, say, say_and_wait, think_for_ever
+from support.harness import ANSWER, until
 
 pytestmark = pytest.mark.browser
 

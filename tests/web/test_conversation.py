@@ -3,8 +3,8 @@
 import pytest
 from playwright.sync_api import expect
 
-from browsing import button, say_and_wait, think_for_ever
-from harness import ANSWER
+from support.browsing import button, say_and_wait, think_for_ever
+from support.harness import ANSWER
 
 pytestmark = pytest.mark.browser
 

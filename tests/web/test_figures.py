@@ -5,8 +5,8 @@ import re
 import pytest
 from playwright.sync_api import expect
 
-from browsing import button, say, think_for_ever
-from toys import REASONING
+from support.browsing import button, say, think_for_ever
+from support.toys import REASONING
 
 pytestmark = pytest.mark.browser
 

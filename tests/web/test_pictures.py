@@ -8,8 +8,8 @@ import pytest
 from PIL import Image
 from playwright.sync_api import expect
 
-from browsing import PHONE, button, say_and_wait
-from vision_toys import picture, saved, user
+from support.browsing import PHONE, button, say_and_wait
+from support.vision_toys import picture, saved, user
 
 pytestmark = pytest.mark.browser
 

@@ -6,8 +6,8 @@ import signal
 import pytest
 from playwright.sync_api import expect
 
-from browsing import button, say, say_and_wait, think_for_ever
-from harness import ANSWER, Server, ServerProcess, free_port
+from support.browsing import button, say, say_and_wait, think_for_ever
+from support.harness import ANSWER, Server, ServerProcess, free_port
 
 pytestmark = pytest.mark.browser
 

@@ -1,0 +1,5 @@
+"""What tests share: toy models, servers and clients, generated input, and the oracles to compare with."""
+
+import pytest
+
+pytest.register_assert_rewrite(__name__)
