@@ -9,7 +9,7 @@ from mlxserve.cli import cache, chat, diagnose, downloads, inspect, models, run,
 from mlxserve.cli.bench.command import bench
 from mlxserve.cli.help import CommandWithHeadings, MainGroup
 from mlxserve.cli.launch.command import launch
-from mlxserve.cli.options import with_settings
+from mlxserve.cli.options import given_flags, with_settings
 from mlxserve.cli.serve import serve
 from mlxserve.cli.service.command import service
 from mlxserve.cli.temporary_server import serve_for_parent
@@ -21,7 +21,7 @@ from mlxserve.system.logs import log_to_console
 @click.command("serve", cls=CommandWithHeadings)
 def serve_command(**_flags: object) -> None:
     """Start the server, as mlxserve alone does."""
-    serve(as_service=False)
+    serve(given_flags(), as_service=False)
 
 
 @with_settings()
@@ -62,7 +62,7 @@ def mlxserve(context: click.Context, /, **_flags: object) -> None:
       mlxserve COMMAND --help           Show a command's flags
     """
     if context.invoked_subcommand is None:
-        serve(as_service=False)
+        serve(given_flags(), as_service=False)
 
 
 def main() -> None:

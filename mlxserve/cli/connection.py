@@ -1,6 +1,7 @@
 """The server and the model that a command talks to."""
 
 import contextlib
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from urllib.parse import urlsplit
@@ -11,18 +12,19 @@ from mlxserve.api.transport.sockets import is_loopback
 from mlxserve.cli.client import Client
 from mlxserve.cli.options import given_flags
 from mlxserve.cli.temporary_server import temporary_server
-from mlxserve.config.settings import Settings, flag_name
+from mlxserve.config.settings import DEFAULT_MODEL_ONLY, Settings, flag_name
 from mlxserve.config.sources import load_configuration
 from mlxserve.core.request import Json
 from mlxserve.errors import MlxserveError, RequestError
 from mlxserve.models import catalog
 from mlxserve.models.fetch import fetch_default
 from mlxserve.models.matching import parts_of, without_tag
-from mlxserve.models.names import Entry, own_name, stand_in_task
+from mlxserve.models.names import Entry, model_behind, own_name, stand_in_task
 from mlxserve.models.table import ModelTable
 
 OWN_SERVER_FLAGS = ("models_dir", "context_size")
 """The flags of a command that starts a server if none runs. A running server cannot be given them."""
+_HUB_ID = re.compile(r"[A-Za-z][\w-]*/[A-Za-z][\w.]*-[\w.-]+")  # the hyphen tells it from "and/or"
 
 
 class UnknownModel(MlxserveError):
@@ -36,11 +38,11 @@ def running_or_own_server(settings: Settings, typed: str | None) -> Iterator[tup
     if is_running(client):
         yield client, _chosen_model(client, settings, typed)
         return
-    entry, model = model_to_start(typed)
+    entry, flags = model_to_start(typed)
     click.secho(
         f"No server is running, so {entry.model.name} is loaded for this command.", dim=True, err=True
     )
-    with temporary_server(settings.key, model=model) as client:
+    with temporary_server(settings.key, **flags) as client:
         yield client, entry.name
 
 
@@ -49,21 +51,35 @@ def typed_model() -> str | None:
     return model
 
 
-def model_to_start(typed: str | None, *, may_download: bool = True) -> tuple[Entry, str]:
-    """What a name means with no server running, and the --model to start one with.
+def model_to_start(typed: str | None, *, may_download: bool = True) -> tuple[Entry, Json]:
+    """What a name means with no server running, and the flags that make it a new server's default model.
 
     It is downloaded here, where that can show its progress.
     """
-    flags = {name: value for name, value in given_flags().items() if name != "model"}
-    usual = load_configuration(flags).settings
-    preset = own_name(without_tag(typed or ""), usual.presets)
-    model = (usual.presets[preset].model if preset else typed) or usual.model
-    if stand_in_task(model) and not catalog.locate(model, usual):
-        model = usual.model
-    table = ModelTable(load_configuration(flags | {"model": model}).settings)
+    given = {name: value for name, value in given_flags().items() if name != "model"}
+    usual = ModelTable(load_configuration(given).settings)
+    preset = own_name(without_tag(typed or ""), usual.settings.presets)
+    model = _model_flag(model_behind(typed or "", usual.settings), usual)
+    flags = {"model": model}
+    if (name := catalog.source_of(model, usual.settings).name) != usual.default_name:
+        # It gets what it would have on a running server, and so not the usual default's adapter.
+        own = usual.settings_for(name)
+        flags |= {key: getattr(own, key) for key in DEFAULT_MODEL_ONLY if key not in given}
+    table = ModelTable(load_configuration(given | flags).settings)
     if may_download:
         fetch_default(table)
-    return table.resolve(preset, "chat"), model
+    return table.resolve(preset, "chat"), flags
+
+
+def _model_flag(typed: str, usual: ModelTable) -> str:
+    """A name means what it would in a request. Failing that, it is a path or an id to download."""
+    try:
+        name = usual.resolve(typed, "chat").model.name
+    except RequestError as error:
+        if error.status != 404:
+            raise
+        return usual.settings.model if stand_in_task(typed) else typed
+    return usual.settings.model if name == usual.default_name else name
 
 
 def names_a_model(word: str, settings: Settings) -> bool:
@@ -76,7 +92,7 @@ def names_a_model(word: str, settings: Settings) -> bool:
         client.model(word) if client.health() else ModelTable(settings).resolve(word, None)
     except RequestError as error:
         is_tagged = word.endswith(":latest") or (bool({":", "/"} & set(word)) and parts_of(word).details)
-        if error.status != 404 or is_tagged:
+        if error.status != 404 or is_tagged or (_HUB_ID.fullmatch(word) and not Path(word).exists()):
             raise
         return False
     return True

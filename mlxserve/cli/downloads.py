@@ -12,12 +12,15 @@ from mlxserve.cache.folder import conversations_of, delete_files
 from mlxserve.cli.client import CONNECTION_FLAGS, Client
 from mlxserve.cli.options import current_settings, with_settings
 from mlxserve.config.settings import Settings
+from mlxserve.config.sources import config_file
 from mlxserve.errors import MlxserveError
 from mlxserve.models import catalog, hub, hub_cache
 from mlxserve.models.checkpoint import Checkpoint
 from mlxserve.models.drafters import mtp
 from mlxserve.models.drafters.download import fetch_head
 from mlxserve.models.drafters.formats import drafter_format
+from mlxserve.models.matching import without_tag
+from mlxserve.models.names import Entry, model_behind, own_name
 from mlxserve.models.preview import preview
 from mlxserve.models.table import ModelTable
 from mlxserve.system.host import format_bytes
@@ -36,7 +39,7 @@ def pull(name: str | None, **_flags: object) -> None:
     With no MODEL, it pulls the default model. For a name such as qwen3:4b, it suggests MLX conversions.
     """
     settings = current_settings()
-    name = hub.id_from_url(name or settings.model)
+    name = model_behind(hub.id_from_url(name or "default"), settings)
     source = catalog.source_of(name, settings)
     if source.folder:  # the user's own has no revision to update, but an adapter may lack its base
         found = catalog.fetch(name, settings)
@@ -54,10 +57,16 @@ def remove(name: str, yes: bool, **_flags: object) -> None:
     """Delete a downloaded model and its stored conversations. It asks first."""
     settings = current_settings()
     name = _removable_name(hub.id_from_url(name), settings)
-    client, was_default = Client.of(settings), name == ModelTable(settings).default_name
-    server = client.call("/v1/status") if client.health() else None
-    if server and name == server["default_model"]:
-        raise MlxserveError(f"{name} is the default model of the server at {client.url}. Stop that first.")
+    client, table = Client.of(settings), ModelTable(settings)
+    server = client.status() if client.health() else None
+    adapters = _adapters_on(name, table)
+    affected = [name, *adapters]
+    if server and server["default_model"] in affected:
+        raise MlxserveError(
+            f"{name} serves as the default model of the server at {client.url}. Stop that first."
+        )
+    for adapter in adapters:
+        click.echo(f"The adapter {adapter} cannot run without {name}.", err=True)
     roots = {settings.cache_root, *([Path(server["cache_dir"])] if server else [])}
     conversations = _conversations(name, roots)
     what = name + (" and its stored conversations" if conversations else "")
@@ -67,19 +76,19 @@ def remove(name: str, yes: bool, **_flags: object) -> None:
     if hub_cache.is_downloading(name):
         raise MlxserveError(f"{name} is being downloaded. Stop that first.")
     # A server that kept it loaded would go on answering with it, and would store more conversations.
-    if server and not client.unload(name):
+    if server and not all(map(client.unload, affected)):
         raise MlxserveError(
             f"Nothing was deleted: {name} is answering a request, or one waits for it. Try again later."
         )
     freed = hub_cache.delete(name)
-    while server and not client.unload(name):  # a request came just before the files went
+    while server and not all(map(client.unload, affected)):  # a request came just before the files went
         time.sleep(_POLL_SECONDS)
     freed += delete_files(_conversations(name, roots))
     click.echo(f"Deleted {what}, which freed {format_bytes(freed)}.")
     for head in mtp.companion_names(name):
         if head != name and hub_cache.repository_folder(head).exists():
             click.echo(f"Its MTP head stays, since other conversions can use it: mlxserve rm {head}")
-    if was_default:
+    if name == table.default_name:
         click.echo("It is the default model, so the server will download it again when it next starts.")
 
 
@@ -145,6 +154,8 @@ def _problems(name: str, checkpoint: Checkpoint, settings: Settings) -> Iterator
 
 def _removable_name(name: str, settings: Settings) -> str:
     """The id of something in the hub's cache, which may be a download that never finished."""
+    if own_name(without_tag(name), settings.presets):
+        raise MlxserveError(f"{name} is a preset. To remove it, edit {config_file()}")
     name, folder = catalog.source_of(name, settings)
     if folder:
         raise MlxserveError(f"{name} is a folder of yours, so it stays. It is at {folder}")
@@ -156,6 +167,13 @@ def _removable_name(name: str, settings: Settings) -> str:
     if not repository.is_dir():
         raise MlxserveError(f"{name} is not in Hugging Face's cache, and rm deletes from nowhere else.")
     return name
+
+
+def _adapters_on(base: str, table: ModelTable) -> list[str]:
+    checkpoints = {entry.model.checkpoint for entry in table.entries() if isinstance(entry, Entry)}
+    return sorted(
+        {each.name for each in checkpoints if each.adapter and each.adapter.base_name == base} - {base}
+    )
 
 
 def _conversations(name: str, roots: set[Path]) -> dict[Path, int]:

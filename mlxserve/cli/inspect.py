@@ -16,8 +16,7 @@ from mlxserve.models.checkpoint import Checkpoint
 from mlxserve.models.drafters.choice import how_to_get_one
 from mlxserve.models.drafters.formats import drafter_format
 from mlxserve.models.encoders.spec import EncoderSpec
-from mlxserve.models.matching import without_tag
-from mlxserve.models.names import own_name
+from mlxserve.models.names import model_behind
 from mlxserve.models.preview import preview
 from mlxserve.models.spec import ModelSpec
 from mlxserve.models.table import ModelTable
@@ -52,10 +51,10 @@ _VERDICTS = {"fits": "fits", "needs_stream_experts": "needs --stream-experts", "
 @json_option
 def inspect(name: str, as_json: bool, **_flags: object) -> None:
     """Say whether a model fits, and how it reasons, calls tools and drafts. It need not be downloaded."""
-    name, settings = hub.id_from_url(name), current_settings()
-    if preset := own_name(without_tag(name), settings.presets):
-        name = settings.presets[preset].model or settings.model
-    if found := catalog.locate(name, settings):
+    settings = current_settings()
+    name = model_behind(hub.id_from_url(name), settings)
+    source = catalog.source_of(name, settings)
+    if found := catalog.read(source, settings) if source.folder else catalog.locate(name, settings):
         report = _report(found, settings, is_downloaded=True)
     else:
         with_code = settings.for_model(name).trust_remote_code

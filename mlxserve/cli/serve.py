@@ -5,9 +5,9 @@ import os
 import sys
 from typing import NoReturn
 
-from mlxserve.cli.options import given_flags
 from mlxserve.config.settings import Settings
 from mlxserve.config.sources import load_configuration
+from mlxserve.core.request import Json
 from mlxserve.errors import EngineFailure, MlxserveError
 from mlxserve.system.logs import log_to_file
 
@@ -16,11 +16,11 @@ log = logging.getLogger(__name__)
 SERVICE_DEFAULTS = {"idle_unload": "15m"}
 
 
-def serve(*, as_service: bool) -> NoReturn:
+def serve(flags: Json, *, as_service: bool) -> NoReturn:
     log_to_file(only=as_service)
     status = 0
     try:
-        _run(load_configuration(given_flags(), SERVICE_DEFAULTS if as_service else {}).settings)
+        _run(load_configuration(flags, SERVICE_DEFAULTS if as_service else {}).settings)
     except MlxserveError as error:
         if as_service:
             log.critical("%s", error)

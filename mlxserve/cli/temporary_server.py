@@ -1,6 +1,7 @@
 """A server in a process of its own, for as long as one subcommand needs it."""
 
 import contextlib
+import json
 import os
 import signal
 import socket
@@ -10,14 +11,13 @@ import tempfile
 import threading
 import time
 from collections.abc import Iterator
-from typing import IO
+from typing import IO, Any
 
 import click
 
 from mlxserve.cli.client import Client
 from mlxserve.cli.options import current_settings, given_flags
 from mlxserve.cli.serve import serve
-from mlxserve.config.settings import flag_name, variable_name
 from mlxserve.core.request import Json
 from mlxserve.errors import MlxserveError
 
@@ -25,7 +25,7 @@ _SUBCOMMAND = "serve-for-parent"
 
 
 @contextlib.contextmanager
-def temporary_server(api_key: str | None, *, port: int = 0, **settings: object) -> Iterator[Client]:
+def temporary_server(api_key: str | None, *, port: int = 0, **settings: Any) -> Iterator[Client]:
     """Start a server on loopback, and stop it when the block ends. Port 0 picks a free one.
 
     It gets this command's flags, variables and config file, and `settings` override those.
@@ -52,34 +52,29 @@ def temporary_server(api_key: str | None, *, port: int = 0, **settings: object) 
 def serve_for_parent() -> None:
     """Serve until standard input closes, as it does even if the parent is killed."""
 
+    flags = json.loads(sys.stdin.readline())
+
     def stop_at_end_of_input() -> None:
         os.read(sys.stdin.fileno(), 1)
         os.kill(os.getpid(), signal.SIGTERM)
 
     threading.Thread(target=stop_at_end_of_input, name="parent", daemon=True).start()
-    serve(as_service=False)
+    serve(flags, as_service=False)
 
 
-def _start(values: Json, output: IO[str]) -> subprocess.Popen[bytes]:
-    """Values go in variables, where other users cannot see a key.
-
-    A repeatable setting goes in flags, since its variable would be split at a comma within a value.
-    """
-    flags: list[str] = []
-    variables = dict(os.environ)
-    for name, value in values.items():
-        if isinstance(value, tuple):
-            flags += [f"{flag_name(name)}={item}" for item in value]
-        else:
-            variables[variable_name(name)] = str(value)
-    return subprocess.Popen(
-        [sys.executable, "-P", "-m", "mlxserve", *flags, _SUBCOMMAND],
-        env=variables,
+def _start(flags: Json, output: IO[str]) -> subprocess.Popen[bytes]:
+    """The flags go through a pipe, where other users cannot see a key."""
+    process = subprocess.Popen(
+        [sys.executable, "-P", "-m", "mlxserve", _SUBCOMMAND],
         stdin=subprocess.PIPE,
         stdout=output,
         stderr=output,
         start_new_session=True,  # out of the reach of Ctrl-C and Ctrl-Z
     )
+    assert process.stdin
+    process.stdin.write(json.dumps(flags, default=str).encode() + b"\n")
+    process.stdin.flush()
+    return process
 
 
 def _wait_until_ready(client: Client, process: subprocess.Popen[bytes], output: IO[str]) -> None:

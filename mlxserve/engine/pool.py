@@ -87,6 +87,8 @@ class ModelPool:
             outputs += resident.take_outputs()
             if resident.residency is Residency.ON_DISK and not resident.has_requests:
                 del self.residents[key]
+                if isinstance(resident, LanguageResident):
+                    resident.model.matchers.close()
         return outputs
 
     def allot_memory(self) -> None:

@@ -192,7 +192,6 @@ class LanguageResident(ModelResident[LanguageModel]):
 
     def _drop(self) -> None:
         self._runner, self.tower.residency = None, Residency.ON_DISK
-        self.model.matchers.close()
         self._reclaim()
 
 

@@ -6,12 +6,12 @@ from typing import NamedTuple
 
 LONGEST_NAME = 512
 
-_FILLERS = {"instruct", "it", "chat", "latest", "mlx", "gguf", "hf", "meta", "nvidia"}
+_FILLERS = {"instruct", "it", "chat", "latest", "mlx", "gguf", "hf", "meta", "nvidia", "lm", "ud"}
 _HUB = re.compile(r"\A(https://)?(hf|huggingface)\.co/")
 _WORD = re.compile(r"i?q\d(?:_[0-9a-z]{1,2})*(?![0-9a-z])|\d+[-_]?bits?\b|[^-_: ]+")
 _BITS = re.compile(r"(?:i?q|int|fp|bf|f|mxfp|nvfp)(\d+)(?:_.*)?|(\d+)[-_]?bits?")
 _SIZE_OR_METHOD = re.compile(r"(?:\d+x|[ae])?\d+(?:\.\d+)?[bm]|l\d+|dwq|awq|qat|optiq")
-_VERSION = re.compile(r"v\d+(?:\.\d+)*|\d{4}")
+_VERSION = re.compile(r"v\d+(?:\.\d+)*|\d{4}|\d{6}")
 
 
 class Parts(NamedTuple):

@@ -80,6 +80,13 @@ def own_name(typed: str, given: Iterable[str]) -> str | None:
     return next((name for name in given if without_tag(name).casefold() == typed.casefold()), None)
 
 
+def model_behind(typed: str, settings: Settings) -> str:
+    """The model that `default` or a preset's name stands for. Any other name stays as it is."""
+    if preset := own_name(without_tag(typed), settings.presets):
+        typed = settings.presets[preset].model
+    return settings.model if typed in ("", "default") else typed
+
+
 def stand_in_task(typed: str) -> Task | None:
     """If the name only stands in for a default model, the task that it suggests."""
     name = _HOSTS.sub("", without_tag(typed)[:LONGEST_NAME].casefold())
@@ -103,9 +110,13 @@ def _model(typed: str, task: Task | None, table: Table) -> ModelSpec:
     if typed in models:
         return _checked(models[typed], task)
     groups = list(matches(typed, models, lambda name: getattr(models[name], "quantization", "")))
+    default = table.defaults.get(task or "chat")
+    is_whole_name = bool(groups) and groups[0][0].casefold() == typed.casefold()
+    if not is_whole_name and any(default in group for group in groups):
+        groups.insert(0, [str(default)])
     for group in groups:
         if fitting := [name for name in group if _fits(models[name], task)]:
-            return _checked(models[choose(typed, fitting, table.defaults.get(task or "chat"))], task)
+            return _checked(models[choose(typed, fitting, default)], task)
     if suggested := stand_in_task(typed):
         return _default(task or suggested, table)
     if groups:

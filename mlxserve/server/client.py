@@ -111,10 +111,10 @@ class EngineClient:
         """Raises if the request is refused. Otherwise its events follow, until it ends or is cancelled."""
         with self._place_in_queue():
             entry = await self.resolve(pending.asked_model, pending.task)
-            pending.model = entry.model.name
+            pending.entry = entry
             self.idle_timers.hold(pending.model)
             try:
-                command = await self._prepare(pending, entry)
+                command = await self._prepare(pending)
                 self._check_open()
             except BaseException:
                 self.idle_timers.release(pending.model)
@@ -230,6 +230,8 @@ class EngineClient:
     def _end(self, pending: Pending[Any], outcome: Finished | Done | Failed) -> None:
         del self.pending[pending.id]
         self.idle_timers.release(pending.model)
+        if isinstance(outcome, Failed):
+            self.registry.keep_what_is_loaded(pending.model)
         if not self.pending:
             self._idle.set()
         if isinstance(pending, Encoding):
@@ -276,7 +278,8 @@ class EngineClient:
 
     # On the way to the engine
 
-    async def _prepare(self, pending: Pending[Any], entry: Entry) -> AddRequest:
+    async def _prepare(self, pending: Pending[Any]) -> AddRequest:
+        entry = pending.entry
         frontend = await self.registry.frontend(
             entry.model, reads_files=pending.reads_files, reloads=pending.reloads
         )
@@ -288,7 +291,7 @@ class EngineClient:
     async def _start_over(self, pending: Pending[Any]) -> None:
         """The model's files changed while the request waited, so it is built again for the new ones."""
         try:
-            command = await self._prepare(pending, await self.resolve(pending.asked_model, pending.task))
+            command = await self._prepare(pending)
         except Exception as error:
             if pending.id in self.pending:
                 self._deliver(pending, Failed(as_request_error(error)), time.monotonic())

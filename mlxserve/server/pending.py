@@ -10,6 +10,7 @@ from mlxserve.config.settings import Preset
 from mlxserve.core.encoders import Encoded, EncodeRequest, Task
 from mlxserve.core.events import Done, Failed
 from mlxserve.engine.commands import Command, LoadRequest, Request
+from mlxserve.models.names import Entry
 from mlxserve.server.encoder_frontend import EncoderFrontend
 from mlxserve.server.registry import AnyFrontend
 
@@ -33,18 +34,22 @@ class Pending(ABC, Generic[E]):
     """Even a loaded model must read more of its files for it."""
     reloads = False
     """It wants the model's files as they are now."""
+    entry: Entry
+    """What its name for a model means. This is settled once, when it is submitted."""
 
     def __init__(
         self, id_prefix: str, asked_model: str | None, keep_alive: float | None, arrival: Arrival
     ) -> None:
         self.id = id_prefix + secrets.token_hex(12)
         self.asked_model, self.keep_alive, self.arrival = asked_model, keep_alive, arrival
-        self.model = ""
-        """The model's own name, once it is known."""
         self.may_start_over = True
         self.later_commands: list[Command] = []
         self._events: list[E] = []  # buffered, so that a slow reader never holds up the engine
         self._has_events = asyncio.Event()
+
+    @property
+    def model(self) -> str:
+        return self.entry.model.name
 
     @abstractmethod
     def build(self, frontend: AnyFrontend, preset: Preset | None) -> Request:

@@ -49,6 +49,8 @@ class Registry:
         self._read_tokenizer, self._read_encoder_tokenizer = read_tokenizer, read_encoder_tokenizer
         self._open_processor = open_processor
         self._opening = asyncio.Lock()
+        self._replaced: dict[str, AnyFrontend] = {}
+        """The frontend of each loaded model whose files have changed, until the new ones have loaded."""
 
     def open_defaults(self) -> Frontend:
         """This may download models, so it runs once at start-up, on a thread of its own."""
@@ -78,15 +80,24 @@ class Registry:
         """A loaded model serves as it is, unless it must go back to files that have changed, or `reloads`."""
         known, loaded = self.frontends.get(spec.name), self.loaded.get(spec.name)
         if known and loaded and known.model.key == loaded.key and not reloads:
+            self._replaced.pop(spec.name, None)
             needs_files = reads_files or spec.settings.stream_experts
             if not needs_files or await asyncio.to_thread(loaded.files.first_changed) is None:
                 return known
         async with self._opening:
             frontend = self.frontends[spec.name] = await asyncio.to_thread(self._open_as_it_is_now, spec.name)
+        if known and loaded and known.model.key == loaded.key != frontend.model.key:
+            self._replaced[spec.name] = known
         self._drop_unused(spec.name)
         if (frontend.model.spec.encoder or spec.encoder) and frontend.model.spec.task != spec.task:
             raise FilesChanged(spec.checkpoint.folder)
         return frontend
+
+    def keep_what_is_loaded(self, name: str) -> None:
+        """After a failure: if new files could not be loaded, the model that is in memory goes on serving."""
+        replaced, loaded = self._replaced.pop(name, None), self.loaded.get(name)
+        if replaced and loaded and replaced.model.key == loaded.key:
+            self.frontends[name] = replaced
 
     def _drop_unused(self, newest: str) -> None:
         """Each frontend holds a tokenizer in memory, so only the newest few unused ones are kept."""

@@ -1,5 +1,6 @@
 """`mlxserve rm`."""
 
+import json
 import shutil
 import socket
 
@@ -10,6 +11,7 @@ from mlxserve.cache.folder import conversations_of
 from mlxserve.errors import MlxserveError
 from mlxserve.models.hub_cache import repository_folder, snapshot_folder
 from mlxserve.system.host import format_bytes
+from support.adapters import train
 from support.harness import filler, user
 
 NAME = "team/toy"
@@ -93,3 +95,16 @@ def test_an_unfinished_download_is_found_by_a_short_name(cli, download):
     (download("team/Half") / "model.safetensors").unlink()
     cli("rm", "half", "--yes")
     assert not repository_folder("team/Half").exists()
+
+
+def test_the_base_of_a_running_default_adapter_stays(cli, download, serve, tmp_path):
+    adapter = train(download(), tmp_path / "models" / "mine")
+    config = json.loads((file := adapter / "adapter_config.json").read_text())
+    file.write_text(json.dumps(config | {"model": NAME}))
+    flags = ("--yes", "--models-dir", adapter.parent)
+    server = serve(adapter, models_dir=[adapter.parent])
+    with pytest.raises(MlxserveError, match="default model of the server"):
+        cli("rm", NAME, *flags, "--port", server.url.rpartition(":")[2])
+    assert "adapter mine cannot run" in cli("rm", NAME, *flags).stderr
+    with pytest.raises(MlxserveError, match=f"base model of mine.*pull {NAME}"):
+        cli("inspect", adapter)

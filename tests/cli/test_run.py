@@ -8,6 +8,7 @@ from click.testing import CliRunner
 
 from mlxserve.cli.app import mlxserve
 from mlxserve.cli.client import Client
+from mlxserve.config.sources import config_file
 from mlxserve.errors import MlxserveError
 from support.harness import ANSWER, first_thoughts, run_cli
 from support.vision_toys import picture, user
@@ -50,6 +51,7 @@ def test_input_as_editors_save_it(asked, cli, encoding):
         (["Hi", "--no-thinking", "--max-tokens", "2"], b"", "not whole"),
         (["Hi", "--thinking-budget", "64", "--max-tokens", "8"], b"", "max_tokens"),
         (["Hi", "--model", "team/absent"], b"", "team/absent"),
+        (["team/absent-model", "Hi"], b"", "team/absent-model"),
     ],
 )
 def test_a_failure_names_its_cause(asked, words, piped, cause):
@@ -118,9 +120,11 @@ def test_a_running_server_keeps_its_own_image_tokens(asked, cli):
 
 
 def test_with_no_server_it_starts_its_own(small_toy, tmp_path):
-    models = tmp_path / "models, old"  # a variable would be split at the comma
+    models = tmp_path / "models, old"
     shutil.copytree(small_toy(), models / "team" / "Second")
-    words = ["--models-dir", models, "run", "--port", 0, "--model", "second", "--no-thinking"]
+    config_file().parent.mkdir(parents=True, exist_ok=True)
+    config_file().write_text('adapter_path = "only-for-the-default-model"')
+    words = ["--models-dir", models, "run", "--port", 0, "--model", "other/second", "--no-thinking"]
     run = run_cli(*words, input="Hi")
     assert (run.returncode, run.stdout) == (0, f"{ANSWER}\n") and "team/Second is loaded" in run.stderr
 
@@ -150,3 +154,9 @@ def test_chat_has_a_system_message_and_a_thinking_switch(asked, cli):
 def test_a_piped_chat_that_failed_says_so_in_its_status(asked):
     result = CliRunner().invoke(mlxserve, ["chat", "--no-thinking"], "/model absent\nHi\n")
     assert result.exit_code == 1 and "no model absent" in result.stderr and ANSWER in result.stdout
+
+
+def test_a_server_that_predates_the_table_of_models_is_not_asked(asked, cli, monkeypatch):
+    monkeypatch.setattr("mlxserve.api.openai.models._fields", lambda entry: {"id": entry.name})
+    with pytest.raises(MlxserveError, match="older mlxserve"):
+        cli("run", "Hi")

@@ -143,3 +143,24 @@ def test_unloading_ends_the_grammar_process(serve, small_toy):
     [helper] = set(psutil.Process().children()) - before
     unload(server)
     until(lambda: not helper.is_running() or helper.status() == psutil.STATUS_ZOMBIE)
+
+
+def test_a_load_that_fails_leaves_the_loaded_model_serving(serve, small_toy, copy):
+    folder = copy(small_toy())
+    server, config = serve(folder), json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | {"hidden_size": 2 * config["hidden_size"]}))
+    assert server.http.post("/api/generate", json={"model": "default"}).status_code >= 400
+    assert server.chat(thinking_budget=0).content == ANSWER
+
+
+def test_no_other_model_takes_over_a_request_whose_model_is_deleted(serve, small_toy, copy, monkeypatch):
+    folder, may_load = copy(small_toy(), "second"), threading.Event()
+    copy(small_toy(), "second-4bit")
+    server, load_slice = serve(small_toy(), models_dir=[folder.parent]), ModelRunner.load_slice
+    monkeypatch.setattr(ModelRunner, "load_slice", lambda runner: may_load.wait(0.01) and load_slice(runner))
+    with ThreadPoolExecutor(1) as pool:
+        waiting = pool.submit(server.post, model="second")
+        until(lambda: len(server.daemon.core.pool.models) == 2)
+        shutil.rmtree(folder)
+        may_load.set()
+        assert waiting.result().status_code == 404

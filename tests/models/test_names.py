@@ -12,7 +12,7 @@ HERE = [
     "team/SmolLM2-135M-Instruct", "mlx-community/Qwen3-8B-4bit", "mlx-community/Qwen3-4B-4bit",
     "mlx-community/Qwen3-4B-8bit", "mlx-community/Qwen3.5-9B-4bit", "mlx-community/Qwen3-Coder-30B-A3B-4bit",
     "mlx-community/Meta-Llama-3.1-8B-Instruct-4bit", "mlx-community/gemma-3-27b-it-qat-4bit",
-    "mlx-community/gpt-oss-20b-MXFP4-Q8",
+    "mlx-community/gpt-oss-20b-MXFP4-Q8", "Qwen/Qwen3-0.6B", "mlx-community/Qwen3-0.6B-4bit-DWQ-053125",
 ]  # fmt: skip
 
 
@@ -84,3 +84,8 @@ def test_of_several_the_default_wins_and_an_alias_comes_first(resolve):
     assert resolve("qwen3:4b", model=HERE[3]) == "Qwen3-4B-8bit"
     per_model = {HERE[4]: {"aliases": ["qwen3:8b", "gpt-4o"]}}
     assert {resolve(typed, per_model=per_model) for typed in ("qwen3:8b", "gpt-4o")} == {"Qwen3.5-9B-4bit"}
+
+
+def test_the_default_wins_over_a_closer_spelling_but_not_over_a_whole_name(resolve):
+    assert resolve("qwen/qwen3-0.6b", model=HERE[-1]) == "Qwen3-0.6B"
+    assert resolve("qwen3-0.6b", model=HERE[-1]) == "Qwen3-0.6B-4bit-DWQ-053125"

@@ -2,4 +2,4 @@
 
 import pytest
 
-pytest.register_assert_rewrite(__name__)
+pytest.register_assert_rewrite("support.harness", "support.scheduling")

@@ -63,9 +63,9 @@ def _print_command(agent: Agent, settings: Settings, arguments: tuple[str, ...])
 
 def _target_to_start(settings: Settings) -> Target:
     """For --print with no server running. It tells the user how to start one."""
-    entry, model = model_to_start(typed_model(), may_download=False)
+    entry, flags = model_to_start(typed_model(), may_download=False)
     target = planned_target(Client.of(settings).url, entry, _given_budget(settings))
-    command = ["mlxserve", "--model", model, "--port", str(settings.port)]
+    command = ["mlxserve", "--model", flags["model"], "--port", str(settings.port)]
     if "context_size" in given_flags():
         command += ["--context-size", str(settings.context_size)]
     _note(f"No server answers at {target.url} yet. Start one with: {shlex.join(command)}")
@@ -82,10 +82,10 @@ def _running_target(settings: Settings) -> Target | None:
 
 @contextlib.contextmanager
 def _own_server(settings: Settings) -> Iterator[Target]:
-    entry, model = model_to_start(typed_model())
+    entry, flags = model_to_start(typed_model())
     target = planned_target(Client.of(settings).url, entry, _given_budget(settings))
     _note(f"Starting a server for {entry.model.name}. Its log is {log_file()}")
-    with temporary_server(settings.key, port=settings.port, model=model) as client:
+    with temporary_server(settings.key, port=settings.port, **flags) as client:
         yield replace(target, url=client.url)
         if not client.health():
             _note(f"The server ended before the agent did. See {log_file()}")

@@ -135,7 +135,7 @@ def plist() -> None:
 @service.command(hidden=True)
 def run() -> None:
     """What launchd starts."""
-    serve(as_service=True)
+    serve(given_flags(), as_service=True)
 
 
 def describe_service() -> str:
