@@ -1,5 +1,6 @@
 """The manual is true: its links lead somewhere, its flags exist, and its commands run, on toys."""
 
+import ast
 import contextlib
 import json
 import re
@@ -23,7 +24,7 @@ from mlxserve.cli.options import current_settings, given_flags
 from mlxserve.config.sources import config_file, load_configuration
 from mlxserve.models.hub_cache import snapshot_folder
 from support import encoder_toys
-from support.harness import ANSWER, QUESTION, Server, ServerProcess, run_cli, until
+from support.harness import ANSWER, QUESTION, Server, ServerProcess, run_cli
 from support.ranks import Cluster
 
 ROOT = Path(__file__).parents[1]
@@ -32,6 +33,22 @@ MANUAL = "\n".join(PAGES.values())
 FENCED = re.compile(r"```(\w*)\n(.*?)```", re.DOTALL)
 MODEL = re.compile(r"(?:mlx-community|HuggingFaceTB|sentence-transformers)/[\w.-]+|\bID$")
 RUN_AGENT = "mlxserve.cli.launch.command.run_in_foreground"
+
+PRINTS = {
+    "answer-now": "Nothing is thinking",
+    "bench": '"model": "TOY".*"results": .\\s+{',
+    "cache": r"\d B (in|from) /",
+    "chat": ANSWER,
+    "config": "thinking_budget = ",
+    "doctor": "TOY",
+    "inspect": "TOY.*fits",
+    "launch": "TOY",
+    "list": "TOY.*default",
+    "pull": "TOY .* is in /",
+    "run": ANSWER,
+    "status": "TOY",
+}
+"""What each subcommand's examples must print, as a pattern."""
 
 
 def blocks(language):
@@ -108,7 +125,10 @@ def test_a_command_runs(command, shared_thinker, small_toy, cli, monkeypatch, tm
         assert run_agent.call_args.args[0][0] in AGENTS
     else:
         briefly = ["--rounds", 1, "--tokens", 32, "--work", "decode"] if words[0] == "bench" else []
-        assert cli(*words, *briefly, typed="Hi\n").stdout
+        printed = cli(*words, *briefly, typed="Hi\n").stdout
+        assert re.search(PRINTS[words[0]].replace("TOY", re.escape(small_toy().name)), printed, re.DOTALL), (
+            printed
+        )
 
 
 @pytest.mark.skipif(not shutil.which("curl"), reason="no curl here")
@@ -129,17 +149,20 @@ def test_the_request_for_embeddings(serve, small_toy, tmp_path):
     assert (reply["model"], len(reply["data"])) == ("sole", 2)
 
 
-def test_the_python_examples(shared_thinker, small_toy, capsys, caplog, monkeypatch):
-    caplog.set_level("INFO", "mlxserve")
+def test_the_python_examples(shared_thinker, small_toy, capsys, monkeypatch):
     monkeypatch.setenv("no_proxy", "*")
     for example in blocks("python"):
         if "get_weather" in example:  # a recipe for a framework that the tests do not install
             compile(example, "recipe", "exec")
             continue
         example = MODEL.sub(str(small_toy()), example).replace("http://127.0.0.1:8080", shared_thinker.url)
-        exec(example, {"openai": openai, "anthropic": anthropic, "ollama": ollama, "messages": QUESTION})
-    assert "ThinkingReport(budget=64, tokens=64, ended_by='budget')" in capsys.readouterr().out
-    assert until(lambda: caplog.text.count("finish stop") == 3)
+        names = {"openai": openai, "anthropic": anthropic, "ollama": ollama, "messages": QUESTION}
+        exec(
+            compile(ast.Interactive(ast.parse(example).body), "example", "single"), names
+        )  # prints each value
+    printed = capsys.readouterr().out
+    assert "ThinkingReport(budget=64, tokens=64, ended_by='budget')" in printed
+    assert printed.count(ANSWER) == 4 and "'tokens': 64, 'ended_by': 'budget'" in printed
 
 
 def test_the_config_examples():

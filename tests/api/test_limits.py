@@ -88,7 +88,7 @@ def test_long_conversations_hold_up_no_short_chat(serve, small_toy, monkeypatch)
 
     monkeypatch.setattr(ChatTemplate, "render", slow_if_long)
     with ThreadPoolExecutor(12) as pool:
-        slow = [pool.submit(server.post, [user("a")] * 201, max_tokens=0) for _ in range(12)]
+        slow = [pool.submit(server.post, [user("a")] * 201, max_tokens=1) for _ in range(12)]
         until(lambda: server.daemon.engine._preparing == 12)
         assert server.chat(thinking_budget=0).content == ANSWER and not any(each.done() for each in slow)
         released.set()

@@ -101,7 +101,8 @@ def test_a_conversation_that_memory_holds_only_once_goes_through_the_disk(serve,
             reply = server.chat(messages, **fields)
             assert reply.cached >= 6000 * bool(turn)
             messages += [reply.message, user("Go on.")]
-    assert_same_scores(reply, serve(folder, cache_size=0).chat(messages[:-2], **fields))
+    cold = serve(folder, cache_size=0).chat(messages[:-2], **fields)
+    assert_same_scores(reply, cold, tolerance=0.01)  # sums over 6,000 tokens round by up to 0.005
 
 
 def test_opening_a_model_leaves_no_graph_behind(toy):

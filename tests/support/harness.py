@@ -258,9 +258,9 @@ def plain_logprobs(model, tokenizer, prompt, answer):
     )
 
 
-def assert_same_scores(reply, expected):
+def assert_same_scores(reply, expected, tolerance=TOLERANCE):
     """A toy's text stays right even if its state is all zeros, so only this shows that a state was kept."""
-    assert reply.top_logprobs == pytest.approx(expected.top_logprobs, abs=TOLERANCE) and reply.top_logprobs
+    assert reply.top_logprobs == pytest.approx(expected.top_logprobs, abs=tolerance) and reply.top_logprobs
 
 
 def assert_matches_mlx_lm(server, folder, messages, tolerance=TOLERANCE):
