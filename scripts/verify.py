@@ -34,12 +34,14 @@ class Outcome:
 
 def checks(bench_flags: list[str]) -> list[Check]:
     capped = ["--thinking-budget", "64", "--pace-thinking", "--temperature", "0"]
+    when_sure = ["--sweep", "768", "--tokens", "256", "--stop-thinking-when-sure"]
     return [
         Check("The tests", [sys.executable, "-m", "pytest", "-q", "-n", "3", "--dist", "worksteal"], 15),
         Check("The download", [*MLXSERVE, "pull"], 1),
         Check("This machine", [*MLXSERVE, "doctor"], 10),
         Check(f"{QUESTION} (a paced budget of 64)", [*MLXSERVE, "run", *capped, QUESTION], 20),
         Check("The benchmark", [*MLXSERVE, "bench", "--rounds", "3", *bench_flags], 25, is_benchmark=True),
+        Check("Stopping when sure", [*MLXSERVE, "bench", *when_sure], 5, is_benchmark=True),
     ]
 
 

@@ -6,13 +6,24 @@ from contextlib import contextmanager
 from typing import Any
 
 import mlx.core as mx
+from mlx.utils import tree_map
 from mlx_lm.models.cache import CacheList
 
-from mlxserve.cache.adapters import AttentionAdapter, OpaqueAdapter, WindowAdapter, adapter_for, flatten
+from mlxserve.cache.adapters import (
+    AttentionAdapter,
+    OpaqueAdapter,
+    RecurrentAdapter,
+    WindowAdapter,
+    adapter_for,
+    flatten,
+)
 from mlxserve.cache.arrays import eval_sync
 from mlxserve.cache.footprint import Footprint
 
 _BYTES_GROWN_AT_ONCE = 8 * 2**20
+
+Mark = list[dict[str, Any]]
+"""The attributes of each layer."""
 
 
 class ModelState:
@@ -78,20 +89,45 @@ class ModelState:
             if isinstance(adapter, WindowAdapter):
                 adapter.shrink()
 
-    @contextmanager
-    def tentatively(self) -> Iterator[None]:
-        """Undo every pass that is made inside."""
-        saved = [
+    def trim(self, count: int) -> None:
+        """Forget the last `count` tokens, which only full attention can do exactly."""
+        if self.needs_snapshots:
+            raise ValueError("this state cannot be cut back")
+        for adapter in self._attention:
+            adapter.rollback(count)
+
+    def mark(self) -> Mark:
+        """Where each layer stands. Full attention needs only its length, and the others are copied."""
+        return [
             {"offset": adapter.layer.offset}
             if isinstance(adapter, AttentionAdapter)
             else copy.deepcopy(vars(adapter.layer))
             for adapter in self.adapters
         ]
+
+    def rewind(self, mark: Mark) -> None:
+        """Undo every pass since the mark."""
+        for adapter, attributes in zip(self.adapters, mark, strict=True):
+            vars(adapter.layer).update(attributes)
+
+    @contextmanager
+    def tentatively(self) -> Iterator[None]:
+        mark = self.mark()
         try:
             yield
         finally:
-            for adapter, attributes in zip(self.adapters, saved, strict=True):
-                vars(adapter.layer).update(attributes)
+            self.rewind(mark)
+
+    def compact(self) -> None:
+        """Copy what a batch has handed back, since a slice keeps all the batch's rows in memory."""
+        for adapter in self.adapters:
+            if isinstance(adapter, RecurrentAdapter):
+                adapter.layer.cache = [
+                    None if part is None else mx.contiguous(part) for part in adapter.read()
+                ]
+            elif isinstance(adapter, WindowAdapter):
+                adapter.write(tree_map(mx.contiguous, adapter.read()), adapter.layer.offset)
+        mx.async_eval([each.arrays() for each in self.adapters if each not in self._attention])
 
 
 def _layers_in(caches: Any) -> Iterator[Any]:

@@ -15,7 +15,7 @@ from mlxserve.core.request import EFFORTS, Json
 from mlxserve.errors import MlxserveError
 
 _HELP = """Enter answers now, and Ctrl-C stops a reply.
-Commands: /budget N, /seconds N, /think on|off|EFFORT, /system TEXT, /model NAME, /new, /quit"""
+Commands: /budget N, /seconds N, /think on|off|EFFORT, /sure on|off, /system TEXT, /model NAME, /new, /quit"""
 _COMMAND = re.compile(r"(/[\w?]*)(?:\s+(.*))?", re.DOTALL)  # a path such as /usr/bin is not one
 
 
@@ -93,6 +93,9 @@ class _Conversation:
                 self._fields["enable_thinking"] = value != "off" if value else None
                 self._fields["reasoning_effort"] = value if value in EFFORTS else None
                 return f"Thinking is {value or 'left to the server'}."
+            case "/sure" if value in ("", "on", "off"):
+                self._fields["stop_thinking_when_sure"] = value == "on" if value else None
+                return f"stop_thinking_when_sure is {value or 'left to the server'}."
             case "/model" if value:
                 self._fields["model"] = served_model(self._client, self._settings, value)["id"]
                 return f"Using {self._fields['model']}."

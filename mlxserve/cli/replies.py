@@ -17,6 +17,7 @@ _FIELDS_BY_FLAG = {
     "thinking_budget": "thinking_budget",
     "thinking_seconds": "thinking_seconds",
     "pace_thinking": "pace_thinking",
+    "stop_thinking_when_sure": "stop_thinking_when_sure",
     "max_tokens": "max_tokens",
     "temperature": "temperature",
 }

@@ -95,6 +95,9 @@ class Settings(BaseModel):
     thinking_seconds: Duration | None = Field(
         None, description="The longest that a reply may think for, as in 20s, unless its request sets a time."
     )
+    stop_thinking_when_sure: bool = Field(
+        False, description="End a thought as soon as the model is sure of a short answer, such as a number."
+    )
     stop_thinking_loops: bool = Field(
         False, description="End a thought that repeats a long passage word for word."
     )
@@ -377,7 +380,7 @@ PER_REQUEST = frozenset({
     "fit_thinking_budget", "pace_thinking", "thinking_opening_message", "thinking_cut",
     "reasoning_budget_message", "reply_reserve", "reasoning_format", "context_size", "max_tokens",
     "temperature", "top_p", "top_k", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty",
-    "chat_template_kwargs",
+    "chat_template_kwargs", "stop_thinking_when_sure",
 })  # fmt: skip
 """These can differ between the requests to a loaded model, so a preset can hold them."""
 DEFAULT_MODEL_ONLY = (

@@ -8,7 +8,7 @@ import numpy as np
 from mlxserve.core.request import Message
 from mlxserve.errors import RequestError
 
-EndedBy = Literal["model", "budget", "reserve", "time", "loop", "client", "shutdown"]
+EndedBy = Literal["model", "budget", "reserve", "time", "loop", "sure", "client", "shutdown"]
 FinishReason = Literal["stop", "length", "tool_calls", "cancelled"]
 
 

@@ -153,6 +153,7 @@ class ThinkingOptions:
     opening_message: str | None = None
     cut: Cut | None = None
     is_paced: bool | None = None
+    stops_when_sure: bool | None = None
     off_unless_asked: bool = False
     """If neither the request nor the server says, thinking is off, whatever the template does."""
 

@@ -65,7 +65,8 @@ def fit_alone(
 
     def needed(reply: int) -> int:
         snapshots, grows = request.max_snapshots, reply > RESERVED_AT_ONCE
-        return for_pictures + _request_bytes(sizes, settings, prompt + reply, snapshots, grows=grows)
+        held = _request_bytes(sizes, settings, prompt + reply, snapshots, grows=grows)
+        return held + for_pictures + _mark_bytes(sizes, request, prompt + reply)
 
     while request.snapshot_points and needed(min(request.max_tokens, RESERVED_AT_ONCE)) > room:
         request = replace(request, snapshot_points=request.snapshot_points[1:])
@@ -90,6 +91,7 @@ def reserved_bytes(sizes: ModelSizes, scheduler: Scheduler, lengths: dict[Sequen
         grows = sequence.request.max_tokens > RESERVED_AT_ONCE
         snapshots = max(sequence.num_snapshots, sequence.request.max_snapshots)
         total += _request_bytes(sizes, scheduler.settings, length, snapshots, grows=grows)
+        total += _mark_bytes(sizes, sequence.request, length)
         total += _picture_bytes(sizes, sequence.request) if sequence.needs_tower else 0
     if len(lengths) > 1 and scheduler.abilities.batches:
         total += _shared_buffer_bytes(sizes, scheduler.abilities, lengths)
@@ -104,6 +106,11 @@ def _shared_buffer_bytes(sizes: ModelSizes, abilities: Abilities, lengths: dict[
             padded = min(longest, length + MAX_LENGTH_GAP) if abilities.grouped else longest
             total += 2 * sizes.context.of(padded) - sizes.context.of(length)
     return total
+
+
+def _mark_bytes(sizes: ModelSizes, request: GenerationRequest, length: int) -> int:
+    """The layers that cannot be cut back are copied for a trial."""
+    return sizes.snapshot.of(length) if request.makes_trials else 0
 
 
 def _picture_bytes(sizes: ModelSizes, request: GenerationRequest) -> int:

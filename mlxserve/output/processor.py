@@ -8,6 +8,7 @@ from mlxserve.core.request import Message
 from mlxserve.models.vocabulary import Vocabulary
 from mlxserve.output.assembler import ReplyAssembler
 from mlxserve.thinking.processor import ThinkingBudgetProcessor, TokenMask
+from mlxserve.thinking.trials import Trial, TrialPolicy
 
 _LOWEST_LOGPROB = -9999.0  # JSON has no infinity
 
@@ -31,10 +32,18 @@ class OutputProcessor:
         self._vocabulary = vocabulary
         self._max_tokens = max_tokens
         self._deltas: list[Delta] = []
+        self.trial: Trial | None = None
+        """The trial that must end before the reply goes on."""
+        self._trials = TrialPolicy(vocabulary) if thinking.plan.allowance.stops_when_sure else None
+        self._held: tuple[int, Logprobs] = (0, ())
 
     @property
     def tokens_left(self) -> int:
         return self._max_tokens - self.num_tokens
+
+    @property
+    def trial_tokens(self) -> int:
+        return self._trials.spent if self._trials else 0
 
     @property
     def follows_grammar(self) -> bool:
@@ -50,15 +59,30 @@ class OutputProcessor:
         return self.assembler.message(self.thinking.had_block)
 
     def accept(self, token: int, logprobs: Logprobs = ()) -> bool:
-        """False if the sampled token does not join the text: it stops the reply, or a cut replaces it."""
+        """False if the token does not join the text: it stops the reply, is cut, or waits for a trial."""
         if self.thinking.refuses(token):
             return False
         if token in self._vocabulary.stop_tokens:
             self.num_tokens += 1
             self.finish("stop")
             return False
+        if self._trials and self.thinking.may_pause:
+            self.trial = self._trials.trial_before(token, self.thinking.reasoning_tokens, self.tokens_left)
+            if self.trial:
+                self._held = token, logprobs
+                return False
         self._append(token, logprobs)
         return True
+
+    def end_trial(self) -> list[int]:
+        """Go on from a trial, with or without its verdict. Returns the tokens that join the text."""
+        trial, self.trial = self.trial, None
+        assert trial and self._trials
+        if self._trials.is_sure_after(trial) and self.thinking.may_pause:
+            self.thinking.end_as_sure(trial.last_words)
+            return self.take_forced()
+        self._append(*self._held)
+        return [self._held[0], *self.take_forced()]
 
     def take_forced(self) -> list[int]:
         """The tokens that must come before the next one is sampled."""
@@ -84,6 +108,8 @@ class OutputProcessor:
         if self.assembler.logprobs:
             self.assembler.logprobs.add(self._describe(token, logprobs))
         self._deltas += self.assembler.feed(self.thinking.feed(token))
+        if self._trials:
+            self._trials.feed(token)
         if self.assembler.is_complete:
             self.finish("stop")
         elif self.tokens_left <= 0:

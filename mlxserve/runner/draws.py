@@ -25,6 +25,9 @@ class LazyDraw:
     def of(cls, draw: Draw, state: SequenceState) -> "LazyDraw":
         logits, draft, state.logits, state.draft = state.logits, state.draft, None, None
         assert logits is not None
+        if draw.is_trial:
+            tokens = mx.argmax(logits, axis=-1)
+            return cls(state, tokens, None, score(logits, tokens, alternatives=0))
         tokens = state.sampler.sample(logits, state.tokens, draft, _allowed(draw, logits.shape[-1]))
         alternatives = state.request.top_logprobs
         return cls(state, tokens, draft, () if alternatives is None else score(logits, tokens, alternatives))

@@ -23,7 +23,7 @@ _ROWS, _LENGTH = len(_HEAD_STARTS), 6
 
 
 @dataclass(frozen=True)
-class _Trial:
+class _Case:
     """Passes of three rows, of which the last has a head start. A pass of one token each follows them."""
 
     group_sizes: list[int]
@@ -33,15 +33,15 @@ class _Trial:
     """The number of tokens that each row takes back after the first pass."""
 
 
-_EVERYTHING = _Trial([1, 2], [[4, 6, 3], [2, 1, 2]], rollback=[1, 2, 2])
-_BATCH = _Trial([3], [[2, 2, 2]])
-_GROUPS = _Trial([1, 2], [[2, 2, 2]])
-_RAGGED = _Trial([3], [[5, 5, 3]])
-_REPLAY = _Trial([3], [[5, 5, 5]], rollback=[0, 0, 2])
+_EVERYTHING = _Case([1, 2], [[4, 6, 3], [2, 1, 2]], rollback=[1, 2, 2])
+_BATCH = _Case([3], [[2, 2, 2]])
+_GROUPS = _Case([1, 2], [[2, 2, 2]])
+_RAGGED = _Case([3], [[5, 5, 3]])
+_REPLAY = _Case([3], [[5, 5, 5]], rollback=[0, 0, 2])
 
 
 def probe(model: Model) -> Generator[None, None, Abilities]:
-    """Yields between passes. Most models pass the first trial, and so need no other."""
+    """Yields between passes. Most models pass the first case, and so need no other."""
     model.share.all_agree(True)  # wait here for a slower rank: macOS kills GPU work that waits too long
     if model.example_state.is_opaque:
         return _logged(model, Abilities(batches=False, ragged=False, grouped=False, rollback="none"))
@@ -70,23 +70,23 @@ class _Reference:
         self._recurrent = _recurrent_parts(state)
         mx.eval(self._logits, self._recurrent)
 
-    def agrees_with(self, trial: _Trial) -> Generator[None, None, bool]:
+    def agrees_with(self, case: _Case) -> Generator[None, None, bool]:
         try:
-            errors = yield from self._errors_of(trial)
+            errors = yield from self._errors_of(case)
             largest = float(mx.stack(errors).max())
         except Exception:  # an architecture raises all sorts at a cache that it does not expect
             largest = math.inf
         tolerance = _FLOAT32_TOLERANCE if self._model.dtype == "float32" else _TOLERANCE
         return self._model.share.all_agree(largest <= tolerance)
 
-    def _errors_of(self, trial: _Trial) -> Generator[None, None, list[mx.array]]:
+    def _errors_of(self, case: _Case) -> Generator[None, None, list[mx.array]]:
         states, lengths = [self._model.new_state() for _ in range(_ROWS)], list(_HEAD_STARTS)
         self._model.prefill(self._tokens[-1:, : lengths[-1]], states[-1])
-        batch = Batch(states, list(lengths), trial.group_sizes, _LENGTH)
+        batch = Batch(states, list(lengths), case.group_sizes, _LENGTH)
         errors = []
-        for number, widths in enumerate([*trial.passes, [1] * _ROWS]):
+        for number, widths in enumerate([*case.passes, [1] * _ROWS]):
             yield
-            rollback = trial.rollback if number == 0 else None
+            rollback = case.rollback if number == 0 else None
             inputs = mx.stack([self._tokens[row, at : at + max(widths)] for row, at in enumerate(lengths)])
             logits = batch.forward(self._model.forward, inputs, widths, record=rollback is not None)
             if rollback:

@@ -24,7 +24,7 @@ from mlxserve.runner.drafters.opening import open_drafting
 from mlxserve.runner.draws import LazyDraw
 from mlxserve.runner.model import Model
 from mlxserve.runner.probe import probe
-from mlxserve.runner.sequence_state import SequenceState
+from mlxserve.runner.sequence_state import BeforeTrial, SequenceState
 from mlxserve.runner.share import Share
 from mlxserve.runner.sizing import check_fit, sizes_of
 from mlxserve.runner.transfers import Transfers
@@ -105,6 +105,8 @@ class ModelRunner:
         result = StepResult()
         if step.rollbacks:
             self._batches.rollback({self._states[key]: count for key, count in step.rollbacks.items()})
+        for sequence_id in step.rewinds:
+            self._rewind(self._states[sequence_id])
         for store in step.stores:
             self._store(store, is_freed=store.id in step.frees)
         for sequence_id in step.frees:
@@ -122,6 +124,9 @@ class ModelRunner:
 
     def _forward(self, step: Step, draws: dict[str, LazyDraw], result: StepResult) -> None:
         chunks = {self._states[chunk.id]: chunk for chunk in step.chunks}
+        for state, chunk in chunks.items():
+            if chunk.marks:
+                self._mark(state)
         asked_widths = {state: chunk.width for state, chunk in chunks.items()}
         batch, rows = self._batches.gather(asked_widths, grouped=self.abilities.grouped)
         chunks = {state: chunks[state] for state in rows}
@@ -173,6 +178,24 @@ class ModelRunner:
         if self._vision and any(state.request.pictures for state in widths):
             return self._vision.forward_for(widths)
         return self.model.forward
+
+    def _mark(self, state: SequenceState) -> None:
+        layers = None
+        if self.transfers.model_cache.needs_snapshots:  # in a cluster, this is the same on every rank
+            self._batches.release(state)
+            state.context.compact()
+            layers = state.context.mark()
+        state.before_trial = BeforeTrial(len(state.tokens), layers)
+
+    def _rewind(self, state: SequenceState) -> None:
+        before, state.before_trial = state.before_trial, None
+        assert before
+        if before.layers is None:
+            self._batches.rollback({state: len(state.tokens) - before.length})
+        else:
+            self._batches.release(state)
+            state.context.rewind(before.layers)
+            del state.tokens[before.length :]
 
     def _snapshot(self, state: SequenceState) -> None:
         if self.abilities.needs_snapshots and len(state.tokens) not in state.snapshots:

@@ -6,10 +6,17 @@ from dataclasses import dataclass, field
 import mlx.core as mx
 
 from mlxserve.cache.entry import Snapshot
-from mlxserve.cache.state import ModelState
+from mlxserve.cache.state import Mark, ModelState
 from mlxserve.engine.generate.request import GenerationRequest
 from mlxserve.runner.drafters.state import DrafterState
 from mlxserve.runner.sampling import Sampler
+
+
+@dataclass(frozen=True)
+class BeforeTrial:
+    length: int
+    layers: Mark | None
+    """None if the model has only full attention, which can be cut back where it is."""
 
 
 @dataclass(eq=False)
@@ -26,6 +33,7 @@ class SequenceState:
     logits: mx.array | None = None
     """The last pass's logits: a row for the last known token, and one for each token of `draft`."""
     draft: mx.array | None = None
+    before_trial: BeforeTrial | None = None
     encoding: Iterator[None] | None = None
     """The vision tower's unfinished work on a picture."""
     features: mx.array | None = None

@@ -35,6 +35,7 @@ class Allowance:
     context_left: int | None = None
     seconds: float | None = None
     stops_loops: bool = False
+    stops_when_sure: bool = False
 
     @property
     def limit(self) -> int | None:
@@ -115,6 +116,9 @@ def allowance_for(request: ChatRequest, settings: Settings, context_left: int) -
     else:
         budget = _lowest(EFFORT_BUDGETS.get(options.effort or ""), options.ceiling, settings.thinking_budget)
         chosen = budget is not None and options.effort is None and options.ceiling is None
+    when_sure = (
+        settings.stop_thinking_when_sure if options.stops_when_sure is None else options.stops_when_sure
+    )
     return Allowance(
         budget=_lowest(budget, settings.max_thinking_budget),
         chosen=chosen,
@@ -125,6 +129,8 @@ def allowance_for(request: ChatRequest, settings: Settings, context_left: int) -
         context_left=context_left,
         seconds=settings.thinking_seconds if options.seconds is None else options.seconds,
         stops_loops=settings.stop_thinking_loops,
+        # With tools, the thought also has to plan a call, which no short answer shows.
+        stops_when_sure=when_sure and not request.tool_use.tools,
     )
 
 
@@ -215,7 +221,11 @@ def _forced_head(
 
 def _forced_tail(vocabulary: Vocabulary, style: BlockStyle, message: str) -> tuple[int, ...]:
     _refuse_closer(style, message, "reasoning_budget_message")
-    text = (f"\n{message}" if message else "") + style.before_end
+    return closing_tokens(vocabulary, style, f"\n{message}" if message else "")
+
+
+def closing_tokens(vocabulary: Vocabulary, style: BlockStyle, last_words: str) -> tuple[int, ...]:
+    text = last_words + style.before_end
     return (*vocabulary.encode_within(text, controls=False), *vocabulary.encode_within(style.protocol.end))
 
 

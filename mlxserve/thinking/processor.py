@@ -14,7 +14,7 @@ from mlxserve.thinking.margin import Margin
 from mlxserve.thinking.markers import Marker, missing_bytes
 from mlxserve.thinking.pacing import UNPACED, Pacing
 from mlxserve.thinking.pieces import Channel, Piece
-from mlxserve.thinking.plan import SPLIT_CHARACTER_TOKENS, Allowance, plan_thinking
+from mlxserve.thinking.plan import SPLIT_CHARACTER_TOKENS, Allowance, closing_tokens, plan_thinking
 from mlxserve.thinking.protocols import BlockStyle
 from mlxserve.thinking.sentences import LOOK_BACK, ends_a_sentence, sentence_margin
 
@@ -105,6 +105,13 @@ class ThinkingBudgetProcessor:
         return self._channels.current is Channel.REASONING
 
     @property
+    def may_pause(self) -> bool:
+        """Whether the model is freely writing its thought, and has begun no character, delimiter or call."""
+        is_steered = self.forced or self._cut_by or self._asked_to_end
+        has_begun = missing_bytes(self._last_bytes) or self._channels.has_possible_call or self._channels.held
+        return self.is_thinking and not (is_steered or has_begun)
+
+    @property
     def had_block(self) -> bool:
         return self._channels.had_block
 
@@ -145,6 +152,12 @@ class ThinkingBudgetProcessor:
             self._ends_at = self.reasoning_tokens + sentence_margin(self.reasoning_tokens)
         self._asked_to_end = self._asked_to_end or cause
         self._is_urgent = self._is_urgent or cause in ("client", "shutdown")
+
+    def end_as_sure(self, last_words: str) -> None:
+        """Close the block at a pause. The thought is complete, so it needs no wrap-up."""
+        self._cut_by = "sure"
+        style = self.plan.style.for_reply(may_call=False)
+        self.forced.extend(closing_tokens(self._vocabulary, style, last_words))
 
     def refuses(self, token: int) -> bool:
         """True if the forced tail takes this token's place."""

@@ -1,13 +1,15 @@
 """`mlxserve bench --sweep` reads its questions, and marks what the model answered."""
 
 import json
+from functools import partial
 
 import pytest
 from click.testing import CliRunner
 
 from mlxserve.cli.app import mlxserve
 from mlxserve.cli.bench.quiz import MAX_FILE_BYTES, SCORED, Question, read_questions
-from mlxserve.cli.bench.sweep import Trial, sweep
+from mlxserve.cli.bench.sweep import Run, compare_when_sure, sweep
+from mlxserve.cli.client import Client
 from mlxserve.errors import MlxserveError
 from support import toys
 
@@ -55,6 +57,10 @@ def test_the_built_in_questions_are_two_separate_parts():
         (-199, "答案是-199", True),
         (1776, "\\boxed{1{,}776}", True),
         (126, "126 m^2", True),
+        (18, "\\boxed{18} after 7 days", True),
+        ("(E)", "It is\n\\boxed{\\text{E}}", True),
+        ("E", "\\boxed{E}", True),
+        ("(E)", "Not (E) but \\boxed{A}", False),
         (0.5, "About .5", True),
         (12345678901, "12345678902", False),
         ("east", "north-east", False),
@@ -85,9 +91,11 @@ def test_an_answer_must_end_to_count(length, finish_reason, counts):
         return {
             "choices": [choice | {"logprobs": {"content": [{}] * length}}],
             "usage": {"completion_tokens": 5},
+            "thinking": {"tokens": 0, "ended_by": None},
+            "timings": {},
         }
 
-    [row] = sweep(chat, [Trial("no thinking", None, {})], [Question(question="?", answer=7)], room=40)
+    [row] = sweep(chat, [Run("no thinking", None, {})], [Question(question="?", answer=7)], room=40)
     assert (row["right_promptly"], row["finished_promptly"], row["right"], row["unfinished"]) == counts
 
 
@@ -141,3 +149,12 @@ def test_a_bad_file_is_refused_with_its_line(tmp_path, content, complaint):
 def test_bad_flags_are_refused_before_any_model_is_fetched(flags, complaint):
     with pytest.raises(MlxserveError, match=complaint):
         CliRunner().invoke(mlxserve, ["bench", *flags], catch_exceptions=False)
+
+
+def test_stopping_when_sure_is_compared_with_a_plain_cut_of_the_same_cost(shared, small_toy):
+    server, questions = shared(small_toy("plain", "sure")), [Question(**line) for line in LINES]
+    chat = partial(Client(server.url).call, "/v1/chat/completions")
+    whole, sure, cut = compare_when_sure(chat, 400, questions, room=16)
+    assert [row["replies"][0]["ended_by"] for row in (whole, sure, cut)] == ["budget", "sure", "budget"]
+    assert 800 == whole["thinking_tokens"] > sure["thinking_tokens"] == cut["thinking_tokens"]
+    assert whole["right"] == sure["right"] == cut["right"] == 1

@@ -35,13 +35,13 @@ def mixed_requests(client):
     def ask(number):
         fields = [
             {"thinking_budget": 150, "pace_thinking": True},
-            {"thinking_budget": 160, "temperature": 0.8, "seed": 3},
+            {"thinking_budget": 260, "temperature": 0.8, "seed": 3, "stop_thinking_when_sure": True},
             {"thinking_budget": 5, "response_format": ANY_JSON},
             {"thinking_budget": 2, "tools": TOOLS, "tool_choice": "required", "logit_bias": {"34": 100}},
-            {"thinking_budget": 170, "repetition_penalty": 1.1},
+            {"thinking_budget": 250, "repetition_penalty": 1.1, "stop_thinking_when_sure": True},
         ][number]
         question = [user(filler(20 + 70 * number, str(number)))]
-        reply = client.chat(question, max_tokens=300, top_logprobs=5, parallel_tool_calls=False, **fields)
+        reply = client.chat(question, max_tokens=400, top_logprobs=5, parallel_tool_calls=False, **fields)
         return reply, client.score([*question, reply.message | {"tool_calls": []}, *QUESTION])
 
     with ThreadPoolExecutor(5) as pool:
@@ -60,7 +60,7 @@ def mixed_requests(client):
 )
 @pytest.mark.slow
 def test_several_ranks_give_what_one_gives(serve, toy, tmp_path, arch, options, method, limits, more):
-    folder = toy(arch, "runaway", **options)
+    folder = toy(arch, "rambling", **options)
     flags = [word for name, value in more.items() for word in (f"--{name.replace('_', '-')}", value)]
     each = {rank: {"flags": ["--memory-limit", limit]} for rank, limit in enumerate(limits)}
     each[0]["flags"] += flags  # the others take these from rank 0
@@ -78,6 +78,7 @@ def test_several_ranks_give_what_one_gives(serve, toy, tmp_path, arch, options, 
             tolerance = 0.05 if "kv_bits" in more else TOLERANCE
             assert next_turn.top_logprobs == pytest.approx(expected_turn.top_logprobs, abs=tolerance)
         assert sum(reply["timings"]["draft_n_accepted"] for reply, _ in together) > 0
+        assert sum(reply["timings"].get("trial_tokens", 0) for reply, _ in together) > 0
         assert any(next_turn.cached for _, next_turn in together)
         cluster.processes[0].terminate()
         assert cluster.exit_codes() == [0] * len(limits)

@@ -8,7 +8,7 @@ import pytest
 from mlxserve.core.events import Failed
 from mlxserve.engine.generate.step import Abilities
 from support.harness import trial_size
-from support.scheduling import GRAMMAR, Driver, paper_choice, request, serial_reply
+from support.scheduling import GRAMMAR, PONDER, Driver, paper_choice, request, serial_reply
 
 MOVES = {"add": 8, "cancel": 1, "hurry": 1, "park": 2, "grammar": 30, "restore": 40, "break": 1, "step": 100}
 
@@ -16,6 +16,8 @@ MOVES = {"add": 8, "cancel": 1, "hurry": 1, "park": 2, "grammar": 30, "restore":
 def random_request(name, chance):
     common = request(chance.choice("xy"), 90).prompt[: chance.choice([0, 10, 40, 90])]
     prompt = [*common, *chance.choices(b"abcde", k=chance.choice([1, 2, 9, 30, 200]))]
+    if chance.random() < 0.25:
+        return request(name, [PONDER, *prompt], chance.choice([330, 500]), budget=450, when_sure=True)
     return request(
         name,
         prompt,
@@ -57,6 +59,9 @@ def play(seed):
     driver.model.sizes = replace(driver.model.sizes, activation_bytes=chance.choice([0, 4]))
     scheduler, untouched = driver.scheduler, {}
     for number in range(300):
+        for _ in range(400 * (number % 100 == 50)):  # on to where thoughts are long enough for trials
+            if any(sequence.output.trial for sequence in scheduler.running.values()) or not driver.step():
+                break
         live = [sequence for name in driver.events if (sequence := scheduler.find(name))]
         [move] = chance.choices(list(MOVES), MOVES.values())
         if move == "add":
@@ -84,10 +89,11 @@ def play(seed):
 
 @pytest.mark.parametrize("tenth", range(10))
 def test_every_reply_is_the_serial_loops_and_nothing_is_left_behind(tenth):
-    compared = 0
+    compared = trials = 0
     for seed in range(tenth, trial_size(100, 3000), 10):
         driver, untouched = play(seed)
         assert not (driver.scheduler.waiting or driver.scheduler.running or driver.paper.states), seed
+        trials += sum(len(step.rewinds) for step in driver.steps)
         assert all(map(driver.end_of, driver.events)), seed
         for name, asked in untouched.items():
             if isinstance(end := driver.end_of(name), Failed):
@@ -95,7 +101,7 @@ def test_every_reply_is_the_serial_loops_and_nothing_is_left_behind(tenth):
             else:
                 assert end.tokens == serial_reply(asked, paper_choice), (seed, name)
                 compared += 1
-    assert compared > 50
+    assert compared > 50 and trials > 5
 
 
 @pytest.mark.parametrize("seed", range(5))

@@ -28,6 +28,8 @@ from mlxserve.thinking.plan import Allowance, plan_thinking
 from mlxserve.thinking.protocols import BlockStyle, ReasoningProtocol
 
 SIZE, STOP = 128, 0
+PONDER = ord("?")
+"""After a prompt that begins with this, `paper_choice` writes lines and never stops."""
 STYLE = BlockStyle(ReasoningProtocol("brackets", "[", "]"))
 GRAMMAR = Grammar("every fifth token is one of a, b and c", "response_format")
 BYTE_A_TOKEN = ModelSizes(context=Footprint((LayerFootprint(bytes_per_token=1),)))
@@ -45,6 +47,9 @@ class Letters:
     def piece(self, token):
         return bytes([token])
 
+    def bytes_of(self, tokens):
+        return bytes(tokens)
+
     def encode_within(self, text, controls=True):
         return list(text.encode())
 
@@ -52,12 +57,14 @@ class Letters:
 LETTERS = Letters()
 
 
-def request(name, prompt, max_tokens=8, *, budget=None, message="", **fields):
+def request(name, prompt, max_tokens=8, *, budget=None, message="", when_sure=False, **fields):
     """`prompt` is tokens, or a length for tokens that no other name's prompt begins with."""
     if isinstance(prompt, int):
         prompt = np.random.default_rng(zlib.crc32(name.encode())).integers(33, 91, prompt).tolist()
     opening = Opening.ANSWERING if budget is None else Opening.OPEN
-    allowance = Allowance(budget, chosen=True, lower_to_fit=True, max_tokens=max_tokens or None)
+    allowance = Allowance(
+        budget, chosen=True, lower_to_fit=True, max_tokens=max_tokens or None, stops_when_sure=when_sure
+    )
     plan = plan_thinking(LETTERS, STYLE, opening, allowance, message)
     return GenerationRequest(name, "model", tuple(prompt), max_tokens, plan, **fields)
 
@@ -88,6 +95,10 @@ def serial_reply(request, choose):
         if output.accept(token := choose(tokens, allowed_by(output.mask, bits))):
             tokens.append(token)
             num_consumed += bool(bits)
+        if trial := output.trial:
+            while not trial.verdict:
+                trial.read(*paper_answer([*tokens, *trial.tokens]))
+            tokens += output.end_trial()
         tokens += output.take_forced()
     return tuple(tokens[len(request.prompt) :])
 
@@ -96,7 +107,15 @@ def paper_choice(tokens, allowed):
     """Mostly a cycle, so that drafts are often right. The exceptions depend on the whole context."""
     digest = zlib.crc32(bytes(tokens))
     wish = {0: STOP, 1: ord("]")}.get(digest % 97, ord("a") + (digest if digest % 7 == 0 else tokens[-1]) % 5)
+    if tokens[0] == PONDER:
+        wish = ord("\n") if digest % 23 == 0 else ord("a") + wish % 5
     return next(token % SIZE for token in range(wish, wish + SIZE) if allowed[token % SIZE])
+
+
+def paper_answer(tokens):
+    """The next token of a trial's answer, and its log-probability. Both depend on the whole context."""
+    digest = zlib.crc32(bytes(tokens))
+    return ord("}" if digest % 2 and tokens[-1] != ord("{") else "4"), -1.0 * (digest % 3 == 0)
 
 
 class PaperRunner:
@@ -107,6 +126,7 @@ class PaperRunner:
         self.states, self.snapshots, self.drafts, self.last_pass, self.stored = {}, {}, {}, {}, []
         self.guess = lambda _name, tokens: ord("a") + tokens[-1] % 5
         """The drafter's next token, or None if it fails."""
+        self.answer, self.marks = paper_answer, {}
         self._restored = {}
 
     def take_restored(self):
@@ -120,15 +140,20 @@ class PaperRunner:
             assert count == width or (0 < count < width and self.abilities.rollback == "token")
             assert self.abilities.rollback != "none"
             del self.states[name][-count:]
-        if step.stores or step.frees:
+        for name in step.rewinds:
+            del self.states[name][self.marks.pop(name) :]
+            self.drafts[name] = None
+        if step.stores or step.frees or step.rewinds:
             self.last_pass = {}
         for store in step.stores:
+            assert store.length <= self.marks.get(store.id, store.length)
             tokens = self.states[store.id]
             assert 0 < store.length <= len(tokens) and (store.length == len(tokens) or not store.snapshot)
             ends = self.snapshots[store.id] | ({store.length} if store.snapshot else set())
             self.stored.append((tokens[: store.length], ends))
         for name in step.frees:
             self.states.pop(name, None)
+            self.marks.pop(name, None)
             self._restored.pop(name, None)
         for restore in step.restores:
             name = restore.request.id
@@ -151,6 +176,11 @@ class PaperRunner:
 
     def _draw(self, draw):
         tokens, draft = self.states[draw.id], self.drafts.pop(draw.id)
+        assert draw.is_trial == (draw.id in self.marks)
+        if draw.is_trial:
+            assert draft == []
+            answer = self.answer(tokens)
+            return Drawn([answer[0]], logprobs=[[answer]])
         masks = draw.grammar_masks or [None] * (1 + len(draft))
         ends = range(len(tokens) - len(draft), len(tokens) + 1)
         drawn = [
@@ -163,6 +193,10 @@ class PaperRunner:
         self.last_pass = {}
         for chunk in step.chunks:
             tokens = self.states[chunk.id]
+            if chunk.marks:
+                assert chunk.id not in self.marks
+                self.marks[chunk.id] = len(tokens)
+            assert not (chunk.id in self.marks and (chunk.draft or chunk.draft_depth or step.is_prefill))
             fed = list(chunk.tokens or result.drawn[chunk.id].tokens)
             assert not (chunk.draft_depth and self.abilities.drafts_from_hidden) or len(chunk.tokens) == 1
             tokens += fed
@@ -296,10 +330,12 @@ def describe(step):
 
     parts = {
         "rollback": [f"{name}:{count}" for name, count in step.rollbacks.items()],
+        "rewind": step.rewinds,
         "store": [f"{store.id}:{store.length}" for store in step.stores],
         "free": step.frees,
         "restore": [restore.request.id for restore in step.restores],
         "draw": [draw.id for draw in step.draws],
+        "mark": [chunk.id for chunk in step.chunks if chunk.marks],
         "prefill" if step.is_prefill else "decode": [f"{chunk.id}:{width(chunk)}" for chunk in step.chunks],
     }
     return "; ".join(f"{name} {' '.join(words)}" for name, words in parts.items() if words)

@@ -50,11 +50,15 @@ CALL = [b'\n{"name": "get_weather", ', b'"arguments": {"city": ', b'"Paris"', b"
 _OPEN = [HEADER, b"<think>", b"\n", *REASONING]
 _CLOSE = [b"</think>", b"\n\n"]
 _END = EOS.encode()
+_PARAGRAPHS = [HEADER, b"<think>", b"\n", b"Okay", *_WORDS[60:105], b"!\n\n", _WORDS[60]]
 
 # A script is a list of chains; each token in a chain is followed by the next one.
 SCRIPTS: dict[str, list[list[bytes]]] = {
     "thinker": [[*_OPEN, b".\n", *_CLOSE, *ANSWER, _END]],
     "runaway": [[*_OPEN, _WORDS[16]], [*_CLOSE, *ANSWER, _END]],
+    # These two think for ever, and differ in what they answer a trial.
+    "sure": [_PARAGRAPHS, [*_CLOSE, *ANSWER, _END], [b"{", b"4", b"}"]],
+    "rambling": [_PARAGRAPHS, [*_CLOSE, *ANSWER, _END], [b"{", b"4", b"5", b"4"]],
     "channel": [[b"<think>", b"thought", b"\n", *REASONING, b".\n", b"</think>", *ANSWER, _END]],
     "caller": [[*_OPEN, b".\n", *_CLOSE, b"<tool_call>", *CALL, b"</tool_call>", _END]],
 }

@@ -83,6 +83,7 @@ class ThinkingFields(Body):
     thinking_opening_message: str | None = Field(None, max_length=MAX_FORCED_MESSAGE_LENGTH)
     thinking_cut: Cut | None = None
     pace_thinking: bool | None = None
+    stop_thinking_when_sure: bool | None = None
     thinking_seconds: Number | None = Field(None, ge=0, le=MAX_COUNT)
     reasoning_effort: str | None = None
     enable_thinking: bool | None = None
@@ -105,6 +106,7 @@ class ThinkingFields(Body):
             opening_message=self.thinking_opening_message,
             cut=self.thinking_cut,
             is_paced=self.pace_thinking,
+            stops_when_sure=self.stop_thinking_when_sure,
         )
 
     def template_kwargs(self) -> Json:

@@ -4,6 +4,7 @@ import json
 import logging
 import platform
 import re
+from collections.abc import Iterable
 from functools import partial
 from importlib.metadata import version
 from pathlib import Path
@@ -12,11 +13,11 @@ import click
 
 from mlxserve.cli.bench.quiz import SCORED, Question, read_questions
 from mlxserve.cli.bench.race import NO_DRAFTER, failure, race, rerun_without_drafter
-from mlxserve.cli.bench.sweep import BATCH_SIZE, sweep, trials_for
+from mlxserve.cli.bench.sweep import BATCH_SIZE, compare_when_sure, pacing_runs, sweep
 from mlxserve.cli.bench.works import WORKS, Stream
 from mlxserve.cli.client import Client
 from mlxserve.cli.help import CommandWithHeadings
-from mlxserve.cli.options import current_settings, with_settings
+from mlxserve.cli.options import current_settings, given_flags, with_settings
 from mlxserve.cli.temporary_server import temporary_server
 from mlxserve.config.settings import Settings
 from mlxserve.core.encoders import SUGGESTED_MODELS
@@ -40,7 +41,13 @@ _SCORED: Json = {
     **_UNDISTURBED,
 }
 _EMBED = "embed"
-_SWEEP_ROW = "{:<20}{:>7}{:>19}{:>17}{:>9}"
+_PACING_COLUMNS = {
+    "Right": "right_promptly",
+    "Finished promptly": "finished_promptly",
+    "Right with room": "right",
+    "Tokens": "tokens",
+}
+_SURE_COLUMNS = {"Right": "right", "Unfinished": "unfinished", "Thinking tokens": "thinking_tokens"}
 
 
 @with_settings()
@@ -161,18 +168,29 @@ def _parse_budgets(budgets: str) -> list[int]:
 def _sweep(budgets: list[int], questions: list[Question], room: int) -> None:
     settings = current_settings()
     model = fetch_default(ModelTable(settings)).name
-    trials = trials_for(budgets, settings.for_model(model).reasoning_budget_message)
-    rows = []
     with temporary_server(settings.key, **_SCORED) as client:
         click.echo(f"{len(questions)} questions, and up to {room} tokens for each answer.", err=True)
-        click.echo(_SWEEP_ROW.format("", "Right", "Finished promptly", "Right with room", "Tokens"), err=True)
-        for row in sweep(partial(client.call, "/v1/chat/completions"), trials, questions, room):
-            rows.append(row)
-            trial = row["mode"] + ("" if row["budget"] is None else f" at {row['budget']}")
-            counts = (row[name] for name in ("right_promptly", "finished_promptly", "right", "tokens"))
-            click.echo(_SWEEP_ROW.format(trial, *counts), err=True)
-    report = {"model": model, "answer_tokens": room, "no_thinking": rows[0], "results": rows[1:]}
-    click.echo(json.dumps(report, indent=1))
+        chat = partial(client.call, "/v1/chat/completions")
+        if given_flags().get("stop_thinking_when_sure"):
+            compared = (row for budget in budgets for row in compare_when_sure(chat, budget, questions, room))
+            report: Json = {"results": _shown(compared, _SURE_COLUMNS)}
+        else:
+            runs = pacing_runs(budgets, settings.for_model(model).reasoning_budget_message)
+            no_thinking, *results = _shown(sweep(chat, runs, questions, room), _PACING_COLUMNS)
+            report = {"no_thinking": no_thinking, "results": results}
+    click.echo(json.dumps({"model": model, "answer_tokens": room, **report}, indent=1))
+
+
+def _shown(rows: Iterable[Json], columns: dict[str, str]) -> list[Json]:
+    """The rows, each of which is printed as it comes."""
+    click.echo(" " * 20 + "".join(f"  {heading:>7}" for heading in columns), err=True)
+    shown = []
+    for row in rows:
+        shown.append(row)
+        label = row["mode"] + ("" if row["budget"] is None else f" at {row['budget']}")
+        cells = (f"  {row[name]:>{max(7, len(heading))}}" for heading, name in columns.items())
+        click.echo(label.ljust(20) + "".join(cells), err=True)
+    return shown
 
 
 def _peer(address: str, model: str) -> Stream:

@@ -5,9 +5,11 @@ from dataclasses import replace
 
 from mlxserve.engine.generate.sequence import Sequence
 from mlxserve.engine.generate.step import Abilities, Chunk
+from mlxserve.engine.sizes import MIN_WIDTH
 
 MAX_PADDING = 64
 """The most positions of padding in one pass, over all its rows."""
+_MAX_PADDING_FOR_A_CUE = 16
 
 
 def share_a_pass(
@@ -36,6 +38,13 @@ def shorten_drafts(chunks: list[Chunk], abilities: Abilities, max_width: int) ->
             break
         chunks = [_narrowed(chunk, width) for chunk in chunks]
     return chunks
+
+
+def cue_width(num_rows: int, abilities: Abilities) -> int:
+    """How much of a trial's cue to feed in one pass. In a large batch it is one token, and so pads nobody."""
+    if num_rows == 1:
+        return MIN_WIDTH
+    return min(MIN_WIDTH, 1 + _MAX_PADDING_FOR_A_CUE // (num_rows - 1)) if abilities.ragged else 1
 
 
 def _narrowed(chunk: Chunk, width: int) -> Chunk:

@@ -1,6 +1,6 @@
 """The next step for one model's admitted sequences. These functions change nothing: the scheduler does."""
 
-from mlxserve.engine.generate.batching import share_a_pass, shorten_drafts
+from mlxserve.engine.generate.batching import cue_width, share_a_pass, shorten_drafts
 from mlxserve.engine.generate.prefill import MIN_GAIN, PrefillPolicy
 from mlxserve.engine.generate.sequence import MAX_TAIL, Sequence, Status
 from mlxserve.engine.generate.step import Abilities, Chunk, Draw, Encode, Restore, Step, Store
@@ -12,7 +12,7 @@ def verify_drafts(sequences: list[Sequence]) -> Step | None:
     drafted = next((sequence for sequence in sequences if sequence.num_drafted), None)
     if not drafted:
         return None
-    in_that_pass = [sequence for sequence in sequences if sequence.last_pass == drafted.last_pass]
+    in_that_pass = [s for s in sequences if s.last_pass == drafted.last_pass]
     drawing = [s for s in in_that_pass if s.num_drafted or (s.can_decode and not s.num_pending)]
     return Step(draws=list(map(_draw, drawing)))
 
@@ -41,7 +41,7 @@ def retire(sequences: list[Sequence], workspace: Workspace, *, has_cache: bool) 
 def park(sequences: list[Sequence], *, has_cache: bool) -> Step | None:
     """Store and free a parking sequence. Logits cannot be stored, so they are drawn from first."""
     for sequence in sequences:
-        if sequence.status is not Status.PARKING:
+        if sequence.status is not Status.PARKING or sequence.is_in_trial:
             continue
         if sequence.num_pending:
             store = Store(sequence.id, sequence.num_computed, snapshot=True)
@@ -108,14 +108,15 @@ def _prefill(widths: dict[Sequence, int]) -> Step:
 def _decode(sequences: list[Sequence], abilities: Abilities, workspace: Workspace) -> Step:
     """Draw from the last pass. If all rows can run ahead, feed the drawn tokens before they are read."""
     by_wait = sorted(sequences, key=lambda sequence: sequence.last_pass)
-    batch = share_a_pass(((sequence, sequence.num_pending or 1) for sequence in by_wait), abilities)
+    batch = share_a_pass(((s, 1 if s.is_in_trial else s.num_pending or 1) for s in by_wait), abilities)
     drawing = [sequence for sequence in batch if not sequence.num_pending]
     step = Step(draws=list(map(_draw, drawing)))
     if not all(_may_run_ahead(sequence, abilities) for sequence in drawing):
         return step
-    chunks, longest = list(map(_decode_chunk, batch)), max(sequence.num_computed for sequence in batch)
+    chunks = [_decode_chunk(sequence, cue_width(len(batch), abilities)) for sequence in batch]
+    longest = max(sequence.num_computed for sequence in batch)
     max_width = workspace.fit(max(chunk.width for chunk in chunks), longest, rows=len(batch), samples=True)
-    if too_wide := next((sequence for sequence in batch if sequence.num_pending > max_width), None):
+    if too_wide := next((sequence for sequence, width in batch.items() if width > max_width), None):
         return _prefill({too_wide: workspace.fit(too_wide.num_pending - 1, too_wide.num_computed)})
     step.chunks = shorten_drafts(chunks, abilities, max_width)
     return step
@@ -129,8 +130,11 @@ def _may_run_ahead(sequence: Sequence, abilities: Abilities) -> bool:
     return not (is_first_token or sequence.draft or sequence.output.tokens_left <= 1)
 
 
-def _decode_chunk(sequence: Sequence) -> Chunk:
+def _decode_chunk(sequence: Sequence, most_of_a_cue: int) -> Chunk:
     tokens, draft = tuple(sequence.tokens[sequence.num_computed :]), sequence.draft
+    if sequence.is_in_trial:
+        marks = sequence.mark == sequence.num_computed
+        return Chunk(sequence.id, tokens[:most_of_a_cue], reserved=sequence.reserved, marks=marks)
     if not draft:
         return Chunk(sequence.id, tokens, reserved=sequence.reserved)
     allowed = len(sequence.grammar_masks) - 1 if sequence.output.follows_grammar else None
@@ -138,6 +142,8 @@ def _decode_chunk(sequence: Sequence) -> Chunk:
 
 
 def _draw(sequence: Sequence) -> Draw:
+    if sequence.is_in_trial:
+        return Draw(sequence.id, is_trial=True)
     if sequence.output.follows_grammar:
         return Draw(sequence.id, grammar_masks=sequence.grammar_masks[: 1 + sequence.num_drafted])
     return Draw(sequence.id, sequence.output.mask)

@@ -55,6 +55,10 @@ class GenerationRequest:
         """Besides `snapshot_points`, one snapshot is taken where the prompt diverges from a cached one."""
         return len(self.snapshot_points) + 1
 
+    @property
+    def makes_trials(self) -> bool:
+        return self.thinking.allowance.stops_when_sure
+
 
 @dataclass(frozen=True, eq=False)
 class LanguageModel(OpenModel):

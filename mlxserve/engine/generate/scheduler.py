@@ -19,10 +19,11 @@ from mlxserve.engine.generate.report import finished_event
 from mlxserve.engine.generate.request import GenerationRequest
 from mlxserve.engine.generate.sequence import Sequence, Status
 from mlxserve.engine.generate.speculation import DraftPolicy
-from mlxserve.engine.generate.step import Abilities, CacheHit, Chunk, Step, StepResult
+from mlxserve.engine.generate.step import Abilities, CacheHit, Chunk, Drawn, Step, StepResult
 from mlxserve.engine.sizes import Workspace
 from mlxserve.errors import as_request_error
 from mlxserve.output.processor import OutputProcessor
+from mlxserve.thinking.trials import Trial
 
 log = logging.getLogger(__name__)
 
@@ -94,6 +95,7 @@ class Scheduler:
         )
         if step:
             step.rollbacks = {s.id: s.num_rejected for s in sequences if s.num_rejected}
+            step.rewinds = [sequence.id for sequence in sequences if sequence.must_rewind]
         return step
 
     # Commands
@@ -153,6 +155,8 @@ class Scheduler:
 
     def end_thinking(self, sequence: Sequence, cause: EndedBy) -> None:
         sequence.output.thinking.end_thinking(cause)
+        if sequence.is_in_trial:
+            self._end_trial(sequence)
 
     def set_grammar_masks(self, sequence: Sequence, masks: tuple[bytes, ...]) -> None:
         sequence.grammar_masks = masks
@@ -171,7 +175,7 @@ class Scheduler:
         suspects = step.request_ids
         for sequence in list(self.running.values()):
             is_to_blame = sequence.id in suspects and (len(suspects) == 1 or sequence.runs_alone)
-            is_affected = sequence.id in suspects or sequence.id in step.rollbacks
+            is_affected = sequence.id in (*suspects, *step.rollbacks, *step.rewinds)
             if is_to_blame or (is_affected and sequence.status is Status.FINISHED):
                 self.fail(sequence, error)
             elif is_affected:
@@ -205,10 +209,14 @@ class Scheduler:
             if sequence.is_generating:
                 with self._isolating_faults(sequence):
                     self._prepare_next_draw(sequence, each.for_grammar)
+        for sequence in self.running.values():
+            self._begin_trial_if_due(sequence)
 
     def _record_housekeeping(self, step: Step) -> None:
         for request_id in step.rollbacks:
             self.running[request_id].num_rejected = 0
+        for request_id in step.rewinds:
+            self.running[request_id].must_rewind = False
         for store in step.stores:
             self.running[store.id].num_stored = store.length
         for request_id in step.frees:
@@ -264,6 +272,9 @@ class Scheduler:
         for draw in step.draws:
             sequence, drawn = self.running[draw.id], result.drawn[draw.id]
             with self._isolating_faults(sequence):
+                if trial := sequence.output.trial:
+                    self._record_trial_draw(sequence, trial, drawn)
+                    continue
                 tokens = accept(sequence.output, draw, drawn, fed_ahead=draw.id in fed_ahead)
                 self._commit(sequence, tokens)
                 accepted[sequence] = tokens
@@ -283,7 +294,7 @@ class Scheduler:
             self._report(sequence)
 
     def _prepare_next_draw(self, sequence: Sequence, consumed: list[int]) -> None:
-        sequence.draft = self._drafts.propose(sequence)
+        sequence.draft = None if sequence.output.trial else self._drafts.propose(sequence)
         will_check_draft = sequence.draft and sequence.num_pending and sequence.output.follows_grammar
         draft = sequence.draft.tokens if sequence.draft and will_check_draft else ()
         if consumed or draft:
@@ -308,6 +319,33 @@ class Scheduler:
         for sequence in prefilling.values():
             sequence.passed_over += positions
 
+    # Trials
+
+    def _begin_trial_if_due(self, sequence: Sequence) -> None:
+        """A trial begins once the whole thought is computed."""
+        trial = sequence.output.trial
+        if trial and sequence.is_generating and not (sequence.is_in_trial or sequence.num_pending):
+            sequence.mark = len(sequence.tokens)
+            sequence.tokens += trial.tokens  # some answer too, if a failed step cut it off
+
+    def _record_trial_draw(self, sequence: Sequence, trial: Trial, drawn: Drawn) -> None:
+        [(token, logprob)] = drawn.logprobs[0]
+        sequence.tokens.append(token)
+        trial.read(token, logprob)
+        if trial.verdict:
+            self._end_trial(sequence)
+
+    def _end_trial(self, sequence: Sequence) -> None:
+        self._return_to_mark(sequence)
+        sequence.tokens += sequence.output.end_trial()
+        self._report(sequence)
+
+    def _return_to_mark(self, sequence: Sequence) -> None:
+        if sequence.mark is not None:
+            sequence.must_rewind = sequence.num_computed > sequence.mark
+            del sequence.tokens[sequence.mark :]
+            sequence.num_computed, sequence.mark = sequence.mark, None
+
     # Endings
 
     @contextmanager
@@ -320,6 +358,7 @@ class Scheduler:
             self.fail(sequence, error)
 
     def _finish(self, sequence: Sequence, reason: FinishReason) -> None:
+        self._return_to_mark(sequence)
         had_state = sequence.has_state
         if sequence.status is Status.RESTORING:
             self._abandon_state(sequence)
@@ -342,6 +381,8 @@ class Scheduler:
 
     def _requeue(self, sequence: Sequence) -> None:
         self._remove(sequence)
+        self._return_to_mark(sequence)
+        sequence.must_rewind = False
         sequence.status, sequence.draft, sequence.leader = Status.WAITING, None, None
         sequence.reserved = sequence.num_computed = sequence.num_stored = 0
         sequence.num_drafted = sequence.num_rejected = 0

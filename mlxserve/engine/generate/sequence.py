@@ -8,6 +8,8 @@ Between steps:
 - A running sequence with no pending token has logits waiting in the runner, and its next move is a draw.
 - A draft follows the last known token, so a sequence that has drafted has no pending token.
 - A picture is encoded before its tokens are fed, and those are fed only in prefill chunks of their own.
+- During a trial, `tokens` goes on with its cue and its answer, and nothing is drafted or stored. Afterwards
+  the sequence is as it was before, and the runner's state is too once it has rewound.
 """
 
 from collections import Counter
@@ -22,6 +24,7 @@ from mlxserve.core.pictures import PlacedPicture
 from mlxserve.engine.generate.lookup import MAX_DRAFT
 from mlxserve.engine.generate.request import GenerationRequest
 from mlxserve.output.processor import OutputProcessor
+from mlxserve.thinking.trials import MAX_TRIAL_TOKENS
 
 MAX_SUFFIX = 8
 """Up to this many last tokens of a prompt are fed in the pass that gives the reply's first logits.
@@ -102,6 +105,10 @@ class Sequence:
     """What it would draft after its last token."""
     grammar_masks: tuple[bytes, ...] = ()
     """The masks for its next token and then for each drafted one. Empty while they are being computed."""
+    mark: int | None = None
+    """During a trial, the length that it will return to."""
+    must_rewind: bool = False
+    """Its trial is over, but still in the runner's state."""
 
     last_pass: int = 0
     """The number of the last forward pass that it was in."""
@@ -152,6 +159,10 @@ class Sequence:
         return len(self.tokens) - self.num_computed
 
     @property
+    def is_in_trial(self) -> bool:
+        return self.mark is not None
+
+    @property
     def has_state(self) -> bool:
         return self.is_generating or self.status is Status.FINISHED
 
@@ -178,9 +189,13 @@ class Sequence:
 
     @property
     def needs_room(self) -> bool:
-        """Whether its next pass, with a token fed ahead or a draft, might exceed its reservation."""
-        reach = min(self.max_length, len(self.tokens) + MAX_DRAFT)
-        return self.status is Status.RUNNING and reach > self.reserved
+        """Whether its next pass, with a token fed ahead or a draft, might exceed its reservation.
+
+        A trial may follow any pass, and must not wait for memory once it has begun.
+        """
+        ahead = MAX_DRAFT + MAX_TRIAL_TOKENS * self.request.makes_trials
+        reach = min(self.max_length, len(self.tokens) + ahead)
+        return self.status is Status.RUNNING and not self.is_in_trial and reach > self.reserved
 
     @property
     def awaits_grammar(self) -> bool:
@@ -206,6 +221,8 @@ class Sequence:
 
     @property
     def can_decode(self) -> bool:
+        if self.is_in_trial:  # even a parking sequence finishes its trial
+            return True
         return self.status is Status.RUNNING and not self.needs_prefill and not self.awaits_grammar
 
     @property
@@ -222,6 +239,9 @@ class Sequence:
         assert self.has_state or not (self.num_computed or self.num_drafted or self.num_rejected)
         assert (self.status is Status.FINISHED) == (self.output.finish_reason is not None)
         assert self.output.num_tokens <= self.request.max_tokens
+        if self.is_in_trial:
+            assert self.is_generating and self.output.trial
+            assert not (self.num_drafted or self.draft)
         if self.status is Status.RUNNING:
             assert all(self.num_computed < point < len(self.tokens) for point in self.snapshot_points)
 

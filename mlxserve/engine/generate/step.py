@@ -68,6 +68,8 @@ class Draw:
     mask: TokenMask | None = None
     grammar_masks: tuple[bytes, ...] = ()
     """One mask for each position, in place of `mask`."""
+    is_trial: bool = False
+    """Take the likeliest token instead, with its log-probability."""
 
 
 @dataclass(slots=True)
@@ -83,6 +85,8 @@ class Chunk:
     snapshot: bool = False
     reserved: int = 0
     """How many tokens its buffers may grow to, if they are full."""
+    marks: bool = False
+    """It begins a trial, so the state from before it is kept until the sequence rewinds."""
 
     @property
     def width(self) -> int:
@@ -95,6 +99,8 @@ class Step:
 
     rollbacks: dict[str, int] = field(default_factory=dict)
     """How many positions of the last pass each sequence takes back."""
+    rewinds: list[str] = field(default_factory=list)
+    """The sequences that return to their marks."""
     stores: list[Store] = field(default_factory=list)
     frees: list[str] = field(default_factory=list)
     restores: list[Restore] = field(default_factory=list)
@@ -110,7 +116,7 @@ class Step:
 
     @property
     def request_ids(self) -> set[str]:
-        """The sequences that the step works on, apart from those that it only rolls back."""
+        """The sequences that the step works on, apart from those that it only rolls back or rewinds."""
         ids = {draw.id for draw in self.draws} | {chunk.id for chunk in self.chunks}
         ids |= {store.id for store in self.stores} | {restore.request.id for restore in self.restores}
         ids |= {self.encode.id} if self.encode else set()

@@ -38,7 +38,9 @@ class Batch:
         self._layers = [self._join(list(adapters)) for adapters in by_layer]
         self._parts: list[Group | StackedState] = [*self._groups, *self._stacked]
         self._caches = states[0].caches_with(self._layers)
-        self._widths: list[int] = []
+        self._is_cut_at_will = not states[0].needs_snapshots
+        self._widths = [0] * len(states)
+        """Each row's tokens in the last pass, until that is rolled back."""
         self._recurrences: list[Recurrence] = []
 
     def has_room(self, width: int) -> bool:
@@ -66,12 +68,16 @@ class Batch:
     def rollback(self, counts: list[int]) -> None:
         """Take back the end of each row's last pass.
 
-        If that pass was not recorded, a recurrent layer can only keep all of a row's tokens or none.
+        Only full attention can go further back, or go back twice. If the pass was not recorded, a recurrent
+        layer can only keep all of a row's tokens or none. What cannot be exact raises.
         """
+        kept = [width - count for width, count in zip(self._widths, counts, strict=True)]
+        if min(kept) < 0 and not self._is_cut_at_will:
+            raise ValueError("only the last pass can be rolled back, and only once")
+        self._widths = [0] * len(counts)
         self._lengths = [length - count for length, count in zip(self._lengths, counts, strict=True)]
         for group in self._groups:
             group.rollback(counts)
-        kept = [width - count for width, count in zip(self._widths, counts, strict=True)]
         if self._recurrences:
             for state, recurrence in zip(self._stacked, self._recurrences, strict=True):
                 state.replay(recurrence, kept)

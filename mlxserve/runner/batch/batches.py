@@ -41,9 +41,12 @@ class Batches:
         return members
 
     def rollback(self, counts: dict[SequenceState, int]) -> None:
-        """All these sequences were in the last pass, and so share a batch."""
-        members = self._holding[next(iter(counts))]
-        members.batch.rollback([counts.get(state, 0) for state in members.rows])
+        """Several sequences can only take back their last pass, and so share a batch."""
+        if members := self._holding.get(next(iter(counts))):
+            members.batch.rollback([counts.get(state, 0) for state in members.rows])
+        else:
+            for state, count in counts.items():
+                state.context.trim(count)
         for state, count in counts.items():
             del state.tokens[-count:]
 

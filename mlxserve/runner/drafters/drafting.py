@@ -47,6 +47,8 @@ class Drafting:
         """Make the drafts for the target's next pass. `chunks` is in the order of the batch's rows."""
         rows = {}
         for row, (sequence, chunk) in enumerate(chunks.items()):
+            if sequence.before_trial:
+                continue
             state = _state_of(sequence)
             state.grow(len(sequence.tokens) + chunk.width, chunk.reserved)
             # A drafter with taps needs the hidden state before the last token, which no pass has made yet.
@@ -66,7 +68,8 @@ class Drafting:
         if outputs:
             hidden = mx.concatenate(outputs, axis=-1)
             for row, (sequence, width) in enumerate(widths.items()):
-                _state_of(sequence).note_pass(len(sequence.tokens), hidden[row : row + 1, :width])
+                if not sequence.before_trial:
+                    _state_of(sequence).note_pass(len(sequence.tokens), hidden[row : row + 1, :width])
 
     def complete(self, sequence: SequenceState) -> None:
         """Give every layer an entry for every token, as the prompt cache needs, and wait for that."""
