@@ -46,7 +46,7 @@ class Client:
             return json.loads(response.read())
 
     def loaded_models(self) -> list[str]:
-        return list(self.status()["loaded"])
+        return list(self.call("/v1/status")["loaded"])
 
     def load(self, model: str) -> None:
         self.call("/api/generate", {"model": model})
@@ -54,14 +54,11 @@ class Client:
     def model(self, name: str) -> Json:
         """The server's entry for what it takes this name to mean."""
         entry: Json = self.call(f"/v1/models/{quote(name, safe='')}")
-        return self._if_current(entry, "root")
-
-    def status(self) -> Json:
-        return self._if_current(self.call("/v1/status"), "in_use")
+        return entry
 
     def unload(self, model: str) -> bool:
         """Waits until it is unloaded. False if a request uses it or waits for it: then it unloads later."""
-        while model in (status := self.status())["loaded"] or model in status["in_use"]:
+        while model in (status := self.call("/v1/status"))["loaded"] or model in status["in_use"]:
             # Ask in every round, since a request that came in between would have cancelled the unloading.
             try:
                 self.call("/api/generate", {"model": model, "keep_alive": 0})
@@ -82,11 +79,6 @@ class Client:
                     if "error" in chunk:
                         raise MlxserveError(chunk["error"]["message"])
                     yield chunk
-
-    def _if_current(self, answer: Json, newest_field: str) -> Json:
-        if newest_field not in answer:
-            raise MlxserveError(f"The server at {self.url} is an older mlxserve. Restart it, or upgrade it.")
-        return answer
 
     @contextlib.contextmanager
     def _open(self, path: str, body: Json | None, method: str | None = None) -> Iterator[httpx2.Response]:

@@ -58,7 +58,7 @@ def remove(name: str, yes: bool, **_flags: object) -> None:
     settings = current_settings()
     name = _removable_name(hub.id_from_url(name), settings)
     client, table = Client.of(settings), ModelTable(settings)
-    server = client.status() if client.health() else None
+    server = client.call("/v1/status") if client.health() else None
     adapters = _adapters_on(name, table)
     affected = [name, *adapters]
     if server and server["default_model"] in affected:

@@ -110,7 +110,7 @@ def _row_of(entry: Entry) -> _Row:
 
 def _with_served(local: list[_Row], client: Client) -> list[_Row]:
     """The server's entries replace the local ones, since it may have other folders or --context-size."""
-    served, status = client.call("/api/tags")["models"], client.status()
+    served, status = client.call("/api/tags")["models"], client.call("/v1/status")
     default = local[0].name if "model" in given_flags() else status["default_model"]
     is_moot = local[0].problem and local[0].name != default  # a default that is not this server's
     rows = {row.name: row for row in local[bool(is_moot) :]}

@@ -154,9 +154,3 @@ def test_chat_has_a_system_message_and_a_thinking_switch(asked, cli):
 def test_a_piped_chat_that_failed_says_so_in_its_status(asked):
     result = CliRunner().invoke(mlxserve, ["chat", "--no-thinking"], "/model absent\nHi\n")
     assert result.exit_code == 1 and "no model absent" in result.stderr and ANSWER in result.stdout
-
-
-def test_a_server_that_predates_the_table_of_models_is_not_asked(asked, cli, monkeypatch):
-    monkeypatch.setattr("mlxserve.api.openai.models._fields", lambda entry: {"id": entry.name})
-    with pytest.raises(MlxserveError, match="older mlxserve"):
-        cli("run", "Hi")
