@@ -34,7 +34,7 @@ class Outcome:
 
 def checks(bench_flags: list[str]) -> list[Check]:
     capped = ["--thinking-budget", "64", "--pace-thinking", "--temperature", "0"]
-    when_sure = ["--sweep", "768", "--tokens", "256", "--stop-thinking-when-sure"]
+    when_sure = ["--sweep", "512", "--stop-thinking-when-sure"]
     return [
         Check("The tests", [sys.executable, "-m", "pytest", "-q", "-n", "3", "--dist", "worksteal"], 15),
         Check("The download", [*MLXSERVE, "pull"], 1),

@@ -42,7 +42,8 @@ class PromptCache:
         """If False, `advance` reads no clock and finishes every transfer."""
         self.models: dict[str, ModelCache] = {}
         self._transfers: deque[_Transfer] = deque()
-        # Each save in progress, under the model that it unloads. It holds arrays, so a new transfer ends it.
+        # The saves to disk that are under way, by the key of a model that is unloading, or None for all
+        # models. A save keeps arrays in memory, so it is dropped when a transfer begins.
         self._saving: dict[str | None, Iterator[None]] = {}
         self._num_requests = 0
         self._room = 0

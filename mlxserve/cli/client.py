@@ -23,7 +23,9 @@ _JSON = {"Content-Type": "application/json"}
 class Client:
     def __init__(self, url: str, api_key: str | None = None) -> None:
         self.url = url.rstrip("/").removesuffix("/v1")
-        headers = {"User-Agent": "mlxserve-cli"} | ({"Authorization": f"Bearer {api_key}"} if api_key else {})
+        headers = {b"User-Agent": b"mlxserve-cli"}
+        if api_key:
+            headers[b"Authorization"] = f"Bearer {api_key}".encode()
         # The environment's proxy would get requests that are meant for this machine.
         self._http = httpx2.Client(
             headers=headers, timeout=None, limits=httpx2.Limits(max_keepalive_connections=0), trust_env=False
@@ -73,9 +75,9 @@ class Client:
     def stream(self, body: Json) -> Iterator[Json]:
         body = body | {"stream": True, "stream_options": {"include_usage": True}}
         with self._open("/v1/chat/completions", body) as response:
-            for line in response.iter_lines():
-                if line.startswith("data: {"):
-                    chunk = json.loads(line.removeprefix("data: "))
+            for event in httpx2.EventSource(response):
+                if event.data.startswith("{"):
+                    chunk = json.loads(event.data)
                     if "error" in chunk:
                         raise MlxserveError(chunk["error"]["message"])
                     yield chunk

@@ -47,4 +47,6 @@ def _thinking(state: Json) -> str:
         parts.append(f"at most {seconds:g} s")
     if state["pace_thinking"]:
         parts.append("paced")
+    if state["stop_thinking_when_sure"]:
+        parts.append("until the model is sure")
     return ", ".join(parts)

@@ -30,7 +30,8 @@ class SchemaWalker:
 
     def __init__(self, root: Json) -> None:
         self._root = root
-        self._known: dict[int, Types] = {}
+        self._known: dict[int, tuple[Json, Types]] = {}
+        """By the id of each schema, which is kept so that no other can get that id."""
         self._references_left = _MOST_UNWRAPPED_REFERENCES
 
     def unwrapped(self, schema: Any) -> Json:
@@ -67,9 +68,9 @@ class SchemaWalker:
         if not isinstance(schema, dict) or depth > 100:
             return ANY
         if id(schema) not in self._known:
-            self._known[id(schema)] = frozenset()  # a cycle adds nothing
-            self._known[id(schema)] = self._find_types(schema, depth + 1)
-        return self._known[id(schema)]
+            self._known[id(schema)] = schema, frozenset()  # a cycle adds nothing
+            self._known[id(schema)] = schema, self._find_types(schema, depth + 1)
+        return self._known[id(schema)][1]
 
     def _find_types(self, schema: Json, depth: int) -> Types:
         types = ANY & set(stated_types(schema)) or ANY

@@ -134,7 +134,8 @@ def _list_files(model: str) -> Listing:
 
 def _complete_snapshot(listing: Listing, patterns: list[str]) -> None:
     model, snapshot = listing.model, listing.snapshot
-    if listing.revision == listing.commit:  # snapshot_download fails on a mirror that knows no commits
+    # snapshot_download needs a hub that knows commits. From other mirrors, all files come one by one below.
+    if listing.revision == listing.commit:
         huggingface_hub.snapshot_download(model, allow_patterns=patterns)
     # The hub's client assumes that any existing file is whole, and returns a partial snapshot if it loses the
     # connection. So the sizes are checked here. The config comes last, since it marks a snapshot as a model.

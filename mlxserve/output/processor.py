@@ -42,10 +42,6 @@ class OutputProcessor:
         return self._max_tokens - self.num_tokens
 
     @property
-    def trial_tokens(self) -> int:
-        return self._trials.spent if self._trials else 0
-
-    @property
     def follows_grammar(self) -> bool:
         return self.thinking.grammar_applies
 

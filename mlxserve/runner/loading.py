@@ -15,7 +15,7 @@ from mlxserve.core.request import Json
 from mlxserve.errors import MlxserveError, RequestError, UnsupportedModel, first_line
 from mlxserve.models.checkpoint import Checkpoint
 from mlxserve.models.encoders.spec import EncoderSpec
-from mlxserve.runner.architectures import model_classes
+from mlxserve.runner.patches.architectures import model_classes
 from mlxserve.system import extras
 from mlxserve.thinking.protocols import PROTOCOLS
 

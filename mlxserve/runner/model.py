@@ -21,11 +21,11 @@ from mlxserve.errors import MlxserveError, first_line
 from mlxserve.models.checkpoint import Checkpoint
 from mlxserve.models.shards import WEIGHTS
 from mlxserve.runner import memory
-from mlxserve.runner.architectures import model_classes
 from mlxserve.runner.experts.layout import expert_bytes, expert_parameters, locate_experts
 from mlxserve.runner.experts.streamer import ExpertStreamer, staging_bytes
 from mlxserve.runner.lazy_weights import read_in_slices, release_random_graph
 from mlxserve.runner.loading import check_architecture_config, refuse_untrusted_code
+from mlxserve.runner.patches.architectures import model_classes
 from mlxserve.runner.patches.layers import patch_layers
 from mlxserve.runner.share import Share
 from mlxserve.system.host import format_bytes

@@ -217,7 +217,7 @@ class ModelRunner:
     def _free(self, sequence_id: str) -> None:
         self.transfers.abandon(sequence_id)
         if state := self._states.pop(sequence_id, None):
-            state.encoding = None  # the generator refers to the state, and the cycle would keep both
+            state.tower_work = None  # the generator refers to the state, and the cycle would keep both
             self._batches.release(state)
 
     def _load(self) -> Generator[None, None, None]:

@@ -34,10 +34,10 @@ class SequenceState:
     """The last pass's logits: a row for the last known token, and one for each token of `draft`."""
     draft: mx.array | None = None
     before_trial: BeforeTrial | None = None
-    encoding: Iterator[None] | None = None
+    tower_work: Iterator[None] | None = None
     """The vision tower's unfinished work on a picture."""
     features: mx.array | None = None
-    """The features of the picture that is being prefilled. They are set when `encoding` is done."""
+    """The features of the picture that is being prefilled. They are set when `tower_work` is done."""
 
     @property
     def num_drafted(self) -> int:

@@ -26,7 +26,7 @@ _SCORE_COPIES = 2  # attention scores, before and after the mask
 _MASK_COPIES = 4  # a sliding window's mask, while it is built
 _LOGIT_COPIES = 3  # float32 logits, while a sampler filters them
 _ACTIVATION_COPIES = 8  # the widest activation in a layer
-_ENCODER_ACTIVATION_COPIES = 12  # the same in an encoder, as EmbeddingGemma needs
+_ENCODER_ACTIVATION_COPIES = 12  # the widest activation in an encoder's layer
 _HIDDEN_COPIES = 2  # the hidden states that a drafter reads, as the layers gave them and then joined
 _ROOM_TO_WORK = 2 * 2**30
 

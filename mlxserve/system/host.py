@@ -1,8 +1,8 @@
 """The machine that we run on: its files, its memory and its BLAS."""
 
+import codecs
 import ctypes
 import importlib.util
-import json
 import os
 import platform
 import resource
@@ -52,9 +52,9 @@ def raise_file_limit() -> None:
     resource.setrlimit(resource.RLIMIT_NOFILE, (ceiling, ceiling))
 
 
-def decode_text(raw: bytes, errors: str = "strict") -> str:
-    """UTF-8, UTF-16 or UTF-32, with or without a byte order mark, as editors and Windows tools write them."""
-    return raw.decode(json.detect_encoding(raw), errors)
+def decode_text(raw: bytes) -> str:
+    """UTF-8, with or without a byte order mark, or UTF-16 with one. Editors save all three."""
+    return raw.decode("utf-16" if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
 
 
 def format_bytes(count: float) -> str:

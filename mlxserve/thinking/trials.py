@@ -70,7 +70,7 @@ class TrialPolicy:
         self._vocabulary = vocabulary
         # Where each line break is a token, the first cannot tell that a paragraph ends.
         self._pause = b"\n\n" if len(vocabulary.encode_within("\n\n")) == 1 else b"\n"
-        self.spent = self._last_at = 0
+        self._spent = self._last_at = 0
         self._gap = _SHORTEST_GAP
         self._ending = b""
         self._is_in_code = False
@@ -95,13 +95,13 @@ class TrialPolicy:
             return None
         last_words = piece.rstrip().decode(errors="ignore")
         cue = tuple(self._vocabulary.encode_within(last_words + _CUE, controls=False))
-        room = min(int(_MAX_COST * at) - self.spent, tokens_left, MAX_TRIAL_TOKENS) - len(cue)
+        room = min(int(_MAX_COST * at) - self._spent, tokens_left, MAX_TRIAL_TOKENS) - len(cue)
         if room < _USUAL_ANSWER:
             return None
         return Trial(self._vocabulary, at, last_words, cue, min(room, _LONGEST_ANSWER))
 
     def is_sure_after(self, trial: Trial) -> bool:
-        self.spent += len(trial.tokens)
+        self._spent += len(trial.tokens)
         self._last_at = trial.at
         self._gap = 2 * self._gap if trial.verdict == "no short answer" else _SHORTEST_GAP
         return trial.verdict == "sure"

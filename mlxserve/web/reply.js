@@ -11,6 +11,7 @@ const ENDINGS = {
   reserve: "room kept for the answer",
   time: "time limit reached",
   loop: "going in circles",
+  sure: "sure of the answer",
   client: "answered on request",
   shutdown: "server stopping",
 };

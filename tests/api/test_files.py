@@ -34,6 +34,7 @@ def test_only_a_file_part_needs_a_file_and_a_pdf_is_refused_in_claude_codes_word
         pytest.param("data:," + "%41" * 100_000, "not in base64", id="long"),
         ("Not base64, é!", "not valid base64"),
         (data_url(b"%PDF-1.4\n"), "a PDF"),
+        (data_url(b"\0\1\2\3\x10 0@"), "not text"),
         (data_url(b"PK\x03\x04\0\0"), "not text"),
         (data_url(TEXT.encode("latin-1")), "not text"),
     ],

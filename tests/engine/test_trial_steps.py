@@ -75,6 +75,7 @@ def test_a_reply_that_is_cancelled_in_a_trial_stores_none_of_it():
     driver.step()
     driver.scheduler.cancel(sequence)
     assert driver.finish() == [f"rewind a; store a:{length}; free a"]
+    assert driver.end_of("a").timings["trial_tokens"] == 8
 
 
 def test_the_mark_has_its_memory_reserved():
@@ -85,3 +86,11 @@ def test_the_mark_has_its_memory_reserved():
         for sequence in driver.scheduler.waiting.values()
     )
     assert marked - plain == 1000
+
+
+def test_a_follower_waits_until_its_leader_is_back_from_a_trial():
+    driver = Driver(choose=lines).add(first := request("a", 100, 800, budget=700, when_sure=True))
+    driver.until(lambda: driver.paper.marks)
+    driver.add(request("b", [*first.prompt, 40]))
+    driver.until(lambda: driver.steps[-1].restores)
+    assert describe(driver.steps[-1]) == "rewind a; store a:99; restore b"

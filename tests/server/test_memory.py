@@ -1,4 +1,4 @@
-"""One memory budget, on real models. The peaks are MLX's own count, which also works on Metal."""
+"""One memory limit, on real models. The peaks are MLX's own count, which also works on Metal."""
 
 import contextlib
 import gc

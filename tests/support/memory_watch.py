@@ -10,7 +10,7 @@ needs_proc = pytest.mark.skipif(
     not Path("/proc/self/clear_refs").exists(), reason="the peak is read from /proc"
 )
 
-# Or glibc would keep freed blocks of up to 32 MB, and the peak would measure it and not the server.
+# glibc keeps freed blocks of up to 32 MB. This stops that, so that the peak is the server's own.
 WITHOUT_A_HEAP = {"MALLOC_MMAP_THRESHOLD_": str(256 * 2**10)}
 
 

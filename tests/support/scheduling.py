@@ -146,7 +146,7 @@ class PaperRunner:
         if step.stores or step.frees or step.rewinds:
             self.last_pass = {}
         for store in step.stores:
-            assert store.length <= self.marks.get(store.id, store.length)
+            assert store.id not in self.marks
             tokens = self.states[store.id]
             assert 0 < store.length <= len(tokens) and (store.length == len(tokens) or not store.snapshot)
             ends = self.snapshots[store.id] | ({store.length} if store.snapshot else set())

@@ -11,7 +11,13 @@ from starlette.responses import JSONResponse, Response
 from mlxserve.server.client import EngineClient
 
 _VERSION = version("mlxserve")
-_THINKING_SETTINGS = {"thinking_budget", "max_thinking_budget", "thinking_seconds", "pace_thinking"}
+_THINKING_SETTINGS = {
+    "thinking_budget",
+    "max_thinking_budget",
+    "thinking_seconds",
+    "pace_thinking",
+    "stop_thinking_when_sure",
+}
 
 
 async def health(http: Request) -> Response:

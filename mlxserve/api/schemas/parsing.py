@@ -8,12 +8,11 @@ import pydantic_core
 
 from mlxserve.core.limits import MAX_JSON_DEPTH
 from mlxserve.errors import RequestError
-from mlxserve.system.host import decode_text
 
 
 def parse_json(raw: bytes) -> Any:
     try:
-        text = decode_text(raw, errors="surrogatepass")
+        text = raw.decode(json.detect_encoding(raw), "surrogatepass")
     except UnicodeDecodeError as error:
         raise RequestError(f"The body is not valid JSON: {error}.", code="invalid_json") from None
     try:

@@ -69,7 +69,10 @@ _SURE_COLUMNS = {"Right": "right", "Unfinished": "unfinished", "Thinking tokens"
     help="In each reply, or the most in each answer of a sweep.",
 )
 @click.option(
-    "--sweep", "budgets", metavar="BUDGETS", help="Instead, score answers at budgets such as 64,256."
+    "--sweep",
+    "budgets",
+    metavar="BUDGETS",
+    help="Instead, score answers at budgets such as 64,256: paced, or with --stop-thinking-when-sure.",
 )
 @click.option(
     "--questions",

@@ -18,8 +18,7 @@ MAX_QUESTIONS = 1000
 _NUMBER = re.compile(r"(?:(?<![A-Za-z0-9)])-)?(?:(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)")
 _AS_PLAIN_TEXT = {"\N{MINUS SIGN}": "-", "{,}": ","}
 _EXPONENT_OF_A_UNIT = re.compile(r"(?<=[A-Za-z}])\^\{?\d")
-_BOX = re.compile(r"\\boxed\{((?:[^{}]|\{[^{}]*\})*)\}")
-_OPTION = re.compile(r"\A(?:\\text\w*\{)?([A-Z])\}?\Z")
+_BOXED_OPTION = re.compile(r"\\boxed\{(?:\\text\w*\{)?([A-Z])\}")
 _PART_OF_A_WORD = r"[^\W_\u2e80-\u9fff]"  # Chinese and Japanese put no space between words
 _Text = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
 _Line = Annotated[str, StringConstraints(strip_whitespace=True, pattern=r"^[^\r\n]+$")]
@@ -68,9 +67,8 @@ def _parse(line: str, place: str) -> Question:
 
 
 def _matches(answer: float | str, reply: str) -> bool:
-    """A reply's last number counts, or the words of its last line. If it has a box, only that counts."""
-    if boxes := _BOX.findall(reply):
-        reply = _OPTION.sub(r"(\1)", boxes[-1])
+    """A reply's last number counts, or the words of its last line."""
+    reply = _BOXED_OPTION.sub(r"(\1)", reply)
     if isinstance(answer, str) and not _NUMBER.fullmatch(answer):
         last_line = next((line for line in reversed(reply.splitlines()) if re.search(r"\w", line)), "")
         words = rf"(?<!{_PART_OF_A_WORD})(?<!\w-){re.escape(answer.casefold())}(?!-?{_PART_OF_A_WORD})"

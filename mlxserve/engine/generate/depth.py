@@ -17,7 +17,7 @@ _PRIOR_CHANCE, _PRIOR_TRIALS = 0.7, 2  # optimistic, so that a new drafter gets 
 _BORROWED_TRIALS = 12  # the previous position's rate counts as this many trials of the next
 _TRIALS_KEPT_FOR_NEW_TEXT = 16
 
-# Rounds between a depth's experiments, if each wastes one round's time. Cheaper ones come sooner.
+# How many rounds pass before a depth that was slower is tried again. One that lost little waits less.
 _FIRST_WAIT, _LONGEST_WAIT = 64, 256
 _WAIT_AFTER_A_CHANGE = 8
 _LEAST_LOSS, _LOSS_IF_UNMEASURED = 0.05, 0.25

@@ -65,7 +65,7 @@ def start(sequences: list[Sequence]) -> Step | None:
         if (leader := sequence.leader) and leader.num_shared >= leader.sequence.num_stored + MIN_GAIN:
             ahead = leader.sequence
             is_behind = ahead.needs_prefill and ahead.num_computed < leader.num_shared
-            if is_behind or ahead.status is not Status.RUNNING:
+            if is_behind or ahead.is_in_trial or ahead.status is not Status.RUNNING:
                 continue
             stores[ahead.id] = max(stores.get(ahead.id, 0), min(ahead.num_computed, leader.num_shared))
         restores.append(Restore(sequence.request, tuple(sequence.tokens), sequence.reserved))

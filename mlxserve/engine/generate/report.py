@@ -30,8 +30,8 @@ def _counts(sequence: Sequence, with_drafts: bool) -> dict[str, float]:
         "forward_tokens": stats.forward_tokens,
         "forward_passes": stats.forward_passes,
     }
-    if sequence.request.makes_trials:
-        counts["trial_tokens"] = sequence.output.trial_tokens
+    if sequence.request.thinking.allowance.stops_when_sure:
+        counts["trial_tokens"] = stats.trial_tokens
     if with_drafts:
         counts |= {"draft_n": stats.drafted, "draft_n_accepted": stats.accepted}
     if experts := stats.experts:

@@ -57,7 +57,7 @@ class GenerationRequest:
 
     @property
     def makes_trials(self) -> bool:
-        return self.thinking.allowance.stops_when_sure
+        return self.thinking.allowance.stops_when_sure and self.thinking.opening.may_think
 
 
 @dataclass(frozen=True, eq=False)

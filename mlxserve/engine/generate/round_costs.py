@@ -1,7 +1,7 @@
 """What a round costs at each draft depth, for one batch size.
 
 A pass slows as its contexts grow, so old seconds cannot be compared with new ones. Costs are therefore
-ratios. The seconds of a cost of 1, the *unit*, are updated from every round at the depth that is in use.
+kept as multiples of a *unit*, whose length in seconds is updated after every round.
 """
 
 from collections import defaultdict, deque

@@ -155,8 +155,9 @@ class Scheduler:
 
     def end_thinking(self, sequence: Sequence, cause: EndedBy) -> None:
         sequence.output.thinking.end_thinking(cause)
-        if sequence.is_in_trial:
-            self._end_trial(sequence)
+        if sequence.output.trial and sequence.is_generating:
+            with self._isolating_faults(sequence):
+                self._end_trial(sequence)
 
     def set_grammar_masks(self, sequence: Sequence, masks: tuple[bytes, ...]) -> None:
         sequence.grammar_masks = masks
@@ -197,7 +198,9 @@ class Scheduler:
         for chunk in step.chunks:
             self._record_chunk(self.running[chunk.id], chunk, result)
         accepted = self._record_draws(step, result)
-        kept_of_drafts = {s: each.num_kept if result.drawn[s.id].draft else 0 for s, each in accepted.items()}
+        # A trial cuts a draft short, which says nothing of the drafter.
+        judged = {s: each for s, each in accepted.items() if not s.output.trial}
+        kept_of_drafts = {s: each.num_kept if result.drawn[s.id].draft else 0 for s, each in judged.items()}
         self._drafts.record(step, seconds, kept_of_drafts)
         if step.encode:
             self._record_encode_turn(step.encode.id, seconds)
@@ -343,6 +346,10 @@ class Scheduler:
     def _return_to_mark(self, sequence: Sequence) -> None:
         if sequence.mark is not None:
             sequence.must_rewind = sequence.num_computed > sequence.mark
+            is_cue_fed = sequence.num_pending <= 1
+            sequence.stats.trial_tokens += (
+                len(sequence.tokens) if is_cue_fed else sequence.num_computed
+            ) - sequence.mark
             del sequence.tokens[sequence.mark :]
             sequence.num_computed, sequence.mark = sequence.mark, None
 

@@ -72,6 +72,7 @@ class Stats:
     drafted: int = 0
     accepted: int = 0
     draws: int = 0
+    trial_tokens: int = 0
     experts: Counter[str] = field(default_factory=Counter)
 
 

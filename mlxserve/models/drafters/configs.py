@@ -37,7 +37,7 @@ class _DFlashConfig(_Layers, _Blocks):
     num_key_value_heads: PositiveInt
     head_dim: PositiveInt
     intermediate_size: PositiveInt
-    sliding_window: PositiveInt | None = None
+    sliding_window: int | None = None
 
     @model_validator(mode="after")
     def _check_agreement(self) -> Self:
@@ -45,7 +45,7 @@ class _DFlashConfig(_Layers, _Blocks):
             raise ValueError("dflash_config.mask_token_id is not a token of the vocabulary")
         if self.layer_types and len(self.layer_types) != self.num_hidden_layers:
             raise ValueError(f"layer_types must have {self.num_hidden_layers} entries")
-        if "sliding_attention" in (self.layer_types or ()) and not self.sliding_window:
+        if "sliding_attention" in (self.layer_types or ()) and (self.sliding_window or 0) < 1:
             raise ValueError("sliding_window is missing")
         return self
 

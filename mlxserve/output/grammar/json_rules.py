@@ -84,6 +84,7 @@ class ArgumentRules:
         self._names: dict[str, str] = {}
         self._undefined: list[tuple[str, Json]] = []
         self._copied = 0
+        self._walker = SchemaWalker(root)
 
     def name_for(self, schema: Json | bool) -> str:
         if isinstance(schema, bool):
@@ -117,7 +118,7 @@ class ArgumentRules:
 
     def _differ_at_once(self, options: list[Any]) -> bool:
         """If a rule of ours and one of llguidance's begin alike, its lexer follows only ours."""
-        types = [SchemaWalker(self._root).types(option) for option in options]
+        types = [self._walker.types(option) for option in options]
         return all(sum(kind in each for each in types) <= 1 for kind in ("object", "array"))
 
     def _define_object(self, name: str, schema: Json) -> list[str]:

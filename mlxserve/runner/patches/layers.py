@@ -1,4 +1,4 @@
-"""Changes to the layers of mlx-lm 0.32.2. Each acts as before until one of our passes asks for more.
+"""Changes to the layers of mlx-lm 0.32.2.
 
 | Patch | What mlx-lm lacks |
 |---|---|

@@ -47,14 +47,14 @@ class VisionRunner:
 
     def encode_slice(self, state: SequenceState, picture: PlacedPicture) -> bool:
         """True once `state` has the picture's features."""
-        state.encoding = state.encoding or self._encode(state, picture)
+        state.tower_work = state.tower_work or self._encode(state, picture)
         try:
-            if not is_exhausted(state.encoding):
+            if not is_exhausted(state.tower_work):
                 return False
         except Exception:
             self.drop_tower()  # it may be half loaded
             raise
-        state.encoding = None
+        state.tower_work = None
         return True
 
     def drop_tower(self) -> None:

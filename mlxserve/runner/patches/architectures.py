@@ -1,4 +1,4 @@
-"""The mlx-lm classes for a checkpoint. mlx-lm lacks SmolVLM, whose language model is a renamed Llama."""
+"""The mlx-lm classes for a checkpoint. Version 0.32.2 lacks SmolVLM, whose language model is a Llama."""
 
 import re
 from dataclasses import dataclass
