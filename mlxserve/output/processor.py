@@ -74,7 +74,8 @@ class OutputProcessor:
         """Go on from a trial, with or without its verdict. Returns the tokens that join the text."""
         trial, self.trial = self.trial, None
         assert trial and self._trials
-        if self._trials.is_sure_after(trial) and self.thinking.may_pause:
+        self._trials.record(trial)
+        if trial.verdict == "sure" and self.thinking.may_pause:
             self.thinking.end_as_sure(trial.last_words)
             return self.take_forced()
         self._append(*self._held)

@@ -10,6 +10,7 @@ from mlxserve.engine.generate.step import Draw, Drawn
 from mlxserve.output.grammar.matcher import allowed_tokens
 from mlxserve.runner.sampling import allowed_by, score
 from mlxserve.runner.sequence_state import SequenceState
+from mlxserve.thinking.trials import ALTERNATIVES
 
 
 @dataclass(slots=True)
@@ -27,7 +28,7 @@ class LazyDraw:
         assert logits is not None
         if draw.is_trial:
             tokens = mx.argmax(logits, axis=-1)
-            return cls(state, tokens, None, score(logits, tokens, alternatives=0))
+            return cls(state, tokens, None, score(logits, tokens, ALTERNATIVES))
         tokens = state.sampler.sample(logits, state.tokens, draft, _allowed(draw, logits.shape[-1]))
         alternatives = state.request.top_logprobs
         return cls(state, tokens, draft, () if alternatives is None else score(logits, tokens, alternatives))

@@ -97,7 +97,7 @@ def serial_reply(request, choose):
             num_consumed += bool(bits)
         if trial := output.trial:
             while not trial.verdict:
-                trial.read(*paper_answer([*tokens, *trial.tokens]))
+                trial.read([paper_answer([*tokens, *trial.tokens])])
             tokens += output.end_trial()
         tokens += output.take_forced()
     return tuple(tokens[len(request.prompt) :])

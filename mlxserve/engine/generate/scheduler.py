@@ -332,9 +332,8 @@ class Scheduler:
             sequence.tokens += trial.tokens  # some answer too, if a failed step cut it off
 
     def _record_trial_draw(self, sequence: Sequence, trial: Trial, drawn: Drawn) -> None:
-        [(token, logprob)] = drawn.logprobs[0]
-        sequence.tokens.append(token)
-        trial.read(token, logprob)
+        sequence.tokens += drawn.tokens
+        trial.read(drawn.logprobs[0])
         if trial.verdict:
             self._end_trial(sequence)
 

@@ -69,7 +69,7 @@ class Draw:
     grammar_masks: tuple[bytes, ...] = ()
     """One mask for each position, in place of `mask`."""
     is_trial: bool = False
-    """Take the likeliest token instead, with its log-probability."""
+    """Take the likeliest token instead, with log-probabilities."""
 
 
 @dataclass(slots=True)
