@@ -24,7 +24,7 @@ from mlxserve.cli.options import current_settings, given_flags
 from mlxserve.config.sources import config_file, load_configuration
 from mlxserve.models.hub_cache import snapshot_folder
 from support import encoder_toys
-from support.harness import ANSWER, QUESTION, Server, ServerProcess, run_cli
+from support.harness import ANSWER, QUESTION, Server
 from support.ranks import Cluster
 
 ROOT = Path(__file__).parents[1]
@@ -103,7 +103,7 @@ def test_a_command_runs(command, shared_thinker, small_toy, cli, monkeypatch, tm
     command = re.sub(r"--url$", f"--url {shared_thinker.url}", command)
     words = shlex.split(re.sub(r"PUBLISHER/\S+", str(small_toy("moe")), command))[1:]
     if words == ["--help"]:
-        assert "Usage: mlxserve" in run_cli(*words, check=True).stdout
+        assert "Usage: mlxserve" in cli(*words).stdout
     elif words[0] in ("load", "unload"):
         assert cli(*words).stdout.endswith(f" is {words[0]}ed.\n")
         cli("load")
@@ -112,7 +112,9 @@ def test_a_command_runs(command, shared_thinker, small_toy, cli, monkeypatch, tm
         with Cluster(tmp_path, small_toy(), "--shard", "auto", each=each) as cluster:
             assert cluster.chat().content == ANSWER
     elif words[0].startswith("--"):
-        with ServerProcess(small_toy(), *words) as server:
+        with mock.patch("mlxserve.cli.app.serve") as serve:
+            cli(*words)
+        with Server(**{"model": small_toy()} | serve.call_args.args[0]) as server:
             assert server.chat().content == ANSWER
     elif words[0] == "rm":  # it deletes only what was downloaded
         snapshot = shutil.copytree(small_toy(), snapshot_folder("team/toy", "a" * 40))
