@@ -48,20 +48,22 @@ def checks(bench_flags: list[str]) -> list[Check]:
 def run(check: Check, environment: dict[str, str]) -> Outcome:
     """Shows the output as it comes, since a check can take minutes."""
     print(f"\n== {check.title}", flush=True)
-    with subprocess.Popen(
-        check.command,
-        env=environment,
-        stdin=subprocess.DEVNULL,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.PIPE if check.is_benchmark else subprocess.STDOUT,
-        text=True,
-    ) as process:
-        assert process.stdout
-        lines = []
-        for line in process.stderr or process.stdout:
-            print(line, end="", flush=True)
-            lines.append(line.rstrip())
-        report = process.stdout.read()
+    # The report goes to a file, since a pipe that nobody reads would fill up.
+    with tempfile.TemporaryFile("w+") as report_file:
+        with subprocess.Popen(
+            check.command,
+            env=environment,
+            stdin=subprocess.DEVNULL,
+            stdout=report_file if check.is_benchmark else subprocess.PIPE,
+            stderr=subprocess.PIPE if check.is_benchmark else subprocess.STDOUT,
+            text=True,
+        ) as process:
+            lines = []
+            for line in process.stderr or process.stdout or ():
+                print(line, end="", flush=True)
+                lines.append(line.rstrip())
+        report_file.seek(0)
+        report = report_file.read()
     has_failed_work = bool(report) and any("error" in row for row in json.loads(report)["results"])
     return Outcome(check, process.returncode == 0 and not has_failed_work, lines)
 
