@@ -1,7 +1,7 @@
 """When to ask a thought for a trial answer, and whether that answer shows the model to be sure.
 
 The rule was chosen on recorded thoughts. A shorter cue, trials at the ends of sentences and a second trial
-all cost more than they saved. Measure again with `mlxserve bench --sweep` before changing it.
+all took more tokens. Measure again with `mlxserve bench --sweep` before changing it.
 """
 
 import math
