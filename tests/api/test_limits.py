@@ -17,8 +17,10 @@ from tokenizers.pre_tokenizers import Split
 
 from mlxserve.api.schemas.parsing import parse_json
 from mlxserve.chat.render.template import ChatTemplate
+from mlxserve.core.json_schema import SchemaWalker
 from mlxserve.errors import RequestError
 from mlxserve.models.vocabulary import Vocabulary
+from mlxserve.output.grammar.json_rules import ArgumentRules
 from mlxserve.output.grammar.matcher import Matchers
 from mlxserve.system.host import raise_file_limit
 from support.harness import ANSWER, QUESTION, TOOLS, ServerProcess, deltas, until, user
@@ -201,3 +203,15 @@ def test_idle_connections_do_not_use_up_the_files_that_macos_allows_at_first(sma
             if count % 100 == 0:  # a Mac's backlog holds 128
                 until(lambda count=count: process.num_fds() > count, 20)
         assert server.chat(thinking_budget=0).content == ANSWER
+
+
+def test_options_that_share_a_reference_are_walked_once(monkeypatch):
+    root = {
+        "anyOf": [{"$ref": "#/$defs/a"} for _ in range(100)],
+        "$defs": {"a": {"anyOf": [{} for _ in range(100)]}},
+    }
+    walked, find_types = [], SchemaWalker._find_types
+    monkeypatch.setattr(SchemaWalker, "_find_types", lambda *given: walked.append(1) or find_types(*given))
+    rules = ArgumentRules("tool", root, is_strict=False)
+    rules.name_for(root)
+    assert rules.definitions() and 100 <= len(walked) < 500

@@ -154,3 +154,8 @@ def test_chat_has_a_system_message_and_a_thinking_switch(asked, cli):
 def test_a_piped_chat_that_failed_says_so_in_its_status(asked):
     result = CliRunner().invoke(mlxserve, ["chat", "--no-thinking"], "/model absent\nHi\n")
     assert result.exit_code == 1 and "no model absent" in result.stderr and ANSWER in result.stdout
+
+
+def test_a_key_need_not_be_ascii(serve, small_toy, cli):
+    port = httpx.URL(serve(small_toy(), api_key="pässword").url).port
+    assert cli("run", "--port", port, "--api-key", "pässword", "--no-thinking", "Hi").stdout == f"{ANSWER}\n"

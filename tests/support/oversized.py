@@ -66,7 +66,7 @@ def within_the_limits():
     yield "parts", MESSAGES, {"messages": [user(["a"] * 990_000)]}, TOO_LONG
     yield "results", MESSAGES, {"messages": [user([{"type": "tool_result"}] * 240_000)]}, "the limit is 5000"
     calls = {"role": "assistant", "tool_calls": [tool(number) for number in range(2400)]}
-    results = [{"role": "tool", "name": "none of them", "content": ""}] * 2400
+    results = [{"role": "tool", "name": "none of them", "content": "x" * 50}] * 2400
     yield "calls", CHAT, {"messages": [*QUESTION, calls, *results]}, TOO_LONG
     indented = nested(60, lambda inner: [0] * 900_000 if isinstance(inner, dict) else [inner])
     yield "indented values", CHAT, {"tools": [tool(0, default=indented)]}, TOO_LONG
