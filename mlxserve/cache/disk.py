@@ -104,14 +104,9 @@ class DiskTier:
         # Earlier blocks rank higher: later ones are of no use without them.
         missing = [name for name, content in needed.items() if not self._raise_rank(name, rank - content.end)]
         # Making room sorts all the files, so it is done once for what is surely needed.
-        sizes = (
-            needed[name].end - _block_start(needed[name].end)
-            for name in missing
-            if needed[name].kind == "span"
-        )
-        self._index.make_room(
-            sum(sizes) * (entry.attention_size // len(entry)), self.folder, needed, rank - len(entry)
-        )
+        ends = (needed[name].end for name in missing if needed[name].kind == "span")
+        size = sum(end - _block_start(end) for end in ends) * (entry.attention_size // len(entry))
+        self._index.make_room(size, self.folder, needed, below=rank - len(entry))
         for name in missing:
             if self.folder.was_cleared_since(conversation.used_at):
                 return False

@@ -105,7 +105,7 @@ class OutputProcessor:
         if self.assembler.logprobs:
             self.assembler.logprobs.add(self._describe(token, logprobs))
         self._deltas += self.assembler.feed(self.thinking.feed(token))
-        if self._trials:
+        if self._trials and self.thinking.is_thinking:
             self._trials.feed(token)
         if self.assembler.is_complete:
             self.finish("stop")

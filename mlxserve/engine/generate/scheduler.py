@@ -174,9 +174,10 @@ class Scheduler:
         A sequence fails if it was already alone, or if it had finished and so cannot be restarted.
         """
         suspects = step.request_ids
+        affected = {*suspects, *step.rollbacks, *step.rewinds}
         for sequence in list(self.running.values()):
             is_to_blame = sequence.id in suspects and (len(suspects) == 1 or sequence.runs_alone)
-            is_affected = sequence.id in (*suspects, *step.rollbacks, *step.rewinds)
+            is_affected = sequence.id in affected
             if is_to_blame or (is_affected and sequence.status is Status.FINISHED):
                 self.fail(sequence, error)
             elif is_affected:
@@ -345,10 +346,9 @@ class Scheduler:
     def _return_to_mark(self, sequence: Sequence) -> None:
         if sequence.mark is not None:
             sequence.must_rewind = sequence.num_computed > sequence.mark
-            is_cue_fed = sequence.num_pending <= 1
-            sequence.stats.trial_tokens += (
-                len(sequence.tokens) if is_cue_fed else sequence.num_computed
-            ) - sequence.mark
+            # A token that was drawn counts even if it was not fed. The rest of a cue does not.
+            end = len(sequence.tokens) if sequence.num_pending <= 1 else sequence.num_computed
+            sequence.stats.trial_tokens += end - sequence.mark
             del sequence.tokens[sequence.mark :]
             sequence.num_computed, sequence.mark = sequence.mark, None
 
