@@ -10,8 +10,10 @@ import subprocess
 import sys
 import tempfile
 from dataclasses import dataclass
+from pathlib import Path
 
 MLXSERVE = [sys.executable, "-m", "mlxserve"]
+TESTS = Path(__file__).parents[1] / "tests"
 QUESTION = "What is 17 * 23? Reply with only the number."
 
 
@@ -42,6 +44,10 @@ def checks(bench_flags: list[str]) -> list[Check]:
         Check(f"{QUESTION} (a paced budget of 64)", [*MLXSERVE, "run", *capped, QUESTION], 20),
         Check("The benchmark", [*MLXSERVE, "bench", "--rounds", "3", *bench_flags], 25, is_benchmark=True),
         Check("Stopping when sure", [*MLXSERVE, "bench", *when_sure], 5, is_benchmark=True),
+        Check("Peak memory by draft depth", [sys.executable, "-m", "benchmarks.draft_memory"], 3),
+        Check(
+            "Streamed against resident experts", [sys.executable, "-m", "benchmarks.experts", "large-toy"], 3
+        ),
     ]
 
 
@@ -90,7 +96,7 @@ def main() -> None:
             for name, value in os.environ.items()
             if not name.startswith("MLXSERVE_") or name == "MLXSERVE_MODEL"
         }
-        environment |= {"MLXSERVE_HOME": home, "MLXSERVE_PORT": str(free_port)}
+        environment |= {"MLXSERVE_HOME": home, "MLXSERVE_PORT": str(free_port), "PYTHONPATH": str(TESTS)}
         outcomes = [run(check, environment) for check in checks(sys.argv[1:])]
     print(f"\n== To report the result, paste all that follows.\n\n{summary(outcomes)}")
     sys.exit(0 if all(outcome.has_passed for outcome in outcomes) else 1)

@@ -21,8 +21,9 @@ def test_a_failed_check_is_reported_and_the_others_still_run(small_toy, tmp_path
     result = subprocess.run([sys.executable, SCRIPT, *briefly], cwd=tmp_path, capture_output=True, text=True)
     summary = result.stdout.partition("paste all that follows.")[2]
     assert result.returncode == 1 and "The tests: **FAILED**" in summary and "test_broken" in summary
-    assert summary.count("**passed**") == 5 and "when sure at 512" in summary
+    assert summary.count("**passed**") == 7 and "when sure at 512" in summary
     assert "thought for 8 tokens of 8" in summary and ANSWER in summary and "times as fast" in summary
+    assert "depth 4: " in summary and "same text True" in summary
 
 
 def test_a_failed_check_gives_its_last_lines_for_the_report():

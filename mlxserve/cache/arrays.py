@@ -25,11 +25,13 @@ def memory_of(array: mx.array) -> memoryview:
     return memoryview(cast(Any, array)).cast("B") if array.size else memoryview(b"")
 
 
-def to_raw(array: mx.array) -> RawTensor:
-    array = mx.contiguous(array)
-    mx.eval(array)
-    dtype = next(name for name, dtype in DTYPES.items() if dtype == array.dtype)
-    return RawTensor(dtype, array.shape, memory_of(array))
+def to_raw(arrays: dict[str, mx.array]) -> dict[str, RawTensor]:
+    arrays = {key: mx.contiguous(array) for key, array in arrays.items()}
+    mx.eval(arrays)  # all at once, since each evaluation is a round trip to the GPU
+    names = {str(dtype): name for name, dtype in DTYPES.items()}
+    return {
+        key: RawTensor(names[str(each.dtype)], each.shape, memory_of(each)) for key, each in arrays.items()
+    }
 
 
 def from_raw(tensor: RawTensor) -> mx.array:

@@ -239,7 +239,7 @@ def _tensors(entry: CacheEntry, content: _Content) -> Tensors | None:
     """What a file is to hold. None for a snapshot that only the disk had, and has since lost."""
     kind, end = content
     part = entry.snapshots.get(end) if kind == "state" else entry.span(_block_start(end), end)
-    return {key: to_raw(array) for key, array in part.arrays.items()} if part else None
+    return to_raw(part.arrays) if part else None
 
 
 def _block_start(end: int) -> int:

@@ -25,10 +25,10 @@ from mlxserve.runner import memory
 from mlxserve.runner.drafters.drafting import Drafting
 from mlxserve.runner.drafters.opening import open_drafter
 from mlxserve.runner.encoders.runner import MlxEncoder
-from mlxserve.runner.experts.layout import locate_experts
 from mlxserve.runner.loading import read_encoder_tokenizer, read_tokenizer
 from mlxserve.runner.model import Model
-from mlxserve.runner.sizing import check_fit, sizes_of
+from mlxserve.runner.opening import open_model
+from mlxserve.runner.sizing import bytes_if_streamed, check_fit, sizes_of
 from mlxserve.runner.vision.families import open_family
 from mlxserve.server.encoder_frontend import EncoderFrontend
 from mlxserve.server.frontend import Frontend
@@ -41,7 +41,7 @@ class Fit:
     needed_bytes: int
     """The least memory with which the model and its drafter can answer."""
     streamed_bytes: int | None
-    """The same with --stream-experts. None for a model without experts."""
+    """The same with all its experts streamed. None for a model without experts."""
     available_bytes: int
     explanation: str
 
@@ -49,6 +49,7 @@ class Fit:
 @dataclass(frozen=True)
 class Assessment:
     model: Model
+    streamed_weight_bytes: int | None
     frontend: Frontend
     drafter: DrafterSpec | None
     drafter_refusal: str | None
@@ -83,7 +84,8 @@ def assess(spec: ModelSpec, *, is_downloaded: bool) -> Assessment:
             except MlxserveError:
                 drafting, refusal = None, f"There is no memory for {drafter.description}."
         sizes = sizes_of(model, drafting)
-        return Assessment(model, frontend, drafter, refusal, sizes, _fit(model, drafting, sizes, settings))
+        fit = _fit(model, drafting, sizes, spec.settings)
+        return Assessment(model, bytes_if_streamed(model), frontend, drafter, refusal, sizes, fit)
 
 
 def assess_encoder(model: ModelSpec, spec: EncoderSpec) -> tuple[MlxEncoder, Fit]:
@@ -128,22 +130,17 @@ def _open_checked_drafter(drafter: DrafterSpec, frontend: Frontend, model: Model
 
 def _fit(model: Model, drafting: Drafting | None, sizes: ModelSizes, settings: Settings) -> Fit:
     needed, available = least_capacity(sizes, settings), memory.capacity(settings)
-    resident = None if model.checkpoint.adapter else model.bytes_if_streamed()
+    resident = bytes_if_streamed(model)
     streamed = needed - model.weight_bytes + resident if resident else None
+    explanation = f"It needs {format_bytes(needed)} of memory, and {format_bytes(available)} can be used."
     try:
         check_fit(model, settings, drafting)
     except MlxserveError as refusal:
-        if streamed and streamed <= available:
-            explanation = f"{refusal}{_conversion_advice(model)}"
-            return Fit("needs_stream_experts", needed, streamed, available, explanation)
-        return Fit("too_large", needed, streamed, available, str(refusal))
-    explanation = f"It needs {format_bytes(needed)} of memory, and {format_bytes(available)} can be used."
+        if not streamed or streamed > available:
+            return Fit("too_large", needed, streamed, available, str(refusal))
+        served = open_model(model.checkpoint, settings)
+        explanation = (
+            f"{explanation} It will stream {served.streamed_part}." if served.experts else str(refusal)
+        )
+        return Fit("needs_stream_experts", needed, streamed, available, explanation)
     return Fit("fits", needed, streamed, available, explanation)
-
-
-def _conversion_advice(model: Model) -> str:
-    try:
-        locate_experts(model.module, model.checkpoint)
-    except MlxserveError:
-        return " Its experts must first be converted to MLX's layout, with mlx_lm.convert."
-    return ""

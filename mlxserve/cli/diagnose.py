@@ -18,6 +18,7 @@ from mlxserve.cli.service.command import describe_service
 from mlxserve.cli.temporary_server import temporary_server
 from mlxserve.config.settings import NAMES, Settings
 from mlxserve.config.sources import config_file, load_configuration
+from mlxserve.core.request import Json
 from mlxserve.errors import MlxserveError, first_line
 from mlxserve.models import catalog
 from mlxserve.system import host
@@ -130,13 +131,18 @@ def _generation(settings: Settings) -> str:
         "max_tokens": 32,
     }
     if served := _name_on_the_running_server(settings):
-        reply = Client.of(settings).call("/v1/chat/completions", body | {"model": served})
-    elif catalog.locate(settings.model, settings):
-        with temporary_server(settings.key) as client:
-            reply = client.call("/v1/chat/completions", body)
-    else:
+        return _answer_of(Client.of(settings), body | {"model": served})
+    if not catalog.locate(settings.model, settings):
         raise MlxserveError(f"{settings.model} is not downloaded. Run: mlxserve pull {settings.model}")
+    with temporary_server(settings.key) as client:
+        return _answer_of(client, body)
+
+
+def _answer_of(client: Client, body: Json) -> str:
+    reply = client.call("/v1/chat/completions", body)
     if not reply["choices"][0]["message"]["content"].strip():
         raise MlxserveError(f"{reply['model']} gave no answer.")
     thought, speed = reply["thinking"]["tokens"], reply["timings"]["predicted_per_second"]
-    return f"{reply['model']} thought for {thought} tokens of {_TRIAL_BUDGET} and answered, at {speed} tok/s"
+    said = f"{reply['model']} thought for {thought} tokens of {_TRIAL_BUDGET} and answered, at {speed} tok/s"
+    drawbacks = client.call("/v1/status")["drawbacks"].get(reply["model"])
+    return f"{said}, but {'; '.join(drawbacks)}" if drawbacks else said

@@ -148,7 +148,7 @@ def _problems(name: str, checkpoint: Checkpoint, settings: Settings) -> Iterator
         fit = assessment.fit
         if not assessment.frontend.template.exists:
             yield f"{name} has no chat template, so it cannot chat without --chat-template."
-    if fit.verdict == "too_large" or (fit.verdict == "needs_stream_experts" and not settings.stream_experts):
+    if fit.verdict != "fits":
         yield fit.explanation
 
 

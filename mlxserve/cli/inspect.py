@@ -26,7 +26,7 @@ from mlxserve.system.host import format_bytes
 if TYPE_CHECKING:
     from mlxserve.cli.assessment import Assessment
 
-_VERDICTS = {"fits": "fits", "needs_stream_experts": "needs --stream-experts", "too_large": "too large"}
+_VERDICTS = {"fits": "fits", "needs_stream_experts": "too large to hold whole", "too_large": "too large"}
 
 
 @with_settings(
@@ -43,6 +43,7 @@ _VERDICTS = {"fits": "fits", "needs_stream_experts": "needs --stream-experts", "
     "kv_bits",
     "context_size",
     "memory_limit",
+    "stream_experts",
     "speculate",
     "draft_model",
 )
@@ -112,7 +113,7 @@ def _chat_model_report(spec: ModelSpec, *, is_downloaded: bool) -> Json:
         "context_length": context,
         "dtype": model.dtype,
         "weight_bytes": model.weight_bytes,
-        "streamed_weight_bytes": model.bytes_if_streamed(),
+        "streamed_weight_bytes": assessment.streamed_weight_bytes,
         "context_bytes": {"per_1000_tokens": sizes.context.of(1000), "full": sizes.context.of(context)},
         "fit": asdict(assessment.fit),
     }
@@ -199,7 +200,7 @@ def _chat_model_lines(report: Json) -> dict[str, str]:
         tool_format += ", described in the system message"
     weights = f"{format_bytes(report['weight_bytes'])} in {report['dtype']}"
     if streamed := report["streamed_weight_bytes"]:
-        weights += f"; {format_bytes(streamed)} with --stream-experts"
+        weights += f"; {format_bytes(streamed)} with its experts streamed"
     if report["drafter"]["kind"]:
         weights += f"; {format_bytes(report['drafter']['weight_bytes'])} more for the drafter"
     context = {name: format_bytes(size) for name, size in report["context_bytes"].items()}

@@ -5,7 +5,7 @@ import json
 import os
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal, TypeVar
+from typing import Annotated, Literal, TypeVar
 
 from pydantic import BaseModel, Field, TypeAdapter, ValidationError
 
@@ -48,6 +48,7 @@ class _LaunchHostfile(BaseModel):
     """As mlx.distributed_config writes it for mlx.launch."""
 
     backend: Literal["", "ring", "jaccl", "jaccl-ring"] = ""
+    envs: list[Annotated[str, Field(pattern="^[^=]+=")]] = Field(default_factory=list)
     hosts: list[_Host]
 
 
@@ -98,26 +99,27 @@ def _from_hostfile(path: Path, rank: int, key: str) -> Topology:
     content = _read(path, _HOSTFILE)
     if isinstance(content, list):
         if ring := [host for host in content if isinstance(host, list)]:
-            return _ring(ring, rank, key)
+            return _ring(ring, rank, key, {})
         content = _LaunchHostfile(hosts=[host for host in content if isinstance(host, _Host)])
     hosts = content.hosts
     if len(hosts) < 2:
         raise MlxserveError(_TOO_FEW)
     if not hosts[0].ips:
         raise MlxserveError(f"{path} gives no address for rank 0.")
+    variables = dict(assignment.split("=", 1) for assignment in content.envs)
     if content.backend.startswith("jaccl"):
-        variables = {"MLX_JACCL_RING": "1"} if content.backend == "jaccl-ring" else {}
+        variables |= {"MLX_JACCL_RING": "1"} if content.backend == "jaccl-ring" else {}
         return _jaccl([host.rdma for host in hosts], f"{hosts[0].ips[0]}:{_FIRST_PORT}", rank, key, variables)
     ports = itertools.count(_FIRST_PORT)
-    return _ring([[f"{ip}:{next(ports)}" for ip in host.ips] for host in hosts], rank, key)
+    return _ring([[f"{ip}:{next(ports)}" for ip in host.ips] for host in hosts], rank, key, variables)
 
 
-def _ring(hosts: _RingHosts, rank: int, key: str) -> Topology:
+def _ring(hosts: _RingHosts, rank: int, key: str, variables: dict[str, str]) -> Topology:
     if [] in hosts:
         raise MlxserveError(f"The hostfile gives no address for rank {hosts.index([])}.")
     addresses = [_split_address(address) for host in hosts for address in host]  # this checks them all
     files = {"MLX_HOSTFILE": json.dumps(hosts)}
-    return Topology(rank, len(hosts), "ring", addresses[0], key, {"MLX_RANK": str(rank)}, files)
+    return Topology(rank, len(hosts), "ring", addresses[0], key, variables | {"MLX_RANK": str(rank)}, files)
 
 
 def _jaccl(devices: _Devices, coordinator: str, rank: int, key: str, variables: dict[str, str]) -> Topology:

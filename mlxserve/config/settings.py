@@ -209,14 +209,14 @@ class Settings(BaseModel):
     kv_bits: Bits | None = Field(
         None, description="Quantise the attention (KV) cache to 4 or 8 bits, to save memory."
     )
-    stream_experts: bool = Field(
-        False,
-        description="Read the experts of a mixture-of-experts model from disk as they are needed, so that "
-        "it can be larger than memory.",
+    stream_experts: bool | None = Field(
+        None,
+        description="Read the experts of a mixture-of-experts model from disk as they are needed. By "
+        "default that is done only for a model that would not fit in memory.",
     )
     expert_cache_size: Size = Field(
         cast(ByteSize, "0"),
-        description="With --stream-experts, the memory in which to keep the most used experts.",
+        description="With streamed experts, the memory in which to keep the most used ones.",
     )
     memory_limit: Size | None = Field(
         None,
@@ -356,6 +356,8 @@ class Settings(BaseModel):
     def for_model(self, name: str, *, is_default: bool = True) -> "Settings":
         """These settings with the model's section of the config file applied."""
         shared = {key: value for key, value in self if is_default or key not in DEFAULT_MODEL_ONLY}
+        if self.stream_experts is False:  # unlike forcing it, forbidding it suits every model
+            shared["stream_experts"] = False
         section = self.per_model.get(name) or (self.per_model.get(self.model) if is_default else None)
         # A flag beats a section, unless it is a flag that does not reach this model.
         flagged = self.overridden.intersection(shared)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from mlxserve.core.events import Done, EndedBy, Event, Progress
 from mlxserve.engine.encode import EncoderRequest
 from mlxserve.engine.generate.request import GenerationRequest
+from mlxserve.engine.generate.step import Abilities
 from mlxserve.errors import MlxserveError
 from mlxserve.models.spec import OpenModel
 
@@ -82,6 +83,7 @@ class RequestEvent:
 class LoadedModel:
     model: OpenModel
     weight_bytes: int
+    abilities: Abilities
 
 
 @dataclass(frozen=True)

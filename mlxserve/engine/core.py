@@ -6,6 +6,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable
+from functools import partial
 
 from mlxserve.core.events import Failed, Finished
 from mlxserve.engine.commands import (
@@ -27,6 +28,7 @@ from mlxserve.engine.device import Device
 from mlxserve.engine.generate.grammars import Grammars
 from mlxserve.engine.generate.request import GenerationRequest, LanguageModel
 from mlxserve.engine.generate.scheduler import GrammarQuery
+from mlxserve.engine.generate.step import Step
 from mlxserve.engine.outbox import Outbox
 from mlxserve.engine.pool import ModelPool
 from mlxserve.engine.residents import EncoderResident, LanguageResident, Residency
@@ -37,6 +39,8 @@ from mlxserve.models.spec import OpenModel
 
 log = logging.getLogger(__name__)
 
+SECONDS_BEFORE_REST = 3.0
+"""An agent's next request often comes sooner, and would have to get its buffers and wake the Mac anew."""
 _MAX_PREWARMS = 4
 _MOVING_MEMORY = ""
 """The party that shares the thread's time with the models, each of which goes by its key."""
@@ -48,7 +52,7 @@ class EngineCore:
         """A number that changes with each step or slice of work, and is None while the engine is idle."""
         self.pool = ModelPool(device)
         self._device = device
-        self._commands: queue.SimpleQueue[Command] = queue.SimpleQueue()
+        self._commands: queue.Queue[Command] = queue.Queue()
         self._outbox = Outbox(deliver)
         self._grammars = Grammars(self.send)
         self._prewarms: deque[tuple[GenerationRequest, OpenModel]] = deque(maxlen=_MAX_PREWARMS)
@@ -117,7 +121,7 @@ class EngineCore:
         if step.may_be_slow:
             self._outbox.flush()
         try:
-            result = runner.execute(step).result()
+            result = runner.execute(step, partial(self._is_called_off, step)).result()
         except Exception as error:
             if len(step.chunks) > 1 or len(step.draws) > 1:
                 log.warning("A batch failed, and its requests go on one by one: %s", first_line(error))
@@ -136,6 +140,14 @@ class EngineCore:
             self._outbox.put(self.pool.status())
         self._route_outputs()
         return True
+
+    def _is_called_off(self, step: Step) -> bool:
+        """Whether a command that is yet to be taken will cancel the step's request."""
+        with self._commands.mutex:
+            commands = list(self._commands.queue)
+        if self._prewarming and self._prewarming[0].id in step.request_ids:
+            return any(map(_suspends_prewarming, commands))
+        return Stop() in commands or any(Cancel(request_id) in commands for request_id in step.request_ids)
 
     def _move_memory(self) -> bool:
         if not self.pool.move_memory():
@@ -176,16 +188,23 @@ class EngineCore:
     def _wait_for_a_command(self) -> None:
         if self._is_stopping:
             return
-        if self._is_idle and self._commands.empty():
-            self._device.rest()
+        if self._is_idle:
             self._outbox.put(self.pool.status())
         self._outbox.flush()
         self.heartbeat = None
-        command = self._commands.get()
+        try:
+            command = self._commands.get(timeout=SECONDS_BEFORE_REST if self._is_idle else None)
+        except queue.Empty:
+            self._device.rest()
+            self._outbox.put(self.pool.status())
+            self._outbox.flush()
+            command = self._commands.get()
         self.heartbeat = self._turns
         self._handle(command)
 
     def _handle(self, command: Command) -> None:
+        if _suspends_prewarming(command):
+            self._suspend_prewarming()
         match command:
             case AddRequest(GenerationRequest(is_prewarm=True) as request, model):
                 self._prewarms.append((request, model))
@@ -193,7 +212,6 @@ class EngineCore:
                 self._device.wake()
                 if isinstance(model, LanguageModel):
                     self._save_is_due = False
-                    self._suspend_prewarming()
                 self._add(request, model)
             case Cancel(request_id):
                 self.pool.cancel(request_id)
@@ -202,11 +220,9 @@ class EngineCore:
             case Save():
                 self._save_is_due = True
             case ClearCache():
-                self._suspend_prewarming()
                 self._prewarms.clear()
                 self._clearings_due += 1
             case Unload(name):
-                self._suspend_prewarming()
                 self.pool.release(name)
             case Stop():
                 self._is_stopping = True
@@ -283,3 +299,12 @@ class EngineCore:
             while model.residency is Residency.LOADED:
                 model.unload_slice()
         self._route_outputs()
+
+
+def _suspends_prewarming(command: Command) -> bool:
+    match command:
+        case AddRequest(GenerationRequest(is_prewarm=True)):
+            return False
+        case AddRequest(model=LanguageModel()) | ClearCache() | Unload() | Stop():
+            return True
+    return False

@@ -25,8 +25,11 @@ class Runner(Protocol):
     def load_slice(self) -> Abilities | None:
         """Load a little more. Returns the model's abilities once it is ready, and None until then."""
 
-    def execute(self, step: Step) -> PendingStep:
-        """Begin a step. Its stores and restores are queued in the prompt cache, and finish later."""
+    def execute(self, step: Step, is_called_off: Callable[[], bool]) -> PendingStep:
+        """Begin a step. Its stores and restores are queued in the prompt cache, and finish later.
+
+        A very slow pass asks `is_called_off` between its layers.
+        """
 
     def take_restored(self) -> dict[str, CacheHit | Exception]:
         """The restores that the prompt cache has finished."""

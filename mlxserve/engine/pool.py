@@ -38,7 +38,7 @@ class ModelPool:
 
     def status(self) -> EngineStatus:
         loaded = {
-            each.model.name: LoadedModel(each.model, each.weight_bytes)
+            each.model.name: LoadedModel(each.model, each.weight_bytes, each.abilities)
             for each in self.residents.values()
             if each.residency is Residency.LOADED
         }

@@ -7,7 +7,7 @@ from mlxserve.cache.footprint import BLOCK
 from mlxserve.cache.grouping import MAX_LENGTH_GAP, MAX_SHARED_LENGTH
 from mlxserve.cache.policy import SHORTEST_ON_DISK
 from mlxserve.config.settings import Settings
-from mlxserve.engine.generate.prefill import CAUTIOUS_CHUNK, MIN_CHUNK
+from mlxserve.engine.generate.chunk_sizes import CAUTIOUS_CHUNK, MIN_CHUNK
 from mlxserve.engine.generate.request import GenerationRequest
 from mlxserve.engine.generate.scheduler import Scheduler
 from mlxserve.engine.generate.sequence import RESERVED_AT_ONCE, Sequence

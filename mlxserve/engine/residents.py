@@ -15,6 +15,7 @@ from mlxserve.engine.encode import EncoderModel, EncoderQueue, EncoderRequest, J
 from mlxserve.engine.generate.request import GenerationRequest, LanguageModel, output_processor_for
 from mlxserve.engine.generate.scheduler import Scheduler, SchedulerOutput
 from mlxserve.engine.generate.sequence import Sequence, Status
+from mlxserve.engine.generate.step import Abilities
 from mlxserve.engine.reservations import fit_alone
 from mlxserve.errors import EngineFailure, as_request_error
 from mlxserve.models.spec import OpenModel
@@ -53,6 +54,10 @@ class ModelResident(Resident, Generic[M]):
         self.is_released = False
         """It is to be unloaded as soon as it has no requests."""
         self._device, self._all_weight_bytes = device, all_weight_bytes
+
+    @property
+    def abilities(self) -> Abilities:
+        return Abilities()
 
     @property
     @abstractmethod
@@ -108,6 +113,10 @@ class LanguageResident(ModelResident[LanguageModel]):
     @property
     def weight_bytes(self) -> int:
         return self.held_bytes + self.tower.held_bytes
+
+    @property
+    def abilities(self) -> Abilities:
+        return self.scheduler.abilities
 
     @property
     def is_idle(self) -> bool:

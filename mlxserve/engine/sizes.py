@@ -8,6 +8,8 @@ from mlxserve.core.pictures import PlacedPicture
 
 MIN_WIDTH = 8
 """Every running request has the memory for a pass of this many tokens. A wider one uses what is free."""
+EXPANDING_WIDTH = 128
+"""From this width on, latent attention expands its cache. Narrower passes are quicker without."""
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,8 @@ class ModelSizes:
     """The logits of each position of a pass that samples."""
     score_bytes: int = 0
     """The attention scores of each position of a pass with each token before it."""
+    expansion_bytes: int = 0
+    """The keys and values that latent attention makes of each token of the context, in a wide pass."""
     fuses_attention: bool = False
     """Fused attention holds no scores, except in passes of up to `MIN_WIDTH` tokens."""
     tower: TowerSizes = field(default_factory=TowerSizes)
@@ -44,9 +48,8 @@ class ModelSizes:
     def pass_bytes(self, width: int, length: int, *, samples: bool = False) -> int:
         """The memory for one row of `width` tokens, whose context is `length` tokens long afterwards."""
         scored = min(width, MIN_WIDTH) if self.fuses_attention else width
-        return (
-            width * (self.activation_bytes + samples * self.logit_bytes) + scored * length * self.score_bytes
-        )
+        for_context = scored * self.score_bytes + (width >= EXPANDING_WIDTH) * self.expansion_bytes
+        return width * (self.activation_bytes + samples * self.logit_bytes) + length * for_context
 
     def picture_bytes(self, picture: PlacedPicture) -> int:
         """The memory to encode a picture, and then to feed its tokens to the model."""

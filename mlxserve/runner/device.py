@@ -26,6 +26,8 @@ class MlxDevice:
         self.awake = macos.KeepAwake()
         self.cache = PromptCache()
         self.capacity = memory.capacity(settings)
+        self._weight_bytes = 0
+        self._streams_experts: dict[str, bool] = {}
         self._disk_index = DiskIndex(settings.cache_root, settings.disk_cache_size)
         if (settings.memory_limit or 0) > self.capacity:
             log.warning(
@@ -37,15 +39,18 @@ class MlxDevice:
         return mx.get_active_memory()
 
     def open(self, model: LanguageModel, share: Share | None = None) -> ModelRunner:
-        return ModelRunner(model, self.cache, self._disk_index, share)
+        runner = ModelRunner(model, self.cache, self._disk_index, share)
+        self._streams_experts[model.key] = runner.model.experts is not None
+        return runner
 
     def make_room_for(self, model: LanguageModel, all_weight_bytes: int) -> None:
         pool = slack_bytes(self.capacity, all_weight_bytes)
-        memory.limit_allocator(self.capacity, pool, streaming=model.settings.stream_experts)
+        memory.limit_allocator(self.capacity, pool, streaming=self._streams_experts.get(model.key, False))
         self._adjust_to_weights(model, all_weight_bytes)
 
     def reclaim(self, model: OpenModel, all_weight_bytes: int) -> None:
         self.cache.remove_model(model.key)
+        self._streams_experts.pop(model.key, None)
         memory.release(collect=True)
         memory.check_device()
         self._adjust_to_weights(model, all_weight_bytes)
@@ -67,4 +72,5 @@ class MlxDevice:
     def _adjust_to_weights(self, model: OpenModel, all_weight_bytes: int) -> None:
         self.cache.default_limit = memory.default_cache_size(self.capacity, all_weight_bytes)
         if model.settings.wired_memory:
-            macos.wire(all_weight_bytes)
+            macos.wire(all_weight_bytes, incoming_bytes=max(0, all_weight_bytes - self._weight_bytes))
+        self._weight_bytes = all_weight_bytes

@@ -29,6 +29,8 @@ class LazyDraw:
         if draw.is_trial:
             tokens = mx.argmax(logits, axis=-1)
             return cls(state, tokens, None, score(logits, tokens, ALTERNATIVES))
+        if 0 < len(draw.grammar_masks) < len(logits):
+            logits = logits[: len(draw.grammar_masks)]
         tokens = state.sampler.sample(logits, state.tokens, draft, _allowed(draw, logits.shape[-1]))
         alternatives = state.request.top_logprobs
         return cls(state, tokens, draft, () if alternatives is None else score(logits, tokens, alternatives))

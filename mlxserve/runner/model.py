@@ -3,7 +3,7 @@
 import contextlib
 import logging
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -21,9 +21,9 @@ from mlxserve.errors import MlxserveError, first_line
 from mlxserve.models.checkpoint import Checkpoint
 from mlxserve.models.shards import WEIGHTS
 from mlxserve.runner import memory
-from mlxserve.runner.experts.layout import expert_bytes, expert_parameters, locate_experts
-from mlxserve.runner.experts.streamer import ExpertStreamer, staging_bytes
-from mlxserve.runner.lazy_weights import read_in_slices, release_random_graph
+from mlxserve.runner.experts.layout import ExpertLayer, expert_parameters
+from mlxserve.runner.experts.streamer import ExpertStreamer
+from mlxserve.runner.lazy_weights import read_in_slices, release_random_graph, weight_bytes_of
 from mlxserve.runner.loading import check_architecture_config, refuse_untrusted_code
 from mlxserve.runner.patches.architectures import model_classes
 from mlxserve.runner.patches.layers import patch_layers
@@ -59,10 +59,7 @@ class Model:
         self.vocabulary_size = self._trace(self.example_state).shape[-1]
         self.footprint = self.example_state.footprint()
         self.experts: ExpertStreamer | None = None
-        if settings.stream_experts:
-            self.experts = ExpertStreamer(locate_experts(self.module, checkpoint), settings.expert_cache_size)
-            state = self.new_state()
-            self.experts.trace(lambda: self._trace(state), state.arrays)
+        self.weight_bytes = weight_bytes_of(self.module)
 
     @cached_property
     def trunk(self) -> Any:
@@ -75,12 +72,7 @@ class Model:
     def is_recurrent(self) -> bool:
         return any(isinstance(adapter, RecurrentAdapter) for adapter in self.example_state.adapters)
 
-    @property
-    def weight_bytes(self) -> int:
-        resident = sum(weight.nbytes for weight in self._weights(with_experts=not self.experts))
-        return resident + (self.experts.size if self.experts else 0)
-
-    @property
+    @cached_property
     def dtype(self) -> str:
         weights = self._weights(with_experts=False)
         floats = [weight for weight in weights if mx.issubdtype(weight.dtype, mx.floating)]
@@ -93,21 +85,27 @@ class Model:
             return self.dtype
         return f"{self.dtype} kv {self._settings.kv_bits}/{self._kv_group_size}"
 
-    def bytes_if_streamed(self) -> int | None:
-        """The weights' memory with --stream-experts, or None for a model with no experts."""
-        if not (experts := expert_bytes(self.module)):
-            return None
-        try:
-            staging = staging_bytes(locate_experts(self.module, self.checkpoint))
-        except MlxserveError:  # --stream-experts itself will say how to convert the checkpoint
-            staging = 0
-        return self.weight_bytes - experts + staging
+    @property
+    def streamed_part(self) -> str:
+        streamed, total = self.experts.num_layers if self.experts else 0, len(expert_parameters(self.module))
+        return "its experts from disk" + (f" in {streamed} of {total} layers" if streamed < total else "")
+
+    def stream_experts(self, layers: list[ExpertLayer]) -> None:
+        """Leave these layers' experts on disk. Call it before `load`."""
+        self.experts = ExpertStreamer(layers, self._settings.expert_cache_size)
+        self.weight_bytes = weight_bytes_of(self.module) + self.experts.size
+        state = self.new_state()
+        self.experts.trace(lambda: self._trace(state), state.arrays)
 
     def load(self) -> Iterator[None]:
         """Read the weights, yielding after every few."""
         name, adapter = self.checkpoint.name, self.checkpoint.adapter
         name += f" with the adapter in {adapter.folder}" if adapter else ""
         log.info("Loading %s (%s, %s)", name, format_bytes(self.weight_bytes), self.dtype)
+        if self._settings.dtype == "auto" and self.dtype != "float32" and mx.default_device() == mx.cpu:
+            log.warning("There is no memory for float32, so this model runs slowly on a CPU.")
+        if self.experts:
+            log.info("Streaming %s.", self.streamed_part)
         try:
             yield from read_in_slices(self._weights())
             if self.experts:
@@ -125,9 +123,13 @@ class Model:
         """Wrap a pass whose logits will not be evaluated, so that streaming reads no needless experts."""
         return self.experts.state_only() if self.experts else contextlib.nullcontext()
 
-    def shapes_only(self) -> contextlib.AbstractContextManager[None]:
-        """Wrap a pass of which nothing will be evaluated, so that streaming reads no experts."""
-        return self.experts.shapes_only() if self.experts else contextlib.nullcontext()
+    def without_reads(self) -> contextlib.AbstractContextManager[None]:
+        """Wrap passes that only try the model out. Streamed experts give zeros in them."""
+        return self.experts.without_reads() if self.experts else contextlib.nullcontext()
+
+    def interruptible(self, is_called_off: Callable[[], bool]) -> contextlib.AbstractContextManager[None]:
+        """Wrap a pass that raises `Interrupted` at its next streamed layer, once it is called off."""
+        return self.experts.interruptible(is_called_off) if self.experts else contextlib.nullcontext()
 
     def prefill(self, inputs: mx.array, state: ModelState) -> None:
         with self.state_only():
@@ -174,10 +176,7 @@ class Model:
         # On a CPU, MLX uses BLAS for float32 alone.
         weights = self._weights(with_experts=not settings.stream_experts)
         widened = sum(w.size * 4 if mx.issubdtype(w.dtype, mx.floating) else w.nbytes for w in weights)
-        if widened <= memory.capacity(settings) * _FLOAT32_SHARE_OF_MEMORY:
-            return mx.float32
-        log.warning("float32 would take %s, so this model runs slowly on a CPU.", format_bytes(widened))
-        return None
+        return mx.float32 if widened <= memory.capacity(settings) * _FLOAT32_SHARE_OF_MEMORY else None
 
     def _cast(self, dtype: mx.Dtype) -> None:
         may_narrow = getattr(self.module, "cast_predicate", lambda _path: True)

@@ -121,17 +121,8 @@ def _relative_error(actual: mx.array, expected: mx.array) -> mx.array:
 
 
 def _logged(model: Model, abilities: Abilities) -> Abilities:
-    losses = []
-    if not abilities.batches:
-        losses.append("its requests take turns, since its caches cannot be batched")
-    elif not abilities.grouped:
-        losses.append("a batch pads every request to the longest")
-    if abilities.batches and not abilities.ragged:
-        losses.append("only requests with equally many new tokens share a pass")
-    if abilities.rollback == "none":
-        losses.append("it cannot check drafts")
-    elif abilities.rollback == "pass":
-        losses.append("a rejected draft undoes its whole pass")
-    if losses:
-        log.info("With %s, %s.", model.checkpoint.name, "; ".join(losses))
+    if abilities.drawbacks:
+        is_slight = abilities.batches and abilities.rollback == "token"
+        level = logging.INFO if is_slight else logging.WARNING
+        log.log(level, "With %s, %s.", model.checkpoint.name, "; ".join(abilities.drawbacks))
     return abilities

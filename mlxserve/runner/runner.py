@@ -2,8 +2,9 @@
 
 import contextlib
 import logging
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass, replace
+from typing import Any
 
 import mlx.core as mx
 
@@ -22,7 +23,8 @@ from mlxserve.runner.batch.batches import Batches
 from mlxserve.runner.drafters.drafting import Drafting
 from mlxserve.runner.drafters.opening import open_drafting
 from mlxserve.runner.draws import LazyDraw
-from mlxserve.runner.model import Model
+from mlxserve.runner.experts.streamer import Interrupted
+from mlxserve.runner.opening import open_model
 from mlxserve.runner.probe import probe
 from mlxserve.runner.sequence_state import BeforeTrial, SequenceState
 from mlxserve.runner.share import Share
@@ -43,8 +45,10 @@ Rows = dict[SequenceState, Chunk]
 class PendingStep:
     partial: StepResult
     draws: dict[str, LazyDraw]
+    shown_drafts: dict[str, Any]
 
     def result(self) -> StepResult:
+        self.partial.shown_drafts = {key: draft.tolist() for key, draft in self.shown_drafts.items()}
         self.partial.drawn = {sequence_id: draw.read() for sequence_id, draw in self.draws.items()}
         return self.partial
 
@@ -53,7 +57,7 @@ class ModelRunner:
     def __init__(
         self, spec: LanguageModel, cache: PromptCache, disk_index: DiskIndex, share: Share | None = None
     ) -> None:
-        self.model = Model(spec.checkpoint, spec.settings, share)
+        self.model = open_model(spec.checkpoint, spec.settings, share)
         check_fit(self.model, spec.settings)
         self._drafting = open_drafting(spec, self.model)
         self.sizes = sizes_of(self.model, self._drafting)
@@ -101,7 +105,7 @@ class ModelRunner:
     def recover(self, error: Exception) -> None:
         self.transfers.recover(error)
 
-    def execute(self, step: Step) -> PendingStep:
+    def execute(self, step: Step, is_called_off: Callable[[], bool] = bool) -> PendingStep:
         result = StepResult()
         if step.rollbacks:
             self._batches.rollback({self._states[key]: count for key, count in step.rollbacks.items()})
@@ -118,9 +122,27 @@ class ModelRunner:
         draws = {draw.id: LazyDraw.of(draw, self._states[draw.id]) for draw in step.draws}
         if draws:  # submitted by themselves, so that reading them need not wait for the pass
             mx.async_eval([draw.arrays for draw in draws.values()])
-        if step.chunks:
+        if step.is_prefill and self.model.experts and len(step.chunks) == 1:
+            self._forward_unless_called_off(step, result, is_called_off)
+        elif step.chunks:
             self._forward(step, draws, result)
-        return PendingStep(result, draws)
+        shown = {chunk.id: self._states[chunk.id].draft for chunk in step.chunks if chunk.shows_draft}
+        return PendingStep(result, draws, {key: draft for key, draft in shown.items() if draft is not None})
+
+    def _forward_unless_called_off(
+        self, step: Step, result: StepResult, is_called_off: Callable[[], bool]
+    ) -> None:
+        """A chunk that reads all the experts can take half a minute, which a cancel should not wait for."""
+        state = self._states[step.chunks[0].id]
+        self._batches.release(state)
+        before = state.context.mark()
+        try:
+            with self.model.interruptible(is_called_off):
+                self._forward(step, {}, result)
+        except Interrupted:
+            self._batches.release(state)
+            state.context.rewind(before)
+            result.is_interrupted = True
 
     def _forward(self, step: Step, draws: dict[str, LazyDraw], result: StepResult) -> None:
         chunks = {self._states[chunk.id]: chunk for chunk in step.chunks}
@@ -141,7 +163,9 @@ class ModelRunner:
             self._prefill(batch, inputs, chunks)
         else:
             self._decode(batch, inputs, chunks)
-        result.expert_counts = self.model.experts.take_counts() if self.model.experts else None
+        if self.model.experts:
+            result.expert_counts = self.model.experts.take_counts()
+            result.expert_counts["tokens"] = sum(chunk.width for chunk in step.chunks)
 
     def _prefill(self, batch: Batch, inputs: mx.array, chunks: Rows) -> None:
         """Only the state is evaluated, so the logits are never computed."""
@@ -226,16 +250,16 @@ class ModelRunner:
             yield from self._load_drafter(self._drafting)
         drafter = self._drafting.drafter if self._drafting else None
         model_cache = self.transfers.model_cache
+        with self.model.without_reads():  # the probe is about caches, in which experts play no part
+            probed = yield from probe(self.model)
         self.abilities = replace(
-            (yield from probe(self.model)),
+            probed,
             streams_experts=self.model.experts is not None,
             needs_snapshots=model_cache.needs_snapshots and model_cache.limit != 0,
             max_draft_depth=drafter.max_depth if drafter else 0,
             drafts_from_hidden=bool(drafter and drafter.taps),
         )
         self._cache.add_model(model_cache)
-        if self.model.experts:
-            self.model.experts.take_counts()  # the probe's reads must not count as the first request's
 
     def _load_drafter(self, drafting: Drafting) -> Iterator[None]:
         """A head that was merely found never keeps its model from serving. Its memory stays reserved."""

@@ -10,11 +10,14 @@ from mlxserve.cache.footprint import Footprint, LayerFootprint
 from mlxserve.config.settings import Settings
 from mlxserve.engine.reservations import least_capacity
 from mlxserve.engine.sizes import ModelSizes
-from mlxserve.errors import RequestError
+from mlxserve.errors import MlxserveError, RequestError
 from mlxserve.models.encoders.spec import EncoderSpec
 from mlxserve.runner import memory
 from mlxserve.runner.drafters.drafting import MAX_BACKLOG, Drafting
+from mlxserve.runner.experts.layout import expert_bytes, locate_experts
+from mlxserve.runner.experts.streamer import staging_bytes
 from mlxserve.runner.model import Model
+from mlxserve.runner.patches.latent import expansion_size, is_latent_attention
 from mlxserve.runner.patches.layers import uses_common_attention
 from mlxserve.system import host, macos
 from mlxserve.system.host import format_bytes
@@ -23,6 +26,8 @@ from mlxserve.system.host import format_bytes
 _FUSED_HEAD_SIZES = (64, 80, 128)
 # A pass holds this many copies of each kind of array at once.
 _SCORE_COPIES = 2  # attention scores, before and after the mask
+_LATENT_SCORE_COPIES = 4  # latent attention also scores the positions apart, and masks those
+_EXPANSION_COPIES = 2  # Mistral 4 copies its keys, and Metal may still hold the layer before
 _MASK_COPIES = 4  # a sliding window's mask, while it is built
 _LOGIT_COPIES = 3  # float32 logits, while a sampler filters them
 _ACTIVATION_COPIES = 8  # the widest activation in a layer
@@ -50,6 +55,7 @@ def sizes_of(model: Model, drafting: Drafting | None = None) -> ModelSizes:
         activation_bytes=max(map(_activation_bytes, models)) + hidden_bytes,
         logit_bytes=_LOGIT_COPIES * mx.float32.size * model.vocabulary_size,
         score_bytes=max(map(_score_bytes, models)),
+        expansion_bytes=max(map(_expansion_bytes, models)),
         fuses_attention=all(map(_fuses_attention, models)),
     )
 
@@ -73,6 +79,7 @@ def check_fit(model: Model, settings: Settings, drafting: Drafting | None = None
     if needed <= capacity:
         return
     names = model.checkpoint.name + (f" with {drafting.description}" if drafting else "")
+    names += f", streaming {model.streamed_part}," if model.experts else ""
     remedies = _ways_to_get_memory(needed) + _ways_to_need_less(model, settings, drafting, needed)
     raise RequestError(
         f"{names} needs {format_bytes(needed)} of memory, and {format_bytes(capacity)} can be used. "
@@ -80,6 +87,17 @@ def check_fit(model: Model, settings: Settings, drafting: Drafting | None = None
         param="model",
         code="insufficient_memory",
     )
+
+
+def bytes_if_streamed(model: Model) -> int | None:
+    """The weights' memory with all the experts left on disk, or None for a model that cannot do that."""
+    if model.checkpoint.adapter or not (experts := expert_bytes(model.module)):
+        return None
+    try:
+        staging = staging_bytes(locate_experts(model.module, model.checkpoint))
+    except MlxserveError:  # the checkpoint can be converted
+        staging = 0
+    return model.weight_bytes - experts + staging
 
 
 def _ways_to_get_memory(needed: int) -> list[str]:
@@ -104,11 +122,13 @@ def _ways_to_need_less(model: Model, settings: Settings, drafting: Drafting | No
         remedies.append(f"That is for {model.share.description}. Add a Mac, or choose a smaller model.")
     if model.experts and settings.expert_cache_size:
         remedies.append("Lower --expert-cache-size, or choose a smaller model.")
-    streamed = (
-        None if model.experts or settings.shard or model.checkpoint.adapter else model.bytes_if_streamed()
-    )
+    streamed = None if model.experts or settings.shard else bytes_if_streamed(model)
     if streamed and (if_streamed := needed - model.weight_bytes + streamed) <= capacity:
         remedies.append(f"With --stream-experts it needs about {format_bytes(if_streamed)}.")
+        try:
+            locate_experts(model.module, model.checkpoint)
+        except MlxserveError as error:
+            remedies.append(str(error))
     return remedies
 
 
@@ -128,7 +148,13 @@ def _score_bytes(model: Model) -> int:
         return 0
     config = model.checkpoint.text_config
     heads = int(config.get("num_attention_heads") or config.get("n_head") or config.get("n_heads") or 64)
-    return _SCORE_COPIES * heads * _float_size(model) + mx.bool_.size
+    copies = _LATENT_SCORE_COPIES if _expansion_bytes(model) else _SCORE_COPIES
+    return copies * heads * _float_size(model) + mx.bool_.size
+
+
+def _expansion_bytes(model: Model) -> int:
+    attention = next(filter(is_latent_attention, model.module.modules()), None)
+    return _EXPANSION_COPIES * expansion_size(attention) * _float_size(model) if attention else 0
 
 
 def _fuses_attention(model: Model) -> bool:

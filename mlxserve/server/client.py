@@ -191,7 +191,7 @@ class EngineClient:
                     self._end_first_load(event.error if isinstance(event, Failed) else None)
                 case EngineStatus():
                     self.status = output
-                    self.registry.loaded = {name: each.model for name, each in output.loaded.items()}
+                    self.registry.loaded = output.loaded
                 case CacheCleared() if self._clearings:
                     self._clearings.popleft().set()
                 case Died(error):

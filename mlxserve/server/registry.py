@@ -10,6 +10,7 @@ from tokenizers import Tokenizer
 
 from mlxserve.config.settings import Settings
 from mlxserve.core.encoders import Task
+from mlxserve.engine.commands import LoadedModel
 from mlxserve.errors import FilesChanged, MlxserveError, first_line
 from mlxserve.models.checkpoint import Checkpoint
 from mlxserve.models.config_check import check_config
@@ -19,7 +20,7 @@ from mlxserve.models.drafters.fit import check_vocabulary
 from mlxserve.models.encoders.spec import EncoderSpec
 from mlxserve.models.fetch import fetch_default
 from mlxserve.models.names import Entry
-from mlxserve.models.spec import ModelSpec, OpenModel
+from mlxserve.models.spec import ModelSpec
 from mlxserve.models.table import DEFAULT_TASKS, ModelTable
 from mlxserve.server.encoder_frontend import EncoderFrontend
 from mlxserve.server.frontend import Frontend, OpenProcessor, files_of
@@ -42,7 +43,7 @@ class Registry:
         """The three functions are the runner's, since they import MLX."""
         self.table = table
         self.frontends: dict[str, AnyFrontend] = {}
-        self.loaded: Mapping[str, OpenModel] = {}
+        self.loaded: Mapping[str, LoadedModel] = {}
         """What the engine has in memory."""
         self.in_use: Callable[[], Iterable[str]] = tuple
         """The models that requests hold."""
@@ -79,14 +80,14 @@ class Registry:
     ) -> AnyFrontend:
         """A loaded model serves as it is, unless it must go back to files that have changed, or `reloads`."""
         known, loaded = self.frontends.get(spec.name), self.loaded.get(spec.name)
-        if known and loaded and known.model.key == loaded.key and not reloads:
+        if known and loaded and known.model.key == loaded.model.key and not reloads:
             self._replaced.pop(spec.name, None)
-            needs_files = reads_files or spec.settings.stream_experts
-            if not needs_files or await asyncio.to_thread(loaded.files.first_changed) is None:
+            needs_files = reads_files or loaded.abilities.streams_experts
+            if not needs_files or await asyncio.to_thread(loaded.model.files.first_changed) is None:
                 return known
         async with self._opening:
             frontend = self.frontends[spec.name] = await asyncio.to_thread(self._open_as_it_is_now, spec.name)
-        if known and loaded and known.model.key == loaded.key != frontend.model.key:
+        if known and loaded and known.model.key == loaded.model.key != frontend.model.key:
             self._replaced[spec.name] = known
         self._drop_unused(spec.name)
         if (frontend.model.spec.encoder or spec.encoder) and frontend.model.spec.task != spec.task:
@@ -96,7 +97,7 @@ class Registry:
     def keep_what_is_loaded(self, name: str) -> None:
         """After a failure: if new files could not be loaded, the model that is in memory goes on serving."""
         replaced, loaded = self._replaced.pop(name, None), self.loaded.get(name)
-        if replaced and loaded and replaced.model.key == loaded.key:
+        if replaced and loaded and replaced.model.key == loaded.model.key:
             self.frontends[name] = replaced
 
     def _drop_unused(self, newest: str) -> None:
@@ -112,7 +113,7 @@ class Registry:
                 frontend.turn_store.clear()
 
     def _loaded_specs(self) -> dict[str, ModelSpec]:
-        return {name: model.spec for name, model in self.loaded.items()}
+        return {name: each.model.spec for name, each in self.loaded.items()}
 
     def _open_as_it_is_now(self, name: str) -> AnyFrontend:
         spec, known = self.table.spec_of(name), self.frontends.get(name)

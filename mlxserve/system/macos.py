@@ -23,18 +23,19 @@ def gpu_working_set() -> int | None:
     return int(mx.device_info()["max_recommended_working_set_size"])
 
 
-def wire(weight_bytes: int) -> None:
-    """Keep a little more memory than the weights take from being paged out, which macOS calls wiring.
+def wire(weight_bytes: int, incoming_bytes: int) -> None:
+    """Keep the weights from being paged out, which macOS calls wiring. They are slow to use otherwise.
 
-    Weights that are not wired are slow to use. The limit is no higher, since wiring most of RAM has
-    frozen Macs.
+    MLX wires buffers as they come, and a lower limit unwires any. So the limit covers all that is in use, the
+    weights that are yet to be read, and a little more. It is no higher, since wiring most of RAM has frozen
+    Macs.
     """
     if (working_set := gpu_working_set()) is None:
         return
     mx.synchronize()  # the limit must not change during an evaluation
-    mx.set_wired_limit(
-        max(0, min(int(weight_bytes * 1.1), working_set, host.total_memory() - SYSTEM_RESERVE))
-    )
+    mx.clear_cache()  # or spare buffers would take the room
+    wanted = mx.get_active_memory() + incoming_bytes + weight_bytes // 10 if weight_bytes else 0
+    mx.set_wired_limit(max(0, min(wanted, working_set, host.total_memory() - SYSTEM_RESERVE)))
 
 
 def device_name() -> str:

@@ -1,11 +1,10 @@
 """Streamed experts beside the resident model: text, peak memory and speed, taking turns in one run.
 
-cd tests && python -m benchmarks.experts [granite] [toy] [--rounds N] [--expert-cache-size SIZE ...]
+cd tests && python -m benchmarks.experts [granite] [toy] [large-toy] [--rounds N] [--expert-cache-size SIZE]
 """
 
 import argparse
 import contextlib
-import os
 import re
 import statistics
 import subprocess
@@ -19,6 +18,10 @@ from support import toys
 from support.harness import ServerProcess, user
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
+TOYS = {  # their shapes, and the tokens of a reply
+    "toy": ({"num_experts_per_tok": 4}, 200),
+    "large-toy": ({"num_experts_per_tok": 8, "moe_intermediate_size": 512}, 24),
+}
 TOPIC = "The keeper climbed the stairs every evening, cleaned the lens and wrote the weather in his log. "
 
 
@@ -34,13 +37,6 @@ def peak_bytes(server):
     if status.exists():
         return 1024 * int(re.search(r"VmHWM:\s+(\d+)", status.read_text())[1])
     return psutil.Process(server.process.pid).memory_info().rss  # macOS reports no peak
-
-
-def drop_page_cache(folder):
-    for path in folder.glob("*.safetensors"):
-        with path.open("rb") as file:
-            os.fsync(file.fileno())
-            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
 def compare(folder, sentences, tokens, rounds, caches):
@@ -62,21 +58,17 @@ def compare(folder, sentences, tokens, rounds, caches):
             path.read_bytes()
         warm = [{name: ask(name, number) for name in servers} for number in range(rounds)]
         streamed = [name for name in servers if name != "resident"]
-        rows = [(name, name, [(turn[name], turn["resident"]) for turn in warm]) for name in streamed]
-        if hasattr(os, "posix_fadvise"):
-            drop_page_cache(folder)
-            rows.append((f"{streamed[0]}, cold", streamed[0], [(ask(streamed[0], 0), ask("resident", 0))]))
 
         timings = warm[-1]["resident"]["timings"]
         print(f"resident: {peak_bytes(servers['resident']) / 1e6:.0f} MB, {timings}")
-        for label, name, pairs in rows:
-            speeds = []
+        for name in streamed:
+            speeds, pairs = [], [(turn[name], turn["resident"]) for turn in warm]
             for phase in ("prompt", "predicted"):
                 key = f"{phase}_per_second"
                 ratios = [ours["timings"][key] / theirs["timings"][key] for ours, theirs in pairs]
                 speeds.append(f"{statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})")
             print(
-                f"{label}: same text {all(ours.message == theirs.message for ours, theirs in pairs)}, "
+                f"{name}: same text {all(ours.message == theirs.message for ours, theirs in pairs)}, "
                 f"memory {peak_bytes(servers[name]) / peak_bytes(servers['resident']):.0%}, "
                 f"prefill {speeds[0]}, decode {speeds[1]}, "
                 f"hits {pairs[-1][0]['timings']['expert_hit_rate']:.0%}",
@@ -92,10 +84,11 @@ def main():
     arguments = parser.parse_args()
     if "granite" in arguments.models:
         compare(granite(), 1, 16, arguments.rounds, arguments.cache)
-    if "toy" in arguments.models:
+    for name in TOYS.keys() & set(arguments.models):
+        shapes, tokens = TOYS[name]
         with tempfile.TemporaryDirectory() as scratch:
-            folder = toys.build(Path(scratch), "moe", "runaway", num_experts=64, num_experts_per_tok=4)
-            compare(folder, 4, 200, arguments.rounds, arguments.cache)
+            folder = toys.build(Path(scratch), "moe", "runaway", num_experts=64, **shapes)
+            compare(folder, 4, tokens, arguments.rounds, arguments.cache)
 
 
 if __name__ == "__main__":

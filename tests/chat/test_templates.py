@@ -196,7 +196,7 @@ def test_inspect(toy, cli):
     text = " ".join(cli("inspect", toy("hybrid_moe", "thinker", "drops")).stdout.split())
     for fact in (
         "<think> ... </think>", "enable_thinking, on by default", r"'\n</think>'", "dropped at the next user",
-        "json_tools", "1 recurrent, 1 full attention", "32,768 tokens", "with --stream-experts",
+        "json_tools", "1 recurrent, 1 full attention", "32,768 tokens", "with its experts streamed",
         "1.0 MB for 1,000",
     ):  # fmt: skip
         assert fact in text

@@ -67,7 +67,9 @@ def test_the_verdict_turns_at_the_byte_at_which_the_server_refuses(cli, serve, s
 def test_a_model_that_fits_only_with_its_experts_streamed(cli, toy):
     words = (toy("moe"), "--dtype", "float32")
     streamed = report(cli, *words)["fit"]["streamed_bytes"]
-    assert "needs --stream-experts." in cli("inspect", *words, "--memory-limit", streamed).stdout
+    short = (*words, "--memory-limit", streamed)
+    assert "It will stream its experts from disk." in cli("inspect", *short).stdout
+    assert "With --stream-experts it needs" in cli("inspect", *short, "--no-stream-experts").stdout
     assert "too large." in cli("inspect", *words, "--memory-limit", streamed - 1).stdout
 
 

@@ -190,12 +190,15 @@ def test_sleep_is_held_off_only_while_working(serve, small_toy, tmp_path, monkey
     monkeypatch.setattr("mlxserve.system.host.is_macos", lambda: True)
     server = serve(small_toy("plain", "runaway"))
     awake = server.daemon.device.awake
-    assert not awake._caffeinate
+    until(lambda: not awake._caffeinate)
     stream, _ = server.start_thinking()
     until(
         lambda: (tmp_path / "held").exists() and (tmp_path / "held").read_text() == f"-i -w {os.getpid()}\n"
     )
     stream.close()
+    first = awake._caffeinate
+    server.chat(thinking_budget=0, max_tokens=8)
+    assert awake._caffeinate is first, "a client's next request finds the Mac still awake"
     until(lambda: not awake._caffeinate)
 
 

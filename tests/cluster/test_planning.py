@@ -1,5 +1,6 @@
 """Hostfiles, splits, the shared budget and the link, with no second process."""
 
+import errno
 import json
 import random
 import re
@@ -7,8 +8,11 @@ import socket
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
+from unittest.mock import Mock
 
+import mlx.core as mx
 import pytest
+from mlx_lm.models.cache import make_prompt_cache
 
 from mlxserve.cache.footprint import Footprint, LayerFootprint
 from mlxserve.config.cluster import check_features, read_topology
@@ -17,10 +21,12 @@ from mlxserve.engine.sizes import ModelSizes
 from mlxserve.errors import MlxserveError
 from mlxserve.models.checkpoint import Checkpoint
 from mlxserve.runner.cluster.agreement import ShareFacts, combine
+from mlxserve.runner.cluster.follower import Follower
 from mlxserve.runner.cluster.link import Link, WrongKey
 from mlxserve.runner.cluster.messages import Farewell, Shrink
 from mlxserve.runner.cluster.sharding import Shard, split_layers
 from mlxserve.runner.model import Model
+from mlxserve.runner.patches.layers import make_a_stage
 from support.harness import ANSWER, ServerProcess
 
 RING = [["10.0.0.1:5000"], ["10.0.0.2:5000"]]
@@ -56,8 +62,9 @@ def test_a_ring_as_mlx_lists_it(topology, encoding):
 def test_the_hostfiles_of_mlx_launch(topology):
     for content in (HOSTS, {"backend": "ring", "hosts": HOSTS}):
         assert json.loads(topology(content).files["MLX_HOSTFILE"]) == [["10.0.0.1:32323"], ["10.0.0.2:32324"]]
-    jaccl = topology({"backend": "jaccl-ring", "hosts": HOSTS})
+    jaccl = topology({"backend": "jaccl-ring", "hosts": HOSTS, "envs": ["MLX_METAL_FAST_SYNCH=1"]})
     assert jaccl.variables == {
+        "MLX_METAL_FAST_SYNCH": "1",
         "MLX_RANK": "1",
         "MLX_JACCL_COORDINATOR": "10.0.0.1:32323",
         "MLX_JACCL_RING": "1",
@@ -201,3 +208,25 @@ def test_a_single_mac_imports_none_of_it(small_toy, monkeypatch):
         log.seek(0)
         imported = re.findall(r"mlxserve\.[\w.]+", log.read())
     assert "mlxserve.runner.runner" in imported and not [name for name in imported if "cluster" in name]
+
+
+def test_a_stage_computes_nothing_until_its_input_has_arrived(toy, monkeypatch):
+    """So no GPU work waits for another Mac, which macOS would abort."""
+    events, evaluate = [], mx.eval
+    trunk = Model(Checkpoint.read("toy", toy("moe")), Settings()).module.model
+    trunk.pipeline_rank, trunk.pipeline_size = 1, 3
+    make_a_stage(trunk)
+    for name in ("recv_like", "send", "all_gather"):
+        monkeypatch.setattr(mx.distributed, name, lambda x, *_, name=name: events.append(name) or x)
+    monkeypatch.setattr(mx, "eval", lambda *arrays: events.append("wait") or evaluate(*arrays))
+    trunk(mx.array([[1, 2]]), make_prompt_cache(trunk))
+    assert events == ["recv_like", "wait", "send", "wait", "all_gather", "wait"]
+
+
+def test_a_rank_that_cannot_connect_says_why_once(topology, monkeypatch, caplog):
+    denied = OSError(errno.EHOSTUNREACH, "No route to host")
+    monkeypatch.setattr("socket.create_connection", Mock(side_effect=[denied, denied, KeyboardInterrupt]))
+    monkeypatch.setattr("mlxserve.runner.cluster.follower._RETRY_SECONDS", 0)
+    with pytest.raises(KeyboardInterrupt):
+        Follower(topology(RING), None)._connect()
+    assert caplog.text.count("No route to host") == 1 and "Local Network permission" in caplog.text

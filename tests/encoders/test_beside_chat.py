@@ -18,6 +18,7 @@ from support import encoder_toys
 from support.embedding import embed, loaded, recorded_vectors, refusal, vectors
 from support.encoder_toys import TEXTS
 from support.harness import ANSWER, filler, until, user
+from support.memory_watch import as_a_cpu_frees
 
 MANY = TEXTS * 100
 
@@ -162,6 +163,7 @@ def test_an_encoder_gives_way_to_a_chat_that_needs_its_memory(serve, small_toy, 
         assert indexing.result() == pytest.approx(np.tile(recorded_vectors("modernbert"), (10, 1)), abs=2e-5)
 
 
+@as_a_cpu_frees
 def test_passes_shrink_to_the_memory_and_a_text_that_cannot_fit_is_refused(serve, small_toy, encoders):
     server = serve(small_toy(), models_dir=[encoders], memory_limit="8MB", rerank_model="qwen3_reranker")
     mx.reset_peak_memory()

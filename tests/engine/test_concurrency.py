@@ -195,7 +195,9 @@ def test_a_quantised_cache_is_smaller_batches_and_survives_a_restart(serve, toy,
 
 @pytest.mark.parametrize("arch", KINDS)
 def test_a_burst_of_short_prompts_is_prefilled_together(serve, toy, arch, passes, monkeypatch):
-    monkeypatch.setattr("mlxserve.engine.generate.prefill.CHUNK_SECONDS", 600)  # however slow this machine is
+    monkeypatch.setattr(
+        "mlxserve.engine.generate.chunk_sizes.CHUNK_SECONDS", 600
+    )  # however slow this machine is
     server, system = (
         serve(toy(arch), max_concurrency=8, prewarm=False),
         {"role": "system", "content": filler(60)},

@@ -128,11 +128,11 @@ def test_flags_keep_the_drafter_on_where_it_loses(settings, expected):
 @pytest.mark.parametrize(
     ("settings", "has_drafter", "grammar", "longest"),
     [
-        ({}, True, None, 32),
+        ({}, True, None, 31),
         ({"draft_tokens": 5}, True, None, 5),
         ({"speculate": "model"}, True, None, 0),
-        ({"speculate": "model"}, True, GRAMMAR, 32),
-        ({"speculate": "model"}, False, None, 32),
+        ({"speculate": "model"}, True, GRAMMAR, 0),
+        ({"speculate": "model"}, False, None, 31),
     ],
 )
 def test_lookup_takes_over_in_a_passage_that_repeats(settings, has_drafter, grammar, longest):
@@ -142,7 +142,7 @@ def test_lookup_takes_over_in_a_passage_that_repeats(settings, has_drafter, gram
     simulation.driver.finish()
     chunks = [chunk for step in simulation.driver.steps for chunk in step.chunks]
     assert max(len(chunk.draft) for chunk in chunks) == longest
-    assert any(chunk.draft_depth for chunk in chunks) == (has_drafter and not grammar)
+    assert any(chunk.draft_depth for chunk in chunks) == has_drafter
 
 
 def test_short_matches_are_left_to_the_drafter():

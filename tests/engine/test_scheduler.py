@@ -8,7 +8,7 @@ from mlxserve.core.request import Sampling, Tool, ToolUse
 from mlxserve.engine.generate.request import GenerationRequest
 from mlxserve.engine.generate.step import Abilities, Step
 from mlxserve.engine.time_share import TimeShare
-from support.scheduling import GRAMMAR, STOP, Driver, describe, request
+from support.scheduling import GRAMMAR, STOP, Driver, describe, paper_choice, request, serial_reply
 
 HYBRID = Abilities(needs_snapshots=True)
 ALPHABET = b"abcdefghijklmnopqrstuvwxyz"
@@ -172,10 +172,16 @@ def test_a_chat_takes_no_more_of_a_long_conversation_than_they_share():
 
 
 def test_a_deep_prompt_does_not_get_the_chunks_of_a_shallow_one():
-    driver = Driver().add(request("deep", 9000), request("shallow", 6000))
-    driver.cost = lambda step: sum(c.width * (0.003 if c.id == "deep" else 0.0005) for c in step.chunks)
+    deep = request("deep", 49000)
+    driver = Driver().add(deep, request("shallow", 6000))
+    driver.paper.stored.append((list(deep.prompt[:40000]), set()))
+    driver.cost = lambda step: sum(
+        chunk.width * (0.0004 + 5e-8 * len(driver.paper.states[chunk.id])) for chunk in step.chunks
+    )
     driver.finish()
-    assert max(map(driver.cost, driver.steps)) < 1 and "prefill shallow:1024" in map(describe, driver.steps)
+    chunks = [chunk for step in driver.steps for chunk in step.chunks]
+    widest = {name: max(chunk.width for chunk in chunks if chunk.id == name) for name in driver.requests}
+    assert widest == {"deep": 256, "shallow": 1024}
 
 
 def test_streams_get_a_share_of_the_time_beside_a_long_prompt():
@@ -191,6 +197,24 @@ def test_a_long_prompt_ages():
     driver.add(*(request(f"short{number}", 128, 1) for number in range(70)))
     driver.until(lambda: driver.end_of("long"))
     assert 3 <= sum(bool(driver.end_of(f"short{number}")) for number in range(70)) <= 10
+
+
+def test_a_prewarm_on_streamed_experts_reads_them_as_seldom_as_a_request():
+    driver = Driver(Abilities(streams_experts=True)).add(request("a", 3000, 0, is_prewarm=True))
+    assert passes(driver.finish()) == ["prefill a:2048", "prefill a:951"]
+
+
+@pytest.mark.parametrize("is_slow", [False, True])
+def test_a_drafter_drafts_under_a_grammar_and_a_slow_one_loses_only_its_drafts(is_slow):
+    asked = [request("a", 9, 60, grammar=GRAMMAR), request("b", 9, 60)]
+    driver = Driver(Abilities(max_draft_depth=3), choose=paper_choice, speculate="model", draft_tokens=3)
+    driver.is_late_for_drafts = is_slow
+    driver.add(*asked).finish()
+    for one in asked:
+        assert driver.end_of(one.id).tokens == serial_reply(one, paper_choice)
+    constrained, free = (driver.end_of(name).timings for name in "ab")
+    assert constrained["draft_n"] > 20 and free["draft_n_accepted"] > 5
+    assert (constrained["draft_n_accepted"] > 5) != is_slow
 
 
 def test_a_prewarm_goes_in_small_chunks():

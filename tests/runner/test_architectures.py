@@ -19,6 +19,8 @@ from mlxserve.models.checkpoint import Checkpoint
 from mlxserve.runner.batch.recurrent import Recurrence, StackedState
 from mlxserve.runner.runner import ModelRunner
 from support.architectures import ARCHITECTURES
+from support.harness import Server
+from support.memory_watch import as_a_cpu_frees
 from support.scheduling import GRAMMAR, SIZE, Driver, request, serial_reply
 from support.stepping import Stepper, language_model, loaded_runner
 
@@ -107,6 +109,7 @@ def test_rows_that_join_draft_and_leave_get_the_serial_loops_reply(
         )
 
 
+@as_a_cpu_frees
 def test_short_chats_never_copy_or_pad_a_long_context(tmp_path):
     runner = loaded(tmp_path, "qwen3", cache_size=0)
     driver = driver_for(runner, cache_size=0).add(asking("long", 3000, 200))
@@ -192,6 +195,14 @@ def test_a_model_says_what_it_cannot_do_as_it_loads(tmp_path, caplog):
     folder = CacheFolder(tmp_path / "cache", checkpoint)
     ModelRunner(language_model(checkpoint, folder=folder), PromptCache(), None)
     assert "Going without the disk cache. llama4" in caplog.text
+
+
+def test_doctor_and_a_warning_tell_of_a_failed_probe(cli, small_toy, monkeypatch, caplog):
+    monkeypatch.setattr("mlxserve.runner.probe._FLOAT32_TOLERANCE", -1)
+    with Server(small_toy()) as server:
+        said = cli("doctor", "--model", small_toy(), "--port", server.http.base_url.port).stdout
+    assert "but its requests take turns" in said
+    assert any(each.levelname == "WARNING" and "take turns" in each.message for each in caplog.records)
 
 
 @pytest.mark.parametrize("name", ["qwen3_5", "nemotron_h"])

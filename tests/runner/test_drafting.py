@@ -14,7 +14,7 @@ from mlxserve.errors import MlxserveError
 from mlxserve.models.tensorfile import read_header
 from mlxserve.runner.drafters.mtp import MtpDrafter
 from mlxserve.runner.runner import ModelRunner
-from support import drafter_toys
+from support import drafter_toys, toys
 from support.harness import (
     ANSWER,
     QUESTION,
@@ -79,6 +79,8 @@ def formats_on_disk(root):
         ("hub", {}),
         ("sidecar", {}),
         ("raw_sidecar", {}),
+        ("raw_outside", {}),
+        ("raw_inside", {}),
         ("hub", {"sparse": True}),
         ("hub", {"sparse": True, "fused": True}),
     ],
@@ -139,6 +141,19 @@ def test_budgets_hits_schemas_and_seeds_are_those_of_no_drafting(drafting, serve
     assert min(drafted_share(alone), drafted_share(together[4])) >= 0.25
     later = assert_matches_mlx_lm(fast, target, [*QUESTION, alone.message, *QUESTION])
     assert later.cached >= alone.total_tokens - 1
+
+
+@pytest.mark.parametrize("kind", ["mtp", "dflash", "assistant", "model"])
+def test_a_drafter_drafts_under_a_schema(drafting, serve, pair, toy, kind):
+    words = toys.REASONING[-60:]
+    script = ((b'"', *words, b'"'), (b"</think>", b"\n\n", b'"'))
+    target, settings = pair("dflash" if kind == "model" else kind, script)
+    settings = {"draft_model": str(target)} if kind == "model" else settings
+    schema = {"type": "json_schema", "schema": {"type": "string", "maxLength": 200}}
+    fields = {"thinking_budget": 0, "response_format": schema, "max_tokens": 100}
+    reply = drafting(target, settings).chat(**fields)
+    assert reply.content == serve(target, speculate="off").chat(**fields).content
+    assert len(json.loads(reply.content)) > 150 and drafted_share(reply) >= 0.4
 
 
 def test_a_tool_call_is_drafted_and_arrives_whole(drafting, pair):
@@ -273,9 +288,9 @@ def test_a_pass_with_drafts_waits_for_nothing(drafting, pair, monkeypatch, kind)
     def counting(wait):
         return lambda *arguments: waits.append(wait) or wait(*arguments)
 
-    def watched(runner, step):
+    def watched(runner, step, *others):
         waits.clear()
-        pending = execute(runner, step)
+        pending = execute(runner, step, *others)
         if any(chunk.draft_depth for chunk in step.chunks):
             checked.append(len(waits))
         return pending

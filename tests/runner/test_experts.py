@@ -1,87 +1,32 @@
 """Streamed experts give the resident model's numbers, for every way that experts are stored."""
 
 import ast
-import importlib
-import json
 import os
 import re
 import shutil
+from collections import Counter
 from pathlib import Path
 
 import mlx.core as mx
-import mlx.nn as nn
 import mlx_lm
 import pytest
-from mlx.utils import tree_flatten
 
 from mlxserve.config.settings import Settings
+from mlxserve.engine.commands import Cancel
 from mlxserve.errors import MlxserveError
 from mlxserve.models.checkpoint import Checkpoint
-from mlxserve.runner.model import Model
+from mlxserve.runner.experts.reader import Reader
+from mlxserve.runner.experts.streamer import ExpertStreamer
+from mlxserve.runner.opening import open_model
 from mlxserve.runner.sizing import check_fit
 from support.harness import ANSWER, QUESTION, assert_matches_mlx_lm, filler, user
-
-BASE = {
-    "vocab_size": 128, "hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 2, "head_dim": 32,
-    "num_attention_heads": 2, "num_key_value_heads": 1, "rms_norm_eps": 1e-6, "rope_theta": 1e4,
-    "max_position_embeddings": 512, "tie_word_embeddings": False, "attention_bias": False,
-    "num_experts": 8, "num_local_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 64,
-    "decoder_sparse_step": 1, "mlp_only_layers": [], "norm_topk_prob": True,
-}  # fmt: skip
-QWEN3_5 = BASE | {
-    "full_attention_interval": 2, "shared_expert_intermediate_size": 64, "linear_conv_kernel_dim": 4,
-    "linear_num_value_heads": 2, "linear_num_key_heads": 2,
-    "linear_key_head_dim": 32, "linear_value_head_dim": 32,
-}  # fmt: skip
-FAMILIES = {
-    "qwen3_moe": BASE,
-    "qwen3_5_moe": {"text_config": QWEN3_5},
-    "gpt_oss": BASE | {"sliding_window": 8},
-    "mixtral": BASE,
-    "granitemoe": BASE | {
-        "logits_scaling": 1.0, "attention_multiplier": 0.2,
-        "embedding_multiplier": 1.0, "residual_multiplier": 1.0,
-    },
-    "nemotron_h": BASE | {
-        "num_hidden_layers": 4, "hybrid_override_pattern": "E*EM", "mamba_num_heads": 2, "mamba_head_dim": 32,
-        "mamba_proj_bias": False, "ssm_state_size": 32, "conv_kernel": 4, "n_groups": 1, "mlp_bias": False,
-        "layer_norm_epsilon": 1e-5, "use_bias": False, "use_conv_bias": True, "n_routed_experts": 8,
-        "n_shared_experts": 1, "moe_shared_expert_intermediate_size": 64, "n_group": 1, "topk_group": 1,
-        "routed_scaling_factor": 1.0,
-    },
-}  # fmt: skip
-STORAGE = {
-    "unquantised": lambda path: None,
-    "mixed bits": lambda path: {"group_size": 32, "bits": 8 if "down" in path else 5 if ".0." in path else 4},
-    "mxfp4": lambda path: {"group_size": 32, "bits": 4, "mode": "mxfp4"},
-}
-
-
-def random_model(folder, family, storage="unquantised", dtype=mx.float32, **overrides):
-    """Saved in two shards, with each layer's tensors spread over both."""
-    config = {"model_type": family, **FAMILIES[family], **overrides}
-    module = importlib.import_module(f"mlx_lm.models.{family}")
-    mx.random.seed(1)
-    model = module.Model(module.ModelArgs.from_dict(config))
-    schemes = {}
-    for path, layer in model.named_modules():
-        if "SwitchLinear" in type(layer).__name__:
-            schemes[path] = STORAGE[storage](path)
-            if "bias" in layer:
-                layer.bias = mx.random.normal(layer.bias.shape)
-    model.set_dtype(dtype)
-    if storage != "unquantised":
-        nn.quantize(model, class_predicate=lambda path, _: schemes.get(path, False))
-        config["quantization"] = {"group_size": 32, "bits": 4, **schemes}
-    weights = tree_flatten(model.parameters())
-    for shard in (0, 1):
-        mx.save_safetensors(str(folder / f"model-{shard + 1}-of-2.safetensors"), dict(weights[shard::2]))
-    (folder / "config.json").write_text(json.dumps(config))
-    return Checkpoint.read("random", folder)
+from support.memory_watch import as_a_cpu_frees
+from support.random_experts import FAMILIES, STORAGE, random_model
+from support.stepping import loaded_runner
 
 
 def loaded(checkpoint, **settings):
-    network = Model(checkpoint, Settings(**settings))
+    network = open_model(checkpoint, Settings(**settings))
     list(network.load())
     return network
 
@@ -118,6 +63,7 @@ def test_experts_are_cast_as_mlx_casts_them(tmp_path, stored, dtype):
     )
 
 
+@as_a_cpu_frees
 def test_experts_are_never_all_in_memory_and_each_is_read_once_a_chunk(tmp_path, monkeypatch):
     monkeypatch.setattr("mlxserve.runner.experts.streamer._GROUP_BYTES", 2**20)
     checkpoint = random_model(tmp_path, "qwen3_moe", num_experts=64, moe_intermediate_size=512)
@@ -154,6 +100,79 @@ def test_a_short_read_fails_only_its_request(serve, toy, tmp_path, cache):
     assert_matches_mlx_lm(server, toy("moe"), [user("Hi")])
 
 
+def test_a_token_waits_once_in_each_streamed_layer_and_loading_reads_no_expert(tmp_path, monkeypatch):
+    checkpoint = random_model(
+        tmp_path, "qwen3_moe", num_experts=32, num_experts_per_tok=8, moe_intermediate_size=2048
+    )
+    calls = Counter()
+
+    def count(owner, name):
+        function = getattr(owner, name)
+        monkeypatch.setattr(owner, name, lambda *given: calls.update([name]) or function(*given))
+
+    count(Reader, "read")
+    model = loaded_runner(checkpoint, stream_experts=True).model
+    assert not calls
+    count(mx, "eval"), count(mx, "async_eval"), count(mx, "synchronize")
+    model.forward(mx.array([[1]]), model.new_state().caches)
+    assert calls == {"eval": 2, "read": 2}
+
+
+@pytest.mark.parametrize(
+    ("share_of_its_size", "said"),
+    [(1.2, None), (0.95, "in 3 of 8 layers."), (0.4, "Streaming its experts from disk.")],
+)
+def test_only_as_much_is_streamed_as_memory_calls_for(tmp_path, caplog, share_of_its_size, said):
+    caplog.set_level("INFO", "mlxserve")
+    checkpoint = random_model(
+        tmp_path, "qwen3_moe", num_hidden_layers=8, num_experts=16, moe_intermediate_size=512
+    )
+    limit = int(share_of_its_size * checkpoint.size)
+    model = loaded(checkpoint, memory_limit=limit, dtype="float32")
+    assert said in caplog.text if said else not model.experts
+    assert model.weight_bytes < (0.75 if said else 1) * limit
+    assert not hasattr(model.module.layers[0].mlp.switch_mlp, "stream") or share_of_its_size < 0.5
+    assert mx.allclose(logits(model), logits(loaded(checkpoint)), atol=1e-4)
+
+
+def test_a_model_that_is_streamed_unasked_notices_new_files_and_can_be_refused(serve, toy, tmp_path):
+    folder = shutil.copytree(toy("moe", num_experts=64, moe_intermediate_size=1024), tmp_path / "model")
+    limit = (folder / "model.safetensors").stat().st_size
+    server = serve(folder, memory_limit=limit)
+    assert assert_matches_mlx_lm(server, folder, QUESTION)["timings"]["expert_bytes_per_token"]
+    os.utime(folder / "model.safetensors")
+    assert server.chat(thinking_budget=0).content == ANSWER
+    with pytest.raises(MlxserveError, match="With --stream-experts it needs"):
+        serve(folder, memory_limit=limit, stream_experts=False)
+    assert Settings(stream_experts=False).for_model("another", is_default=False).stream_experts is False
+
+
+def test_the_bytes_for_a_token_count_the_prompt(serve, toy, monkeypatch):
+    sizes, read = [], Reader.read
+    monkeypatch.setattr(Reader, "read", lambda *given: sizes.append(given[-1]) or read(*given))
+    timings = serve(toy("moe"), stream_experts=True, prewarm=False).score([user(filler(300))])["timings"]
+    assert timings["expert_bytes_per_token"] == sum(sizes) // timings["forward_tokens"]
+
+
+@pytest.mark.parametrize("arch", ["moe", "hybrid_moe"])
+def test_a_cancel_ends_a_chunk_within_a_layer_and_keeps_the_earlier_ones(serve, toy, monkeypatch, arch):
+    folder, prompt, layers = toy(arch, num_hidden_layers=4), [user(filler(400))], []
+    run = ExpertStreamer._run
+
+    def cancelling(streamer, layer, compute, x, indices):
+        if x.shape[1] == 128:
+            layers.append(layer)
+            if len(layers) == 5:  # the second chunk's first layer
+                server.daemon.core.send(Cancel(next(server.daemon.core.pool.sequences()).id))
+        return run(streamer, layer, compute, x, indices)
+
+    monkeypatch.setattr(ExpertStreamer, "_run", cancelling)
+    server = serve(folder, stream_experts=True, prefill_size=128, prewarm=False)
+    server.post(prompt, thinking_budget=0)
+    assert len(layers) == 5
+    assert assert_matches_mlx_lm(server, folder, prompt).cached == 128
+
+
 def test_refusals(toy, tmp_path):
     with pytest.raises(MlxserveError, match="dense is a dense model"):
         loaded(Checkpoint.read("dense", toy()), stream_experts=True)
@@ -161,8 +180,8 @@ def test_refusals(toy, tmp_path):
     checkpoint = random_model(tmp_path, "qwen3_moe", moe_intermediate_size=512)
     resident, streamed = (Settings(memory_limit="5MB", stream_experts=streams) for streams in (False, True))
     with pytest.raises(MlxserveError, match=r"needs 6\.\d MB.*With --stream-experts"):
-        check_fit(Model(checkpoint, resident), resident)
-    check_fit(Model(checkpoint, streamed), streamed)
+        check_fit(open_model(checkpoint, resident), resident)
+    check_fit(open_model(checkpoint, streamed), streamed)
 
     for file in checkpoint.weight_files:
         unstacked = {}

@@ -4,6 +4,7 @@ import contextlib
 import gc
 import io
 import shutil
+from types import SimpleNamespace
 
 import mlx.core as mx
 import pytest
@@ -12,10 +13,13 @@ from mlxserve.config.settings import Settings
 from mlxserve.engine.generate.sequence import Status
 from mlxserve.errors import MlxserveError
 from mlxserve.models.checkpoint import Checkpoint
+from mlxserve.runner.device import MlxDevice
 from mlxserve.runner.model import Model
 from mlxserve.runner.sizing import check_fit, sizes_of
 from support.harness import ANSWER, KINDS, TOLERANCE, assert_same_scores, filler, until, user
+from support.memory_watch import as_a_cpu_frees
 
+GB = 10**9
 MANY_HEADS = {"num_attention_heads": 16, "head_dim": 32}
 WIDE = {"num_attention_heads": 8, "num_key_value_heads": 8, "head_dim": 128}
 LETTERS = {str(token): 100 for token in range(ord("a"), ord("z"))}
@@ -35,6 +39,7 @@ def peak_within(limit):
     [("plain", {}), ("plain", {"kv_bits": 8}), ("hybrid", {}), ("sliding", {}), ("moe", {})],
     ids=["plain", "kv_bits", "hybrid", "sliding", "moe"],
 )
+@as_a_cpu_frees
 def test_a_prefill_shrinks_its_chunks_to_stay_within_the_limit(serve, toy, passes, arch, settings):
     """The scores of the whole prompt would take 64 MB."""
     folder = toy(
@@ -72,6 +77,7 @@ def test_a_parked_request_resumes_with_the_same_result(serve, small_toy, monkeyp
     assert parked["timings"]["forward_tokens"] // 520 == (3 if cache_size == 0 else 1)
 
 
+@as_a_cpu_frees
 def test_replies_that_outgrow_memory_together_all_finish_within_the_limit(serve, toy, caplog):
     caplog.set_level("INFO", "mlxserve")
     folder, fields = toy("plain", "runaway", **WIDE), {"thinking_budget": 900, "top_logprobs": 5}
@@ -92,6 +98,7 @@ def test_a_thought_that_would_outgrow_memory_is_cut_in_time_to_answer(serve, toy
     assert (reply.ended_by, reply.content) == ("reserve", ANSWER) and reply.reasoning_tokens > 100
 
 
+@as_a_cpu_frees
 def test_a_conversation_that_memory_holds_only_once_goes_through_the_disk(serve, toy):
     folder, messages, size = toy("plain", **WIDE, num_hidden_layers=1), [user(filler(6000))], 6000 * 8192
     fields = {"thinking_budget": 0, "max_tokens": 16, "top_logprobs": 5}
@@ -148,3 +155,20 @@ def test_where_attention_counts_as_fused(toy, monkeypatch, on_gpu, head_dim, kv_
     monkeypatch.setattr("mlxserve.system.macos.runs_on_gpu", lambda: on_gpu)
     model = Model(Checkpoint.read("toy", toy(head_dim=head_dim)), Settings(kv_bits=kv_bits))
     assert sizes_of(model).fuses_attention == is_fused
+
+
+def test_the_wired_limit_covers_a_second_model_beside_a_full_prompt_cache(monkeypatch):
+    """MLX wires buffers as they come, so whatever is in use when a model arrives is ahead of it."""
+    limits, in_use = [], 0
+    device, model = MlxDevice(Settings()), SimpleNamespace(key="key", settings=Settings())
+    monkeypatch.setattr("mlxserve.system.macos.gpu_working_set", lambda: 50 * GB)
+    monkeypatch.setattr("mlxserve.system.host.total_memory", lambda: 64 * GB)
+    monkeypatch.setattr(mx, "set_wired_limit", limits.append)
+    monkeypatch.setattr(mx, "get_active_memory", lambda: in_use)
+    device.make_room_for(model, 17 * GB)
+    in_use = (17 + 9) * GB
+    device.make_room_for(model, (17 + 15) * GB)
+    in_use = (15 + 9) * GB
+    device.reclaim(model, 15 * GB)
+    device.reclaim(model, 0)
+    assert [limit / GB for limit in limits] == [18.7, 44.2, 25.5, 0]

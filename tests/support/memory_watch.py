@@ -4,11 +4,17 @@ from pathlib import Path
 
 import pytest
 
+from mlxserve.system import macos
 from support.harness import user
 
 needs_proc = pytest.mark.skipif(
     not Path("/proc/self/clear_refs").exists(), reason="the peak is read from /proc"
 )
+
+as_a_cpu_frees = pytest.mark.xfail(
+    macos.runs_on_gpu(), reason="Metal holds buffers until their command buffer ends", strict=False
+)
+"""For a test of MLX's peak memory, whose bounds were found on a CPU."""
 
 # glibc keeps freed blocks of up to 32 MB. This stops that, so that the peak is the server's own.
 WITHOUT_A_HEAP = {"MALLOC_MMAP_THRESHOLD_": str(256 * 2**10)}

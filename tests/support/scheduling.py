@@ -182,7 +182,7 @@ class PaperRunner:
             answer = self.answer(tokens)
             return Drawn([answer[0]], logprobs=[[answer]])
         masks = draw.grammar_masks or [None] * (1 + len(draft))
-        ends = range(len(tokens) - len(draft), len(tokens) + 1)
+        ends = range(len(tokens) - len(draft), len(tokens) + 1)[: len(masks)]
         drawn = [
             self.choose(tokens[:end], allowed_by(draw.mask, bits))
             for end, bits in zip(ends, masks, strict=True)
@@ -208,6 +208,7 @@ class PaperRunner:
                     tokens.append(token)
             assert len(tokens) <= chunk.reserved
             self.last_pass[chunk.id], result.num_drafted[chunk.id] = len(fed + draft), len(draft)
+            result.shown_drafts |= {chunk.id: draft} if chunk.shows_draft else {}
             self.snapshots[chunk.id] |= {len(tokens)} if chunk.snapshot else set()
             self.drafts[chunk.id] = None if step.is_prefill else draft
         assert self.abilities.batches or len(step.chunks) == 1
@@ -239,7 +240,7 @@ class Driver:
         self.cost = lambda step: 0.001
         self.steps, self.events, self.queries = [], defaultdict(list), {}
         self.requests = {}
-        self.answers_grammars = True
+        self.answers_grammars, self.is_late_for_drafts = True, False
         self._num_consumed = defaultdict(int)
 
     @property
@@ -254,11 +255,14 @@ class Driver:
             self.scheduler.add(one, output_for(one), len(self.events))
             self.events[one.id] = []
             if one.grammar:
-                self.queries[one.id] = GrammarQuery((), ())
+                self.queries[one.id] = [GrammarQuery((), ())]
         return self
 
     def answer_grammar(self, name):
-        query = self.queries.pop(name)
+        for query in self.queries.pop(name):
+            self._answer(name, query)
+
+    def _answer(self, name, query):
         self._num_consumed[name] += len(query.tokens)
         masks = [grammar_mask(self._num_consumed[name])]
         for token in query.draft:
@@ -280,7 +284,9 @@ class Driver:
     def step(self, error=None):
         scheduler = self.scheduler
         for name in list(self.queries) if self.answers_grammars else ():
-            self.answer_grammar(name)
+            sequence = scheduler.find(name)
+            if not (self.is_late_for_drafts and sequence and sequence.num_drafted):
+                self.answer_grammar(name)
         while action := self.ledger.next_action():
             self.parked += [action.claim.sequence.id] * (action.kind == "park")
             getattr(scheduler, action.kind)(action.claim.sequence)
@@ -297,8 +303,7 @@ class Driver:
             self.finish_restores()
         for name, output in scheduler.take_outputs():
             if isinstance(output, GrammarQuery):
-                assert name not in self.queries
-                self.queries[name] = output
+                self.queries.setdefault(name, []).append(output)
             else:
                 assert not self.end_of(name), "an event came after the last"
                 self.events[name].append(output)

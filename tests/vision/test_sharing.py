@@ -11,6 +11,7 @@ from mlxserve.engine.commands import Cancel
 from mlxserve.runner.runner import ModelRunner
 from mlxserve.runner.vision.qwen import Qwen
 from support.harness import ANSWER, filler, until
+from support.memory_watch import as_a_cpu_frees
 from support.vision_toys import picture, user
 from support.vision_toys.qwen import assert_matches_mlx_vlm
 
@@ -20,10 +21,10 @@ ASKED = [user("Look: ", picture(1), " What is it?")]
 def test_a_stream_steps_between_the_layers_of_the_tower(serve, seer, monkeypatch):
     server, kinds, execute = serve(seer("runaway"), speculate="off"), [], ModelRunner.execute
 
-    def recorded(runner, step):
+    def recorded(runner, step, *others):
         if step.encode or step.chunks:
             kinds.append("encode" if step.encode else "prefill" if step.is_prefill else "decode")
-        return execute(runner, step)
+        return execute(runner, step, *others)
 
     stream, _ = server.start_thinking()
     monkeypatch.setattr(ModelRunner, "execute", recorded)
@@ -51,6 +52,7 @@ def test_the_tower_comes_with_the_first_picture_and_gives_way_to_a_long_text(ser
     assert_matches_mlx_vlm(server, seer(), [user(picture(2))])
 
 
+@as_a_cpu_frees
 def test_a_picture_takes_no_more_memory_than_was_set_aside(serve, seer):
     server = serve(seer(), cache_size=0)
     server.chat(thinking_budget=0)
@@ -121,11 +123,11 @@ def test_a_picture_that_left_the_cache_after_all_is_given_its_memory(serve, seer
 def test_cancelling_in_mid_picture_frees_its_state_at_once(serve, seer, monkeypatch):
     server, states, execute = serve(seer(), cache_size=0), [], ModelRunner.execute
 
-    def cancelling(runner, step):
+    def cancelling(runner, step, *others):
         if step.encode and not states:
             states.append(weakref.ref(runner._states[step.encode.id]))
             server.daemon.core.send(Cancel(step.encode.id))
-        return execute(runner, step)
+        return execute(runner, step, *others)
 
     monkeypatch.setattr(ModelRunner, "execute", cancelling)
     gc.disable()

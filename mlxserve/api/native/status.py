@@ -40,6 +40,7 @@ async def status(http: Request) -> Response:
             "cached_tokens": engine.metrics.cached_tokens,
             "recent_thoughts": list(map(asdict, engine.metrics.recent_thoughts)),
             "loaded": {name: model.weight_bytes for name, model in engine.status.loaded.items()},
+            "drawbacks": {name: model.abilities.drawbacks for name, model in engine.status.loaded.items()},
             "in_use": sorted(engine.idle_timers.in_use),
             "ranks": list(map(asdict, engine.ranks())),
             **_gauges(engine),

@@ -42,5 +42,6 @@ def accept(output: OutputProcessor, draw: Draw, drawn: Drawn, *, fed_ahead: bool
             break
         if (output.mask, output.follows_grammar) != (draw.mask, bool(draw.grammar_masks)):
             break  # this token is fed again, so that the next is drawn under the new mask
-        accepted.num_kept += 1
+        if position + 1 < len(drawn.tokens):  # otherwise the grammar had no mask for the next one yet
+            accepted.num_kept += 1
     return accepted

@@ -8,7 +8,10 @@ from mlxserve.engine.sizes import Workspace
 
 
 def verify_drafts(sequences: list[Sequence]) -> Step | None:
-    """Nothing may come between a draft's pass and its check, since only the last pass can be taken back."""
+    """Nothing may come between a draft's pass and its check, since only the last pass can be taken back.
+
+    So a draft whose grammar has not yet answered is dropped, and holds up nobody.
+    """
     drafted = next((sequence for sequence in sequences if sequence.num_drafted), None)
     if not drafted:
         return None
@@ -137,8 +140,10 @@ def _decode_chunk(sequence: Sequence, most_of_a_cue: int) -> Chunk:
         return Chunk(sequence.id, tokens[:most_of_a_cue], reserved=sequence.reserved, marks=marks)
     if not draft:
         return Chunk(sequence.id, tokens, reserved=sequence.reserved)
-    allowed = len(sequence.grammar_masks) - 1 if sequence.output.follows_grammar else None
-    return Chunk(sequence.id, tokens, draft.tokens[:allowed], draft.depth, reserved=sequence.reserved)
+    has_grammar = sequence.output.follows_grammar
+    allowed = draft.tokens[: len(sequence.grammar_masks) - 1] if has_grammar else draft.tokens
+    shows_draft = has_grammar and draft.depth > 0
+    return Chunk(sequence.id, tokens, allowed, draft.depth, shows_draft, reserved=sequence.reserved)
 
 
 def _draw(sequence: Sequence) -> Draw:

@@ -4,18 +4,11 @@ from collections.abc import Iterable
 
 from mlxserve.cache.prefix import common_length
 from mlxserve.engine.generate.batching import share_a_pass
+from mlxserve.engine.generate.chunk_sizes import CAUTIOUS_CHUNK, MIN_CHUNK, ChunkSizes, TimedPass
 from mlxserve.engine.generate.sequence import Leader, Sequence
 from mlxserve.engine.generate.step import Abilities
 from mlxserve.engine.sizes import Workspace
 
-CHUNK_SECONDS = 0.8
-"""How long a chunk should take. A request that arrives must wait for the chunk that is running."""
-MIN_CHUNK = 64
-"""Below this, most of a pass goes into reading the weights."""
-CAUTIOUS_CHUNK = 256
-"""The largest chunk while other replies are being decoded (the "streams"). It also bounds a prompt's first
-chunk, whose speed is not yet known: a token's cost grows with the context before it.
-"""
 STREAM_SHARE = 0.25
 """After each chunk of a long prompt, the streams run for this share of the time that it took."""
 MIN_GAIN = 16
@@ -25,6 +18,7 @@ MIN_GAIN = 16
 class PrefillPolicy:
     def __init__(self, max_chunk: int) -> None:
         self._max_chunk = max_chunk
+        self._sizes = ChunkSizes(max_chunk)
         self._first_chunk = MIN_CHUNK
         self._streams_are_due = False
         self._seconds_owed_to_streams = 0.0
@@ -59,13 +53,17 @@ class PrefillPolicy:
         widths[order[0]] = min(size, widths[order[0]])
         return share_a_pass(widths.items(), abilities, max_positions=size)
 
-    def record_prefill(self, positions: int, seconds: float, *, has_more: bool) -> int | None:
-        """Returns the size for these prompts' next chunk, or None if the pass was too small to time."""
+    def record_turn(self, seconds: float, *, has_more: bool) -> None:
         self._streams_are_due = True
         self._seconds_owed_to_streams = STREAM_SHARE * seconds if has_more else 0.0
-        if 2 * positions < MIN_CHUNK:
+
+    def size_after(self, timed: TimedPass, *, was_first: bool) -> int | None:
+        """The size for these prompts' next chunk, or None if the pass was too small to time."""
+        if 2 * timed.width < MIN_CHUNK:
             return None
-        size = _chunk_for(positions, seconds)
+        if not was_first:  # a first chunk may also have compiled kernels, or woken the GPU
+            self._sizes.learn_from(timed)
+        size = self._sizes.after(timed)
         self._first_chunk = min(size, CAUTIOUS_CHUNK)
         return size
 
@@ -74,10 +72,17 @@ class PrefillPolicy:
         self._seconds_owed_to_streams -= seconds
 
     def _chunk_size(self, sequence: Sequence, abilities: Abilities, beside_streams: bool) -> int:
-        timed = self._max_chunk if abilities.streams_experts else sequence.chunk_size or self._first_chunk
-        if sequence.request.is_prewarm:
-            timed = MIN_CHUNK
-        return min(timed, self._max_chunk, CAUTIOUS_CHUNK if beside_streams else timed)
+        if abilities.streams_experts:  # each chunk reads all the experts, and a cancel can interrupt it
+            size = self._max_chunk
+        elif sequence.request.is_prewarm:
+            size = MIN_CHUNK
+        elif sequence.chunk_size:
+            is_narrowed = sequence.chunk_size < min(self._max_chunk, sequence.num_pending // 2)
+            may_experiment = is_narrowed and not beside_streams and sequence.num_pending > 2 * CAUTIOUS_CHUNK
+            size = (may_experiment and self._sizes.experiment(sequence.num_computed)) or sequence.chunk_size
+        else:
+            size = self._first_chunk
+        return min(size, self._max_chunk, CAUTIOUS_CHUNK if beside_streams else size)
 
 
 def _goal(sequence: Sequence, sequences: list[Sequence]) -> int:
@@ -85,12 +90,6 @@ def _goal(sequence: Sequence, sequences: list[Sequence]) -> int:
     leaders = (other.leader for other in sequences if other.leader and other.leader.sequence is sequence)
     shared = (leader.num_shared for leader in leaders if leader.num_shared > sequence.num_computed)
     return min(shared, default=len(sequence.tokens))
-
-
-def _chunk_for(positions: int, seconds: float) -> int:
-    """The chunk that would take `CHUNK_SECONDS`, as a power of two so that noise seldom changes it."""
-    fitting = int(positions * CHUNK_SECONDS / max(seconds, 1e-6))
-    return 1 << (max(fitting, MIN_CHUNK).bit_length() - 1)
 
 
 def find_leader(sequence: Sequence, others: Iterable[Sequence]) -> Leader | None:

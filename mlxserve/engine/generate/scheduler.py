@@ -14,7 +14,8 @@ from mlxserve.config.settings import Settings
 from mlxserve.core.events import EndedBy, Event, Failed, FinishReason, Progress, Started
 from mlxserve.engine.generate import planner
 from mlxserve.engine.generate.acceptance import Accepted, accept
-from mlxserve.engine.generate.prefill import MIN_CHUNK, PrefillPolicy, find_leader, is_worth_a_snapshot
+from mlxserve.engine.generate.chunk_sizes import MIN_CHUNK, TimedPass
+from mlxserve.engine.generate.prefill import PrefillPolicy, find_leader, is_worth_a_snapshot
 from mlxserve.engine.generate.report import finished_event
 from mlxserve.engine.generate.request import GenerationRequest
 from mlxserve.engine.generate.sequence import Sequence, Status
@@ -30,7 +31,7 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class GrammarQuery:
-    """A sequence needs the masks that follow `tokens`, and waits aside until `set_grammar_masks`."""
+    """A sequence needs the mask that follows `tokens`, and then one after each token of `draft`."""
 
     tokens: tuple[int, ...]
     draft: tuple[int, ...]
@@ -160,7 +161,9 @@ class Scheduler:
                 self._end_trial(sequence)
 
     def set_grammar_masks(self, sequence: Sequence, masks: tuple[bytes, ...]) -> None:
-        sequence.grammar_masks = masks
+        sequence.num_grammar_queries = max(0, sequence.num_grammar_queries - 1)
+        if not sequence.num_grammar_queries:
+            sequence.grammar_masks = masks
 
     def fail(self, sequence: Sequence, error: Exception) -> None:
         if sequence.status is not Status.FINISHED:
@@ -193,10 +196,13 @@ class Scheduler:
 
     def update(self, step: Step, result: StepResult, seconds: float) -> None:
         self._record_housekeeping(step)
+        if result.is_interrupted:
+            return
         if step.encode and result.is_encoded:
             self.running[step.encode.id].encoded = step.encode.picture
         self._num_passes += bool(step.chunks)
         for chunk in step.chunks:
+            self.running[chunk.id].stats.experts.update(result.expert_counts)
             self._record_chunk(self.running[chunk.id], chunk, result)
         accepted = self._record_draws(step, result)
         # A trial cuts a draft short, which says nothing of the drafter.
@@ -255,8 +261,8 @@ class Scheduler:
         sequence.stats.forward_tokens += sequence.last_width
         sequence.stats.forward_passes += 1
         sequence.stats.drafted += sequence.num_drafted
-        if result.expert_counts:
-            sequence.stats.experts.update(result.expert_counts)
+        if draft := result.shown_drafts.get(chunk.id):
+            self._ask_grammar(sequence, GrammarQuery((), tuple(draft)), masks_kept=1)
         if sequence.status is Status.RUNNING and not sequence.output.num_tokens:
             self._begin_reply_if_prefilled(sequence)
 
@@ -302,12 +308,16 @@ class Scheduler:
         will_check_draft = sequence.draft and sequence.num_pending and sequence.output.follows_grammar
         draft = sequence.draft.tokens if sequence.draft and will_check_draft else ()
         if consumed or draft:
-            sequence.grammar_masks = ()
-            self._outputs.append((sequence.id, GrammarQuery(tuple(consumed), draft)))
+            self._ask_grammar(sequence, GrammarQuery(tuple(consumed), draft), masks_kept=0)
+
+    def _ask_grammar(self, sequence: Sequence, query: GrammarQuery, masks_kept: int) -> None:
+        sequence.grammar_masks = sequence.grammar_masks[:masks_kept]
+        sequence.num_grammar_queries += 1
+        self._outputs.append((sequence.id, query))
 
     def _record_encode_turn(self, request_id: str, seconds: float) -> None:
         """In taking turns, a slice of encoding counts as the smallest prefill chunk."""
-        self._prefills.record_prefill(0, seconds, has_more=True)
+        self._prefills.record_turn(seconds, has_more=True)
         for sequence in self.running.values():
             is_passed_over = sequence.needs_prefill and sequence.id != request_id
             sequence.passed_over = sequence.passed_over + MIN_CHUNK if is_passed_over else 0
@@ -316,7 +326,10 @@ class Scheduler:
         positions = len(step.chunks) * max(chunk.width for chunk in step.chunks)
         prefilling = {sequence.id: sequence for sequence in self.running.values() if sequence.needs_prefill}
         has_more = any(chunk.id in prefilling and not chunk.snapshot for chunk in step.chunks)
-        next_size = self._prefills.record_prefill(positions, seconds, has_more=has_more)
+        self._prefills.record_turn(seconds, has_more=has_more)
+        rows = [self.running[chunk.id] for chunk in step.chunks if chunk.id in self.running]
+        timed = TimedPass(positions, max((row.num_computed for row in rows), default=positions), seconds)
+        next_size = self._prefills.size_after(timed, was_first=not any(row.chunk_size for row in rows))
         for chunk in step.chunks:
             if served := prefilling.pop(chunk.id, None):
                 served.passed_over, served.chunk_size = 0, next_size or served.chunk_size

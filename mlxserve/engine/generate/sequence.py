@@ -106,6 +106,8 @@ class Sequence:
     """What it would draft after its last token."""
     grammar_masks: tuple[bytes, ...] = ()
     """The masks for its next token and then for each drafted one. Empty while they are being computed."""
+    num_grammar_queries: int = 0
+    """How many its grammar has yet to answer. Only the answer to the last is of use."""
     mark: int | None = None
     """During a trial, the length that it will return to."""
     must_rewind: bool = False

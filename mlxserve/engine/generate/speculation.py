@@ -16,6 +16,7 @@ from mlxserve.engine.generate.sequence import MAX_SUFFIX, Draft, Sequence
 from mlxserve.engine.generate.step import Abilities, Chunk, Step
 
 _LONG_MATCH = 12
+_LONGEST_LOOKUP = 31  # with the token before it, a draft then fills one tile of Metal's quantised product
 _MAX_LOSSES = 8
 _MAX_CREDIT_IN_PASSES = 4
 
@@ -56,11 +57,11 @@ class DraftPolicy:
         room, history = sequence.output.tokens_left - 1, self._histories[sequence.id]
         if self._mode == "off" or room <= 0 or sequence.num_pending > MAX_SUFFIX:
             return None
-        best, depth = self._drafter_depths(sequence)
-        if self._mode != "model" or sequence.output.follows_grammar:
+        best, depth = self._drafter_depths()
+        if self._mode != "model":
             tokens = self._look_up(sequence, history, _LONG_MATCH if best else KEY_LENGTH)
             if tokens:
-                return Draft(tuple(tokens[: min(room, self._max_tokens or room)]))
+                return Draft(tuple(tokens[: min(room, self._max_tokens or _LONGEST_LOOKUP)]))
         if depth and self._abilities.drafts_from_hidden and sequence.num_pending > 1:
             # The drafter needs exactly one pending token. An empty draft keeps this pass from running ahead,
             # so that the next one can draft.
@@ -94,10 +95,9 @@ class DraftPolicy:
         if self._depths:
             self._depths.expect_change()
 
-    def _drafter_depths(self, sequence: Sequence) -> tuple[int, int]:
+    def _drafter_depths(self) -> tuple[int, int]:
         """The best depth known, and the depth for the next round, which may be an experiment."""
-        # A grammar must see a draft to give its masks, but a drafter's tokens are read only after the pass.
-        if not self._depths or sequence.output.follows_grammar:
+        if not self._depths:
             return 0, 0
         if self._batch_size > 1 and not self._abilities.ragged:  # the planner would drop the draft
             return 0, 0
@@ -128,10 +128,10 @@ class DraftPolicy:
             return
         rows = {chunk.id for chunk in drawn_from.chunks}
         for sequence, count in accepted.items():
-            # Tokens that a row asked for and did not get count as wrong. So does the padding of a row that
-            # follows a grammar, which cannot draft.
-            wanted = sequence.draft.depth if sequence.draft and sequence.id in rows else 0
-            depths.acceptance.record(depth if sequence.output.follows_grammar else wanted, count)
+            # Tokens that a row asked for and did not get count as wrong.
+            depths.acceptance.record(
+                sequence.draft.depth if sequence.draft and sequence.id in rows else 0, count
+            )
         tokens = depths.record(self._batch_size, depth, seconds)
         self._token_seconds.append(seconds / tokens)
 

@@ -32,6 +32,22 @@ class Abilities:
     drafts_from_hidden: bool = False
     """Its drafter reads the hidden state before the last token, so only that token may be pending."""
 
+    @property
+    def drawbacks(self) -> list[str]:
+        """What it does worse than most models, in a user's words."""
+        drawbacks = []
+        if not self.batches:
+            drawbacks.append("its requests take turns, since its caches cannot be batched")
+        elif not self.grouped:
+            drawbacks.append("a batch pads every request to the longest")
+        if self.batches and not self.ragged:
+            drawbacks.append("only requests with equally many new tokens share a pass")
+        if self.rollback == "none":
+            drawbacks.append("it cannot check drafts")
+        elif self.rollback == "pass":
+            drawbacks.append("a rejected draft undoes its whole pass")
+        return drawbacks
+
 
 @dataclass(slots=True)
 class Store:
@@ -67,7 +83,7 @@ class Draw:
     id: str
     mask: TokenMask | None = None
     grammar_masks: tuple[bytes, ...] = ()
-    """One mask for each position, in place of `mask`."""
+    """One mask for each position, in place of `mask`. Positions past the last mask are not drawn."""
     is_trial: bool = False
     """Take the likeliest token instead, with log-probabilities."""
 
@@ -82,6 +98,8 @@ class Chunk:
     draft: tuple[int, ...] = ()
     draft_depth: int = 0
     """How many tokens the drafter is to add."""
+    shows_draft: bool = False
+    """The drafter's tokens are read at once, so that a grammar can find their masks while the pass runs."""
     snapshot: bool = False
     reserved: int = 0
     """How many tokens its buffers may grow to, if they are full."""
@@ -142,6 +160,9 @@ class StepResult:
     drawn: dict[str, Drawn] = field(default_factory=dict)
     num_drafted: dict[str, int] = field(default_factory=dict)
     """How many tokens each row drafted in this step's pass. A drafter that has failed gives none."""
+    shown_drafts: dict[str, list[int]] = field(default_factory=dict)
+    is_interrupted: bool = False
+    """The pass was given up, and its sequence is as it was before."""
     is_encoded: bool = False
     """The step's `encode` was the picture's last slice."""
     expert_counts: Counter[str] | None = None

@@ -45,6 +45,7 @@ def combine(shares: list[ShareFacts]) -> ShareFacts:
         activation_bytes=_largest_scaled(shares, lambda sizes: sizes.activation_bytes),
         logit_bytes=_largest_scaled(shares, lambda sizes: sizes.logit_bytes),
         score_bytes=_largest_scaled(shares, lambda sizes: sizes.score_bytes),
+        expansion_bytes=_largest_scaled(shares, lambda sizes: sizes.expansion_bytes),
         fuses_attention=all(share.sizes.fuses_attention for share in shares),
     )
     return ShareFacts(

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from mlxserve.config.cluster import Topology, check_features
 from mlxserve.engine.generate.request import LanguageModel
 from mlxserve.errors import EngineFailure, MlxserveError, first_line
-from mlxserve.runner.cluster.joining import identity_of
+from mlxserve.runner.cluster.joining import NETWORK_ADVICE, identity_of
 from mlxserve.runner.cluster.link import Link, WrongKey
 from mlxserve.runner.cluster.messages import (
     Farewell,
@@ -34,6 +34,7 @@ log = logging.getLogger(__name__)
 _RETRY_SECONDS = 1.0
 _CONNECT_SECONDS = 5.0
 _SECONDS_TO_LEARN_THE_CAUSE = 3.0
+_NOT_LISTENING = "It may not have started."
 
 
 class Follower:
@@ -79,13 +80,18 @@ class Follower:
     def _connect(self) -> Link:
         host, port = address = self._topology.address
         log.info("Rank %d is joining rank 0 at %s:%d", self._topology.rank, host, port)
+        causes: set[str] = set()
         while True:
             try:
                 connection = socket.create_connection(address, _CONNECT_SECONDS)
                 return Link(connection, self._topology.key, is_leader=False)
             except WrongKey:
                 raise MlxserveError("Rank 0 has another MLXSERVE_CLUSTER_KEY.") from None
-            except OSError:
+            except OSError as error:
+                if (cause := error.strerror or str(error)) not in causes:
+                    causes.add(cause)
+                    advice = _NOT_LISTENING if isinstance(error, ConnectionRefusedError) else NETWORK_ADVICE
+                    log.warning("Cannot reach rank 0 at %s:%d yet: %s. %s", host, port, cause, advice)
                 time.sleep(_RETRY_SECONDS)
 
     def _receive(self, message: Message) -> None:

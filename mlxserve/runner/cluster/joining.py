@@ -20,6 +20,11 @@ from mlxserve.models.tensorfile import read_header
 
 log = logging.getLogger(__name__)
 
+NETWORK_ADVICE = (
+    "Check the addresses in the hostfile. On macOS, Python also needs the Local Network permission, "
+    "in System Settings under Privacy & Security."
+)
+
 _SAMPLE_BYTES = 256
 _CONNECTING_SECONDS = 55
 
@@ -55,7 +60,7 @@ def connect_mlx(topology: Topology) -> Any:
         try:
             return mx.distributed.init(strict=True, backend=topology.backend)
         except Exception as error:
-            message = f"MLX cannot start its {topology.backend} link: {first_line(error)}"
+            message = f"MLX cannot start its {topology.backend} link: {first_line(error)}. {NETWORK_ADVICE}"
             raise EngineFailure(message) from error
         finally:
             signal.alarm(0)

@@ -159,7 +159,7 @@ class ClusterRunner:
         self._device.order(messages.Connect(abilities))
         return abilities
 
-    def execute(self, step: Step) -> PendingStep:
+    def execute(self, step: Step, is_called_off: Callable[[], bool]) -> PendingStep:
         try:
             with self._device.ending_on_failure():
                 self._device.followers.send(messages.Run(_for_followers(step), self._rank.checksum))

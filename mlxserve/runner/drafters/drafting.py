@@ -83,8 +83,10 @@ class Drafting:
     ) -> dict[SequenceState, mx.array]:
         with self._disabling_on_failure([row.state for row in rows.values()]):
             drafted = self.drafter.draft(list(rows.values()), max(chunks[each].draft_depth for each in rows))
-            mx.async_eval(drafted, [row.state.arrays() for row in rows.values()])
-            return {each: drafted[row, : chunks[each].draft_depth] for row, each in enumerate(rows)}
+            drafts = {each: drafted[row, : chunks[each].draft_depth] for row, each in enumerate(rows)}
+            # Submitted before the target's pass, so that reading a draft need not wait for that.
+            mx.async_eval(list(drafts.values()), [row.state.arrays() for row in rows.values()])
+            return drafts
         return {}  # the drafter failed
 
     def _catch_up(self, sequence: SequenceState) -> None:
@@ -113,7 +115,7 @@ class Drafting:
         """
         context, tokens = target.new_state(), mx.zeros((1, 2), mx.uint32)
         batch = Batch([context], [0], [1], tokens.size)
-        with tapping(self.drafter.taps) as outputs, target.shapes_only():
+        with tapping(self.drafter.taps) as outputs, target.without_reads():
             batch.forward(target.forward, tokens, [tokens.size])
         hidden = mx.concatenate(outputs, axis=-1) if outputs else mx.zeros((1, 0, 0))
         self.drafter.remember(self.example, tokens, hidden)

@@ -25,6 +25,7 @@ from mlxserve.runner.drafters.weights import DrafterWeights
 from mlxserve.runner.lazy_weights import open_tensors
 
 _ONE_EXPERT = re.compile(r"(.+)\.experts\.(\d+)\.(.+)")
+_TELLING_NORMS = ("pre_fc_norm_embedding", "layers.0.input_layernorm")
 
 
 class _Head(nn.Module):  # type: ignore[misc]
@@ -109,10 +110,17 @@ def _with_stacked_experts(tensors: Arrays) -> Arrays:
 def _with_full_norms(tensors: Arrays) -> Arrays:
     """Qwen stores each norm's weights minus one, and only some conversions add the one back.
 
-    No name or metadata says which, but the embedding's norm shows it: its weights are about -0.73 as Qwen
-    stores them, and positive once converted.
+    No name or metadata says which, and some convert only the norms inside the layer, or only those outside.
+    One norm of each group shows it. As Qwen stores them, the embedding's weights are about -0.73 and the
+    layer's first about 0. Where the second is not clear, the groups are taken to agree.
     """
-    embedding_norm = tensors.get("pre_fc_norm_embedding.weight")
-    if embedding_norm is None or embedding_norm.astype(mx.float32).mean() >= 0:
+    outer, inner = (tensors.get(f"{name}.weight") for name in _TELLING_NORMS)
+    if outer is None or inner is None:
         return tensors
-    return {name: tensor + 1 if "norm" in name else tensor for name, tensor in tensors.items()}
+    outer_is_raw = bool(outer.astype(mx.float32).mean() < 0)
+    inner_is_raw = bool(inner.astype(mx.float32).mean() < (0.75 if outer_is_raw else 0.25))
+
+    def is_raw(name: str) -> bool:
+        return "norm" in name and (inner_is_raw if name.startswith("layers.") else outer_is_raw)
+
+    return {name: tensor + 1 if is_raw(name) else tensor for name, tensor in tensors.items()}

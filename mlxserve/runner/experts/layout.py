@@ -1,5 +1,6 @@
 """Which modules hold routed experts, and where each expert lies in the checkpoint."""
 
+import math
 import shlex
 from dataclasses import dataclass
 from functools import cached_property
@@ -50,13 +51,18 @@ class ExpertLayer:
     def shape(self) -> Shape:
         return tuple((stack.shape, stack.stored_dtype) for stack in self.stacks)
 
+    @property
+    def resident_bytes(self) -> int:
+        """The memory of all its experts, if they are not streamed."""
+        return self.experts * sum(math.prod(stack.shape) * stack.dtype.size for stack in self.stacks)
+
     @cached_property
     def expert_bytes(self) -> int:
         return sum(stack.stride for stack in self.stacks)
 
 
 def expert_parameters(model: Any) -> dict[str, list[ExpertParameter]]:
-    """The parameters of each switch module, by the module's path."""
+    """The parameters of each switch module, by the module's path, from the first layer to the last."""
     return {
         path: [
             (f"{path}.{name}.{key}", projection, key)
@@ -65,7 +71,7 @@ def expert_parameters(model: Any) -> dict[str, list[ExpertParameter]]:
             for key, value in projection.items()
             if isinstance(value, mx.array)
         ]
-        for path, module in model.named_modules()
+        for path, module in reversed(model.named_modules())
         if isinstance(module, SwitchGLU | SwitchMLP)
     }
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import sys
 import weakref
 from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
@@ -11,7 +12,7 @@ from mlxserve.errors import FilesChanged, MlxserveError
 from mlxserve.models.files import Stamp
 from mlxserve.runner.experts.layout import Stack
 
-_THREADS = max(2, min(8, os.cpu_count() or 1))
+_THREADS = 8  # they wait for the disk, which is fastest with several reads in its queue
 _LEAST_BYTES_PER_THREAD = 2**20  # below this, waking a thread costs more than a read from the page cache
 _LONGEST_READ = 2**30
 
@@ -35,6 +36,8 @@ class Reader:
         try:
             for file in files - self._descriptors.keys():
                 self._descriptors[file] = os.open(file, os.O_RDONLY)
+                if sys.platform == "linux":  # where reading ahead would fetch parts of other experts
+                    os.posix_fadvise(self._descriptors[file], 0, 0, os.POSIX_FADV_RANDOM)
             self._read_in_parallel(reads, total_bytes)
         except OSError as error:
             _close(self._descriptors)  # old descriptors stay dead even if their disk is plugged in again

@@ -15,10 +15,13 @@ from mlxserve.runner.experts.slots import HotExperts, Slots, bytes_for
 from mlxserve.runner.patches.layers import stream_experts
 
 _GROUP_BYTES = 128 * 2**20
-_LEAST_BYTES_TO_OVERLAP = 4 * 2**20  # below this, a second group costs more time than it saves
 _MOST_TOKENS_THAT_USE_THE_CACHE = 16  # a prefill touches every expert, and would flush it
 
 Compute = Callable[[mx.array, mx.array], mx.array]
+
+
+class Interrupted(Exception):
+    """A pass was called off between two layers."""
 
 
 def _group_sizes(layers: Sequence[ExpertLayer]) -> dict[Shape, int]:
@@ -39,6 +42,7 @@ class ExpertStreamer:
         self._counts = Counter[str]()
         self._in_flight: list[mx.array] = []
         self._skipped: Callable[[ExpertLayer], bool] = lambda _layer: False
+        self._is_called_off: Callable[[], bool] = bool
         self._unneeded_by_state: ExpertLayer | None = None
         self._group_sizes = _group_sizes(layers)
         self._half_arena = staging_bytes(layers) // 2
@@ -53,6 +57,10 @@ class ExpertStreamer:
             for stack in layer.stacks:  # the lazy weights are dropped, so they are never read
                 stack.projection[stack.parameter] = mx.zeros((0, *stack.shape), stack.dtype)
             stream_experts(layer.module, partial(self._run, layer))
+
+    @property
+    def num_layers(self) -> int:
+        return len(self._layers)
 
     @property
     def size(self) -> int:
@@ -85,36 +93,47 @@ class ExpertStreamer:
         """Wrap a pass whose logits are unused. A resident model skips the same work by being lazy."""
         return self._skipping(lambda layer: layer is self._unneeded_by_state)
 
-    def shapes_only(self) -> AbstractContextManager[None]:
+    def without_reads(self) -> AbstractContextManager[None]:
         return self._skipping(lambda _layer: True)
 
     @contextmanager
+    def interruptible(self, is_called_off: Callable[[], bool]) -> Iterator[None]:
+        self._is_called_off = is_called_off
+        try:
+            yield
+        finally:
+            self._is_called_off = bool
+
+    @contextmanager
     def _skipping(self, skipped: Callable[[ExpertLayer], bool]) -> Iterator[None]:
-        before, self._skipped = self._skipped, skipped
+        before = self._skipped
+        self._skipped = lambda layer: skipped(layer) or before(layer)
         try:
             yield
         finally:
             self._skipped = before
 
     def take_counts(self) -> Counter[str]:
-        """The counts of tokens, hits, misses and bytes read since the last call."""
+        """The counts of hits, misses and bytes read since the last call."""
         counts, self._counts = self._counts, Counter[str]()
         return counts
 
     def _run(self, layer: ExpertLayer, compute: Compute, x: mx.array, indices: mx.array) -> mx.array:
         if self._skipped(layer):
             return mx.zeros((*indices.shape, x.shape[-1]), x.dtype)
+        if self._is_called_off():
+            self._counts.clear()
+            raise Interrupted
         # This waits for the router's choice, and for the previous layer, whose slots are then free.
         in_flight, self._in_flight = self._in_flight, []
         mx.eval(indices, in_flight)
         chosen = np.array(indices)
         experts = sorted(set(chosen.ravel().tolist()))
         tokens = chosen.size // chosen.shape[-1]
-        self._counts["tokens"] += tokens if layer is self._layers[0] else 0
         staging, hot = self._memory[layer]
         if hot and len(experts) <= hot.slots.count and tokens <= _MOST_TOKENS_THAT_USE_THE_CACHE:
             output = compute(x, _renumbered(chosen, experts, self._load_hot(layer, hot, experts)))
-        elif len(experts) <= staging[0].count and len(experts) * layer.expert_bytes < _LEAST_BYTES_TO_OVERLAP:
+        elif len(experts) <= staging[0].count:
             output = compute(x, _renumbered(chosen, experts, self._load(layer, staging[0], experts)))
         else:
             output = self._run_in_groups(layer, compute, x, chosen, experts)
@@ -145,7 +164,8 @@ class ExpertStreamer:
             pairs = order[first:last]
             inputs = rows[mx.array(pairs // chosen.shape[-1])]
             outputs.append(compute(inputs, _renumbered(flat[pairs, None], group, slots)))
-            mx.async_eval(outputs[-1])
+            if end < len(experts):
+                mx.async_eval(outputs[-1])
         return mx.concatenate(outputs)[mx.array(np.argsort(order))].reshape(*chosen.shape, -1)
 
     def _load(self, layer: ExpertLayer, slots: Slots, experts: list[int]) -> Sequence[int]:

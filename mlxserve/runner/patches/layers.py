@@ -2,10 +2,10 @@
 
 | Patch | What mlx-lm lacks |
 |---|---|
-| `patch_layers` | Attention over several buffers, and a way to roll back a gated delta layer |
+| `patch_layers` | Attention over several buffers, rolling back a gated delta layer, and `latent.py` |
 | `install_taps` | The outputs of inner layers, which drafters read |
 | `stream_experts` | Experts that stay on disk |
-| `make_a_stage` | A pipeline that works with batched caches |
+| `make_a_stage` | A pipeline that works with batched caches, and whose GPUs never wait for each other |
 
 `runner.probe` checks `patch_layers` on each model as it loads.
 """
@@ -16,7 +16,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import mlx.core as mx
@@ -28,8 +28,10 @@ from mlx_lm.models.gated_delta import gated_delta_update
 from mlxserve.runner.batch.attention import GroupedCache, GroupedKeys, attend_by_group
 from mlxserve.runner.batch.padded import PaddedCache
 from mlxserve.runner.batch.recurrent import Recurrence
+from mlxserve.runner.patches import latent
 
 _UPDATE_SIGNATURE = inspect.signature(gated_delta_update)
+_TRANSFERS = ("recv", "recv_like", "send", "all_gather")
 
 
 @dataclass
@@ -53,6 +55,8 @@ def patch_layers(model: Any) -> None:
             namespace["gated_delta_update"] = _update
         if type(layer) is nn.Conv1d:
             layer.__class__ = _RecordedConv1d
+        if latent.is_latent_attention(layer):
+            latent.watch_expansion(layer)
 
 
 def uses_common_attention(model: Any) -> bool:
@@ -116,11 +120,29 @@ def _as_a_stage(base: Any) -> type:
         last = cache[-1][0] if isinstance(cache[-1], CacheList) else cache[-1]
         if isinstance(last, GroupedCache | PaddedCache):
             vars(last)["keys"] = mx.zeros(1)
-        output = base.__call__(trunk, inputs, cache, *others, **options)
-        mx.async_eval(output)  # even in a prefill, so that every rank makes every transfer, in the same order
-        return output
+        with _waiting_for_each_transfer():
+            return base.__call__(trunk, inputs, cache, *others, **options)
 
     return type(base.__name__, (base,), {"__call__": call, "__module__": base.__module__})
+
+
+@contextmanager
+def _waiting_for_each_transfer() -> Iterator[None]:
+    """macOS aborts GPU work that waits about 5 seconds, so none is submitted until its input has arrived.
+
+    This also makes every rank do every transfer, in the same order, even in a pass whose output is unused.
+    """
+
+    def waited_for(transfer: Callable[..., mx.array], *arguments: Any, **options: Any) -> mx.array:
+        mx.eval(result := transfer(*arguments, **options))
+        return result
+
+    transfers = {name: getattr(mx.distributed, name) for name in _TRANSFERS}
+    vars(mx.distributed).update({name: partial(waited_for, each) for name, each in transfers.items()})
+    try:
+        yield
+    finally:
+        vars(mx.distributed).update(transfers)
 
 
 @cache
@@ -143,6 +165,11 @@ def _attend(
 ) -> Any:
     if isinstance(keys, GroupedKeys):
         return attend_by_group(scaled_dot_product_attention, queries, keys, mask, scale=scale, sinks=sinks)
+    if (
+        sinks is None
+        and (output := latent.attend_unexpanded(queries, keys, values, cache, scale, mask)) is not None
+    ):
+        return output
     return scaled_dot_product_attention(queries, keys, values, cache, scale, mask, sinks)
 
 

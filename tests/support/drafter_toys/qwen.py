@@ -43,6 +43,8 @@ LAYOUTS = {
     "inline": "converted, with language_model.mtp.* kept in the shards",
     "sidecar": "converted, with mtp.* in mtp.safetensors",
     "raw_sidecar": "the same, but the head's norms alone are still stored less one",
+    "raw_outside": "a sidecar in which only the norms inside the head's layer were converted",
+    "raw_inside": "a sidecar in which only the other norms were",
     "stripped": "converted by mlx-lm: the config declares a head, and there is none",
 }
 
@@ -241,8 +243,10 @@ def build_qwen3_5(
     vision["patch_embed.proj.weight"] = np.moveaxis(vision["patch_embed.proj.weight"], 1, -1)
     rest = under("vision_tower.", vision) | (under("language_model.", head) if layout == "inline" else {})
     save_shards(folder, [trunk, rest], "mlx")
-    if layout.endswith("sidecar"):
-        save(folder / "mtp.safetensors", _less_one(head) if layout == "raw_sidecar" else head, "mlx")
+    inside = {name for name in head if ".layers." in name}
+    raw = {"sidecar": (), "raw_sidecar": head, "raw_inside": inside, "raw_outside": head.keys() - inside}
+    if layout in raw:
+        save(folder / "mtp.safetensors", head | _less_one({name: head[name] for name in raw[layout]}), "mlx")
     return folder
 
 
