@@ -68,6 +68,8 @@ def assess(spec: ModelSpec, *, is_downloaded: bool) -> Assessment:
         Frontend(replace(spec, settings=settings), tokenizer, open_family),
         Model(checkpoint, settings),
     )
+    streamed_weight_bytes = bytes_if_streamed(model)
+    served = open_model(checkpoint, spec.settings) if streamed_weight_bytes else model
     drafter, drafting, refusal = None, None, None
     with contextlib.ExitStack() as previews:
         try:
@@ -80,12 +82,12 @@ def assess(spec: ModelSpec, *, is_downloaded: bool) -> Assessment:
             refusal = str(error)
         if drafter and drafting and not drafter.is_required:
             try:
-                check_fit(model, settings, drafting)
+                check_fit(served, settings, drafting)
             except MlxserveError:
                 drafting, refusal = None, f"There is no memory for {drafter.description}."
         sizes = sizes_of(model, drafting)
-        fit = _fit(model, drafting, sizes, spec.settings)
-        return Assessment(model, bytes_if_streamed(model), frontend, drafter, refusal, sizes, fit)
+        fit = _fit(model, served, drafting, sizes, settings)
+        return Assessment(model, streamed_weight_bytes, frontend, drafter, refusal, sizes, fit)
 
 
 def assess_encoder(model: ModelSpec, spec: EncoderSpec) -> tuple[MlxEncoder, Fit]:
@@ -128,19 +130,21 @@ def _open_checked_drafter(drafter: DrafterSpec, frontend: Frontend, model: Model
     return open_drafter(drafter, spec, model)
 
 
-def _fit(model: Model, drafting: Drafting | None, sizes: ModelSizes, settings: Settings) -> Fit:
+def _fit(
+    model: Model, served: Model, drafting: Drafting | None, sizes: ModelSizes, settings: Settings
+) -> Fit:
+    """`model` is whole, and `served` is as the server would open it."""
     needed, available = least_capacity(sizes, settings), memory.capacity(settings)
     resident = bytes_if_streamed(model)
     streamed = needed - model.weight_bytes + resident if resident else None
     explanation = f"It needs {format_bytes(needed)} of memory, and {format_bytes(available)} can be used."
     try:
-        check_fit(model, settings, drafting)
+        check_fit(served, settings, drafting)
     except MlxserveError as refusal:
-        if not streamed or streamed > available:
+        if served.experts or not streamed or streamed > available:
             return Fit("too_large", needed, streamed, available, str(refusal))
-        served = open_model(model.checkpoint, settings)
-        explanation = (
-            f"{explanation} It will stream {served.streamed_part}." if served.experts else str(refusal)
-        )
-        return Fit("needs_stream_experts", needed, streamed, available, explanation)
-    return Fit("fits", needed, streamed, available, explanation)
+        return Fit("needs_stream_experts", needed, streamed, available, str(refusal))
+    explanation += f" It will stream {served.streamed_part}." if served.experts else ""
+    return Fit(
+        "fits" if needed <= available else "needs_stream_experts", needed, streamed, available, explanation
+    )

@@ -142,12 +142,12 @@ class EngineCore:
         return True
 
     def _is_called_off(self, step: Step) -> bool:
-        """Whether a command that is yet to be taken will cancel the step's request."""
+        """Whether commands that are yet to be taken will cancel all the step's requests."""
         with self._commands.mutex:
             commands = list(self._commands.queue)
         if self._prewarming and self._prewarming[0].id in step.request_ids:
             return any(map(_suspends_prewarming, commands))
-        return Stop() in commands or any(Cancel(request_id) in commands for request_id in step.request_ids)
+        return Stop() in commands or all(Cancel(request_id) in commands for request_id in step.request_ids)
 
     def _move_memory(self) -> bool:
         if not self.pool.move_memory():

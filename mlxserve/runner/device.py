@@ -1,6 +1,7 @@
 """The machine as the engine sees it: its memory, its models, and whether it may sleep."""
 
 import logging
+from weakref import WeakValueDictionary
 
 import mlx.core as mx
 
@@ -27,7 +28,7 @@ class MlxDevice:
         self.cache = PromptCache()
         self.capacity = memory.capacity(settings)
         self._weight_bytes = 0
-        self._streams_experts: dict[str, bool] = {}
+        self._runners = WeakValueDictionary[str, ModelRunner]()
         self._disk_index = DiskIndex(settings.cache_root, settings.disk_cache_size)
         if (settings.memory_limit or 0) > self.capacity:
             log.warning(
@@ -39,18 +40,17 @@ class MlxDevice:
         return mx.get_active_memory()
 
     def open(self, model: LanguageModel, share: Share | None = None) -> ModelRunner:
-        runner = ModelRunner(model, self.cache, self._disk_index, share)
-        self._streams_experts[model.key] = runner.model.experts is not None
+        runner = self._runners[model.key] = ModelRunner(model, self.cache, self._disk_index, share)
         return runner
 
     def make_room_for(self, model: LanguageModel, all_weight_bytes: int) -> None:
         pool = slack_bytes(self.capacity, all_weight_bytes)
-        memory.limit_allocator(self.capacity, pool, streaming=self._streams_experts.get(model.key, False))
+        streaming = any(runner.model.experts for runner in self._runners.values())
+        memory.limit_allocator(self.capacity, pool, streaming=streaming)
         self._adjust_to_weights(model, all_weight_bytes)
 
     def reclaim(self, model: OpenModel, all_weight_bytes: int) -> None:
         self.cache.remove_model(model.key)
-        self._streams_experts.pop(model.key, None)
         memory.release(collect=True)
         memory.check_device()
         self._adjust_to_weights(model, all_weight_bytes)
@@ -72,5 +72,6 @@ class MlxDevice:
     def _adjust_to_weights(self, model: OpenModel, all_weight_bytes: int) -> None:
         self.cache.default_limit = memory.default_cache_size(self.capacity, all_weight_bytes)
         if model.settings.wired_memory:
-            macos.wire(all_weight_bytes, incoming_bytes=max(0, all_weight_bytes - self._weight_bytes))
+            half_read = sum(each.sizes.weight_bytes for each in self._runners.values() if each.is_loading)
+            macos.wire(all_weight_bytes, half_read + max(0, all_weight_bytes - self._weight_bytes))
         self._weight_bytes = all_weight_bytes

@@ -72,6 +72,7 @@ class ModelRunner:
         self._spec, self._disk_index = spec, disk_index
         self.transfers = self._open_transfers()
         self._loading: Iterator[None] | None = None
+        self.is_loading = False
         self._batches = Batches()
         self._num_passes = 0
 
@@ -105,7 +106,7 @@ class ModelRunner:
     def recover(self, error: Exception) -> None:
         self.transfers.recover(error)
 
-    def execute(self, step: Step, is_called_off: Callable[[], bool] = bool) -> PendingStep:
+    def execute(self, step: Step, is_called_off: Callable[[], bool] = lambda: False) -> PendingStep:
         result = StepResult()
         if step.rollbacks:
             self._batches.rollback({self._states[key]: count for key, count in step.rollbacks.items()})
@@ -122,7 +123,7 @@ class ModelRunner:
         draws = {draw.id: LazyDraw.of(draw, self._states[draw.id]) for draw in step.draws}
         if draws:  # submitted by themselves, so that reading them need not wait for the pass
             mx.async_eval([draw.arrays for draw in draws.values()])
-        if step.is_prefill and self.model.experts and len(step.chunks) == 1:
+        if step.is_prefill and self.model.experts:
             self._forward_unless_called_off(step, result, is_called_off)
         elif step.chunks:
             self._forward(step, draws, result)
@@ -133,15 +134,17 @@ class ModelRunner:
         self, step: Step, result: StepResult, is_called_off: Callable[[], bool]
     ) -> None:
         """A chunk that reads all the experts can take half a minute, which a cancel should not wait for."""
-        state = self._states[step.chunks[0].id]
-        self._batches.release(state)
-        before = state.context.mark()
+        marks = {}
+        for chunk in step.chunks:
+            self._batches.release(state := self._states[chunk.id])
+            marks[state] = state.context.mark()
         try:
             with self.model.interruptible(is_called_off):
                 self._forward(step, {}, result)
         except Interrupted:
-            self._batches.release(state)
-            state.context.rewind(before)
+            for state, mark in marks.items():
+                self._batches.release(state)
+                state.context.rewind(mark)
             result.is_interrupted = True
 
     def _forward(self, step: Step, draws: dict[str, LazyDraw], result: StepResult) -> None:
@@ -245,6 +248,7 @@ class ModelRunner:
             self._batches.release(state)
 
     def _load(self) -> Generator[None, None, None]:
+        self.is_loading = True
         yield from self.model.load()
         if self._drafting:
             yield from self._load_drafter(self._drafting)
@@ -260,6 +264,7 @@ class ModelRunner:
             drafts_from_hidden=bool(drafter and drafter.taps),
         )
         self._cache.add_model(model_cache)
+        self.is_loading = False
 
     def _load_drafter(self, drafting: Drafting) -> Iterator[None]:
         """A head that was merely found never keeps its model from serving. Its memory stays reserved."""

@@ -1,6 +1,7 @@
 """The real scheduler, on clocks that charge a pass what a Mac is reported to."""
 
 import random
+from dataclasses import replace
 
 import pytest
 
@@ -29,8 +30,9 @@ def mixture(width, context):
     return ordinary(width, context) + 0.18
 
 
-def prefill_times(clock, length, cached=0, noise=0.0, stall=0.0):
-    driver, times, rng = Driver(), [], random.Random(length)
+def prefill_times(clock, length, cached=0, noise=0.0, stall=0.0, seed=0):
+    driver, times, rng = Driver(), [], random.Random(seed)
+    driver.model.sizes = replace(driver.model.sizes, expansion_bytes=int(clock is latent))
     asked = request("a", length + cached, 1)
     driver.paper.stored.append((list(asked.prompt[:cached]) or [0], set()))
 
@@ -66,7 +68,22 @@ def test_a_prompt_that_resumes_deep_in_a_conversation_finds_the_fixed_cost(clock
     assert sum(times) <= 1.1 * in_whole_chunks(clock, 16384, cached=48000)
 
 
-@pytest.mark.parametrize("options", [{}, {"stall": 0.5}, {"noise": 0.03}], ids=str)
-def test_on_an_ordinary_model_a_chat_waits_about_a_second_at_most(options):
-    times = sorted(prefill_times(ordinary, 65536, **options))
-    assert times[len(times) // 2] < 0.8 and times[-1] < 1.7
+def slow(width, context):
+    return 0.1 + width / 100
+
+
+@pytest.mark.parametrize("clock", [ordinary, slow])
+@pytest.mark.parametrize("options", [{}, {"stall": 0.5}, {"noise": 0.03}, {"noise": 0.1}], ids=str)
+def test_on_an_ordinary_model_a_chat_waits_about_a_second(clock, options):
+    for seed in range(4):
+        times = sorted(prefill_times(clock, 12000, seed=seed, **options))
+        assert times[len(times) * 3 // 4] < 0.9 and times[-1] < (3.2 if options else 1.5)
+
+
+def test_prompts_share_a_pass_only_if_each_has_the_memory_to_expand_its_context():
+    driver, asked = Driver(), [request(name, 32129) for name in "ab"]
+    driver.model.sizes = replace(driver.model.sizes, expansion_bytes=1000)
+    driver.capacity = 50 * 10**6
+    driver.paper.stored += [(list(each.prompt[:32000]), set()) for each in asked]
+    driver.add(request("first", 600)).finish()  # so that chunks are no longer cautious
+    assert driver.add(*asked).finish()[1] == "prefill a:128"

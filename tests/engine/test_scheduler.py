@@ -213,7 +213,7 @@ def test_a_drafter_drafts_under_a_grammar_and_a_slow_one_loses_only_its_drafts(i
     for one in asked:
         assert driver.end_of(one.id).tokens == serial_reply(one, paper_choice)
     constrained, free = (driver.end_of(name).timings for name in "ab")
-    assert constrained["draft_n"] > 20 and free["draft_n_accepted"] > 5
+    assert 5 < constrained["draft_n"] <= (18 if is_slow else 180) and free["draft_n_accepted"] > 5
     assert (constrained["draft_n_accepted"] > 5) != is_slow
 
 

@@ -12,7 +12,7 @@ import pytest
 
 from mlxserve.errors import MlxserveError
 from mlxserve.models.tensorfile import read_header
-from mlxserve.runner.drafters.mtp import MtpDrafter
+from mlxserve.runner.drafters.mtp import MtpDrafter, _with_full_norms
 from mlxserve.runner.runner import ModelRunner
 from support import drafter_toys, toys
 from support.harness import (
@@ -302,3 +302,9 @@ def test_a_pass_with_drafts_waits_for_nothing(drafting, pair, monkeypatch, kind)
     monkeypatch.setattr(ModelRunner, "execute", watched)
     server.chat(**BRIEFLY)
     assert len(checked) > 10 and not any(checked)
+
+
+def test_a_heads_last_norm_that_alone_was_converted_is_not_shifted_again():
+    stored = {"pre_fc_norm_embedding": -0.75, "layers.0.input_layernorm": 0.0, "norm": 2.25}
+    tensors = {f"{name}.weight": mx.array([mean]) for name, mean in stored.items()}
+    assert [each.item() for each in _with_full_norms(tensors, mx.array([2.0])).values()] == [0.25, 1, 2.25]

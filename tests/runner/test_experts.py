@@ -12,6 +12,7 @@ import mlx_lm
 import pytest
 
 from mlxserve.config.settings import Settings
+from mlxserve.core.request import Sampling
 from mlxserve.engine.commands import Cancel
 from mlxserve.errors import MlxserveError
 from mlxserve.models.checkpoint import Checkpoint
@@ -22,7 +23,8 @@ from mlxserve.runner.sizing import check_fit
 from support.harness import ANSWER, QUESTION, assert_matches_mlx_lm, filler, user
 from support.memory_watch import as_a_cpu_frees
 from support.random_experts import FAMILIES, STORAGE, random_model
-from support.stepping import loaded_runner
+from support.scheduling import Driver, request
+from support.stepping import Stepper, loaded_runner
 
 
 def loaded(checkpoint, **settings):
@@ -171,6 +173,26 @@ def test_a_cancel_ends_a_chunk_within_a_layer_and_keeps_the_earlier_ones(serve, 
     server.post(prompt, thinking_budget=0)
     assert len(layers) == 5
     assert assert_matches_mlx_lm(server, folder, prompt).cached == 128
+
+
+@pytest.mark.parametrize("family", ["qwen3_5_moe", "gpt_oss"])
+def test_a_shared_chunk_that_is_interrupted_leaves_no_trace(tmp_path, family):
+    checkpoint, scores = random_model(tmp_path, family), []
+    for interrupts in (False, True):
+        runner = loaded_runner(checkpoint, stream_experts=True)
+        driver = Driver(runner.abilities, runner=Stepper(runner))
+        asked = [
+            request(name, length, 2, top_logprobs=0, sampling=Sampling(temperature=0))
+            for name, length in (("a", 30), ("b", 24))
+        ]
+        driver.add(*asked).step()
+        if interrupts:
+            assert len((step := driver.schedule()).chunks) == 2
+            assert runner.execute(step, lambda: True).result().is_interrupted
+        driver.finish()
+        events = [event for name in "ab" for event in driver.events[name]]
+        scores.append([entry.logprob for event in events for entry in getattr(event, "logprobs", ())])
+    assert scores[0] == scores[1] != []
 
 
 def test_refusals(toy, tmp_path):

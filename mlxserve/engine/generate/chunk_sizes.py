@@ -10,6 +10,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from mlxserve.engine.sizes import EXPANDING_WIDTH, ModelSizes
+
 CHUNK_SECONDS = 0.8
 """How long a chunk should take. A request that arrives must wait for the chunk that is running."""
 MIN_CHUNK = 64
@@ -20,9 +22,10 @@ chunk, whose speed is not yet known: a token's cost grows with the context befor
 """
 _MAX_SLOWDOWN = 1.05
 """Narrow chunks may make a prompt take this many times as long as the widest would."""
+_SMALL_FIXED_COST = 40
+"""In tokens' worth. Reading the weights costs any model less, and is no reason to keep a new chat waiting."""
 
 _MIN_SAMPLES, _MAX_SAMPLES = 3, 64
-_EXPERIMENTS = (CAUTIOUS_CHUNK, CAUTIOUS_CHUNK // 2)
 _SHORTEST_CONTEXT_FOR_EXPERIMENTS = 1024
 
 
@@ -49,18 +52,25 @@ class ChunkSizes:
         fixed = self._fixed_share(last) * last.seconds
         per_token = max(last.seconds - fixed, 1e-9) / last.width
         width = 1 << (max(int((CHUNK_SECONDS - fixed) / per_token), MIN_CHUNK).bit_length() - 1)
+        if fixed < _SMALL_FIXED_COST * per_token:
+            return width
+        # A fixed cost that does not dominate may be noise, so chunks widen step by step.
+        widest = self._max_chunk if fixed > last.seconds / 2 else 2 * last.width
         slowest_allowed = _MAX_SLOWDOWN * (per_token + fixed / self._max_chunk)
-        while per_token + fixed / width > slowest_allowed:
+        while width < widest and per_token + fixed / width > slowest_allowed:
             width *= 2
         return width
 
-    def experiment(self, context: int) -> int | None:
+    def experiment(self, context: int, sizes: ModelSizes) -> int | None:
         """A width to try, since only passes of different widths show what is fixed at such a context."""
+        widths = (
+            (4 * EXPANDING_WIDTH, EXPANDING_WIDTH) if sizes.expansion_bytes else (2 * MIN_CHUNK, MIN_CHUNK)
+        )
         nearby = (each.width for each in self._samples if context / 2 <= each.context <= 2 * context)
-        tried = {width for width in nearby if width >= min(_EXPERIMENTS)}
+        tried = {width for width in nearby if width >= min(widths)}
         if len(tried) > 1 or context < _SHORTEST_CONTEXT_FOR_EXPERIMENTS:
             return None
-        return next(width for width in _EXPERIMENTS if width not in tried)
+        return next(width for width in widths if width not in tried)
 
     def _fixed_share(self, timed: TimedPass) -> float:
         """The share of a pass's time that does not depend on its width."""

@@ -7,7 +7,7 @@ from mlxserve.engine.generate.batching import share_a_pass
 from mlxserve.engine.generate.chunk_sizes import CAUTIOUS_CHUNK, MIN_CHUNK, ChunkSizes, TimedPass
 from mlxserve.engine.generate.sequence import Leader, Sequence
 from mlxserve.engine.generate.step import Abilities
-from mlxserve.engine.sizes import Workspace
+from mlxserve.engine.sizes import ModelSizes, Workspace
 
 STREAM_SHARE = 0.25
 """After each chunk of a long prompt, the streams run for this share of the time that it took."""
@@ -41,7 +41,8 @@ class PrefillPolicy:
         oldest = next(iter(goals))
 
         def chunk_size(sequence: Sequence) -> int:
-            return workspace.fit(self._chunk_size(sequence, abilities, beside_streams), sequence.num_computed)
+            size = self._chunk_size(sequence, abilities, workspace.sizes, beside_streams)
+            return workspace.fit(size, sequence.num_computed)
 
         if oldest.passed_over >= chunk_size(order[0]):
             order.insert(0, order.pop(order.index(oldest)))
@@ -51,7 +52,10 @@ class PrefillPolicy:
         order = [sequence for sequence in order if workspace.fit(size, sequence.num_computed) == size]
         widths = {s: min(goals[s], s.next_stop) - s.num_computed for s in order}
         widths[order[0]] = min(size, widths[order[0]])
-        return share_a_pass(widths.items(), abilities, max_positions=size)
+        rows = share_a_pass(widths.items(), abilities, max_positions=size)
+        while len(rows) > 1 and not _fit_together(rows, workspace):
+            rows.popitem()
+        return rows
 
     def record_turn(self, seconds: float, *, has_more: bool) -> None:
         self._streams_are_due = True
@@ -71,7 +75,9 @@ class PrefillPolicy:
         self._streams_are_due = self._streams_are_due and not made_a_pass
         self._seconds_owed_to_streams -= seconds
 
-    def _chunk_size(self, sequence: Sequence, abilities: Abilities, beside_streams: bool) -> int:
+    def _chunk_size(
+        self, sequence: Sequence, abilities: Abilities, sizes: ModelSizes, beside_streams: bool
+    ) -> int:
         if abilities.streams_experts:  # each chunk reads all the experts, and a cancel can interrupt it
             size = self._max_chunk
         elif sequence.request.is_prewarm:
@@ -79,10 +85,17 @@ class PrefillPolicy:
         elif sequence.chunk_size:
             is_narrowed = sequence.chunk_size < min(self._max_chunk, sequence.num_pending // 2)
             may_experiment = is_narrowed and not beside_streams and sequence.num_pending > 2 * CAUTIOUS_CHUNK
-            size = (may_experiment and self._sizes.experiment(sequence.num_computed)) or sequence.chunk_size
+            experiment = may_experiment and self._sizes.experiment(sequence.num_computed, sizes)
+            size = experiment or sequence.chunk_size
         else:
             size = self._first_chunk
         return min(size, self._max_chunk, CAUTIOUS_CHUNK if beside_streams else size)
+
+
+def _fit_together(rows: dict[Sequence, int], workspace: Workspace) -> bool:
+    """Some of a pass's memory goes with each row's context, however few tokens the row has."""
+    width, start = max(rows.values()), max(sequence.num_computed for sequence in rows)
+    return workspace.fit(width, start, rows=len(rows)) == width
 
 
 def _goal(sequence: Sequence, sequences: list[Sequence]) -> int:

@@ -205,8 +205,8 @@ class Scheduler:
             self.running[chunk.id].stats.experts.update(result.expert_counts)
             self._record_chunk(self.running[chunk.id], chunk, result)
         accepted = self._record_draws(step, result)
-        # A trial cuts a draft short, which says nothing of the drafter.
-        judged = {s: each for s, each in accepted.items() if not s.output.trial}
+        # A trial or a late grammar cuts a draft short, which says nothing of the drafter.
+        judged = {s: each for s, each in accepted.items() if not (s.output.trial or s.num_grammar_queries)}
         kept_of_drafts = {s: each.num_kept if result.drawn[s.id].draft else 0 for s, each in judged.items()}
         self._drafts.record(step, seconds, kept_of_drafts)
         if step.encode:
@@ -296,6 +296,7 @@ class Scheduler:
         if rejected and self.abilities.rollback == "pass":
             rejected = sequence.last_width
         sequence.stats.draws += 1
+        sequence.stats.late_drafts += sequence.num_grammar_queries > 0
         sequence.stats.accepted += accepted.num_kept if sequence.num_drafted else 0
         sequence.num_computed = len(sequence.tokens) + accepted.num_fed - rejected
         sequence.num_drafted, sequence.num_rejected = 0, rejected

@@ -72,6 +72,8 @@ class Stats:
     drafted: int = 0
     accepted: int = 0
     draws: int = 0
+    late_drafts: int = 0
+    """Drafts that were dropped because the grammar had not checked them in time."""
     trial_tokens: int = 0
     experts: Counter[str] = field(default_factory=Counter)
 
@@ -203,6 +205,10 @@ class Sequence:
     @property
     def awaits_grammar(self) -> bool:
         return self.request.grammar is not None and not self.grammar_masks
+
+    @property
+    def has_slow_grammar(self) -> bool:
+        return self.stats.late_drafts > 2 + self.stats.draws // 16
 
     @property
     def needs_prefill(self) -> bool:

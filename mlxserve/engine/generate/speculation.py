@@ -57,7 +57,7 @@ class DraftPolicy:
         room, history = sequence.output.tokens_left - 1, self._histories[sequence.id]
         if self._mode == "off" or room <= 0 or sequence.num_pending > MAX_SUFFIX:
             return None
-        best, depth = self._drafter_depths()
+        best, depth = (0, 0) if sequence.has_slow_grammar else self._drafter_depths()
         if self._mode != "model":
             tokens = self._look_up(sequence, history, _LONG_MATCH if best else KEY_LENGTH)
             if tokens:

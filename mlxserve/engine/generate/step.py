@@ -162,7 +162,7 @@ class StepResult:
     """How many tokens each row drafted in this step's pass. A drafter that has failed gives none."""
     shown_drafts: dict[str, list[int]] = field(default_factory=dict)
     is_interrupted: bool = False
-    """The pass was given up, and its sequence is as it was before."""
+    """The pass was given up, and its sequences are as they were before."""
     is_encoded: bool = False
     """The step's `encode` was the picture's last slice."""
     expert_counts: Counter[str] | None = None

@@ -25,7 +25,6 @@ from mlxserve.runner.drafters.weights import DrafterWeights
 from mlxserve.runner.lazy_weights import open_tensors
 
 _ONE_EXPERT = re.compile(r"(.+)\.experts\.(\d+)\.(.+)")
-_TELLING_NORMS = ("pre_fc_norm_embedding", "layers.0.input_layernorm")
 
 
 class _Head(nn.Module):  # type: ignore[misc]
@@ -51,7 +50,8 @@ class MtpDrafter(Drafter):
         config = copy.deepcopy(spec.checkpoint.text_config)  # mlx-lm rewrites its rope keys
         self._head = _Head(qwen3_5.TextModelArgs.from_dict(config))
         with mx.stream(mx.cpu):
-            tensors = _with_full_norms(_with_stacked_experts(_head_tensors(open_tensors(spec.files))))
+            tensors = _with_stacked_experts(_head_tensors(open_tensors(spec.files)))
+            tensors = _with_full_norms(tensors, target.trunk.norm.weight)
         self.weights = DrafterWeights(self._head, tensors, target)
 
     def new_caches(self) -> list[Any]:
@@ -107,20 +107,22 @@ def _with_stacked_experts(tensors: Arrays) -> Arrays:
     return converted
 
 
-def _with_full_norms(tensors: Arrays) -> Arrays:
-    """Qwen stores each norm's weights minus one, and only some conversions add the one back.
+def _with_full_norms(tensors: Arrays, targets_last_norm: mx.array) -> Arrays:
+    """Qwen stores each norm's weights minus one. A conversion adds the one back to all, some or none.
 
-    No name or metadata says which, and some convert only the norms inside the layer, or only those outside.
-    One norm of each group shows it. As Qwen stores them, the embedding's weights are about -0.73 and the
-    layer's first about 0. Where the second is not clear, the groups are taken to agree.
+    No name or metadata says which, but the means do. As Qwen stores them, the embedding's norm is about -0.73
+    and the layer's first about 0. The last is over 2 once converted, and no smaller than the target's. Where
+    a mean is not clear, that norm is taken to be stored like the embedding's.
     """
-    outer, inner = (tensors.get(f"{name}.weight") for name in _TELLING_NORMS)
-    if outer is None or inner is None:
-        return tensors
-    outer_is_raw = bool(outer.astype(mx.float32).mean() < 0)
-    inner_is_raw = bool(inner.astype(mx.float32).mean() < (0.75 if outer_is_raw else 0.25))
+    means = {
+        name: float(tensor.astype(mx.float32).mean()) for name, tensor in tensors.items() if "norm" in name
+    }
+    inputs_are_raw = means.get("pre_fc_norm_embedding.weight", 0) < 0
+    layer_is_raw = means.get("layers.0.input_layernorm.weight", 1) < (0.75 if inputs_are_raw else 0.25)
+    least_converted = max(2.0, float(targets_last_norm.astype(mx.float32).mean()) - 0.2)
+    last_is_raw = inputs_are_raw and means.get("norm.weight", 0) < least_converted
 
     def is_raw(name: str) -> bool:
-        return "norm" in name and (inner_is_raw if name.startswith("layers.") else outer_is_raw)
+        return {"layers": layer_is_raw, "norm": last_is_raw}.get(name.partition(".")[0], inputs_are_raw)
 
-    return {name: tensor + 1 if is_raw(name) else tensor for name, tensor in tensors.items()}
+    return tensors | {name: tensors[name] + 1 for name in means if is_raw(name)}

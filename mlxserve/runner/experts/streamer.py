@@ -15,6 +15,7 @@ from mlxserve.runner.experts.slots import HotExperts, Slots, bytes_for
 from mlxserve.runner.patches.layers import stream_experts
 
 _GROUP_BYTES = 128 * 2**20
+_EXPERTS_OF_A_TOKEN = 8  # in the models with the largest experts. They are read at once.
 _MOST_TOKENS_THAT_USE_THE_CACHE = 16  # a prefill touches every expert, and would flush it
 
 Compute = Callable[[mx.array, mx.array], mx.array]
@@ -26,7 +27,7 @@ class Interrupted(Exception):
 
 def _group_sizes(layers: Sequence[ExpertLayer]) -> dict[Shape, int]:
     return {
-        layer.shape: max(1, min(_GROUP_BYTES // layer.expert_bytes, -(-layer.experts // 4)))
+        layer.shape: min(max(_GROUP_BYTES // layer.expert_bytes, _EXPERTS_OF_A_TOKEN), -(-layer.experts // 4))
         for layer in layers
     }
 
@@ -42,7 +43,7 @@ class ExpertStreamer:
         self._counts = Counter[str]()
         self._in_flight: list[mx.array] = []
         self._skipped: Callable[[ExpertLayer], bool] = lambda _layer: False
-        self._is_called_off: Callable[[], bool] = bool
+        self._is_called_off: Callable[[], bool] | None = None
         self._unneeded_by_state: ExpertLayer | None = None
         self._group_sizes = _group_sizes(layers)
         self._half_arena = staging_bytes(layers) // 2
@@ -102,7 +103,7 @@ class ExpertStreamer:
         try:
             yield
         finally:
-            self._is_called_off = bool
+            self._is_called_off = None
 
     @contextmanager
     def _skipping(self, skipped: Callable[[ExpertLayer], bool]) -> Iterator[None]:
@@ -121,7 +122,7 @@ class ExpertStreamer:
     def _run(self, layer: ExpertLayer, compute: Compute, x: mx.array, indices: mx.array) -> mx.array:
         if self._skipped(layer):
             return mx.zeros((*indices.shape, x.shape[-1]), x.dtype)
-        if self._is_called_off():
+        if self._is_called_off and self._is_called_off():
             self._counts.clear()
             raise Interrupted
         # This waits for the router's choice, and for the previous layer, whose slots are then free.
