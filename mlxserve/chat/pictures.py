@@ -2,6 +2,7 @@
 
 import hashlib
 import math
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Protocol
@@ -31,6 +32,10 @@ class PictureProcessor(Protocol):
     """Works out how one model lays out pictures in its prompt. Any thread may use it."""
 
     @property
+    def margin(self) -> str:
+        """Text on both sides of a picture. It is tokenised with its neighbours, since line breaks merge."""
+
+    @property
     def fingerprint(self) -> str:
         """Identifies all that affects a picture's features, other than its bytes and the model's weights."""
 
@@ -53,6 +58,7 @@ class PromptPictures:
         ]
         """The messages, with a note in place of each picture that the model cannot see."""
         self._by_mark: dict[str, PlacedPicture] = {}
+        self._margin = "" if isinstance(processor, NoVision) else processor.margin
         if not isinstance(processor, NoVision):
             seen = [picture for picture in given if picture.mark not in unseen]
             _check_count(len(seen))
@@ -71,12 +77,15 @@ class PromptPictures:
         if not self._by_mark or MARK_START not in text:
             return encode_text(text)
         keys: list[int] = []
-        for piece in MARK.split(text):
+        for piece in MARK.split(MARK.sub(self._with_margins, text)):
             if seen := self._by_mark.get(piece):
                 keys += [*seen.layout.opening, *seen.keys, *seen.layout.closing]
             else:
                 keys += encode_text(piece)
         return keys
+
+    def _with_margins(self, mark: re.Match[str]) -> str:
+        return self._margin + mark[0] + self._margin if mark[0] in self._by_mark else mark[0]
 
     def place(self, keys: list[int]) -> tuple[list[int], tuple[PlacedPicture, ...]]:
         """The tokens that `keys` stand for, and the pictures among them."""

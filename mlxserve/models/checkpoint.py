@@ -39,6 +39,8 @@ class Checkpoint:
     files: FileSet
     adapter: Adapter | None = None
     """With one, all else but the name is its base model's."""
+    tower_files: tuple[Path, ...] = ()
+    """The files that a vision tower has to itself. They may be absent, since text needs none of them."""
 
     @classmethod
     def read(cls, name: str, folder: Path) -> "Checkpoint":
@@ -53,8 +55,16 @@ class Checkpoint:
             raise UnsupportedModel(f"Cannot read {folder / 'config.json'}: text_config is not a JSON object.")
         statuses = [file.stat() for file in weights]
         size, modified = sum(file.st_size for file in statuses), max(file.st_mtime for file in statuses)
+        named = {
+            folder / each for each in shards.tower_names(folder, config) if shards.is_weights_within(each)
+        }
+        tower = FileSet.of(sorted(named.difference(weights)))
+        size += sum(stamp.size for stamp in tower.stamps.values() if stamp)
         generation_config = read_json(folder / "generation_config.json")
-        return cls(name, folder, config, generation_config, weights, size, modified, files)
+        return cls(
+            name, folder, config, generation_config, weights, size, modified, files | tower,
+            tower_files=tuple(tower.stamps),
+        )  # fmt: skip
 
     def with_adapter(self, folder: Path, name: str) -> "Checkpoint":
         adapter = Adapter(folder, self.name)

@@ -24,7 +24,7 @@ NEEDED_FILES = (
 )  # fmt: skip
 """The files that loading reads, if the repository has them. Other programs may leave the rest out."""
 CODE = "*.py"
-_OPTIONAL_FILES = (INDEX, CODE, "preprocessor_config.json", "processor_config.json")
+OPTIONAL_FILES = (INDEX, "preprocessor_config.json", "processor_config.json")
 
 
 class Stamp(NamedTuple):
@@ -56,7 +56,7 @@ class FileSet:
 
     @classmethod
     def beside_the_weights(cls, folder: Path) -> "FileSet":
-        patterns = (pattern for pattern in (*NEEDED_FILES, *_OPTIONAL_FILES) if pattern != WEIGHTS)
+        patterns = (pattern for pattern in (*NEEDED_FILES, *OPTIONAL_FILES, CODE) if pattern != WEIGHTS)
         return cls.of(file for pattern in patterns for file in folder.glob(pattern))
 
     def __or__(self, other: "FileSet") -> "FileSet":

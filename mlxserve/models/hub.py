@@ -1,6 +1,7 @@
 """Hugging Face: finding a model by its id, and downloading one."""
 
 import contextlib
+import glob
 import logging
 import shlex
 import tempfile
@@ -42,6 +43,11 @@ class Listing:
     @property
     def snapshot(self) -> Path:
         return hub_cache.snapshot_folder(self.model, self.commit)
+
+    def tower_files(self, checkpoint: Checkpoint) -> FileSizes:
+        """Those of a vision tower's own files that the repository has."""
+        names = (file.relative_to(checkpoint.folder).as_posix() for file in checkpoint.tower_files)
+        return {name: self.files[name] for name in names if name in self.files}
 
 
 def id_from_url(name: str) -> str:
@@ -109,13 +115,20 @@ def download(listing: Listing, *, with_code: bool = False) -> Checkpoint:
     model = listing.model
     hub_cache.delete_abandoned_parts(model)
     with_code = with_code and not drafter_format(fetch_config(model))
-    patterns = [*_MODEL_FILES, CODE] if with_code else list(_MODEL_FILES)
+    _download_matching(listing, [*_MODEL_FILES, CODE] if with_code else list(_MODEL_FILES))
+    # Only the config and the index say where a tower is, so it comes after them.
+    if tower := listing.tower_files(Checkpoint.read(model, listing.snapshot)):
+        _download_matching(listing, list(map(glob.escape, tower)))
+    hub_cache.delete_abandoned_parts(model)
+    return Checkpoint.read(model, listing.snapshot)
+
+
+def _download_matching(listing: Listing, patterns: list[str]) -> None:
+    model = listing.model
     if lacking := lacking_files(listing.snapshot, matching(listing.files, patterns)):
         log.info("Downloading %s (%s)", model, format_bytes(sum(listing.files[name] for name in lacking)))
     with contextlib.nullcontext() if lacking else disable_progress_bars():
         ask_hub(model, lambda: _complete_snapshot(listing, patterns))
-    hub_cache.delete_abandoned_parts(model)
-    return Checkpoint.read(model, listing.snapshot)
 
 
 def _list_files(model: str) -> Listing:

@@ -18,7 +18,7 @@ from huggingface_hub.utils.tqdm import disable_progress_bars
 from mlxserve.models import hub
 from mlxserve.models.checkpoint import Checkpoint
 from mlxserve.models.drafters import mtp
-from mlxserve.models.files import CODE, NEEDED_FILES
+from mlxserve.models.files import CODE, NEEDED_FILES, OPTIONAL_FILES
 from mlxserve.models.hub_cache import matching
 from mlxserve.models.hub_errors import ask_hub
 from mlxserve.models.shards import WEIGHTS
@@ -29,7 +29,7 @@ _REQUESTS_AT_ONCE = 8
 @contextlib.contextmanager
 def preview(listing: hub.Listing, *, with_code: bool = False) -> Iterator[Checkpoint]:
     weights = matching(listing.files, [WEIGHTS])
-    wanted = matching(listing.files, [*NEEDED_FILES, CODE] if with_code else NEEDED_FILES)
+    wanted = matching(listing.files, [*NEEDED_FILES, *OPTIONAL_FILES, *([CODE] if with_code else [])])
     with tempfile.TemporaryDirectory(prefix="mlxserve-preview-") as scratch:
         folder = Path(scratch)
 
@@ -39,11 +39,13 @@ def preview(listing: hub.Listing, *, with_code: bool = False) -> Iterator[Checkp
 
         with disable_progress_bars(), ThreadPoolExecutor(_REQUESTS_AT_ONCE) as pool:
             list(pool.map(fetch, wanted))
+            tower = listing.tower_files(Checkpoint.read(listing.model, folder))
+            list(pool.map(fetch, tower))
             checkpoint = Checkpoint.read(listing.model, folder)
             for name in mtp.sidecar_names(checkpoint) if mtp.may_have_head(checkpoint) else ():
                 if name in listing.files:
                     fetch(name)
-        yield replace(checkpoint, size=sum(weights.values()))
+        yield replace(checkpoint, size=sum((weights | tower).values()))
 
 
 def _download(listing: hub.Listing, folder: Path, name: str) -> None:

@@ -2,10 +2,17 @@
 
 import json
 import re
-from pathlib import Path
+from fnmatch import fnmatchcase
+from pathlib import Path, PurePosixPath
+
+from mlxserve.core.request import Json
 
 WEIGHTS = "model*.safetensors"
 INDEX = "model.safetensors.index.json"
+TOWER_TENSOR = re.compile(
+    r"(?:model\.)?(?:language_model\.)?"
+    r"((?:visual|vision_(?:tower|model|embedder)|embed_vision|connector|multi_modal_projector)\..+)"
+)
 _SHARD = re.compile(r"(?P<stem>.+)-(?P<number>\d+)-of-(?P<total>\d+)\.safetensors")
 
 
@@ -24,6 +31,27 @@ def missing_weights(folder: Path) -> str | None:
     indexed = _indexed_files(folder) if series else set()
     expected = {name for stem, width, total in series for name in _shard_names(stem, width, total, indexed)}
     return min(expected - present, default=None)
+
+
+def tower_names(folder: Path, config: Json) -> list[str]:
+    """What the config and the index give as a vision tower's own files. See `is_weights_within`."""
+    if not config.get("vision_config"):
+        return []
+    indexed = {file for tensor, file in _weight_map(folder).items() if TOWER_TENSOR.fullmatch(tensor)}
+    names = {name for name in indexed if "/" in name or not fnmatchcase(name, WEIGHTS)}
+    if isinstance(optiq := config.get("optiq_vision"), dict) and optiq.get("sidecar"):
+        names.add(str(optiq["sidecar"]))
+    return sorted(names)
+
+
+def is_weights_within(name: str) -> bool:
+    """Whether a path that a checkpoint gives is a safetensors file in its own folder.
+
+    The path is not resolved, since in the hub's cache every file is a link that leads out of the folder.
+    """
+    path = PurePosixPath(name)
+    stays_inside = not path.is_absolute() and ".." not in path.parts
+    return stays_inside and path.suffix == ".safetensors" and name.isprintable()
 
 
 def _files_of_a_valid_index(folder: Path) -> list[Path]:
@@ -46,7 +74,12 @@ def _shard_names(stem: str, width: int, total: str, indexed: set[str]) -> set[st
 
 
 def _indexed_files(folder: Path) -> set[str]:
+    return set(_weight_map(folder).values())
+
+
+def _weight_map(folder: Path) -> dict[str, str]:
     try:
-        return set(map(str, json.loads((folder / INDEX).read_bytes())["weight_map"].values()))
+        index = json.loads((folder / INDEX).read_bytes())
+        return {tensor: str(file) for tensor, file in index["weight_map"].items()}
     except (OSError, ValueError, LookupError, TypeError, AttributeError):  # mlx-lm loads without it
-        return set()
+        return {}

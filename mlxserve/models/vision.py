@@ -9,21 +9,21 @@ from typing import Literal
 from mlxserve.config.settings import Settings
 from mlxserve.core.request import Json
 from mlxserve.models.checkpoint import Checkpoint, read_json
+from mlxserve.models.shards import TOWER_TENSOR, is_weights_within, tower_names
 from mlxserve.models.tensorfile import TensorLocation, locate_tensors
 from mlxserve.system import extras
 
-FamilyName = Literal["qwen", "gemma", "smolvlm"]
+FamilyName = Literal["qwen", "gemma3", "gemma", "gemma_unified", "smolvlm"]
 
 _FAMILIES: dict[str, FamilyName] = {
     "qwen3_5": "qwen",
     "qwen3_5_moe": "qwen",
+    "gemma3": "gemma3",
     "gemma4": "gemma",
+    "gemma4_unified": "gemma_unified",
     "idefics3": "smolvlm",
 }
-_FAMILIES_IN_WORDS = "Qwen3.5, 3.6 and 3.8, Gemma 4 and SmolVLM"
-_TOWER_TENSOR = re.compile(
-    r"(?:model\.)?(?:language_model\.)?((?:visual|vision_tower|embed_vision|vision_model|connector)\..+)"
-)
+_FAMILIES_IN_WORDS = "Qwen3.5, 3.6 and 3.8, Gemma 3 and 4, and SmolVLM"
 _FLOATS = ("F32", "F16", "BF16")
 
 
@@ -69,9 +69,10 @@ def find_vision(checkpoint: Checkpoint, settings: Settings) -> VisionSpec | NoVi
             f"mlxserve serves only text with {name}, whose type is {model_type}. "
             f"Pictures work with {_FAMILIES_IN_WORDS}."
         )
-    by_file = {file: tensors for file in checkpoint.weight_files if (tensors := _tower_tensors(file))}
+    files = (*checkpoint.weight_files, *checkpoint.tower_files)
+    by_file = {file: tensors for file in files if (tensors := _tower_tensors(file))}
     if not by_file:
-        return NoVision(f"{name} was converted without its vision weights. Use a conversion that has them.")
+        return NoVision(_why_no_tower(checkpoint))
     if extras.lacks_mlx_vlm():
         return NoVision(
             "pictures need mlxserve's vision extra. "
@@ -83,14 +84,27 @@ def find_vision(checkpoint: Checkpoint, settings: Settings) -> VisionSpec | NoVi
 
 def name_in_tower(tensor: str) -> str:
     """Publishers and converters name the same tensors differently."""
-    found = _TOWER_TENSOR.fullmatch(tensor)
+    found = TOWER_TENSOR.fullmatch(tensor)
     assert found
     return re.sub(r"^visual\.", "vision_tower.", found[1])
+
+
+def _why_no_tower(checkpoint: Checkpoint) -> str:
+    name = checkpoint.name
+    file = next(iter(tower_names(checkpoint.folder, checkpoint.config)), None)
+    if file is None:
+        return f"{name} was converted without its vision weights. Use a conversion that has them."
+    if not is_weights_within(file):
+        return f"{name} puts its vision weights in {file!r}, which is not a safetensors file in its folder."
+    return (
+        f"the vision weights of {name} belong in {file}, which is missing or damaged. "
+        "If the model's repository has it, `mlxserve pull` fetches it."
+    )
 
 
 def _tower_tensors(path: Path) -> dict[str, TensorLocation]:
     try:
         tensors = locate_tensors(path)
-    except (OSError, ValueError):  # loading the model says what is wrong with the file
+    except (OSError, ValueError):  # loading the model, or `_why_no_tower`, names the file
         return {}
-    return {name: at for name, at in tensors.items() if _TOWER_TENSOR.fullmatch(name)}
+    return {name: at for name, at in tensors.items() if TOWER_TENSOR.fullmatch(name)}

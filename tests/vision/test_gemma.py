@@ -1,26 +1,23 @@
-"""Gemma 4 sees what it sees in transformers, as recorded by vision_toys/record_gemma.py."""
+"""Gemma 3 and 4 see what they see in transformers, as recorded by vision_toys/record_gemma.py."""
 
 import json
 
 import pytest
 from safetensors.numpy import load_file, save_file
 
-from support.vision_toys import gemma
+from support.vision_toys import gemma, gemma3
 
 RECORDED = json.loads(gemma.RECORD.read_text())
 NAMES = list(gemma.CONVERSATIONS)
 # Sixteen tokens are fewer than a picture has, and fewer than the window.
-prefill_sizes = pytest.mark.parametrize("settings", [{}, {"prefill_size": 16}], ids=["whole", "chunks"])
+CASES = [pytest.param(variant, {"prefill_size": 16}, id=f"{variant}-chunks") for variant in gemma3.BUILDERS]
+CASES += [pytest.param(variant, {}, id=f"{variant}-whole") for variant in ("small", "large")]
+prefill_sizes = pytest.mark.parametrize(("variant", "settings"), CASES)
 
 
-@pytest.fixture(scope="module", params=gemma.VARIANTS)
-def variant(request):
-    return request.param
-
-
-@pytest.fixture(scope="module")
+@pytest.fixture
 def folder(variant, tmp_path_factory):
-    return gemma.build(tmp_path_factory.mktemp("gemma"), variant)
+    return gemma3.BUILDERS[variant](tmp_path_factory.mktemp("gemma"))
 
 
 def ask(server, name):

@@ -16,6 +16,7 @@ from mlxserve.models.checkpoint import Checkpoint
 from mlxserve.models.drafters.fit import check_match
 from mlxserve.models.drafters.formats import drafter_format
 from mlxserve.models.drafters.spec import DrafterSpec
+from mlxserve.models.shards import is_weights_within
 from mlxserve.models.tensorfile import locate_tensors
 
 log = logging.getLogger(__name__)
@@ -52,9 +53,8 @@ def sidecar_names(target: Checkpoint) -> list[str]:
     named = extra.get("mtp_file") if isinstance(extra, dict) else None
     if named is None:
         return list(_SIDECARS)
-    # The path is not resolved, since in the hub's cache every file is a link that leads out of the folder.
     path = PurePosixPath(str(named))
-    if path.is_absolute() or ".." in path.parts or path.suffix != ".safetensors":
+    if not is_weights_within(str(named)):
         log.warning(
             "Ignoring the mtp_file of %s: %r is not a safetensors file within its folder.", target.name, named
         )

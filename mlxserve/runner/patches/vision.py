@@ -25,6 +25,11 @@ def gemma_attending_both_ways(trunk: Any) -> AbstractContextManager[None]:
     return _wrapping([trunk], "_make_masks", partial(_masks_for_a_picture, trunk))
 
 
+def gemma3_attending_both_ways(trunk: Any) -> AbstractContextManager[None]:
+    """mlx-lm 0.32.2's Gemma 3 has only causal masks, and no method that makes them."""
+    return _wrapping(trunk.layers, "self_attn", partial(_attend_to_a_picture, trunk.window_size))
+
+
 def rotating_with(rotate: Callable[..., mx.array], layers: Sequence[Any]) -> AbstractContextManager[None]:
     """mlx-lm 0.32.2's Qwen3.5 takes its positions from the cache, and has no M-RoPE."""
     return _wrapping(layers, "rope", rotate)
@@ -56,16 +61,23 @@ def _pool_in_float32(pool: Callable[..., Any], hidden: mx.array, *arguments: Any
 def _masks_for_a_picture(
     trunk: Any, make_masks: Callable[..., list[Any]], hidden: mx.array, caches: list[Any]
 ) -> list[Any]:
-    """Masks for a pass of exactly one picture, whose tokens also attend to its later tokens.
-
-    The sliding window limits only how far back they attend.
-    """
     is_sliding = [layer.layer_type == "sliding_attention" for layer in trunk.layers]
-    cache = caches[is_sliding.index(True)]
-    causal = create_attention_mask(hidden, cache, window_size=trunk.window_size, return_array=True)
-    width, num_keys = causal.shape[-2:]
-    both_ways = causal | (mx.arange(num_keys) > mx.arange(num_keys - width, num_keys)[:, None])
+    both_ways = _both_ways(hidden, caches[is_sliding.index(True)], trunk.window_size)
     return [
         both_ways if slides else mask
         for slides, mask in zip(is_sliding, make_masks(hidden, caches), strict=True)
     ]
+
+
+def _attend_to_a_picture(window: int, attention: Any, hidden: mx.array, _mask: Any, cache: Any) -> Any:
+    return attention(hidden, _both_ways(hidden, cache, window if attention.is_sliding else None), cache)
+
+
+def _both_ways(hidden: mx.array, cache: Any, window: int | None) -> mx.array:
+    """The mask for a pass of exactly one picture, whose tokens also attend to its later tokens.
+
+    A sliding window limits only how far back they attend.
+    """
+    causal: mx.array = create_attention_mask(hidden, cache, window_size=window, return_array=True)
+    width, num_keys = causal.shape[-2:]
+    return causal | (mx.arange(num_keys) > mx.arange(num_keys - width, num_keys)[:, None])

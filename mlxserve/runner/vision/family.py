@@ -38,6 +38,8 @@ class Row(NamedTuple):
 
 
 class Family(ABC):
+    margin = ""
+
     def __init__(self, spec: VisionSpec, vocabulary: Vocabulary) -> None:
         self.spec, self.vocabulary = spec, vocabulary
         self.config: Json = spec.checkpoint.config
@@ -55,7 +57,10 @@ class Family(ABC):
 
     @cached_property
     def fingerprint(self) -> str:
-        return json.dumps([self.spec.processor_config, self.spec.image_tokens], sort_keys=True)
+        """A tower's own file counts here, not among the weights, so stored text outlives a change to it."""
+        checkpoint = self.spec.checkpoint
+        stamps = [checkpoint.files.stamps[file] for file in checkpoint.tower_files]
+        return json.dumps([self.spec.processor_config, self.spec.image_tokens, *stamps], sort_keys=True)
 
     def measure(self, picture: Picture) -> PictureLayout:
         """Agents send every screenshot again with each turn, so one is decoded only the first time."""

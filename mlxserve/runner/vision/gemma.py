@@ -20,22 +20,29 @@ _CLIPPING = ("input_max", "input_min", "output_max", "output_min")
 
 
 class Gemma(Family):
+    default_attention: str | None = None
+    """What a config without `use_bidirectional_attention` means."""
+
     @property
     def patches_per_token(self) -> int:
         return int(self.config["vision_config"].get("pooling_kernel_size", 3)) ** 2
 
-    @cached_property
-    def _processor(self) -> Any:
+    def _new_processor(self) -> Any:
         from mlx_vlm.models.gemma4.processing_gemma4 import Gemma4ImageProcessor
 
-        processor = Gemma4ImageProcessor(**self.spec.processor_config)
+        return Gemma4ImageProcessor(**self.spec.processor_config)
+
+    @cached_property
+    def _processor(self) -> Any:
+        processor = self._new_processor()
         if most := self.spec.image_tokens:
             processor.max_soft_tokens = max(limit for limit in _TRAINED_TOKEN_LIMITS if limit <= most)
         return processor
 
     @property
     def _is_bidirectional(self) -> bool:
-        return self.spec.checkpoint.text_config.get("use_bidirectional_attention") == "vision"
+        text = self.spec.checkpoint.text_config
+        return bool(text.get("use_bidirectional_attention", self.default_attention) == "vision")
 
     def layout(self, width: int, height: int) -> PictureLayout:
         from mlx_vlm.models.gemma4.processing_gemma4 import get_aspect_ratio_preserving_size

@@ -9,20 +9,22 @@ from typing import Any
 import mlx.core as mx
 import mlx.nn as nn
 
-from mlxserve.cache.adapters import Arrays
 from mlxserve.cache.arrays import eval_sync
 from mlxserve.core.pictures import Picture, PlacedPicture
 from mlxserve.errors import MlxserveError, first_line
-from mlxserve.models.vision import name_in_tower
+from mlxserve.models.vision import NoVision, VisionSpec, name_in_tower
+from mlxserve.models.vocabulary import Vocabulary
 from mlxserve.runner.lazy_weights import cast_floats, fill, open_tensors, read_in_slices, weights_of
 from mlxserve.runner.patches.layers import install_taps, tapping
 from mlxserve.runner.vision.decoding import decoded
+from mlxserve.runner.vision.families import open_family
 from mlxserve.runner.vision.family import Family
 
 log = logging.getLogger(__name__)
 
 _PREPROCESSING = ThreadPoolExecutor(1, "pictures")
 _SECONDS_IN_A_WAIT = 0.01
+_SAMPLE_SIZE = (640, 480)
 
 
 class Tower:
@@ -35,10 +37,7 @@ class Tower:
         log.info("Loading the vision tower of %s", name)
         self._is_loaded = False
         family.spec.checkpoint.files.check()
-        try:
-            self._module = self._build()
-        except Exception as error:
-            raise MlxserveError(f"Cannot load the vision tower of {name}: {first_line(error)}") from error
+        self._module = _open_module(family, dtype)
         self._blocks = family.blocks(self._module)
         install_taps(self._blocks)
         self._loading = read_in_slices(weights_of(self._module))
@@ -84,18 +83,33 @@ class Tower:
         while sum(each.nbytes for each in self._recent.values()) > self._kept_bytes:
             self._recent.popitem(last=False)
 
-    def _build(self) -> Any:
-        module = nn.Module()
-        for name, part in self._family.build_tower().items():
-            setattr(module, name, part)
-        fill(module, self._family.fit_tensors(module, self._read_tensors()))
-        return module
 
-    def _read_tensors(self) -> Arrays:
-        spec = self._family.spec
+def checked(vision: VisionSpec | NoVision, vocabulary: Vocabulary) -> VisionSpec | NoVision:
+    """Finds why the first picture would fail, as far as that shows without reading any weight."""
+    if isinstance(vision, VisionSpec):
+        family = open_family(vision, vocabulary)
+        try:
+            with family.naming_the_model():
+                family.layout(*_SAMPLE_SIZE)
+            _open_module(family, mx.float32)
+        except MlxserveError as error:
+            return NoVision(f"pictures would fail. {error}")
+    return vision
+
+
+def _open_module(family: Family, dtype: mx.Dtype) -> Any:
+    spec, module = family.spec, nn.Module()
+    try:
+        for name, part in family.build_tower().items():
+            setattr(module, name, part)
         stored = open_tensors(spec.files)
         tensors = {name_in_tower(name): tensor for name, tensor in stored.items() if name in spec.tensors}
-        return cast_floats(tensors, self._dtype)
+        fill(module, family.fit_tensors(module, cast_floats(tensors, dtype)))
+    except Exception as error:
+        raise MlxserveError(
+            f"Cannot load the vision tower of {spec.checkpoint.name}: {first_line(error)}"
+        ) from error
+    return module
 
 
 def _evaluate_in_turn(outputs: list[mx.array]) -> Iterator[None]:

@@ -38,7 +38,7 @@ CONVERSATIONS = {
     ],
 }
 
-_TEMPLATE = r"""
+TEMPLATE = r"""
 {{- bos_token }}
 {%- for m in messages %}
   {{- '<|turn>' ~ m.role | replace('assistant', 'model') ~ '\n' }}
@@ -66,9 +66,10 @@ _SPECIAL = {
     "eoa_token": "<audio|>",
     "video_token": "<|video|>",
 }
-_SIZE = 384
-_SYLLABLES = ["".join(letters) for letters in itertools.product("BDKLMN", "aeio", "lmnrs")]
-_PIECES = [*_SPECIAL.values(), *sorted(pre_tokenizers.ByteLevel.alphabet()), *_SYLLABLES][:_SIZE]
+SIZE = 384
+SYLLABLES = ["".join(letters) for letters in itertools.product("BDKLMN", "aeio", "lmnrs")]
+PLAIN_PIECES = [*sorted(pre_tokenizers.ByteLevel.alphabet()), *SYLLABLES]
+_PIECES = [*_SPECIAL.values(), *PLAIN_PIECES][:SIZE]
 _IDS = {piece: number for number, piece in enumerate(_PIECES)}
 
 _TEXT = {
@@ -76,8 +77,8 @@ _TEXT = {
     "hidden_size": 128,
     "intermediate_size": 64,
     "hidden_activation": "gelu_pytorch_tanh",
-    "vocab_size": _SIZE,
-    "vocab_size_per_layer_input": _SIZE,
+    "vocab_size": SIZE,
+    "vocab_size_per_layer_input": SIZE,
     "num_hidden_layers": 4,
     # Each kind comes before the last layer too, where a picture's own tokens still reach the reply.
     "layer_types": ["sliding_attention", "full_attention"] * 2,
@@ -154,9 +155,21 @@ VARIANTS = {
         {"use_clipped_linears": False, "standardize": True},
     ),
 }
+VARIANTS["unified"] = (VARIANTS["large"][0] | {"model_type": "gemma4_unified_text"}, {})
+_NO_ENCODER = {
+    "model_type": "gemma4_unified_vision",
+    "mm_embed_dim": 64,
+    "mm_posemb_size": 70,
+    "model_patch_size": 48,
+    "num_soft_tokens": 70,
+    "output_proj_dims": 64,
+    "patch_size": 16,
+    "pooling_kernel_size": 3,
+    "rms_norm_eps": 1e-6,
+}
 
 
-class _Weights(dict):
+class Weights(dict):
     def draw(self, name, *shape, mean=0.0, spread=1.0):
         # NumPy promises the same numbers in every version only for RandomState.
         noise = np.random.RandomState(zlib.crc32(name.encode())).standard_normal(shape)
@@ -168,6 +181,10 @@ class _Weights(dict):
 
     def matrix(self, name, rows, columns):
         self.draw(f"{name}.weight", rows, columns, spread=columns**-0.5)
+
+    def add_biases(self, names):
+        for name in list(names):
+            self.draw(name.removesuffix("weight") + "bias", len(self[name]), spread=0.1)
 
     def layer(self, name, width, inner, head, heads, kv_heads, sources):
         """Draw a layer's gains, and return the shapes of its matrices. `sources` is from q, k and v."""
@@ -182,14 +199,14 @@ class _Weights(dict):
 
 
 def _language_model(text):
-    weights, top = _Weights(), "model.language_model"
+    weights, top = Weights(), "model.language_model"
     width, layers, extra = text["hidden_size"], text["num_hidden_layers"], text["hidden_size_per_layer_input"]
     # The table is also the head. Louder syllables always win, and gains of either sign prevent an echo.
-    table = weights.draw(f"{top}.embed_tokens.weight", _SIZE, width, spread=0.5 * width**-0.5)
-    table[_IDS[_SYLLABLES[0]] :] *= 4
+    table = weights.draw(f"{top}.embed_tokens.weight", SIZE, width, spread=0.5 * width**-0.5)
+    table[_IDS[SYLLABLES[0]] :] *= 4
     weights.draw(f"{top}.norm.weight", width)
     if extra:
-        weights.draw(f"{top}.embed_tokens_per_layer.weight", _SIZE, layers * extra, spread=extra**-0.5)
+        weights.draw(f"{top}.embed_tokens_per_layer.weight", SIZE, layers * extra, spread=extra**-0.5)
         weights.matrix(f"{top}.per_layer_model_projection", layers * extra, width)
         weights.gain(f"{top}.per_layer_projection_norm", extra)
     for index, kind in enumerate(text["layer_types"]):
@@ -216,7 +233,7 @@ def _language_model(text):
 
 
 def _tower(vision, text):
-    weights, top = _Weights(), "model.vision_tower"
+    weights, top = Weights(), "model.vision_tower"
     width, heads = vision["hidden_size"], vision["num_attention_heads"]
     weights.matrix(f"{top}.patch_embedder.input_proj", width, 3 * vision["patch_size"] ** 2)
     positions = (2, vision["position_embedding_size"], width)
@@ -236,8 +253,20 @@ def _tower(vision, text):
     return weights
 
 
-def _tokenizer():
-    tokenizer = Tokenizer(models.BPE(_IDS, [], ignore_merges=True))
+def _embedder(vision, text):
+    weights, top = Weights(), "model.vision_embedder"
+    width, pixels = vision["mm_embed_dim"], 3 * vision["model_patch_size"] ** 2
+    for norm, size in (("patch_ln1", pixels), ("patch_ln2", width), ("pos_norm", width)):
+        weights.gain(f"{top}.{norm}", size)
+    weights.matrix(f"{top}.patch_dense", width, pixels)
+    weights.add_biases(weights)
+    weights.draw(f"{top}.pos_embedding", vision["mm_posemb_size"], 2, width, spread=0.5)
+    weights.matrix("model.embed_vision.embedding_projection", text["hidden_size"], width)
+    return weights
+
+
+def tokenizer(ids, special, merges=()):
+    tokenizer = Tokenizer(models.BPE(ids, list(merges), ignore_merges=True))
     tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
         [
             pre_tokenizers.Split(Regex(r"\p{Lu}\p{Ll}*"), "isolated"),
@@ -245,25 +274,28 @@ def _tokenizer():
         ]
     )
     tokenizer.decoder = decoders.ByteLevel()
-    tokenizer.add_special_tokens(list(_SPECIAL.values()))
+    tokenizer.add_special_tokens(list(special))
     return tokenizer
 
 
 def build(folder: Path, variant: str) -> Path:
     text, vision = _TEXT | VARIANTS[variant][0], _VISION | VARIANTS[variant][1]
+    model_type, name, tower = "gemma4", "Gemma4", _tower
+    if variant == "unified":
+        model_type, name, tower, vision = "gemma4_unified", "Gemma4Unified", _embedder, _NO_ENCODER
     media = ("boi", "image", "eoi", "boa", "audio", "eoa", "video")
     stops = [_IDS["<eos>"], _IDS["<turn|>"]]
     files = {
         "config.json": {
-            "architectures": ["Gemma4ForConditionalGeneration"],
-            "model_type": "gemma4",
+            "architectures": [f"{name}ForConditionalGeneration"],
+            "model_type": model_type,
             "dtype": "float32",
             "text_config": text,
             "vision_config": vision,
             "audio_config": None,
             "vision_soft_tokens_per_image": 280,
             "tie_word_embeddings": True,
-            "vocab_size": _SIZE,  # real ones lack this: mlx-lm assumes their size, whatever text_config says
+            "vocab_size": SIZE,  # real ones lack this: mlx-lm assumes their size, whatever text_config says
             "eos_token_id": stops,
             **{f"{name}_token_id": _IDS[_SPECIAL[f"{name}_token"]] for name in media},
         },
@@ -279,10 +311,15 @@ def build(folder: Path, variant: str) -> Path:
             **_SPECIAL,
         },
     }
+    weights = _language_model(text) | tower(vision, text)
+    return write(folder, files, TEMPLATE, tokenizer(_IDS, _SPECIAL.values()), weights)
+
+
+def write(folder, files, template, tokenizer, weights):
     folder.mkdir(parents=True, exist_ok=True)
     for name, content in files.items():
         (folder / name).write_text(json.dumps(content, indent=1))
-    (folder / "chat_template.jinja").write_text(_TEMPLATE)
-    _tokenizer().save(str(folder / "tokenizer.json"))
-    save_file(_language_model(text) | _tower(vision, text), folder / "model.safetensors", {"format": "pt"})
+    (folder / "chat_template.jinja").write_text(template)
+    tokenizer.save(str(folder / "tokenizer.json"))
+    save_file(weights, folder / "model.safetensors", {"format": "pt"})
     return folder

@@ -1,6 +1,6 @@
-"""Record what transformers makes of the Gemma 4 toys, for tests that run without PyTorch.
+"""Record what transformers makes of the Gemma toys, for tests that run without PyTorch.
 
-In an environment with torch, Pillow and the project's version of transformers:
+In an environment with torch, Pillow, pytest and the project's version of transformers:
 
     cd tests && python -m support.vision_toys.record_gemma
 """
@@ -13,14 +13,21 @@ from pathlib import Path
 
 import torch
 from transformers import (
+    AutoModelForImageTextToText,
     AutoTokenizer,
+    Gemma3ImageProcessorPil,
+    Gemma3Processor,
     Gemma4AudioFeatureExtractor,
-    Gemma4ForConditionalGeneration,
     Gemma4ImageProcessorPil,
     Gemma4Processor,
 )
+from transformers.models.gemma4_unified import modeling_gemma4_unified as unified
 
-from support.vision_toys import gemma
+from support.vision_toys import gemma, gemma3
+
+# In 5.27.1 the unified model keeps its full layers causal only with a static cache. Otherwise it opens them
+# to a picture too, against its own documentation. This gives every pass the documented masks.
+unified.create_masks_for_generate = unified.create_masks_for_vision_model
 
 
 class Processor(Gemma4Processor):
@@ -29,13 +36,33 @@ class Processor(Gemma4Processor):
 
 
 def load(folder):
-    model, report = Gemma4ForConditionalGeneration.from_pretrained(
+    model, report = AutoModelForImageTextToText.from_pretrained(
         folder, dtype=torch.float32, attn_implementation="eager", output_loading_info=True
     )
     assert not any(report.values()), report
     tokenizer = AutoTokenizer.from_pretrained(folder)
+    if model.config.model_type == "gemma3":
+        images = Gemma3ImageProcessorPil.from_pretrained(folder)
+        return model, Gemma3Processor(
+            images, tokenizer, tokenizer.chat_template, model.config.mm_tokens_per_image
+        )
     images = Gemma4ImageProcessorPil.from_pretrained(folder)
     return model, Processor(Gemma4AudioFeatureExtractor(), images, tokenizer, None, tokenizer.chat_template)
+
+
+def merge_patches(inputs, side=16, pool=3):
+    """Join Gemma 4's patches into those of the unified model, whose own processor needs torchvision."""
+    count = inputs["pixel_values"].shape[1] // pool**2
+    pixels = torch.zeros(len(inputs["pixel_values"]), count, pool, side, pool, side, 3)
+    positions = torch.full((len(pixels), count, 2), -1)
+    for image, places in enumerate(inputs["image_position_ids"].tolist()):
+        columns = max(x for x, _ in places) // pool + 1
+        for (x, y), patch in zip(places, inputs["pixel_values"][image], strict=True):
+            if x >= 0:
+                token = y // pool * columns + x // pool
+                pixels[image, token, y % pool, :, x % pool] = patch.view(side, side, 3)
+                positions[image, token] = torch.tensor([x // pool, y // pool])
+    inputs["pixel_values"], inputs["image_position_ids"] = pixels.flatten(2), positions
 
 
 @torch.no_grad()
@@ -44,6 +71,8 @@ def answer(model, processor, messages):
     inputs = processor.apply_chat_template(
         messages, add_generation_prompt=True, tokenize=True, return_dict=True, return_tensors="pt"
     )
+    if model.config.model_type == "gemma4_unified":
+        merge_patches(inputs)
     output = model.generate(
         **inputs,
         max_new_tokens=gemma.REPLY_TOKENS,
@@ -63,9 +92,9 @@ def answer(model, processor, messages):
 
 def main():
     record = {"versions": {name: version(name) for name in ("torch", "transformers", "pillow")}}
-    for variant in gemma.VARIANTS:
+    for variant, build in gemma3.BUILDERS.items():
         with tempfile.TemporaryDirectory() as folder:
-            loaded = load(gemma.build(Path(folder), variant))
+            loaded = load(build(Path(folder)))
             record[variant] = {name: answer(*loaded, asked) for name, asked in gemma.CONVERSATIONS.items()}
     text = json.dumps(record, indent=1)
     gemma.RECORD.write_text(re.sub(r"\[[^]]*]", lambda row: json.dumps(json.loads(row[0])), text) + "\n")
