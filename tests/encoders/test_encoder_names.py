@@ -75,6 +75,32 @@ def test_a_short_name_that_two_share_is_refused_unless_one_is_the_default(serve,
     assert "Give the whole name" in refusal(server, "/api/embed", model="twin", input="a")
 
 
+def test_ollamas_name_finds_nomic_embed_text(serve, small_toy, tmp_path):
+    encoder_toys.build(tmp_path / "nomic-ai/nomic-embed-text-v1.5", "nomic_v5")
+    encoder_toys.build(tmp_path / "other", "bert")
+    server = serve(small_toy(), models_dir=[tmp_path])
+    for name in ("nomic-embed-text", "nomic-embed-text:latest", "nomic-embed-text:v1.5"):
+        assert embed(server, name, "a")["model"] == "nomic-ai/nomic-embed-text-v1.5"
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({"prenorm": True}, "prenorm is True"),
+        ({"activation_function": "gelu"}, "activation_function is 'gelu'"),
+        ({"rotary_emb_fraction": 0.5}, "rotary_emb_fraction is 0.5"),
+        ({"rope_parameters": {"rope_type": "yarn"}}, "rope_parameters.rope_type is 'yarn'"),
+        ({"n_head": "4"}, "n_head is '4'"),
+    ],
+)
+def test_another_variant_of_nomic_is_refused_by_its_key(shared, small_toy, odd_models, changes, cause):
+    shutil.rmtree(odd_models / "odd", ignore_errors=True)
+    edit_json(encoder_toys.build(odd_models / "odd", "nomic") / "config.json", **changes)
+    assert cause in refusal(
+        shared(small_toy(), models_dir=[odd_models]), "/api/embed", model="odd", input="a"
+    )
+
+
 def test_an_alias_names_an_encoder(serve, small_toy, encoders):
     server = serve(
         small_toy(), models_dir=[encoders], per_model={"toy/gemma": {"aliases": ["nomic-embed-text"]}}
@@ -85,7 +111,8 @@ def test_an_alias_names_an_encoder(serve, small_toy, encoders):
 @pytest.mark.parametrize(
     ("file", "changes", "cause"),
     [
-        ("config.json", {"model_type": "nomic_bert"}, "its type is nomic_bert"),
+        ("config.json", {"model_type": "distilbert"}, "its type is distilbert"),
+        ("config.json", {"model_type": "nomic_bert", "moe_every_n_layers": 2}, "nomic-embed-text-v2-moe"),
         ("config.json", {"position_embedding_type": "alibi"}, "alibi"),
         ("1_Pooling/config.json", {"pooling_mode_max_tokens": True}, "mean_tokens and max_tokens"),
         ("1_Pooling/config.json", {"pooling_mode": "weightedmean"}, "weightedmean"),

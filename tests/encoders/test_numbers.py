@@ -54,16 +54,28 @@ def test_half_precision_is_close(serve, small_toy, encoders, dtype):
         assert (vectors(server, kind) * recorded_vectors(kind)).sum(axis=1).min() > 0.99, kind
 
 
+def save_quantised(folder, weights):
+    for name in [name for name, tensor in weights.items() if tensor.ndim == 2 and tensor.shape[1] % 32 == 0]:
+        parts = (name, name.replace(".weight", ".scales"), name.replace(".weight", ".biases"))
+        weights |= zip(parts, mx.quantize(weights[name], group_size=32, bits=8), strict=True)
+    mx.eval(weights)
+    mx.save_safetensors(str(folder / "model.safetensors"), weights)
+
+
+def test_mpnet_and_nomic_can_be_quantised(serve, small_toy, tmp_path):
+    server = serve(small_toy(), models_dir=[tmp_path])
+    for kind in ("mpnet", "nomic"):
+        folder = encoder_toys.build(tmp_path / kind, kind)
+        save_quantised(folder, mx.load(str(folder / "model.safetensors")))
+        assert (vectors(server, kind) * recorded_vectors(kind)).sum(axis=1).min() > 0.999
+
+
 def test_a_quantised_conversion_has_its_dense_layers_inside(serve, small_toy, tmp_path):
     folder = encoder_toys.build(tmp_path / "converted", "gemma")
     weights = {f"model.{name}": tensor for name, tensor in mx.load(str(folder / "model.safetensors")).items()}
     for number, dense in enumerate(sorted(folder.glob("*_Dense"))):
         weights[f"dense.{number}.weight"] = mx.load(str(dense / "model.safetensors"))["linear.weight"]
-    for name in [name for name, tensor in weights.items() if tensor.ndim == 2]:
-        parts = (name, name.replace(".weight", ".scales"), name.replace(".weight", ".biases"))
-        weights |= zip(parts, mx.quantize(weights[name], group_size=32, bits=8), strict=True)
-    mx.eval(weights)
-    mx.save_safetensors(str(folder / "model.safetensors"), weights)
+    save_quantised(folder, weights)
     for part in folder.glob("[0-9]_*"):
         shutil.rmtree(part)
     found = vectors(serve(small_toy(), embedding_model=str(folder)), "default")

@@ -25,3 +25,11 @@ def test_the_suggested_models_find_the_answer(serve, small_toy):
     assert [float(question @ document) for document in documents] == pytest.approx(COSINES, abs=1e-4)
     assert scores(rerank(server, "default", QUESTION, DOCUMENTS)) == pytest.approx(SCORES, rel=1e-3)
     assert "256 tokens" in refusal(server, "/v1/embeddings", input="honey " * 300)
+
+
+def test_mpnet_beside_a_text_that_it_cuts(serve, small_toy):
+    server = serve(small_toy(), embedding_model="sentence-transformers/all-mpnet-base-v2")
+    long = "The bees fly out, and the workers dry the nectar in the comb. " * 40
+    question, *documents = vectors(server, "default", [QUESTION, *DOCUMENTS, long])
+    cosines = [float(question @ document) for document in documents]
+    assert cosines == pytest.approx([-0.08673, 0.42356, 0.04519, 0.38152], abs=1e-4)

@@ -177,9 +177,9 @@ def test_an_embedder_comes_with_its_pooling_and_its_dense_layers(hub, encoders, 
 
 
 def test_pull_warns_of_an_embedder_that_cannot_run(hub, encoders, cli, caplog):
-    hub.publish_copy(NAME, encoders / "toy/bert", model_type="mpnet")
+    hub.publish_copy(NAME, encoders / "toy/bert", model_type="distilbert")
     cli("pull", NAME)
-    assert "its type is mpnet" in caplog.text
+    assert "its type is distilbert" in caplog.text
 
 
 def test_a_mirror_that_knows_no_commits_serves_a_first_start(hub, published, serve, cli):

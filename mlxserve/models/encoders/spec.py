@@ -14,6 +14,7 @@ from mlxserve.core.request import Json
 from mlxserve.errors import UnsupportedModel
 from mlxserve.models.checkpoint import Checkpoint, read_any_json, read_json, tensors_in
 from mlxserve.models.config_check import check_config
+from mlxserve.models.encoders.nomic import nomic_config
 from mlxserve.models.encoders.task import is_classifier, num_labels
 
 _FAMILIES: dict[EncoderTask, dict[str, str]] = {
@@ -21,6 +22,8 @@ _FAMILIES: dict[EncoderTask, dict[str, str]] = {
         "bert": "BERT",
         "xlm-roberta": "XLM-RoBERTa",
         "modernbert": "ModernBERT",
+        "mpnet": "MPNet",
+        "nomic_bert": "nomic-embed-text",
         "qwen3": "Qwen3-Embedding",
         "gemma3_text": "EmbeddingGemma",
     },
@@ -56,6 +59,8 @@ class DenseLayer:
 @dataclass(frozen=True)
 class EncoderSpec:
     checkpoint: Checkpoint = field(compare=False)
+    config: Json = field(compare=False)
+    """The checkpoint's config, with its sizes under BERT's keys."""
     task: EncoderTask
     max_tokens: int
     """The longest text, or query and document together, with the special tokens counted."""
@@ -99,9 +104,11 @@ def read_encoder(checkpoint: Checkpoint, task: EncoderTask, settings: Settings) 
     if problem := _why_unsupported(checkpoint, task):
         raise _refusal(checkpoint, task, problem)
     check_config(checkpoint)
-    spec = EncoderSpec(
-        checkpoint, task, _max_tokens(checkpoint), settings.dtype, _text_options(checkpoint).do_lower_case
-    )
+    config = checkpoint.config
+    if config["model_type"] == "nomic_bert":
+        config = config | nomic_config(checkpoint)
+    max_tokens, lowercases = _max_tokens(checkpoint, config), _text_options(checkpoint).do_lower_case
+    spec = EncoderSpec(checkpoint, config, task, max_tokens, settings.dtype, lowercases)
     return spec if task == "rerank" else _with_embedding_head(spec, settings.pooling)
 
 
@@ -123,7 +130,7 @@ def _with_embedding_head(spec: EncoderSpec, given_pooling: Pooling | None) -> En
         pooling=pooling or "mean",
         is_pooling_assumed=not pooling,
         dense_layers=layers,
-        dimensions=sizes[-1] if sizes else checkpoint.config.get("hidden_size"),
+        dimensions=sizes[-1] if sizes else spec.config.get("hidden_size"),
         prefix=_default_prompt(checkpoint),
     )
 
@@ -135,7 +142,11 @@ def _why_unsupported(checkpoint: Checkpoint, task: EncoderTask) -> str | None:
         return f"its type is {family}, and mlxserve runs {', '.join(others)} and {last}"
     if (positions := config.get("position_embedding_type") or "absolute") not in ("absolute", "sans_pos"):
         return f"its positions are of the kind {positions}"
-    if isinstance(own_code := config.get("auto_map"), dict) and "AutoModel" in own_code:
+    if family == "nomic_bert" and config.get("moe_every_n_layers"):
+        return "it is a mixture of experts, like nomic-embed-text-v2-moe, and mlxserve runs v1 and v1.5"
+    own_code = config.get("auto_map")
+    # Every nomic_bert names its makers' code, which runner/encoders/nomic.py stands in for.
+    if family != "nomic_bert" and isinstance(own_code, dict) and "AutoModel" in own_code:
         return "it has layers of its own, in Python code"
     if family == "gemma3_text" and not config.get("use_bidirectional_attention"):
         return "it is a Gemma whose attention is not bidirectional"
@@ -150,12 +161,14 @@ def _gives_one_score(checkpoint: Checkpoint) -> bool:
     return is_classifier(checkpoint) == must_be_classifier and num_labels(checkpoint) == 1
 
 
-def _max_tokens(checkpoint: Checkpoint) -> int:
+def _max_tokens(checkpoint: Checkpoint, config: Json) -> int:
     """sentence-transformers' own setting comes first, since a vector depends on where its text is cut."""
-    config = checkpoint.config
     positions = config.get("max_position_embeddings")
     positions = int(positions) if _is_finite(positions) else _UNSTATED_LENGTH
-    if config.get("model_type") == "xlm-roberta":  # its positions begin after the padding token's
+    if config.get("model_type") in (
+        "xlm-roberta",
+        "mpnet",
+    ):  # their positions begin after the padding token's
         padding = config.get("pad_token_id")
         positions -= (padding if isinstance(padding, int) else 1) + 1
     by_tokenizer = read_json(checkpoint.folder / "tokenizer_config.json").get("model_max_length")

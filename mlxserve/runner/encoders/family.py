@@ -42,7 +42,7 @@ class PaddedBatch(NamedTuple):
 class Family(ABC):
     def __init__(self, model: EncoderModel) -> None:
         self.model = model
-        self.config = model.spec.checkpoint.config
+        self.config = model.encoder.config
         self.reranks = model.spec.task == "rerank"
         self.module = self.build()
 

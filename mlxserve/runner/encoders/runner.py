@@ -16,6 +16,8 @@ from mlxserve.errors import MlxserveError, first_line
 from mlxserve.runner.encoders.berts import Bert, ModernBert, XlmRoberta
 from mlxserve.runner.encoders.decoders import EmbeddingGemma, Qwen3
 from mlxserve.runner.encoders.family import Family, PaddedBatch, pooled
+from mlxserve.runner.encoders.mpnet import MpNet
+from mlxserve.runner.encoders.nomic import Nomic
 from mlxserve.runner.lazy_weights import cast_floats, fill, open_tensors, read_in_slices, weights_of
 from mlxserve.runner.sizing import sizes_of_encoder
 from mlxserve.system import macos
@@ -27,6 +29,8 @@ _FAMILIES: dict[str, type[Family]] = {
     "bert": Bert,
     "xlm-roberta": XlmRoberta,
     "modernbert": ModernBert,
+    "mpnet": MpNet,
+    "nomic_bert": Nomic,
     "qwen3": Qwen3,
     "gemma3_text": EmbeddingGemma,
 }
@@ -44,7 +48,7 @@ class MlxEncoder:
             dense = {name: tensors.pop(name) for name in list(tensors) if name.startswith("dense.")}
             self._family = _FAMILIES[spec.family](model)
             fill(self._family.module, self._family.fit_tensors(tensors))
-            self._head = _build_head(dense, spec.checkpoint.config["hidden_size"])
+            self._head = _build_head(dense, spec.config["hidden_size"])
         except Exception as error:
             raise MlxserveError(f"Cannot load {spec.name}: {first_line(error)}") from error
         weights = weights_of(self._family.module) + weights_of(self._head)

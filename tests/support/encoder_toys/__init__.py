@@ -15,7 +15,10 @@ from support.encoder_toys.texts import LONG_QUERY, QUERY, TEXTS
 __all__ = ["EMBEDDERS", "LONG_QUERY", "QUERY", "RECORD", "RERANKERS", "TEXTS", "build"]
 
 RECORD = Path(__file__).with_name("recorded.json")
-EMBEDDERS = ("bert", "bert_dense", "xlm_roberta", "modernbert", "modernbert_v5", "qwen3", "gemma", "gemma_v5")
+EMBEDDERS = (
+    "bert", "bert_dense", "xlm_roberta", "modernbert", "modernbert_v5", "mpnet", "nomic", "nomic_v5", "qwen3",
+    "gemma", "gemma_v5",
+)  # fmt: skip
 RERANKERS = ("bert_reranker", "xlm_roberta_reranker", "modernbert_reranker", "qwen3_reranker")
 
 _POOLINGS = (
@@ -47,6 +50,12 @@ def build(folder: Path, kind: str) -> Path:
         case "modernbert" | "modernbert_v5":
             _model(folder, vocabularies.modernbert(), 128, networks.modernbert, v5=v5)
             _modules(folder, "mean_tokens", length=128)
+        case "mpnet":
+            _model(folder, vocabularies.mpnet(), 128, networks.mpnet)
+            _modules(folder, "mean_tokens", length=128)
+        case "nomic" | "nomic_v5":
+            _model(folder, vocabularies.bert(), 128, networks.nomic, v5=v5)
+            _modules(folder, "mean_tokens", length=128, normalize=not v5)
         case "qwen3":
             # As in the real one, the tokenizer claims more than the model has positions for.
             _model(folder, vocabularies.qwen3(closed=True), 512, networks.qwen3, prefix="", positions=128)

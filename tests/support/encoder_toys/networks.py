@@ -1,5 +1,6 @@
 """Each family's config.json and random tensors, under the names that published models use."""
 
+import re
 import zlib
 
 import numpy as np
@@ -94,6 +95,80 @@ def xlm_roberta(tokenizer, *, classifier=False):
     else:
         weights.linear("pooler.dense", HIDDEN, bias=True)
     return config, weights
+
+
+def mpnet(tokenizer):
+    config, berts = _bert_body(tokenizer, "", 130, 1)
+    del config["position_embedding_type"], config["type_vocab_size"]
+    weights = Weights()
+    for name, tensor in berts.items():
+        name = re.sub(r"self\.(q|k|v)\w+", r"attn.\1", name).replace(
+            "attention.output.dense", "attention.attn.o"
+        )
+        weights[name.replace("attention.output", "attention")] = tensor
+    del weights["embeddings.token_type_embeddings.weight"]
+    weights["embeddings.position_ids"] = np.arange(130, dtype=np.int64)[None]
+    weights.draw("encoder.relative_attention_bias.weight", 32, 4, spread=2.0)
+    weights.linear("pooler.dense", HIDDEN, bias=True)
+    config |= {
+        "model_type": "mpnet",
+        "architectures": ["MPNetForMaskedLM"],
+        "layer_norm_eps": 1e-5,
+        "relative_attention_num_buckets": 32,
+        "bos_token_id": 0,
+        "pad_token_id": 1,
+        "eos_token_id": 2,
+    }
+    return config, weights
+
+
+def nomic_v5_keys(**rope):
+    """What the makers added to their configs for transformers 5, which reads none of the older keys."""
+    return {
+        **_SIZES,
+        "num_hidden_layers": 2,
+        "hidden_act": "silu",
+        "layer_norm_eps": 1e-12,
+        "max_position_embeddings": 64,
+        "rope_parameters": {"rope_type": "default", "rope_theta": 500.0, **rope},
+    }
+
+
+def nomic(tokenizer, *, v5=False):
+    """Both take texts longer than they were trained on. The older scales its positions then, as v1 does."""
+    weights = Weights()
+    weights.draw("embeddings.word_embeddings.weight", tokenizer.get_vocab_size(), HIDDEN)
+    weights.draw("embeddings.token_type_embeddings.weight", 2, HIDDEN, spread=0.4)
+    weights.norm("emb_ln", bias=True)
+    for layer in ("encoder.layers.0", "encoder.layers.1"):
+        weights.linear(f"{layer}.attn.Wqkv", 3 * HIDDEN, gain=1.3)
+        weights.linear(f"{layer}.attn.out_proj", HIDDEN)
+        weights.linear(f"{layer}.mlp.fc11", INNER)
+        weights.linear(f"{layer}.mlp.fc12", INNER)
+        weights.linear(f"{layer}.mlp.fc2", HIDDEN, INNER)
+        weights.norm(f"{layer}.norm1", bias=True)
+        weights.norm(f"{layer}.norm2", bias=True)
+    switches = ("causal", "prenorm", "parallel_block", "use_rms_norm", "rotary_emb_interleaved")
+    config = {
+        "model_type": "nomic_bert",
+        "architectures": ["NomicBertModel"],
+        "auto_map": {"AutoConfig": "absent.NomicBertConfig", "AutoModel": "absent.NomicBertModel"},
+        "n_embd": HIDDEN,
+        "n_inner": INNER,
+        "n_head": 4,
+        "n_layer": 2,
+        "n_positions": 128,
+        "max_trained_positions": 64,
+        "activation_function": "swiglu",
+        "layer_norm_epsilon": 1e-12,
+        "type_vocab_size": 2,
+        "rotary_emb_base": 500,
+        "rotary_emb_fraction": 1.0,
+        "rotary_emb_scale_base": None,
+        "rotary_scaling_factor": None if v5 else 2,
+        **dict.fromkeys((*switches, "qkv_proj_bias", "mlp_fc1_bias", "mlp_fc2_bias"), False),
+    }
+    return config | (nomic_v5_keys() if v5 else {}), weights
 
 
 def _ropes(full, sliding):

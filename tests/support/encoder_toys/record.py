@@ -15,6 +15,7 @@ from sentence_transformers import SentenceTransformer
 from transformers import AutoModel, AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
 
 from support.encoder_toys import EMBEDDERS, LONG_QUERY, QUERY, RECORD, RERANKERS, TEXTS, build
+from support.encoder_toys.networks import nomic_v5_keys
 
 EXACT = {"dtype": torch.float32, "attn_implementation": "eager"}
 
@@ -28,7 +29,7 @@ INSTRUCTION = "Given a web search query, retrieve relevant passages that answer 
 
 
 def load(auto, folder):
-    model, report = auto.from_pretrained(folder, output_loading_info=True, **EXACT)
+    model, report = auto.from_pretrained(folder, output_loading_info=True, trust_remote_code=False, **EXACT)
     assert not any(report.values()), report
     return model
 
@@ -45,12 +46,18 @@ def scores(logits):
 
 
 def embed(folder):
+    config, batch_size = json.loads((folder / "config.json").read_text()), len(TEXTS)
+    if factor := config.get("rotary_scaling_factor"):
+        # transformers reads only the newer keys, and scales a whole batch by its longest text.
+        config, batch_size = config | nomic_v5_keys(rope_type="dynamic", factor=float(factor)), 1
+        (folder / "config.json").write_text(json.dumps(config))
     # sentence-transformers only warns of tensors that do not fit.
     load(AutoModel, folder)
     model = SentenceTransformer(str(folder), device="cpu", model_kwargs=dict(EXACT))
+    vectors = model.encode(TEXTS, batch_size=batch_size, normalize_embeddings=True)
     return {
         "tokens": model.preprocess(TEXTS)["attention_mask"].sum(1).tolist(),
-        "vectors": [rounded(vector) for vector in model.encode(TEXTS, normalize_embeddings=True)],
+        "vectors": list(map(rounded, vectors)),
     }
 
 

@@ -45,19 +45,30 @@ def _template(tokenizer, single, pair, *special):
     return processors.TemplateProcessing(single=single, pair=pair, special_tokens=tokens)
 
 
-def bert(*, cased=False):
+def _word_pieces(special, *, cased=False):
     letters = [letter for letter in _CHARACTERS if cased or (letter.isascii() and not letter.isupper())]
     endings = [f"##{letter}" for letter in letters if letter.isalnum()]
-    pieces = _numbered([*_BERT_TOKENS.values(), *letters, *endings, *_WORDS])
+    pieces = _numbered([*special, *letters, *endings, *_WORDS])
     tokenizer = Tokenizer(models.WordPiece(pieces, unk_token="[UNK]"))
-    tokenizer.add_special_tokens(list(_BERT_TOKENS.values()))
+    tokenizer.add_special_tokens(special)
     tokenizer.normalizer = normalizers.BertNormalizer(lowercase=not cased)
     tokenizer.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
+    tokenizer.decoder = decoders.WordPiece()
+    return tokenizer
+
+
+def bert(*, cased=False):
+    tokenizer = _word_pieces(list(_BERT_TOKENS.values()), cased=cased)
     tokenizer.post_processor = _template(
         tokenizer, "[CLS] $A [SEP]", "[CLS] $A [SEP] $B:1 [SEP]:1", "[CLS]", "[SEP]"
     )
-    tokenizer.decoder = decoders.WordPiece()
     return tokenizer, {"tokenizer_class": "BertTokenizer", "do_lower_case": not cased, **_BERT_TOKENS}
+
+
+def mpnet():
+    tokenizer = _word_pieces(["<s>", "<pad>", "</s>", "[UNK]", "<mask>"])
+    tokenizer.post_processor = _template(tokenizer, "<s> $A </s>", "<s> $A </s> </s> $B </s>", "<s>", "</s>")
+    return tokenizer, {"tokenizer_class": "MPNetTokenizer", "do_lower_case": True}
 
 
 def xlm_roberta():
