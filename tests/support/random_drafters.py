@@ -7,7 +7,8 @@ computed `text[:n]`. Any change to a config, a weight's name or a scale here voi
 
 They were made on a CPU with mlx 0.32.5, each from empty caches, with mlx-lm 0.32.2 running the target:
 
-- DFlash: z-lab's dflash 0.1.0, with a block of depth + 1.
+- DFlash: z-lab's dflash 0.1.0, with a block of depth + 1. Only its PyTorch model has biases and unrounded
+  YaRN, so that drafted for gpt-oss.
 - MTP: mlx-vlm 0.8.6, its cache filled for the whole text from the hidden states after the final norm.
 - Assistants: mlx-vlm 0.8.6, with every step at position n, as in transformers. The sliding layers saw the
   last WINDOW - 1 cached keys.
@@ -109,6 +110,25 @@ _GEMMA_SHARING = {
     "vocab_size_per_layer_input": VOCAB,
 }
 
+_YARN = {
+    "rope_type": "yarn",
+    "factor": 32.0,
+    "original_max_position_embeddings": 32,
+    "beta_fast": 4.0,
+    "beta_slow": 1.0,
+    "truncate": False,
+}
+_GPT_OSS = {
+    **_BASE,
+    "model_type": "gpt_oss",
+    "layer_types": [_SLIDING, _FULL] * 2,
+    "sliding_window": WINDOW,
+    "num_local_experts": 2,
+    "num_experts_per_tok": 2,
+    "rope_theta": 150000,
+    "rope_scaling": _YARN,
+}
+
 # Mean gains, by the end of a name. The first two make attention sharp; Gemma does not scale its scores.
 _GAINS = {"q_norm.weight": 1.6, "k_norm.weight": 1.6, "o_proj.weight": 2.0}
 _GEMMA_GAINS = {"q_norm.weight": 0.6, "k_norm.weight": 0.6, "layer_scalar": 0.8}
@@ -129,6 +149,8 @@ def _draw(seed: str, shapes: Shapes, gains: dict[str, float]) -> Weights:
         gain = next((gain for end, gain in gains.items() if name.endswith(end)), 1.0)
         if name.endswith("A_log"):  # forget slowly, so that far context counts
             weights[name] = noise / 4 - 3
+        elif name.endswith("_proj.bias"):
+            weights[name] = noise / 4
         elif len(shape) == 1:
             weights[name] = gain * (1 + noise / 5)
         elif name.endswith(("conv1d.weight", "base_kernel", "codebook")):
@@ -151,7 +173,9 @@ def _write(folder: Path, config: dict, weights: Weights, framework: str) -> Path
 def _target(text: dict) -> tuple[dict, Weights]:
     """A target's config, and its weights as mlx-lm names them."""
     kind = text["model_type"].removesuffix("_text")
-    config = text if kind == "qwen3" else {"model_type": kind, "text_config": text, "vocab_size": VOCAB}
+    config = (
+        text if kind == text["model_type"] else {"model_type": kind, "text_config": text, "vocab_size": VOCAB}
+    )
     module = importlib.import_module(f"mlx_lm.models.{kind}")
     model = module.Model(module.ModelArgs.from_dict(copy.deepcopy(config)))  # it rewrites the rope keys
     gains = _GEMMA_GAINS if kind == "gemma4" else {**_GAINS, "embed_tokens.weight": WIDTH**0.5}
@@ -184,6 +208,8 @@ def _dflash(folder: Path, text: dict, keys: dict, options: dict) -> tuple[Path, 
         **keys,
     }
     layer = _shapes(qwen3.TransformerBlock(qwen3.ModelArgs.from_dict(_QWEN3)))
+    if config.get("attention_bias"):
+        layer |= {f"self_attn.{x}_proj.bias": layer[f"self_attn.{x}_proj.weight"][:1] for x in "qkvo"}
     shapes = {"fc.weight": (WIDTH, 3 * WIDTH), "hidden_norm.weight": (WIDTH,), "norm.weight": (WIDTH,)}
     if is_second:
         taps, rank = options["conv_kernel_size"], options["selector_rank"]
@@ -238,6 +264,7 @@ def _assistant(folder: Path, text: dict, *, ordered: bool) -> tuple[Path, Path]:
 
 
 _OLD_KEYS = {"block_size": 6, "rope_theta": 500.0, "rope_scaling": None}
+_BIASED = {"block_size": 8, "attention_bias": True, "rope_theta": 150000, "rope_scaling": _YARN}
 _MIXED = {
     "layer_types": [_SLIDING, _FULL, _SLIDING],
     "sliding_window": WINDOW,
@@ -262,6 +289,7 @@ _BUILDERS: dict[str, Callable[[Path], tuple[Path, Path | None]]] = {
         _dflash, text=_HYBRID, keys={**_MIXED, "layer_types": [_SLIDING] * 3}, options=_SECOND
     ),
     "dflash_gemma": partial(_dflash, text=_GEMMA, keys=_MIXED, options=_FIRST),
+    "dflash_gpt_oss": partial(_dflash, text=_GPT_OSS, keys=_BIASED, options={}),
     "assistant": partial(_assistant, text=_GEMMA, ordered=False),
     "assistant_ordered": partial(_assistant, text=_GEMMA_SHARING, ordered=True),
 }

@@ -38,6 +38,7 @@ class _DFlashConfig(_Layers, _Blocks):
     head_dim: PositiveInt
     intermediate_size: PositiveInt
     sliding_window: int | None = None
+    attention_bias: bool = False
 
     @model_validator(mode="after")
     def _check_agreement(self) -> Self:

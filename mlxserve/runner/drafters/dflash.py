@@ -9,6 +9,7 @@ from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
+import numpy as np
 from mlx_lm.models import qwen3
 from mlx_lm.models.cache import KVCache
 
@@ -24,9 +25,23 @@ from mlxserve.runner.drafters.weights import DrafterWeights
 from mlxserve.runner.lazy_weights import open_tensors
 
 
+def _unrounded_yarn(args: Any) -> mx.array:
+    """YaRN's periods. mlx-lm rounds the ends of their ramp, even if `truncate` is false, as in gpt-oss."""
+    yarn = args.rope_scaling
+    periods = args.rope_theta ** (np.arange(0, args.head_dim, 2) / args.head_dim)
+    turns = yarn["original_max_position_embeddings"] / (2 * np.pi * periods)
+    ramp = np.log([yarn.get("beta_slow", 1), yarn.get("beta_fast", 32)])
+    return mx.array(periods / np.interp(np.log(turns), ramp, [1 / yarn["factor"], 1]), mx.float32)
+
+
 class _Layer(qwen3.TransformerBlock):  # type: ignore[misc]
     def __init__(self, args: Any, config: Json, kind: str) -> None:
         super().__init__(args)
+        if config.get("attention_bias"):  # as in gpt-oss's drafters. mlx-lm's Qwen3 does not read this key.
+            for name in ("q_proj", "k_proj", "v_proj", "o_proj"):
+                self.self_attn[name].bias = mx.zeros(len(self.self_attn[name].weight))
+        if (args.rope_scaling or {}).get("truncate") is False:
+            self.self_attn.rope._freqs = _unrounded_yarn(args)
         self.window: int | None = config["sliding_window"] if kind == "sliding_attention" else None
         self.is_causal = bool(self.window) if config["is_causal"] is None else config["is_causal"]
         if config.get("conv_kernel_size"):
