@@ -42,7 +42,7 @@ class Daemon:
         host.load_fast_blas()
         # These import MLX, which must come after the BLAS library that it should use is loaded.
         from mlxserve.runner.device import MlxDevice
-        from mlxserve.runner.loading import can_load, read_encoder_tokenizer, read_tokenizer
+        from mlxserve.runner.loading import obstacle_to_loading, read_encoder_tokenizer, read_tokenizer
         from mlxserve.runner.vision.families import open_family
 
         host.raise_file_limit()
@@ -53,7 +53,7 @@ class Daemon:
             self.cluster or self.device, lambda outputs: self._call_on_loop(self.engine.receive, outputs)
         )
         self.registry = Registry(
-            ModelTable(settings, can_load), read_tokenizer, read_encoder_tokenizer, open_family
+            ModelTable(settings, obstacle_to_loading), read_tokenizer, read_encoder_tokenizer, open_family
         )
         self.engine: EngineClient = EngineClient(
             settings, self.registry, self.core.send, lambda: self.core.heartbeat

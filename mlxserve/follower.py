@@ -16,11 +16,11 @@ def follow(settings: Settings, topology: Topology) -> None:
     # These import MLX, which must come after the BLAS library that it should use is loaded.
     from mlxserve.runner.cluster.follower import Follower
     from mlxserve.runner.device import MlxDevice
-    from mlxserve.runner.loading import can_load, read_tokenizer
+    from mlxserve.runner.loading import obstacle_to_loading, read_tokenizer
     from mlxserve.runner.vision.families import open_family
 
     def open_model() -> LanguageModel:
-        spec = fetch_default(ModelTable(settings, can_load))
+        spec = fetch_default(ModelTable(settings, obstacle_to_loading))
         return Frontend(spec, read_tokenizer(spec.checkpoint, spec.settings), open_family).model
 
     follower = Follower(topology, MlxDevice(settings))

@@ -1,6 +1,7 @@
 """One adapter for each kind of mlx-lm cache: how to save a layer, fill it again and take tokens back."""
 
 import copy
+import math
 from typing import Any, ClassVar
 
 import mlx.core as mx
@@ -17,6 +18,16 @@ TOKEN_AXIS = 2
 
 def flatten(tree: Any) -> Arrays:
     return {place: value for place, value in tree_flatten(tree) if isinstance(value, mx.array)}
+
+
+def arrays_within(value: Any) -> list[mx.array]:
+    """Unlike `flatten`, this also looks into the attributes of objects."""
+    if isinstance(value, mx.array):
+        return [value]
+    if hasattr(value, "__dict__") and not callable(value):
+        return arrays_within(vars(value))
+    parts = value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else ()
+    return [array for part in parts for array in arrays_within(part)]
 
 
 def empty_entries(like: mx.array, tokens: int, rows: int = 1) -> mx.array:
@@ -86,7 +97,10 @@ class AttentionAdapter(KeyValueAdapter):
     kind = "full attention"
 
     def read(self) -> Any:
-        return None if self.layer.empty() else self.layer.keys_and_values()
+        layer = self.layer
+        if layer.empty() or layer.offset == self.capacity:
+            return None if layer.empty() else (layer.keys, layer.values)
+        return tree_map(lambda buffer: buffer[:, :, : layer.offset], (layer.keys, layer.values))
 
     def write(self, entries: Any, length: int) -> None:
         self.layer.keys, self.layer.values = entries
@@ -178,6 +192,16 @@ class OpaqueAdapter(Adapter):
 
     kind = "other"
 
+    def arrays(self) -> list[mx.array]:
+        return arrays_within(self.layer)
+
+    def footprint(self) -> LayerFootprint:
+        """mlx-vlm's caches say how they grow: by `step` tokens at a time."""
+        if not (profile := getattr(self.layer, "memory_profile", lambda _tokens: None)(1)):
+            return super().footprint()
+        per_token = math.ceil(profile.bytes_per_token)
+        return LayerFootprint(profile.fixed_bytes + profile.step * per_token, per_token)
+
     def copy_attributes(self) -> dict[str, Any]:
         return dict(copy.deepcopy(vars(self.layer)))
 
@@ -186,11 +210,15 @@ class OpaqueAdapter(Adapter):
 
 
 def adapter_for(layer: Any) -> Adapter:
-    """Layers are matched by exact type, since a subclass may keep more than its adapter would save."""
+    """Layers are matched by exact type, since a subclass may keep more than its adapter would save.
+
+    A layer of another library can name its adapter.
+    """
     if type(layer) in (KVCache, QuantizedKVCache):
         return AttentionAdapter(layer)
     if type(layer) is RotatingKVCache and not layer.keep:
         return WindowAdapter(layer)
     if type(layer) is ArraysCache:
         return RecurrentAdapter(layer)
-    return OpaqueAdapter(layer)
+    adapter: type[Adapter] = getattr(layer, "adapter", OpaqueAdapter)
+    return adapter(layer)

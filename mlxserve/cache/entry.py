@@ -14,6 +14,7 @@ from mlxserve.cache.adapters import (
     OpaqueAdapter,
     RecurrentAdapter,
     WindowAdapter,
+    arrays_within,
     flatten,
     joined,
 )
@@ -69,7 +70,7 @@ class Snapshot:
 
     @property
     def size(self) -> int:
-        return size_of(self.arrays) + size_of(flatten(self.opaque))
+        return size_of(self.arrays) + sum(array.nbytes for array in arrays_within(self.opaque))
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,6 @@ from typing import Any
 
 import mlx.core as mx
 from mlx.utils import tree_map
-from mlx_lm.models.cache import CacheList
 
 from mlxserve.cache.adapters import (
     AttentionAdapter,
@@ -30,7 +29,7 @@ class ModelState:
     def __init__(self, caches: list[Any], prefix: str = "") -> None:
         self.caches = caches
         """The cache objects as the model takes them. One may be a list of several layers."""
-        self.adapters = [adapter_for(layer) for layer in _layers_in(caches)]
+        self.adapters = [adapter_for(layer) for layer in layers_in(caches)]
         self.layers = {f"{prefix}{number}": adapter for number, adapter in enumerate(self.adapters)}
         """The layers that the prompt cache keeps, a drafter's included, by their stored names."""
         self._attention = [adapter for adapter in self.adapters if isinstance(adapter, AttentionAdapter)]
@@ -130,18 +129,23 @@ class ModelState:
         mx.async_eval([each.arrays() for each in self.adapters if each not in self._attention])
 
 
-def _layers_in(caches: Any) -> Iterator[Any]:
+def layers_in(caches: Any) -> Iterator[Any]:
     for cache in caches:
-        if isinstance(cache, CacheList):
-            yield from _layers_in(cache.caches)
+        if _is_a_list(cache):
+            yield from layers_in(cache.caches)
         elif cache is not None:
             yield cache
 
 
 def _replaced(caches: Any, layers: Iterator[Any]) -> list[Any]:
     def replace(cache: Any) -> Any:
-        if isinstance(cache, CacheList):
-            return CacheList(*_replaced(cache.caches, layers))
+        if _is_a_list(cache):
+            return type(cache)(*_replaced(cache.caches, layers))
         return None if cache is None else next(layers)
 
     return [replace(cache) for cache in caches]
+
+
+def _is_a_list(cache: Any) -> bool:
+    """mlx-lm and mlx-vlm each have a class of this name."""
+    return type(cache).__name__ == "CacheList"

@@ -134,13 +134,13 @@ def _warn_if_it_cannot_run(listing: hub.Listing, shared: Settings) -> None:
 
 def _problems(name: str, checkpoint: Checkpoint, settings: Settings) -> Iterator[str]:
     from mlxserve.cli.assessment import assess, assess_encoder
-    from mlxserve.runner.loading import can_load
+    from mlxserve.runner.loading import obstacle_to_loading
 
     if drafter := drafter_format(checkpoint.config):
         if not drafter.kind:
             yield f"{name} is {drafter.purpose}."
         return
-    spec = ModelTable(settings, can_load).describe(checkpoint, settings)
+    spec = ModelTable(settings, obstacle_to_loading).describe(checkpoint, settings)
     if spec.encoder:
         _, fit = assess_encoder(spec, spec.encoder)
     else:

@@ -70,7 +70,7 @@ def inspect(name: str, as_json: bool, **_flags: object) -> None:
 
 def _report(found: Checkpoint, shared: Settings, *, is_downloaded: bool) -> Json:
     """What --json prints. The text is made from it too."""
-    from mlxserve.runner.loading import can_load
+    from mlxserve.runner.loading import obstacle_to_loading
 
     report: Json = {
         "name": found.name,
@@ -81,7 +81,7 @@ def _report(found: Checkpoint, shared: Settings, *, is_downloaded: bool) -> Json
     }
     if drafter := drafter_format(found.config):
         return report | {"kind": "drafter", "purpose": drafter.purpose}
-    table = ModelTable(shared, can_load)
+    table = ModelTable(shared, obstacle_to_loading)
     spec = table.describe(found, _settings_for(found.name, table))
     if spec.encoder:
         return report | _encoder_report(spec, spec.encoder)
@@ -108,8 +108,10 @@ def _chat_model_report(spec: ModelSpec, *, is_downloaded: bool) -> Json:
         "reasoning": _reasoning_report(assessment),
         "tools": {"format": template.tool_format.name, "in_template": template.facts.tools.lists_tools},
         "drafter": _drafter_report(found, settings, assessment),
-        "vision": _vision_report(spec, model.dtype),
+        "vision": _vision_report(spec, assessment),
         "cache_layers": Counter(adapter.kind for adapter in model.example_state.adapters),
+        "library": "mlx-vlm" if model.is_from_mlx_vlm else "mlx-lm",
+        "has_own_cache_class": model.example_state.is_opaque,
         "context_length": context,
         "dtype": model.dtype,
         "weight_bytes": model.weight_bytes,
@@ -169,8 +171,10 @@ def _encoder_report(model: ModelSpec, spec: EncoderSpec) -> Json:
     }
 
 
-def _vision_report(spec: ModelSpec, dtype: str) -> Json:
-    vision = spec.vision
+def _vision_report(spec: ModelSpec, assessment: "Assessment") -> Json:
+    from mlxserve.runner.vision.tower import checked
+
+    vision, dtype = checked(spec.vision, assessment.frontend.model.vocabulary), assessment.model.dtype
     if isinstance(vision, NoVision):
         return {"sees": False, "weight_bytes": 0, "explanation": f"no: {vision.reason}"}
     size = vision.weight_bytes(4 if dtype == "float32" else 2)
@@ -204,11 +208,15 @@ def _chat_model_lines(report: Json) -> dict[str, str]:
     if report["drafter"]["kind"]:
         weights += f"; {format_bytes(report['drafter']['weight_bytes'])} more for the drafter"
     context = {name: format_bytes(size) for name, size in report["context_bytes"].items()}
+    layers = ", ".join(f"{count} {kind}" for kind, count in report["cache_layers"].items())
+    if report["has_own_cache_class"]:
+        layers += ". Its own cache class means that requests take turns, with no drafts and no disk cache"
     return {
+        "Runs with": report["library"],
         "Tool format": tool_format,
         "Drafter": report["drafter"]["explanation"],
         "Pictures": report["vision"]["explanation"],
-        "Cache": ", ".join(f"{count} {kind}" for kind, count in report["cache_layers"].items()),
+        "Cache": layers,
         "Context": f"{report['context_length']:,} tokens",
         "Weights": weights,
         "Memory for context": f"{context['per_1000_tokens']} for 1,000 tokens, {context['full']} when full",

@@ -90,11 +90,11 @@ def unload(typed: str | None, **_flags: object) -> None:
 
 
 def _local_rows(settings: Settings) -> list[_Row]:
-    from mlxserve.runner.loading import can_load
+    from mlxserve.runner.loading import obstacle_to_loading
 
     rows = [
         _row_of(entry) if isinstance(entry, Entry) else _Row(entry.name, problem=str(entry.error))
-        for entry in ModelTable(settings, can_load).entries()
+        for entry in ModelTable(settings, obstacle_to_loading).entries()
     ]
     rows[0].default = True
     return rows

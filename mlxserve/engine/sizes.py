@@ -41,6 +41,7 @@ class ModelSizes:
     """The attention scores of each position of a pass with each token before it."""
     expansion_bytes: int = 0
     """The keys and values that latent attention makes of each token of the context, in a wide pass."""
+    expanding_width: int = EXPANDING_WIDTH
     fuses_attention: bool = False
     """Fused attention holds no scores, except in passes of up to `MIN_WIDTH` tokens."""
     tower: TowerSizes = field(default_factory=TowerSizes)
@@ -48,7 +49,7 @@ class ModelSizes:
     def pass_bytes(self, width: int, length: int, *, samples: bool = False) -> int:
         """The memory for one row of `width` tokens, whose context is `length` tokens long afterwards."""
         scored = min(width, MIN_WIDTH) if self.fuses_attention else width
-        for_context = scored * self.score_bytes + (width >= EXPANDING_WIDTH) * self.expansion_bytes
+        for_context = scored * self.score_bytes + (width >= self.expanding_width) * self.expansion_bytes
         return width * (self.activation_bytes + samples * self.logit_bytes) + length * for_context
 
     def picture_bytes(self, picture: PlacedPicture) -> int:

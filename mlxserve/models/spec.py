@@ -16,8 +16,8 @@ from mlxserve.models.files import FileSet
 from mlxserve.models.vision import NoVision, VisionSpec, find_vision
 from mlxserve.thinking.protocols import PROTOCOLS
 
-CanLoad = Callable[[Checkpoint], bool]
-"""Whether mlx-lm has the architecture. Only the runner can say, since that imports MLX."""
+FindObstacle = Callable[[Checkpoint], str | None]
+"""Why an architecture cannot be loaded. Only the runner can say, since that imports MLX."""
 
 _FLOAT_NAMES = {"bfloat16": "BF16", "float16": "F16", "float32": "F32"}
 # A template thinks if it has the usual switch, or is one of these that mlx-lm implements in Python.
@@ -99,7 +99,7 @@ class OpenModel:
 def describe(
     checkpoint: Checkpoint,
     settings: Settings,
-    can_load: CanLoad | None = None,
+    find_obstacle: FindObstacle | None = None,
     task: EncoderTask | None = None,
 ) -> ModelSpec:
     """Raises if the model cannot run. `settings` are its own. `task` counts if its files do not say."""
@@ -116,9 +116,8 @@ def describe(
         )
     if task:
         return ModelSpec(checkpoint, settings, task, read_encoder(checkpoint, task, settings))
-    if can_load and not can_load(checkpoint):
-        family = checkpoint.config.get("model_type")
-        raise UnsupportedModel(f"{name} cannot run: mlx-lm lacks its architecture ({family}).")
+    if find_obstacle and (obstacle := find_obstacle(checkpoint)):
+        raise UnsupportedModel(f"{name} cannot run: {obstacle}.")
     template = checkpoint.template_text
     if own_file := settings.chat_template:
         checkpoint = replace(checkpoint, files=checkpoint.files | FileSet.of([own_file]))

@@ -13,7 +13,7 @@ from mlxserve.models.catalog import Source
 from mlxserve.models.checkpoint import Checkpoint
 from mlxserve.models.matching import matches
 from mlxserve.models.names import Entry, Table
-from mlxserve.models.spec import CanLoad, ModelSpec, Unusable, describe
+from mlxserve.models.spec import FindObstacle, ModelSpec, Unusable, describe
 
 log = logging.getLogger(__name__)
 
@@ -23,8 +23,8 @@ DEFAULT_TASKS: tuple[Task, ...] = ("chat", *ENCODER_TASKS)
 class ModelTable:
     """Each question reads the disk anew, but which models are the defaults is settled once."""
 
-    def __init__(self, settings: Settings, can_load: CanLoad | None = None) -> None:
-        self.settings, self._can_load = settings, can_load
+    def __init__(self, settings: Settings, find_obstacle: FindObstacle | None = None) -> None:
+        self.settings, self._find_obstacle = settings, find_obstacle
         self._defaults: dict[Task, Source] = {}
         for task in DEFAULT_TASKS:
             if typed := settings.model_for(task):
@@ -56,7 +56,7 @@ class ModelTable:
             task for task in ENCODER_TASKS if self._defaults.get(task, Source("")).name == checkpoint.name
         )
         return describe(
-            checkpoint, settings or self.settings_for(checkpoint.name), self._can_load, next(given, None)
+            checkpoint, settings or self.settings_for(checkpoint.name), self._find_obstacle, next(given, None)
         )
 
     def row(self, source: Source) -> ModelSpec | Unusable:

@@ -16,6 +16,7 @@ from mlxserve.errors import MlxserveError, RequestError, UnsupportedModel, first
 from mlxserve.models.checkpoint import Checkpoint
 from mlxserve.models.encoders.spec import EncoderSpec
 from mlxserve.runner.patches.architectures import model_classes
+from mlxserve.runner.patches.mlx_vlm import obstacle_in_mlx_vlm
 from mlxserve.system import extras
 from mlxserve.thinking.protocols import PROTOCOLS
 
@@ -57,12 +58,21 @@ def read_encoder_tokenizer(spec: EncoderSpec) -> Tokenizer:
         raise MlxserveError(f"Cannot load the tokenizer of {spec.name}: {first_line(error)}") from error
 
 
-def can_load(checkpoint: Checkpoint) -> bool:
+def is_in_mlx_lm(checkpoint: Checkpoint) -> bool:
+    """True also for a model that brings its own code, which mlx-lm runs."""
     try:
         model_classes(checkpoint.config)
     except Exception:
         return bool(checkpoint.config.get("model_file"))
     return True
+
+
+def obstacle_to_loading(checkpoint: Checkpoint) -> str | None:
+    if is_in_mlx_lm(checkpoint):
+        return None
+    if checkpoint.adapter:
+        return "an adapter needs an architecture that mlx-lm has. Merge it into its model, and serve that"
+    return obstacle_in_mlx_vlm(checkpoint.config)
 
 
 def check_architecture_config(checkpoint: Checkpoint) -> None:

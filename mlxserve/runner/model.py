@@ -1,4 +1,4 @@
-"""A model in memory. mlx-lm loads it; we choose its precision."""
+"""A model in memory. mlx-lm or mlx-vlm loads it; we choose its precision."""
 
 import contextlib
 import logging
@@ -21,18 +21,21 @@ from mlxserve.errors import MlxserveError, first_line
 from mlxserve.models.checkpoint import Checkpoint
 from mlxserve.models.shards import WEIGHTS
 from mlxserve.runner import memory
-from mlxserve.runner.experts.layout import ExpertLayer, expert_parameters
+from mlxserve.runner.experts.layout import ExpertLayer, expert_parameters, locate_tables
 from mlxserve.runner.experts.streamer import ExpertStreamer
+from mlxserve.runner.experts.tables import stream_tables
 from mlxserve.runner.lazy_weights import read_in_slices, release_random_graph, weight_bytes_of
-from mlxserve.runner.loading import check_architecture_config, refuse_untrusted_code
-from mlxserve.runner.patches.architectures import model_classes
+from mlxserve.runner.loading import check_architecture_config, is_in_mlx_lm, refuse_untrusted_code
+from mlxserve.runner.patches.architectures import completed_config, model_classes
 from mlxserve.runner.patches.layers import patch_layers
+from mlxserve.runner.patches.mlx_vlm import VlmLanguageModel, staying_lazy
 from mlxserve.runner.share import Share
 from mlxserve.system.host import format_bytes
 
 log = logging.getLogger(__name__)
 
 _FLOAT32_SHARE_OF_MEMORY = 0.8
+_TOKENS_THAT_FILL_EVERY_CACHE = 256  # some keep one entry for 128 tokens
 
 
 class Model:
@@ -52,7 +55,9 @@ class Model:
             self._cast(dtype)
         self.share.cut(self.module)
         release_random_graph()
-        patch_layers(self.module)
+        self.is_from_mlx_vlm = isinstance(self.module, VlmLanguageModel)
+        if not self.is_from_mlx_vlm:
+            patch_layers(self.module)
         self._kv_group_size = self._choose_kv_group_size() if settings.kv_bits else None
         self.example_state = self.new_state()
         """A state whose one pass is never evaluated, so its shapes are known without reading a weight."""
@@ -93,6 +98,7 @@ class Model:
     def stream_experts(self, layers: list[ExpertLayer]) -> None:
         """Leave these layers' experts on disk. Call it before `load`."""
         self.experts = ExpertStreamer(layers, self._settings.expert_cache_size)
+        stream_tables(locate_tables(self.module, self.checkpoint))
         self.weight_bytes = weight_bytes_of(self.module) + self.experts.size
         state = self.new_state()
         self.experts.trace(lambda: self._trace(state), state.arrays)
@@ -140,7 +146,10 @@ class Model:
         return self._new_state(self._kv_group_size)
 
     def _trace(self, state: ModelState) -> mx.array:
-        return self.forward(mx.zeros((1, 2), mx.int32), state.caches)
+        if not self.is_from_mlx_vlm:
+            return self.forward(mx.zeros((1, 2), mx.int32), state.caches)
+        with staying_lazy():
+            return self.forward(mx.zeros((1, _TOKENS_THAT_FILL_EVERY_CACHE), mx.int32), state.caches)
 
     def _new_state(self, kv_group_size: int | None) -> ModelState:
         caches = make_prompt_cache(self.module)
@@ -190,9 +199,15 @@ class Model:
 
 
 def _lazy_module(checkpoint: Checkpoint, settings: Settings) -> Any:
-    with _without_stray_weights(checkpoint) as folder:
+    with _with_only_its_weights(checkpoint) as folder:
+        if not is_in_mlx_lm(checkpoint):
+            return VlmLanguageModel(folder)
         module, _ = load_model(
-            folder, lazy=True, get_model_classes=model_classes, trust_remote_code=settings.trust_remote_code
+            folder,
+            lazy=True,
+            model_config=completed_config(checkpoint),
+            get_model_classes=model_classes,
+            trust_remote_code=settings.trust_remote_code,
         )
     if checkpoint.adapter:
         load_adapters(module, str(checkpoint.adapter.folder)).eval()  # its layers begin with dropout on
@@ -200,10 +215,10 @@ def _lazy_module(checkpoint: Checkpoint, settings: Settings) -> Any:
 
 
 @contextlib.contextmanager
-def _without_stray_weights(checkpoint: Checkpoint) -> Iterator[Path]:
-    """mlx-lm ignores the index and takes all that looks like weights, so it may get a folder of links."""
-    found = sorted(checkpoint.folder.glob(WEIGHTS))
-    if found == checkpoint.weight_files:
+def _with_only_its_weights(checkpoint: Checkpoint) -> Iterator[Path]:
+    """Both libraries may take all that looks like weights, so they get a folder of links if there is more."""
+    found = sorted(checkpoint.folder.glob("*.safetensors*"))
+    if found == sorted(checkpoint.folder.glob(WEIGHTS)) == checkpoint.weight_files:
         yield checkpoint.folder
         return
     with tempfile.TemporaryDirectory(prefix="mlxserve-") as scratch:

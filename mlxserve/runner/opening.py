@@ -7,7 +7,7 @@ from mlxserve.engine.reservations import least_capacity
 from mlxserve.errors import MlxserveError
 from mlxserve.models.checkpoint import Checkpoint
 from mlxserve.runner import memory
-from mlxserve.runner.experts.layout import ExpertLayer, expert_bytes, locate_experts
+from mlxserve.runner.experts.layout import ExpertLayer, expert_bytes, locate_experts, table_bytes
 from mlxserve.runner.experts.streamer import staging_bytes
 from mlxserve.runner.model import Model
 from mlxserve.runner.share import Share
@@ -41,6 +41,7 @@ def _num_held(model: Model, layers: list[ExpertLayer], settings: Settings) -> in
     """How many of the first layers keep their experts in memory, and so never wait for their routers."""
     for_streaming = staging_bytes(layers) + settings.expert_cache_size
     needed = least_capacity(sizes_of(model), settings) + for_streaming
+    needed -= table_bytes(model.module, model.checkpoint)
     for num_held in reversed(range(len(layers))):
         needed -= layers[num_held].resident_bytes
         if needed <= _SHARE_FOR_WEIGHTS * memory.capacity(settings):

@@ -10,6 +10,7 @@ import mlx.core as mx
 from mlxserve.cache.adapters import RecurrentAdapter
 from mlxserve.cache.state import ModelState
 from mlxserve.engine.generate.step import Abilities
+from mlxserve.errors import MlxserveError
 from mlxserve.runner.batch.batch import Batch
 from mlxserve.runner.model import Model
 
@@ -43,6 +44,9 @@ _REPLAY = _Case([3], [[5, 5, 5]], rollback=[0, 0, 2])
 def probe(model: Model) -> Generator[None, None, Abilities]:
     """Yields between passes. Most models pass the first case, and so need no other."""
     model.share.all_agree(True)  # wait here for a slower rank: macOS kills GPU work that waits too long
+    if model.is_from_mlx_vlm:
+        _check_autoregressive(model)
+        yield
     if model.example_state.is_opaque:
         return _logged(model, Abilities(batches=False, ragged=False, grouped=False, rollback="none"))
     try:
@@ -59,12 +63,29 @@ def probe(model: Model) -> Generator[None, None, Abilities]:
     return _logged(model, Abilities(batches, ragged, grouped, "token" if replays else "pass"))
 
 
+def _check_autoregressive(model: Model) -> None:
+    """mlx-vlm also has models that look ahead, or that keep a part of their state outside the cache."""
+    tokens, state = _arbitrary_tokens(model), model.new_state()
+    pieces = [model.forward(tokens[:1, :_LENGTH], state.caches)[0]]
+    whole = model.forward(tokens[:1], model.new_state().caches)[0]
+    pieces += [model.forward(tokens[:1, at : at + 1], state.caches)[0] for at in range(_LENGTH, len(whole))]
+    errors = mx.stack([_relative_error(*pair) for pair in zip(mx.concatenate(pieces), whole, strict=True)])
+    # The median of each half, since rounding can send a token or two to other experts.
+    if not mx.median(errors.reshape(2, -1), axis=1).max() <= 2 * _TOLERANCE:
+        family = model.checkpoint.config["model_type"]
+        raise MlxserveError(f"{family} is not autoregressive: token by token, it gives other results.")
+
+
+def _arbitrary_tokens(model: Model) -> mx.array:
+    return (mx.arange(_ROWS * 2 * _LENGTH).reshape(_ROWS, -1) * 37 + 11) % model.vocabulary_size
+
+
 class _Reference:
     """mlx-lm's own pass over arbitrary tokens, in which no hook acts."""
 
     def __init__(self, model: Model) -> None:
         self._model = model
-        self._tokens = (mx.arange(_ROWS * 2 * _LENGTH).reshape(_ROWS, -1) * 37 + 11) % model.vocabulary_size
+        self._tokens = _arbitrary_tokens(model)
         state = model.new_state()
         self._logits = model.forward(self._tokens[:, :_LENGTH], state.caches)
         self._recurrent = _recurrent_parts(state)

@@ -4,17 +4,18 @@ import math
 from typing import Any
 
 import mlx.core as mx
+import mlx.nn as nn
 
-from mlxserve.cache.adapters import KeyValueAdapter, RecurrentAdapter, flatten
+from mlxserve.cache.adapters import KeyValueAdapter, RecurrentAdapter
 from mlxserve.cache.footprint import Footprint, LayerFootprint
 from mlxserve.config.settings import Settings
 from mlxserve.engine.reservations import least_capacity
-from mlxserve.engine.sizes import ModelSizes
+from mlxserve.engine.sizes import EXPANDING_WIDTH, ModelSizes
 from mlxserve.errors import MlxserveError, RequestError
 from mlxserve.models.encoders.spec import EncoderSpec
 from mlxserve.runner import memory
 from mlxserve.runner.drafters.drafting import MAX_BACKLOG, Drafting
-from mlxserve.runner.experts.layout import expert_bytes, locate_experts
+from mlxserve.runner.experts.layout import expert_bytes, locate_experts, table_bytes
 from mlxserve.runner.experts.streamer import staging_bytes
 from mlxserve.runner.model import Model
 from mlxserve.runner.patches.latent import expansion_size, is_latent_attention
@@ -29,6 +30,7 @@ _SCORE_COPIES = 2  # attention scores, before and after the mask
 _LATENT_SCORE_COPIES = 4  # latent attention also scores the positions apart, and masks those
 _EXPANSION_COPIES = 2  # Mistral 4 copies its keys, and Metal may still hold the layer before
 _MASK_COPIES = 4  # a sliding window's mask, while it is built
+_BIAS_COPIES = 2  # MPNet's bias on the scores, before and after the padding is masked
 _LOGIT_COPIES = 3  # float32 logits, while a sampler filters them
 _ACTIVATION_COPIES = 8  # the widest activation in a layer
 _ENCODER_ACTIVATION_COPIES = 12  # the widest activation in an encoder's layer
@@ -56,21 +58,23 @@ def sizes_of(model: Model, drafting: Drafting | None = None) -> ModelSizes:
         logit_bytes=_LOGIT_COPIES * mx.float32.size * model.vocabulary_size,
         score_bytes=max(map(_score_bytes, models)),
         expansion_bytes=max(map(_expansion_bytes, models)),
+        expanding_width=2 if any(each.is_from_mlx_vlm for each in models) else EXPANDING_WIDTH,
         fuses_attention=all(map(_fuses_attention, models)),
     )
 
 
 def sizes_of_encoder(spec: EncoderSpec, weight_bytes: int, dtype: mx.Dtype) -> ModelSizes:
-    config = spec.checkpoint.config
+    config = spec.config
     hidden, heads = config["hidden_size"], config["num_attention_heads"]
     is_fused = macos.runs_on_gpu() and (config.get("head_dim") or hidden // heads) in _FUSED_HEAD_SIZES
     has_window = spec.family in ("modernbert", "gemma3_text")
     window_bytes = _MASK_COPIES if has_window else 0
+    bias_bytes = _BIAS_COPIES * heads * dtype.size if spec.family == "mpnet" else 0
     attention_bytes = 0 if is_fused else _SCORE_COPIES * heads * dtype.size + mx.bool_.size
     return ModelSizes(
         weight_bytes=weight_bytes,
         activation_bytes=_ENCODER_ACTIVATION_COPIES * max(hidden, config["intermediate_size"]) * dtype.size,
-        score_bytes=window_bytes + attention_bytes,
+        score_bytes=window_bytes + bias_bytes + attention_bytes,
     )
 
 
@@ -97,7 +101,7 @@ def bytes_if_streamed(model: Model) -> int | None:
         staging = staging_bytes(locate_experts(model.module, model.checkpoint))
     except MlxserveError:  # the checkpoint can be converted
         staging = 0
-    return model.weight_bytes - experts + staging
+    return model.weight_bytes - experts - table_bytes(model.module, model.checkpoint) + staging
 
 
 def _ways_to_get_memory(needed: int) -> list[str]:
@@ -136,7 +140,10 @@ def _activation_bytes(model: Model) -> int:
     """The memory for each token of a pass. Until the pass ends, every sliding layer also keeps them all."""
     config = model.checkpoint.text_config
     hidden = int(config.get("hidden_size") or 4096)
-    matrices = (weight for weight in flatten(model.module.parameters()).values() if weight.ndim == 2)
+    layers = (
+        each for each in model.module.modules() if not isinstance(each, nn.Embedding | nn.QuantizedEmbedding)
+    )
+    matrices = (weight for layer in layers for weight in layer.values() if getattr(weight, "ndim", 0) == 2)
     widest = max((len(matrix) for matrix in matrices if len(matrix) != model.vocabulary_size), default=hidden)
     routed = int(config.get("num_experts_per_tok") or 1) * hidden
     windows = sum(layer.bytes_per_token for layer in model.example_state.snapshot_footprint().layers)

@@ -14,7 +14,7 @@ from mlxserve.models.drafters.choice import how_to_get_one, with_mode
 from mlxserve.models.fetch import fetch_default
 from mlxserve.models.names import Entry
 from mlxserve.models.table import ModelTable
-from mlxserve.runner.loading import can_load, read_tokenizer
+from mlxserve.runner.loading import obstacle_to_loading, read_tokenizer
 from mlxserve.runner.vision.families import open_family
 from mlxserve.server.registry import Registry
 from support.drafter_configs import (
@@ -167,7 +167,7 @@ def test_only_the_default_model_is_held_to_speculate_model(small_toy, tmp_path, 
     def registry(model):
         settings = Settings(model=model, models_dir=[tmp_path], speculate="model")
         tokenizer = read_tokenizer(Checkpoint.read("", small_toy()), settings)
-        return Registry(ModelTable(settings, can_load), lambda *_: tokenizer, None, open_family)
+        return Registry(ModelTable(settings, obstacle_to_loading), lambda *_: tokenizer, None, open_family)
 
     with pytest.raises(MlxserveError, match="--speculate model needs a drafter"):
         registry("team/stripped").open_defaults()

@@ -207,3 +207,8 @@ def test_a_format_with_no_row_and_no_end_delimiter_runs_to_the_end_of_the_turn()
     tool_format = ToolFormat("new", "[TOOL_CALLS]", "", parser_name="mistral")
     reply = answer_to('[TOOL_CALLS]act[ARGS]{"x": "on"}', tool_format, [Tool("act", "", {})])
     assert calls_of(reply) == as_json([("act", {"x": "on"})])
+
+
+def test_deepseek_v4s_calls_are_not_taken_for_v32s():
+    shown = '<｜DSML｜tool_calls>\n<｜DSML｜invoke name="act">'
+    assert find_format(shown, None).end == "</｜DSML｜tool_calls>"

@@ -115,6 +115,14 @@ _DEEPSEEK = ToolFormat(
     "<｜tool▁call▁begin｜>", "<｜tool▁sep｜>", "<｜tool▁call▁end｜>",
     shares_delimiters=True, sign="<｜tool▁calls▁begin｜>",
 )  # fmt: skip
+_DSML = ToolFormat(
+    "deepseek_v32", "<｜DSML｜function_calls>", "</｜DSML｜function_calls>",
+    '\n<｜DSML｜invoke name="', '">\n', "</｜DSML｜invoke>\n",
+    pair=Pair(
+        '<｜DSML｜parameter name="', '" string="true">', "</｜DSML｜parameter>\n", '" string="false">'
+    ),
+    shares_delimiters=True, sign="｜DSML｜",
+)  # fmt: skip
 
 FORMATS = (
     ToolFormat(
@@ -122,14 +130,11 @@ FORMATS = (
         name_prefix="functions.", other_middles=("*<|message|>",),
         sign="<|channel|>commentary", one_call_a_turn=True, has_header=True,
     ),
-    ToolFormat(
-        "deepseek_v32", "<｜DSML｜function_calls>", "</｜DSML｜function_calls>",
-        '\n<｜DSML｜invoke name="', '">\n', "</｜DSML｜invoke>\n",
-        pair=Pair(
-            '<｜DSML｜parameter name="', '" string="true">', "</｜DSML｜parameter>\n", '" string="false">'
-        ),
-        shares_delimiters=True, sign="｜DSML｜",
+    replace(
+        _DSML, name="deepseek_v4", start="<｜DSML｜tool_calls>", end="</｜DSML｜tool_calls>",
+        sign="<｜DSML｜tool_calls>",
     ),
+    _DSML,
     replace(
         _DEEPSEEK, name="deepseek_r1", sign="'```json'",
         head="<｜tool▁call▁begin｜>function<｜tool▁sep｜>",

@@ -7,7 +7,7 @@ from typing import Any
 
 import mlx.core as mx
 
-from mlxserve.cache.adapters import KeyValueAdapter, RecurrentAdapter, flatten
+from mlxserve.cache.adapters import KeyValueAdapter, RecurrentAdapter, arrays_within, flatten
 from mlxserve.cache.state import ModelState
 from mlxserve.runner.batch.attention import Group, GroupedCache, Windows
 from mlxserve.runner.batch.recurrent import Recurrence, StackedState
@@ -34,6 +34,7 @@ class Batch:
         ]
         self._grouped: list[GroupedCache] = []
         self._stacked: list[StackedState] = []
+        self._opaque: list[Any] = []
         by_layer = zip(*(state.adapters for state in states), strict=True)
         self._layers = [self._join(list(adapters)) for adapters in by_layer]
         self._parts: list[Group | StackedState] = [*self._groups, *self._stacked]
@@ -92,7 +93,8 @@ class Batch:
         return next(group for group in self._groups if row < group.rows.stop).read(row, layer)
 
     def arrays(self) -> list[mx.array]:
-        return list(flatten([layer.state for layer in self._layers]).values())
+        known = flatten([layer.state for layer in self._layers if layer not in self._opaque])
+        return [*known.values(), *arrays_within(self._opaque)]
 
     def release(self) -> None:
         """Hand each state its own caches again."""
@@ -106,6 +108,7 @@ class Batch:
             return self._stacked[-1].cache
         if not isinstance(adapters[0], KeyValueAdapter):
             [alone] = adapters  # a class that we do not know cannot be shared
+            self._opaque.append(alone.layer)
             return alone.layer
         caches = [group.add_layer(adapters) for group in self._groups]
         if len(caches) == 1:  # a single cache works with every architecture, and needs no hook

@@ -1,6 +1,8 @@
 """Which modules hold routed experts, and where each expert lies in the checkpoint."""
 
+import contextlib
 import math
+import re
 import shlex
 from dataclasses import dataclass
 from functools import cached_property
@@ -8,12 +10,17 @@ from pathlib import Path
 from typing import Any
 
 import mlx.core as mx
-from mlx_lm.models.switch_layers import QuantizedSwitchLinear, SwitchGLU, SwitchLinear, SwitchMLP
 
 from mlxserve.cache.arrays import DTYPES
 from mlxserve.errors import MlxserveError
 from mlxserve.models.checkpoint import Checkpoint
 from mlxserve.models.tensorfile import TensorLocation, locate_tensors
+from mlxserve.runner.loading import is_in_mlx_lm
+
+# mlx-lm and mlx-vlm each have classes of these names. A subclass may compute in another way.
+_SWITCH_MODULES = ("SwitchGLU", "SwitchMLP")
+_SWITCH_LINEARS = ("SwitchLinear", "QuantizedSwitchLinear")
+_SHARD_SPELLINGS = re.compile(r"shards\.|shard_")
 
 Stored = tuple[Path, TensorLocation]
 ExpertParameter = tuple[str, Any, str]
@@ -67,12 +74,12 @@ def expert_parameters(model: Any) -> dict[str, list[ExpertParameter]]:
         path: [
             (f"{path}.{name}.{key}", projection, key)
             for name, projection in module.items()
-            if isinstance(projection, SwitchLinear | QuantizedSwitchLinear)
+            if type(projection).__name__ in _SWITCH_LINEARS
             for key, value in projection.items()
             if isinstance(value, mx.array)
         ]
         for path, module in reversed(model.named_modules())
-        if isinstance(module, SwitchGLU | SwitchMLP)
+        if type(module).__name__ in _SWITCH_MODULES
     }
 
 
@@ -87,10 +94,9 @@ def locate_experts(model: Any, checkpoint: Checkpoint) -> list[ExpertLayer]:
         raise MlxserveError(
             f"{checkpoint.name} is a dense model, or has no switch layers of experts; drop --stream-experts."
         )
-    stored: dict[str, Stored] = {}
-    for path in checkpoint.weight_files:
-        stored |= {name: (path, at) for name, at in locate_tensors(path).items()}
-    stored = _renamed(stored, [name for entries in parameters.values() for name, _, _ in entries])
+    stored = _renamed(
+        _stored(checkpoint), [name for entries in parameters.values() for name, _, _ in entries]
+    )
     modules = dict(model.named_modules())
     layers = []
     for module_path, entries in parameters.items():
@@ -98,6 +104,32 @@ def locate_experts(model: Any, checkpoint: Checkpoint) -> list[ExpertLayer]:
         num_experts = len(stacks[-1].projection[stacks[-1].parameter])
         layers.append(ExpertLayer(modules[module_path], stacks, num_experts))
     return layers
+
+
+def locate_tables(model: Any, checkpoint: Checkpoint) -> list[ExpertLayer]:
+    """The tables of n-gram embeddings. One that is not stored as the model holds it is left out."""
+    modules = {path: module for path, module in model.named_modules() if ".ngram_embedding.shards." in path}
+    stored = {_table_name(name): place for name, place in _stored(checkpoint).items()} if modules else {}
+    tables = []
+    for path, module in modules.items():
+        with contextlib.suppress(MlxserveError):
+            parameters = [(_table_name(f"{path}.{key}"), module, key) for key in module.parameters()]
+            stacks = tuple(_locate_stack(checkpoint, stored, parameter) for parameter in parameters)
+            tables.append(ExpertLayer(module, stacks, len(module.weight)))
+    return tables
+
+
+def table_bytes(model: Any, checkpoint: Checkpoint) -> int:
+    return sum(table.resident_bytes for table in locate_tables(model, checkpoint))
+
+
+def _table_name(name: str) -> str:
+    """The part of a tensor's name on which the converters agree."""
+    return _SHARD_SPELLINGS.sub("", name.partition(".layers.")[2])
+
+
+def _stored(checkpoint: Checkpoint) -> dict[str, Stored]:
+    return {name: (path, at) for path in checkpoint.weight_files for name, at in locate_tensors(path).items()}
 
 
 def _locate_stack(checkpoint: Checkpoint, stored: dict[str, Stored], parameter: ExpertParameter) -> Stack:
@@ -133,8 +165,9 @@ def _is_readable(stored: str, wanted: mx.Dtype) -> bool:
 
 def _not_in_mlx_layout(checkpoint: Checkpoint, name: str) -> MlxserveError:
     target = shlex.quote(f"{checkpoint.name.rpartition('/')[2]}-mlx")
+    converter = "mlx_lm" if is_in_mlx_lm(checkpoint) else "python -m mlx_vlm"
     return MlxserveError(
         f"The experts of {checkpoint.name} are not stored in MLX's layout (there is no {name}), "
         f"so they cannot be streamed. Convert it, adding -q for 4 bits, and serve {target}: "
-        f"mlx_lm.convert --hf-path {shlex.quote(str(checkpoint.folder))} --mlx-path {target}"
+        f"{converter}.convert --hf-path {shlex.quote(str(checkpoint.folder))} --mlx-path {target}"
     )

@@ -14,6 +14,7 @@ from mlxserve.runner.experts.layout import Stack
 
 _THREADS = 8  # they wait for the disk, which is fastest with several reads in its queue
 _LEAST_BYTES_PER_THREAD = 2**20  # below this, waking a thread costs more than a read from the page cache
+_LEAST_READS_PER_THREAD = 64
 _LONGEST_READ = 2**30
 
 Read = tuple[Stack, int, memoryview]
@@ -48,7 +49,8 @@ class Reader:
                     raise FilesChanged(file)
 
     def _read_in_parallel(self, reads: Sequence[Read], total_bytes: int) -> None:
-        num_threads = max(1, min(_THREADS, len(reads), total_bytes // _LEAST_BYTES_PER_THREAD))
+        shares = max(total_bytes // _LEAST_BYTES_PER_THREAD, len(reads) // _LEAST_READS_PER_THREAD)
+        num_threads = max(1, min(_THREADS, len(reads), shares))
         size = -(-len(reads) // num_threads)
         others = [
             self._pool.submit(self._read_all, reads[i : i + size]) for i in range(size, len(reads), size)

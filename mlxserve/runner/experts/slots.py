@@ -94,3 +94,20 @@ class HotExperts:
 
     def forget(self, layer: ExpertLayer, placements: Sequence[tuple[int, int]]) -> None:
         self._free += [self._by_age.pop((layer, expert)) for expert, _ in placements]
+
+
+def bind(layer: ExpertLayer, slots: Slots, places: Sequence[int]) -> Sequence[int]:
+    """Give the module its weights, and say where in them each expert is."""
+    arrays = slots.arrays
+    if layer.needs_cast:  # cast only the experts in use, not all the slots
+        used = slice(len(places)) if isinstance(places, range) else mx.array(list(places))
+        arrays = [array[used].astype(stack.dtype) for stack, array in zip(layer.stacks, arrays, strict=True)]
+        places = range(len(places))
+    for stack, array in zip(layer.stacks, arrays, strict=True):
+        stack.projection[stack.parameter] = array
+    return places
+
+
+def unbind(layer: ExpertLayer) -> None:
+    for stack in layer.stacks:
+        stack.projection[stack.parameter] = mx.zeros((0, *stack.shape), stack.dtype)

@@ -11,7 +11,7 @@ import numpy as np
 
 from mlxserve.runner.experts.layout import ExpertLayer, Shape
 from mlxserve.runner.experts.reader import Reader
-from mlxserve.runner.experts.slots import HotExperts, Slots, bytes_for
+from mlxserve.runner.experts.slots import HotExperts, Slots, bind, bytes_for, unbind
 from mlxserve.runner.patches.layers import stream_experts
 
 _GROUP_BYTES = 128 * 2**20
@@ -55,8 +55,7 @@ class ExpertStreamer:
         self._hot_counts = {shape: int(count * share) for shape, count in experts.items()}
         self._memory: dict[ExpertLayer, tuple[list[Slots], HotExperts | None]] = {}
         for layer in layers:
-            for stack in layer.stacks:  # the lazy weights are dropped, so they are never read
-                stack.projection[stack.parameter] = mx.zeros((0, *stack.shape), stack.dtype)
+            unbind(layer)  # the lazy weights are dropped, so they are never read
             stream_experts(layer.module, partial(self._run, layer))
 
     @property
@@ -139,8 +138,7 @@ class ExpertStreamer:
         else:
             output = self._run_in_groups(layer, compute, x, chosen, experts)
         if layer.needs_cast:
-            for stack in layer.stacks:  # or every layer would keep its cast copy
-                stack.projection[stack.parameter] = None
+            unbind(layer)  # or every layer would keep its cast copy
         self._in_flight = [output]
         return output
 
@@ -171,7 +169,7 @@ class ExpertStreamer:
 
     def _load(self, layer: ExpertLayer, slots: Slots, experts: list[int]) -> Sequence[int]:
         self._read(layer, slots, [(expert, slot) for slot, expert in enumerate(experts)])
-        return _bind(layer, slots, range(len(experts)))
+        return bind(layer, slots, range(len(experts)))
 
     def _load_hot(self, layer: ExpertLayer, hot: HotExperts, experts: list[int]) -> Sequence[int]:
         places, missing = hot.place(layer, experts)
@@ -181,7 +179,7 @@ class ExpertStreamer:
         except Exception:
             hot.forget(layer, missing)
             raise
-        return _bind(layer, hot.slots, places)
+        return bind(layer, hot.slots, places)
 
     def _read(self, layer: ExpertLayer, slots: Slots, placements: list[tuple[int, int]]) -> None:
         size = len(placements) * layer.expert_bytes
@@ -189,18 +187,6 @@ class ExpertStreamer:
         self._counts["bytes_read"] += size
         if placements:
             self._reader.read(slots.reads(layer, placements), size)
-
-
-def _bind(layer: ExpertLayer, slots: Slots, places: Sequence[int]) -> Sequence[int]:
-    """Give the module its weights, and say where in them each expert is."""
-    arrays = slots.arrays
-    if layer.needs_cast:  # cast only the experts in use, not all the slots
-        used = slice(len(places)) if isinstance(places, range) else mx.array(list(places))
-        arrays = [array[used].astype(stack.dtype) for stack, array in zip(layer.stacks, arrays, strict=True)]
-        places = range(len(places))
-    for stack, array in zip(layer.stacks, arrays, strict=True):
-        stack.projection[stack.parameter] = array
-    return places
 
 
 def _renumbered(chosen: np.ndarray, experts: list[int], slots: Sequence[int]) -> mx.array:

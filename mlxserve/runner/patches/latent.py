@@ -42,7 +42,7 @@ def watch_expansion(attention: Any) -> None:
 
 def expansion_size(attention: Any) -> int:
     """How many numbers a wide pass makes of each token in the cache."""
-    latent = mx.zeros((1, 1, 1, attention.kv_lora_rank))
+    latent = mx.zeros((1, 1, 1, attention.embed_q.weight.shape[1]))
     return int(attention.embed_q(latent, transpose=False).size + attention.unembed_out(latent).size)
 
 

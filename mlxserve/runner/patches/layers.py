@@ -4,12 +4,13 @@
 |---|---|
 | `patch_layers` | Attention over several buffers, rolling back a gated delta layer, and `latent.py` |
 | `install_taps` | The outputs of inner layers, which drafters read |
-| `stream_experts` | Experts that stay on disk |
+| `stream_experts`, `read_rows_with` | Experts and tables that stay on disk |
 | `make_a_stage` | A pipeline that works with batched caches, and whose GPUs never wait for each other |
 
 `runner.probe` checks `patch_layers` on each model as it loads.
 """
 
+import copy
 import inspect
 import sys
 from collections.abc import Callable, Iterator, Sequence
@@ -95,8 +96,22 @@ def tapping(layers: Sequence[Any]) -> Iterator[list[mx.array]]:
 
 
 def stream_experts(module: Any, run: Callable[..., mx.array]) -> None:
-    """`run` gets the module's own function, its input and the experts that were chosen."""
-    module.__class__, module.stream = _streamed(module.__class__), run
+    """`run` gets the module's own function, its input and the experts that were chosen.
+
+    The projections move to a copy of the module, so that no model can go round `run` to the wrong experts.
+    """
+    original = copy.copy(module)
+    for name in [name for name, part in module.items() if isinstance(part, nn.Module) and "weight" in part]:
+        del module[name]
+    module.__class__, module.stream = _streamed(module.__class__), partial(run, original)
+
+
+def read_rows_with(table: Any, run: Callable[..., mx.array]) -> None:
+    """`run` gets the table's own function and the rows that are wanted."""
+    table.__class__, table.stream = (
+        _read_by_rows(table.__class__),
+        partial(run, partial(type(table).__call__, table)),
+    )
 
 
 def make_a_stage(trunk: Any) -> None:
@@ -107,10 +122,24 @@ def make_a_stage(trunk: Any) -> None:
 def _streamed(base: type) -> type:
     """A subclass rather than a replacement, since some models hang other parts on the module."""
 
-    def call(module: Any, x: mx.array, indices: mx.array) -> Any:
-        return module.stream(lambda *arguments: base.__call__(module, *arguments), x, indices)
+    def call(
+        module: Any,
+        x: mx.array,
+        indices: mx.array,
+        weights: Any = None,
+        shared: Any = None,
+        residual: Any = None,
+    ) -> Any:
+        routed = module.stream(x, indices)
+        # mlx-vlm's module can also weigh and sum its experts' outputs.
+        return module._combine(routed, weights, shared, residual) if hasattr(module, "_combine") else routed
 
-    return type(f"Streamed{base.__name__}", (base,), {"__call__": call})
+    return type(base.__name__, (base,), {"__call__": call})
+
+
+@cache
+def _read_by_rows(base: type) -> type:
+    return type(base.__name__, (base,), {"__call__": lambda table, indices: table.stream(indices)})
 
 
 @cache
