@@ -33,7 +33,8 @@ class _Rerank(Body):
     model: str | None = None
     query: _Text
     documents: Annotated[Items[_Text], BeforeValidator(within_limit)]
-    top_n: Integer | None = Field(None, ge=1)
+    top_n: Integer = Field(0, ge=0)
+    max_tokens_per_doc: Integer = Field(0, ge=0)
     return_documents: bool = False
 
     def response(self) -> Response:
@@ -41,11 +42,18 @@ class _Rerank(Body):
             raise RequestError("query is empty. Give the text to rank the documents by.", param="query")
         if not self.documents:
             raise RequestError("documents is empty. Give at least one.", param="documents")
-        request = EncodeRequest("rerank", self.model, tuple(self.documents), self.query, param="documents")
+        request = EncodeRequest(
+            "rerank",
+            self.model,
+            tuple(self.documents),
+            self.query,
+            param="documents",
+            max_tokens=self.max_tokens_per_doc or None,
+        )
         return EncodedResponse(request, self._reply)
 
     def _reply(self, encoded: Encoded) -> Json:
-        best_first = np.argsort(-encoded.values, kind="stable").tolist()[: self.top_n]
+        best_first = np.argsort(-encoded.values, kind="stable").tolist()[: self.top_n or None]
         return {
             "id": f"rerank-{secrets.token_hex(12)}",
             "model": encoded.model,

@@ -98,7 +98,7 @@ class ModelCache:
 
     def _save(self, entry: CacheEntry, conversation: Conversation) -> Generator[None, None, bool]:
         is_whole = False
-        if self.disk and len(entry) >= SHORTEST_ON_DISK:
+        if self.disk and conversation.is_for_disk and len(entry) >= SHORTEST_ON_DISK:
             entry = replace(entry, snapshots=self.tree.find(entry.tokens).snapshots | entry.snapshots)
             is_whole = yield from self.disk.save(entry, conversation)
         conversation.is_saved = True

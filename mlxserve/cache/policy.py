@@ -16,6 +16,8 @@ READ_SPEEDUP = 32
 """Reading tokens back from disk is taken to be this many times as fast as computing them."""
 SPARE_ODDS = 16
 """A spare snapshot is needed only after an edit or a fork, taken to be one turn in this many."""
+KEYSTROKE_TOKENS = SHORTEST_ON_DISK / READ_SPEEDUP
+"""What an autocomplete prompt is worth, whatever its length: no more than any conversation on disk."""
 _SNAPSHOTS_ALWAYS_KEPT = 8
 _MINUTE = 60 * 10**9
 
@@ -24,7 +26,7 @@ _MINUTE = 60 * 10**9
 class Aging:
     half_life: int
 
-    def rank(self, now: int, tokens: float) -> float:
+    def rank(self, now: float, tokens: float) -> float:
         return now + self.half_life * math.log2(tokens or 1)
 
 
@@ -43,6 +45,7 @@ class Conversation:
     used_at: int
     """When it was last used, by `time.time_ns`."""
     is_saved: bool = False
+    is_for_disk: bool = True
 
 
 def thinned_out(snapshot_sizes: Mapping[int, int], attention_size: int, keep: Container[int]) -> list[int]:

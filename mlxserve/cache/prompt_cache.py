@@ -16,7 +16,7 @@ import numpy as np
 from mlxserve.cache.entry import CacheEntry
 from mlxserve.cache.eviction import Excess, Victim, choose_victims
 from mlxserve.cache.model_cache import ModelCache
-from mlxserve.cache.policy import IN_MEMORY, READ_SPEEDUP, SPARE_ODDS, Conversation
+from mlxserve.cache.policy import IN_MEMORY, KEYSTROKE_TOKENS, READ_SPEEDUP, SPARE_ODDS, Conversation
 from mlxserve.cache.tree import Node
 from mlxserve.system.host import format_bytes
 
@@ -24,6 +24,7 @@ log = logging.getLogger(__name__)
 
 SLICE_SECONDS = 0.05
 _MOST_ARRAYS = 200_000  # Metal allows 499,000 buffers in all
+_KEYSTROKE_TICK = 1e-6  # a keystroke outranks the one before it, but does not age the conversations
 
 Awaited = Callable[[], Iterable[tuple[str, np.ndarray]]]
 """Gives the model and the tokens of each request that is yet to be restored, the next one first."""
@@ -45,7 +46,7 @@ class PromptCache:
         # The saves to disk that are under way, by the key of a model that is unloading, or None for all
         # models. A save keeps arrays in memory, so it is dropped when a transfer begins.
         self._saving: dict[str | None, Iterator[None]] = {}
-        self._num_requests = 0
+        self._num_requests = 0.0
         self._room = 0
         self._awaited: Awaited = list
 
@@ -113,14 +114,26 @@ class PromptCache:
         return choose_victims(self._excess(room, cache, size), [(cache, tokens)], below=rank) is not None
 
     def store(
-        self, cache: ModelCache, entry: CacheEntry, resume_points: Iterable[int], *, is_prewarm: bool = False
+        self,
+        cache: ModelCache,
+        entry: CacheEntry,
+        resume_points: Iterable[int],
+        *,
+        is_prewarm: bool = False,
+        is_keystroke: bool = False,
     ) -> Iterator[None]:
         """A transfer that keeps `entry` in memory if it outranks enough of what is there, or else on disk."""
         if not len(entry := cache.resumable(entry)):
             return
-        conversation = Conversation(frozenset([*resume_points, len(entry)]), time.time_ns())
-        self._num_requests += not is_prewarm
-        rank = self._prewarm_rank(cache, entry.tokens) if is_prewarm else self._rank(cache, entry)
+        conversation = Conversation(
+            frozenset([*resume_points, len(entry)]), time.time_ns(), is_for_disk=not is_keystroke
+        )
+        if is_keystroke:
+            self._num_requests += _KEYSTROKE_TICK
+            rank = IN_MEMORY.rank(self._num_requests, KEYSTROKE_TOKENS)
+        else:
+            self._num_requests += not is_prewarm
+            rank = self._prewarm_rank(cache, entry.tokens) if is_prewarm else self._rank(cache, entry)
         if (yield from self._insert(cache, entry, conversation, rank)):
             return
         if is_on_disk := (yield from cache.save(entry, conversation)):

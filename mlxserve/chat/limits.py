@@ -30,7 +30,7 @@ def check_size(request: ChatRequest, vocabulary: Vocabulary, context: int) -> No
         raise RequestError(message, param=param, code="invalid_schema")
     _check_characters(request, vocabulary, context)
     if isinstance(request.raw_prompt, str):
-        check_length(request.raw_prompt, vocabulary, context, "prompt")
+        check_length(request.raw_prompt + request.suffix, vocabulary, context, "prompt")
     _check_special_tokens(request)
     _check_depth(request)
 
@@ -41,7 +41,7 @@ def _check_characters(request: ChatRequest, vocabulary: Vocabulary, context: int
     texts = [message.content + (message.reasoning or "") for message in request.messages]
     texts += [*(call.name + call.arguments for call in calls), str(request.template_kwargs)]
     texts += [str(tool.as_function()) for tool in request.tool_use.tools]
-    texts += [request.raw_prompt] if isinstance(request.raw_prompt, str) else []
+    texts += [request.raw_prompt, request.suffix] if isinstance(request.raw_prompt, str) else []
     if (characters := sum(map(len, texts))) > MAX_CHARACTERS_PER_TOKEN * context:
         sample = "".join(text[:_SAMPLE_CHARACTERS] for text in texts)[:_SAMPLE_CHARACTERS]
         estimate = max(context, characters * len(vocabulary.encode(sample)) // len(sample))

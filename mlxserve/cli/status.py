@@ -7,6 +7,7 @@ import click
 from mlxserve.cli.client import CONNECTION_FLAGS, Client
 from mlxserve.cli.options import current_settings, json_option, with_settings
 from mlxserve.core.request import Json
+from mlxserve.server.request_log import client_label
 from mlxserve.system.host import format_bytes
 
 
@@ -16,7 +17,7 @@ from mlxserve.system.host import format_bytes
 def status(as_json: bool, **_flags: object) -> None:
     """Say what the running server is doing."""
     client = Client.of(current_settings())
-    state = client.call("/v1/status")
+    state = client.call("/v1/status") | {"requests": client.call("/v1/requests")["data"]}
     if as_json:
         click.echo(json.dumps({"url": client.url, **state}, indent=2))
         return
@@ -28,10 +29,23 @@ def status(as_json: bool, **_flags: object) -> None:
     click.echo(f"Loaded    {loaded or 'nothing; the next request loads its model'}")
     click.echo(f"Thinking  {_thinking(state)}")
     click.echo(f"Requests  {state['active_requests']} running or waiting")
+    for request in state["requests"]:
+        click.echo(f"          {_request_line(request)}")
     click.echo(f"Memory    {used} of {capacity}, with {cache} of prompt cache")
     for rank in state.get("ranks", ()):
         used, capacity = format_bytes(rank["memory_bytes"]), format_bytes(rank["capacity_bytes"])
         click.echo(f"Rank {rank['rank']:<5}{used} of {capacity}, for {rank['share']}")
+    if state["config_changed"]:
+        click.echo("Config    The file has changed since the server started. Restart the server to apply it.")
+
+
+def _request_line(request: Json) -> str:
+    budget = f" of {request['thinking_budget']}" if request["has_budget"] else ""
+    thought = f", thought {request['thinking_tokens']}{budget}" if request["thinking_tokens"] else ""
+    return (
+        f"{request['id']} from {client_label(request['client'])} for {request['model']}: {request['state']} "
+        f"after {request['seconds']} s, prompt {request['prompt_tokens']}{thought}"
+    )
 
 
 def _thinking(state: Json) -> str:

@@ -139,6 +139,9 @@ class Settings(BaseModel):
         ge=2,
         description="The most tokens of prompt and reply together. The default is the model's whole context.",
     )
+    truncate_history: bool = Field(
+        False, description="Drop the oldest turns of a chat that outgrows the context, and do not refuse it."
+    )
     max_tokens: PositiveCount | None = Field(
         None, description="The most tokens in a reply, thinking included, unless its request sets a limit."
     )
@@ -382,7 +385,7 @@ PER_REQUEST = frozenset({
     "fit_thinking_budget", "pace_thinking", "thinking_opening_message", "thinking_cut",
     "reasoning_budget_message", "reply_reserve", "reasoning_format", "context_size", "max_tokens",
     "temperature", "top_p", "top_k", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty",
-    "chat_template_kwargs", "stop_thinking_when_sure",
+    "chat_template_kwargs", "stop_thinking_when_sure", "truncate_history",
 })  # fmt: skip
 """These can differ between the requests to a loaded model, so a preset can hold them."""
 DEFAULT_MODEL_ONLY = (

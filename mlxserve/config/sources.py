@@ -1,5 +1,6 @@
 """Reading and saving settings. A flag beats an MLXSERVE_* variable, which beats the config file."""
 
+import contextlib
 import difflib
 import os
 import re
@@ -56,6 +57,13 @@ class Configuration:
 
 def config_file() -> Path:
     return state_folder("config") / "config.toml"
+
+
+def config_contents() -> bytes | None:
+    """Only to tell whether the file has changed. None if it cannot be read."""
+    with contextlib.suppress(OSError):
+        return config_file().read_bytes()
+    return None
 
 
 def load_configuration(

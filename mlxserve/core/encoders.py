@@ -38,6 +38,8 @@ class EncodeRequest:
     query: str = ""
     may_cut: bool = True
     """Whether a text that is too long is truncated. If not, the request is refused."""
+    max_tokens: int | None = None
+    """The most tokens that are read of a document to rerank."""
     least_dimensions: int = 0
     """The request is refused if the model's vectors have fewer dimensions than this."""
     param: str = "input"

@@ -163,6 +163,10 @@ class ChatRequest:
     messages: tuple[Message, ...] = ()
     raw_prompt: str | tuple[int, ...] | None = None
     """Text or tokens to continue as they are, in place of `messages`."""
+    suffix: str = ""
+    """The text that is to follow the reply. The model then fills in the middle."""
+    may_truncate: bool | None = None
+    """Whether the oldest turns are dropped if the prompt is too long. None leaves it to the settings."""
     model: str | None = None
     max_tokens: int | None = None
     max_tokens_name: str = "max_tokens"

@@ -42,6 +42,7 @@ log = logging.getLogger(__name__)
 SECONDS_BEFORE_REST = 3.0
 """An agent's next request often comes sooner, and would have to get its buffers and wake the Mac anew."""
 _MAX_PREWARMS = 4
+_AUTOCOMPLETE_PRIORITY = 16  # a model that completes code gets this many times the time of any other
 _MOVING_MEMORY = ""
 """The party that shares the thread's time with the models, each of which goes by its key."""
 
@@ -101,11 +102,16 @@ class EngineCore:
             return True
         self.pool.allot_memory()
         for party in self._time_share.in_order([_MOVING_MEMORY, *self.pool.residents]):
-            began = time.perf_counter()
+            began, priority = time.perf_counter(), self._priority_of(party)
             if self._give_turn_to(party):
-                self._time_share.charge(party, time.perf_counter() - began)
+                self._time_share.charge(party, (time.perf_counter() - began) / priority)
                 return True
         return False
+
+    def _priority_of(self, party: str) -> int:
+        resident = self.pool.residents.get(party)
+        running = resident.scheduler.running.values() if isinstance(resident, LanguageResident) else ()
+        return _AUTOCOMPLETE_PRIORITY if any(each.request.is_autocomplete for each in running) else 1
 
     def _give_turn_to(self, party: str) -> bool:
         resident = self.pool.residents.get(party)

@@ -25,6 +25,10 @@ class Claim(NamedTuple):
     sequence: Sequence | None = None
     """None for a request that only wants the model loaded."""
 
+    @property
+    def is_autocomplete(self) -> bool:
+        return bool(self.sequence and self.sequence.request.is_autocomplete)
+
 
 class Action(NamedTuple):
     kind: Literal["admit", "extend", "park", "load", "unload", "evict"]
@@ -95,7 +99,7 @@ class Ledger:
         """Replies that need room to grow come first, and then the heads of the models' queues, by arrival.
 
         A request that waits for its own model holds up no other. One that waits for memory holds up all later
-        ones, or it might wait for ever.
+        ones, or it might wait for ever. Only autocomplete goes past it, if it has room: that is soon over.
         """
         if not (claim := self._next_claim()):
             return None
@@ -104,7 +108,7 @@ class Ledger:
             return Action("unload", claim, owner.tower)
         others = [other for other in self._running() if other.sequence is not claim.sequence]
         is_alone = not others and not any(each.held_bytes for each in self.models if each is not claim.model)
-        if is_alone or (left >= 0 and self._may_be_resident(claim.model)):
+        if is_alone or (left >= 0 and (claim.is_autocomplete or self._may_be_resident(claim.model))):
             return self._grant(claim, max(0, left))
         if idle := next((other for other in self.models if other is not claim.model and other.is_idle), None):
             return Action("unload", claim, idle)
@@ -118,7 +122,8 @@ class Ledger:
             head = model.scheduler.next_in_line
             if head and model.scheduler.has_place and model.residency is not Residency.LOADING:
                 claims.append(Claim(model, head.arrival, head))
-        return min(claims, key=lambda claim: claim.arrival, default=None)
+        urgent = [claim for claim in claims if claim.is_autocomplete and self.unreserved_bytes(claim) >= 0]
+        return min(urgent or claims, key=lambda claim: claim.arrival, default=None)
 
     def _running(self) -> list[Claim]:
         return [

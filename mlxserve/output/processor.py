@@ -23,6 +23,7 @@ class OutputProcessor:
         thinking: ThinkingBudgetProcessor,
         assembler: ReplyAssembler,
         max_tokens: int,
+        more_stop_tokens: Sequence[int] = (),
     ) -> None:
         self.thinking = thinking
         self.assembler = assembler
@@ -31,6 +32,7 @@ class OutputProcessor:
         self.finish_reason: FinishReason | None = None
         self._vocabulary = vocabulary
         self._max_tokens = max_tokens
+        self._stop_tokens = vocabulary.stop_tokens.union(more_stop_tokens)
         self._deltas: list[Delta] = []
         self.trial: Trial | None = None
         """The trial that must end before the reply goes on."""
@@ -58,7 +60,7 @@ class OutputProcessor:
         """False if the token does not join the text: it stops the reply, is cut, or waits for a trial."""
         if self.thinking.refuses(token):
             return False
-        if token in self._vocabulary.stop_tokens:
+        if token in self._stop_tokens:
             self.num_tokens += 1
             self.finish("stop")
             return False

@@ -92,8 +92,8 @@ class Model:
 
     @property
     def streamed_part(self) -> str:
-        streamed, total = self.experts.num_layers if self.experts else 0, len(expert_parameters(self.module))
-        return "its experts from disk" + (f" in {streamed} of {total} layers" if streamed < total else "")
+        streamed, held = self.experts.num_layers if self.experts else 0, len(expert_parameters(self.module))
+        return "its experts from disk" + (f" in {streamed} of {streamed + held} layers" if held else "")
 
     def stream_experts(self, layers: list[ExpertLayer]) -> None:
         """Leave these layers' experts on disk. Call it before `load`."""
@@ -199,9 +199,10 @@ class Model:
 
 
 def _lazy_module(checkpoint: Checkpoint, settings: Settings) -> Any:
-    with _with_only_its_weights(checkpoint) as folder:
-        if not is_in_mlx_lm(checkpoint):
+    if not is_in_mlx_lm(checkpoint):
+        with _without_stray_weights(checkpoint, "*.safetensors") as folder:
             return VlmLanguageModel(folder)
+    with _without_stray_weights(checkpoint, WEIGHTS) as folder:
         module, _ = load_model(
             folder,
             lazy=True,
@@ -215,14 +216,15 @@ def _lazy_module(checkpoint: Checkpoint, settings: Settings) -> Any:
 
 
 @contextlib.contextmanager
-def _with_only_its_weights(checkpoint: Checkpoint) -> Iterator[Path]:
-    """Both libraries may take all that looks like weights, so they get a folder of links if there is more."""
-    found = sorted(checkpoint.folder.glob("*.safetensors*"))
-    if found == sorted(checkpoint.folder.glob(WEIGHTS)) == checkpoint.weight_files:
+def _without_stray_weights(checkpoint: Checkpoint, pattern: str) -> Iterator[Path]:
+    """A library may take every file that fits its `pattern`, so it may get a folder of links."""
+    found = sorted(checkpoint.folder.glob(pattern))
+    if found == checkpoint.weight_files:
         yield checkpoint.folder
         return
     with tempfile.TemporaryDirectory(prefix="mlxserve-") as scratch:
-        links = {file.name: file for file in checkpoint.folder.iterdir() if file not in found}
+        others = (file for file in checkpoint.folder.iterdir() if file not in found)
+        links = {file.name: file for file in others if not file.name.endswith(".index.json")}
         links |= {f"model-{number}.safetensors": file for number, file in enumerate(checkpoint.weight_files)}
         for name, file in links.items():
             Path(scratch, name).symlink_to(file.absolute())

@@ -19,6 +19,7 @@ log = logging.getLogger(__name__)
 # These are relative errors. Half precision rounds differently in each shape of pass, and that can make
 # the router pick another expert.
 _TOLERANCE, _FLOAT32_TOLERANCE = 0.15, 0.02
+_LOOKING_AHEAD = 0.5  # far beyond rounding, since a model that exceeds it is refused
 _HEAD_STARTS = [0, 0, 2]
 _ROWS, _LENGTH = len(_HEAD_STARTS), 6
 
@@ -71,7 +72,7 @@ def _check_autoregressive(model: Model) -> None:
     pieces += [model.forward(tokens[:1, at : at + 1], state.caches)[0] for at in range(_LENGTH, len(whole))]
     errors = mx.stack([_relative_error(*pair) for pair in zip(mx.concatenate(pieces), whole, strict=True)])
     # The median of each half, since rounding can send a token or two to other experts.
-    if not mx.median(errors.reshape(2, -1), axis=1).max() <= 2 * _TOLERANCE:
+    if not mx.median(errors.reshape(2, -1), axis=1).max() <= _LOOKING_AHEAD:
         family = model.checkpoint.config["model_type"]
         raise MlxserveError(f"{family} is not autoregressive: token by token, it gives other results.")
 

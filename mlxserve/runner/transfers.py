@@ -54,7 +54,13 @@ class Transfers:
         snapshots = {at: snapshot for at, snapshot in state.snapshots.items() if at <= length}
         entry = CacheEntry.of(state.context, state.request.keys(state.tokens[:length]), snapshots)
         points = [*state.request.snapshot_points, state.resumed_at]
-        storing = self._cache.store(self.model_cache, entry, points, is_prewarm=state.request.is_prewarm)
+        storing = self._cache.store(
+            self.model_cache,
+            entry,
+            points,
+            is_prewarm=state.request.is_prewarm,
+            is_keystroke=state.request.is_autocomplete,
+        )
         measure = self.model_cache.tree.measure
         held_bytes = measure.context(state.context, len(state.tokens)) + measure.snapshots(state.snapshots)
         self._cache.enqueue(self._guarded(storing, state.request.id), held_bytes if is_freed else 0)

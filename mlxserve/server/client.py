@@ -9,6 +9,7 @@ from typing import Any, Literal
 
 from mlxserve.cache import folder
 from mlxserve.config.settings import Settings
+from mlxserve.config.sources import config_contents
 from mlxserve.core.encoders import Task
 from mlxserve.core.events import Done, EndedBy, Event, Failed, Finished, Progress
 from mlxserve.core.request import ChatRequest
@@ -59,6 +60,7 @@ class EngineClient:
         heartbeat: Callable[[], int | None],
     ) -> None:
         self.settings, self.registry = settings, registry
+        self.config_at_start = config_contents()
         self.metrics = Metrics()
         self.status = EngineStatus()
         # The daemon replaces these two in a cluster. On a single Mac they return empty lists.

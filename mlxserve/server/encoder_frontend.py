@@ -1,5 +1,6 @@
 """Checks a request against one encoder, and tokenises its texts."""
 
+import logging
 from collections.abc import Iterator, Sequence
 
 from tokenizers import Tokenizer
@@ -11,6 +12,8 @@ from mlxserve.errors import MlxserveError, RequestError
 from mlxserve.models.spec import ModelSpec
 from mlxserve.models.vocabulary import refusing_on_panic
 from mlxserve.server.frames import Frame, cut_pair
+
+log = logging.getLogger(__name__)
 
 # Texts are tokenised a few at a time, because the tokenizer's records take about 100 bytes for each token.
 _TEXTS_AT_ONCE = 16
@@ -46,7 +49,7 @@ class EncoderFrontend:
                 f"dimensions must be at most {size} for {self._spec.name}.", param="dimensions"
             )
         texts, total = [], 0
-        for text in self._pairs(request) if request.task == "rerank" else self._singles(request):
+        for text in self._pairs(request) if request.task == "rerank" else self._singles(request_id, request):
             if (total := total + len(text.tokens)) > MAX_TOKENS_TO_ENCODE:
                 message = (
                     f"{request.param} has over {MAX_TOKENS_TO_ENCODE:,} tokens. Send it in several requests."
@@ -55,7 +58,8 @@ class EncoderFrontend:
             texts.append(text)
         return EncoderRequest(request_id, tuple(texts))
 
-    def _singles(self, request: EncodeRequest) -> Iterator[TokenizedText]:
+    def _singles(self, request_id: str, request: EncodeRequest) -> Iterator[TokenizedText]:
+        num_cut = 0
         for index, tokens in enumerate(self._tokenize(request.texts, part=0)):
             place = f"{request.param}[{index}]" if len(request.texts) > 1 else request.param
             is_too_long = len(tokens) > self._room or len(request.texts[index]) > self._max_characters
@@ -69,12 +73,16 @@ class EncoderFrontend:
                 )
             if not (tokens or self._frame.num_tokens):
                 raise RequestError(f"{place} has no tokens. Leave it out.", param=request.param)
+            num_cut += is_too_long
             yield self._frame.around(tokens[: self._room])
+        if num_cut:
+            count, length = len(request.texts), self._spec.max_tokens
+            log.warning("%s: %d of %d texts are cut to %d tokens.", request_id, num_cut, count, length)
 
     def _pairs(self, request: EncodeRequest) -> Iterator[TokenizedText]:
         [query] = self._tokenize([request.query], part=0)
         for document in self._tokenize(request.texts, part=1):
-            yield self._frame.around(*cut_pair(query, document, self._room))
+            yield self._frame.around(*cut_pair(query, document[: request.max_tokens], self._room))
 
     def _tokenize(self, texts: Sequence[str], part: int) -> Iterator[list[int]]:
         for start in range(0, len(texts), _TEXTS_AT_ONCE):

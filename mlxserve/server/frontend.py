@@ -3,17 +3,19 @@
 import copy
 import logging
 import secrets
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
 from mlxserve.cache.folder import CacheFolder
+from mlxserve.chat.infill import Infill
 from mlxserve.chat.limits import check_size
 from mlxserve.chat.pictures import PictureProcessor
 from mlxserve.chat.probe.template import PROMPT_ENDING_TOKENS
 from mlxserve.chat.prompt import ChatPrompt
 from mlxserve.chat.raw_prompt import raw_opening
 from mlxserve.chat.render.template import ChatTemplate
+from mlxserve.chat.truncation import truncated
 from mlxserve.chat.turns.store import TurnStore
 from mlxserve.config.settings import Preset, Settings, flag_name
 from mlxserve.core.events import Finished
@@ -33,6 +35,11 @@ from mlxserve.thinking.channels import Opening
 from mlxserve.thinking.pacing import pacing_for
 from mlxserve.thinking.plan import Allowance, ThinkingPlan, allowance_for, plan_thinking
 
+log = logging.getLogger(__name__)
+
+_MOST_KEPT_FOR_A_REPLY = 4  # truncation leaves up to a quarter of the context
+_TOKENS_OF_A_WORD = 4  # the next keystroke may change these last tokens before the cursor
+
 OpenProcessor = Callable[[VisionSpec, Vocabulary], PictureProcessor]
 
 
@@ -50,6 +57,7 @@ class Frontend:
         self.settings, self._context, self._preset = settings, spec.context_length, Preset()
         self.turn_store = TurnStore(folder)
         self.template = ChatTemplate(tokenizer, vocabulary, settings)
+        self.infill = Infill.of(vocabulary)
         self._processor = open_processor(vision, vocabulary) if isinstance(vision, VisionSpec) else vision
         tool_format, protocol = self.template.tool_format, self.template.facts.style.protocol
         self.model = LanguageModel(
@@ -69,11 +77,10 @@ class Frontend:
 
     def build(self, request_id: str, request: ChatRequest) -> tuple[GenerationRequest, ChatPrompt | None]:
         request = self._with_defaults(request)
-        check_size(request, self.model.vocabulary, self._context)
         if request.raw_prompt is not None:
-            tokens, plan = self._raw_prompt(request, request.raw_prompt)
-            generation = self._generation(request_id, request, tokens, plan)
-            return replace(generation, verbatim=True, snapshot_points=(len(tokens) - 1,)), None
+            return self._completion(request_id, request, request.raw_prompt), None
+        if self.settings.truncate_history if request.may_truncate is None else request.may_truncate:
+            request = self._truncated(request_id, request)
         prompt = self._chat_prompt(request)
         tokens, pictures = prompt.pictures.place(prompt.keys)
         plan = self._plan(request, tokens, prompt.opening)
@@ -92,7 +99,6 @@ class Frontend:
     def count_tokens(self, request: ChatRequest) -> int:
         request = self._with_defaults(request)
         try:
-            check_size(request, self.model.vocabulary, self._context)
             return len(self._chat_prompt(request).keys)
         except PromptTooLong as error:
             return error.tokens
@@ -126,7 +132,19 @@ class Frontend:
             template_kwargs=variables | request.template_kwargs,
         )
 
+    def _truncated(self, request_id: str, request: ChatRequest) -> ChatRequest:
+        for_reply = min(request.max_tokens or self._context, self._context // _MOST_KEPT_FOR_A_REPLY)
+
+        def fits(messages: Sequence[Message]) -> bool:
+            return self.count_tokens(replace(request, messages=tuple(messages))) + for_reply <= self._context
+
+        kept = truncated(request.messages, fits, self.model.vocabulary, self._context)
+        if dropped := len(request.messages) - len(kept):
+            log.info("%s: the oldest %d messages are dropped, to fit the context.", request_id, dropped)
+        return replace(request, messages=kept)
+
     def _chat_prompt(self, request: ChatRequest) -> ChatPrompt:
+        check_size(request, self.model.vocabulary, self._context)
         return ChatPrompt(
             request,
             self._thinking(request),
@@ -154,10 +172,36 @@ class Frontend:
             grammar=self._grammar(request),
         )
 
-    def _raw_prompt(
-        self, request: ChatRequest, prompt: str | tuple[int, ...]
-    ) -> tuple[list[int], ThinkingPlan]:
+    def _completion(
+        self, request_id: str, request: ChatRequest, prompt: str | tuple[int, ...]
+    ) -> GenerationRequest:
+        check_size(request, self.model.vocabulary, self._context)
+        tokens = self._raw_tokens(prompt, request.suffix)
+        if not self.infill or (cursor := self.infill.cursor_in(tokens)) is None:
+            plan = self._plan(request, tokens, self._raw_opening(request, tokens))
+            generation = self._generation(request_id, request, tokens, plan)
+            return replace(generation, verbatim=True, snapshot_points=(len(tokens) - 1,))
+        style = replace(self.template.facts.style, declared=False)
+        plan = plan_thinking(self.model.vocabulary, style, Opening.ANSWERING, Allowance(), None)
+        return replace(
+            self._generation(request_id, request, tokens, plan),
+            verbatim=True,
+            stop_tokens=self.infill.stop_tokens,
+            cursor=cursor,
+            snapshot_points=(cursor - _TOKENS_OF_A_WORD,) * (cursor > _TOKENS_OF_A_WORD),
+        )
+
+    def _raw_tokens(self, prompt: str | tuple[int, ...], suffix: str) -> list[int]:
         vocabulary = self.model.vocabulary
+        if suffix and self.infill and isinstance(prompt, str):
+            return self.infill.prompt(prompt, suffix)
+        if suffix:
+            cause = (
+                "prompt is not text" if self.infill else f"{self.model.name} has no fill-in-the-middle tokens"
+            )
+            raise RequestError(
+                f"suffix cannot be used: {cause}.", param="suffix", code="unsupported_parameter"
+            )
         if isinstance(prompt, str):
             has_bos = prompt.startswith(vocabulary.tokenizer.bos_token or "\0")
             tokens = vocabulary.encode(prompt, with_bos=not has_bos)
@@ -166,6 +210,10 @@ class Frontend:
             self._check_tokens(tokens, "prompt")
         if not tokens:
             raise RequestError("prompt is empty; give some text to continue.", param="prompt")
+        return tokens
+
+    def _raw_opening(self, request: ChatRequest, tokens: list[int]) -> Opening:
+        vocabulary = self.model.vocabulary
         stops = (
             index + 1 for index in reversed(range(len(tokens))) if tokens[index] in vocabulary.stop_tokens
         )
@@ -173,8 +221,7 @@ class Frontend:
         thinking = self._thinking(request)
         if thinking is None and request.thinking.budget is not None:
             thinking = True
-        opening = raw_opening(last_turn, self.template.facts, thinking)
-        return tokens, self._plan(request, tokens, opening)
+        return raw_opening(last_turn, self.template.facts, thinking)
 
     def _thinking(self, request: ChatRequest) -> bool | None:
         """Whether the model is to think. None leaves it to the template."""

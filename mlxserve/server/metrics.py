@@ -44,7 +44,7 @@ class Metrics:
         self._count(reply.model, end)
         label = _label(reply.id, reply.arrival, reply.model)
         log.info("%s: %s", label, _summary(end))
-        answered = end.message.content.strip() or end.message.tool_calls
+        answered = end.message.content.strip() or end.message.tool_calls or reply.request.is_autocomplete
         if end.usage.completion_tokens and end.reason != "cancelled" and not answered:
             log.warning("%s ended with no answer (finish reason: %s)", label, end.reason)
 
@@ -106,10 +106,12 @@ def _summary(end: Finished) -> str:
     diverged = 0 < usage.shared_tokens < usage.prompt_tokens - 1
     reuse = f"{usage.cached_tokens} cached" + (f", diverged at {usage.shared_tokens}" if diverged else "")
     parts = [
+        f"waited {timings['queue_ms'] / 1000:.2f} s",
         f"prompt {usage.prompt_tokens} ({reuse}) at {timings['prompt_per_second']:.1f} tok/s",
         f"reply {usage.completion_tokens} at {timings['predicted_per_second']:.1f} tok/s",
         f"thinking {thinking.tokens}" + (f" ended by {thinking.ended_by}" if thinking.ended_by else ""),
         f"finish {end.reason}",
+        f"total {(timings['queue_ms'] + timings['prompt_ms'] + timings['predicted_ms']) / 1000:.2f} s",
     ]
     if "expert_hit_rate" in timings:
         read = format_bytes(timings["expert_bytes_per_token"])

@@ -1,11 +1,13 @@
 """`mlxserve list`, `load`, `unload`, `status` and `doctor`, with a server that has several models."""
 
 import json
+import re
 import shutil
 
 import httpx
 import pytest
 
+from mlxserve.config.sources import config_file
 from mlxserve.errors import MlxserveError
 from mlxserve.models.hub_cache import repository_folder, snapshot_folder
 from support.harness import ANSWER, deltas, until
@@ -93,3 +95,19 @@ def test_status_shows_the_budget_in_force(server, serve, small_toy, cli):
 def test_doctor_tests_the_model_that_it_is_given(server, toy, cli):
     assert "team/Second thought for 8 tokens" in cli("doctor", "--model", "second").stdout
     assert f"{toy().name} thought for 8 tokens" in cli("doctor", "--model", toy()).stdout
+
+
+def test_status_says_why_a_reply_is_slow_and_that_the_config_has_changed(cli, serve, small_toy, caplog):
+    server = serve(small_toy("plain", "runaway"))
+    words = ("status", "--port", server.http.base_url.port)
+    stream, _ = server.start_thinking(thinking_budget=20_000)
+    shown = cli(*words).stdout
+    assert re.search(
+        r"chatcmpl-\w+ from .+: thinking after [\d.]+ s, prompt \d+, thought \d+ of 20000", shown
+    )
+    assert "has changed" not in shown
+    stream.close()
+    config_file().parent.mkdir(parents=True, exist_ok=True)
+    config_file().write_text("thinking_budget = 9")
+    assert "The file has changed since the server started" in cli(*words).stdout
+    until(lambda: re.search(r"waited [\d.]+ s, prompt .* total [\d.]+ s", caplog.text))

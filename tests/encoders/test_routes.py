@@ -99,7 +99,7 @@ def test_documents_are_returned_only_when_asked_for(server):
         ("/v1/rerank", {"query": "a", "documents": []}, "documents is empty"),
         ("/v1/rerank", {"query": "a", "documents": [{"image": "a"}]}, "documents[0]: A document is"),
         ("/v1/rerank", {"query": "a", "documents": ["a"] * (MAX_TEXTS + 1)}, "in several requests"),
-        ("/v1/rerank", {"query": "a", "documents": ["a"], "top_n": 0}, "top_n"),
+        ("/v1/rerank", {"query": "a", "documents": ["a"], "top_n": -1}, "top_n"),
     ],
     ids=lambda value: str(value)[:30],
 )
@@ -122,3 +122,14 @@ def test_the_log_and_the_metrics_count_but_hold_no_text(server, caplog):
     count = embed(server, "xlm_roberta", ["a secret"])["prompt_eval_count"]
     assert f"texts 1, tokens {count}" in caplog.text and "secret" not in caplog.text
     assert f'{{kind="encoded",model="toy/xlm_roberta"}} {count}' in server.http.get("/metrics").text
+
+
+def test_the_log_says_how_many_texts_were_cut(server, caplog):
+    embed(server, "bert", ["short", LONG, LONG])
+    assert "2 of 3 texts are cut to 96 tokens" in caplog.text
+
+
+def test_a_document_is_read_up_to_max_tokens_per_doc_and_a_top_n_of_0_is_all(server):
+    results = rerank(server, None, documents=["a a", "a a " + LONG], max_tokens_per_doc=2, top_n=0)["results"]
+    first, second = (result["relevance_score"] for result in results)
+    assert first == pytest.approx(second, abs=1e-6)

@@ -8,6 +8,7 @@ from collections import Counter
 from pathlib import Path
 
 import mlx.core as mx
+import mlx.nn as nn
 import mlx_lm
 import pytest
 
@@ -16,8 +17,10 @@ from mlxserve.core.request import Sampling
 from mlxserve.engine.commands import Cancel
 from mlxserve.errors import MlxserveError
 from mlxserve.models.checkpoint import Checkpoint
+from mlxserve.runner.experts.layout import locate_experts
 from mlxserve.runner.experts.reader import Reader
 from mlxserve.runner.experts.streamer import ExpertStreamer
+from mlxserve.runner.model import Model
 from mlxserve.runner.opening import open_model
 from mlxserve.runner.sizing import check_fit
 from support.harness import ANSWER, QUESTION, assert_matches_mlx_lm, filler, user
@@ -193,6 +196,14 @@ def test_a_shared_chunk_that_is_interrupted_leaves_no_trace(tmp_path, family):
         events = [event for name in "ab" for event in driver.events[name]]
         scores.append([entry.logprob for event in events for entry in getattr(event, "logprobs", ())])
     assert scores[0] == scores[1] != []
+
+
+def test_what_else_a_model_hangs_on_its_experts_stays_there(tmp_path):
+    model = Model(random_model(tmp_path, "qwen3_moe"), Settings(stream_experts=True))
+    experts = model.module.layers[0].mlp.switch_mlp
+    experts.post_expert_norm = nn.RMSNorm(64)  # as in Muse Spark
+    model.stream_experts(locate_experts(model.module, model.checkpoint))
+    assert "post_expert_norm" in experts and "up_proj" not in experts
 
 
 def test_refusals(toy, tmp_path):

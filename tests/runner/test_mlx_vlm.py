@@ -104,6 +104,21 @@ def test_streaming_leaves_the_ngram_tables_on_disk_too(vlm_toy, bits):
     assert model.weight_bytes == others + model.experts.size
 
 
+def test_an_ngram_table_that_is_stored_in_one_piece_stays_on_disk(vlm_toy, tmp_path):
+    sharded, folder = vlm_toy("qwen4_exp", None), tmp_path / "joined"
+    weights = mx.load(str(sharded / "model.safetensors"))
+    names = sorted(name for name in weights if "shards" in name)
+    weights[names[0].replace("shards.0.", "")] = mx.concatenate([weights.pop(name) for name in names])
+    mx.save_safetensors(
+        str(shutil.copytree(sharded, folder) / "model.safetensors"), weights, {"format": "mlx"}
+    )
+    models = [
+        loaded_runner(Checkpoint.read("toy", each), stream_experts=True).model for each in (sharded, folder)
+    ]
+    first, second = (model.forward(mx.arange(20)[None], model.new_state().caches) for model in models)
+    assert models[0].weight_bytes == models[1].weight_bytes and mx.array_equal(first, second)
+
+
 @pytest.mark.parametrize("family", WITH_OWN_CACHES)
 def test_inspect_tells_of_the_fallback_from_the_headers_alone(cli, vlm_toy, tmp_path, family):
     """A model that is not downloaded is inspected with zeros for its weights."""

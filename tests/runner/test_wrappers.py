@@ -69,7 +69,13 @@ def test_only_the_top_says_whether_the_embeddings_are_tied(tmp_path, family, ren
 @pytest.mark.parametrize("family", ["qwen3_vl", "qwen2_5_vl", "mistral3"])
 @pytest.mark.parametrize(
     ("tied", "top", "text"),
-    [(True, {TIED: True}, {}), (True, {}, {}), (False, {}, {}), (False, {TIED: False}, {TIED: True})],
+    [
+        (True, {TIED: True}, {}),
+        (True, {}, {}),
+        (False, {}, {}),
+        (False, {TIED: True}, {}),
+        (False, {TIED: False}, {TIED: True}),
+    ],
 )
 def test_where_the_config_is_silent_or_disagrees_the_tensors_decide(tmp_path, family, tied, top, text):
     assert_gives(*wrapped(tmp_path, family, tied=tied, top=top, text=text))

@@ -8,6 +8,7 @@ from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 
+from mlxserve.config.sources import config_contents
 from mlxserve.server.client import EngineClient
 
 _VERSION = version("mlxserve")
@@ -35,6 +36,7 @@ async def status(http: Request) -> Response:
             "default_model": model,
             **engine.registry.table.settings_for(model).model_dump(include=_THINKING_SETTINGS),
             "version": _VERSION,
+            "config_changed": config_contents() != engine.config_at_start,
             "cache_dir": str(engine.settings.cache_root),
             "prompt_tokens": engine.metrics.prompt_tokens,
             "cached_tokens": engine.metrics.cached_tokens,

@@ -11,9 +11,10 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 from starlette.types import Receive, Scope, Send
 
+from mlxserve.api.ollama.context import from_context, to_context
 from mlxserve.api.ollama.errors import error_body
 from mlxserve.api.ollama.keep_alive import KeepAlive
-from mlxserve.api.schemas.body import read_body, unsupported
+from mlxserve.api.schemas.body import Items, read_body, unsupported
 from mlxserve.api.schemas.chat_messages import ChatMessages, to_messages
 from mlxserve.api.schemas.constraints import ANY_OBJECT, ConstraintFields
 from mlxserve.api.schemas.content import Flattened, joined, listed_pictures
@@ -45,6 +46,7 @@ class _Generation(SamplingFields, ThinkingFields, ConstraintFields, KeepAlive):
     logprobs: bool = False
     top_logprobs: Integer = Field(0, ge=0, le=MAX_TOP_LOGPROBS)
     stream: bool = True
+    truncate: bool | None = None
 
     @model_validator(mode="before")
     @classmethod
@@ -77,6 +79,7 @@ class _Generation(SamplingFields, ThinkingFields, ConstraintFields, KeepAlive):
             top_logprobs=self.top_logprobs if self.logprobs else None,
             template_kwargs=self.template_kwargs(),
             keep_alive=self.keep_alive,
+            may_truncate=self.truncate,
             **route_fields,
         )
         return ReplyResponse(request, translator, stream=self.stream)
@@ -93,7 +96,8 @@ class _Generate(_Generation):
     raw: bool = False
     template: str = ""
     images: list[Any] = Field(default_factory=list)
-    context: list[Any] = Field(default_factory=list)
+    context: Items[Integer] = Field(default_factory=list)
+    suffix: str = ""
 
 
 async def chat(http: Request) -> Response:
@@ -112,20 +116,22 @@ def _chat_reply(body: _Chat) -> Response:
 
 
 def _generated_reply(body: _Generate) -> Response:
-    for name in ("template", "context"):
-        if getattr(body, name):
-            raise unsupported(name, "Leave it out.")
+    is_raw = body.raw or bool(body.suffix)
+    if body.template or (body.context and is_raw):
+        raise unsupported("template" if body.template else "context", "Leave it out.")
     pictures = listed_pictures(body.images, "images", "images", newest=True)
     question = joined([*pictures, Flattened(body.prompt)])
-    if not question.text:
+    if not (question.text or body.suffix):
         return _LoadOrUnload(body, _GenerateTranslator())
-    if body.raw and question.pictures:
+    if is_raw and question.pictures:
         raise question.pictures[0].error("a raw prompt has no place for it.", "unsupported_parameter")
-    if body.raw:
-        return body.reply(_GenerateTranslator(), raw_prompt=body.prompt)
-    system = [Message("system", body.system)] if body.system else []
-    messages = (*system, Message("user", question.text, pictures=question.pictures))
-    return body.reply(_GenerateTranslator(), messages=messages)
+    if is_raw:
+        return body.reply(_GenerateTranslator(), raw_prompt=body.prompt, suffix=body.suffix)
+    earlier = from_context(body.context)
+    if body.system:
+        earlier = [Message("system", body.system), *(each for each in earlier if each.role != "system")]
+    messages = (*earlier, Message("user", question.text, pictures=question.pictures))
+    return body.reply(_GenerateTranslator(messages), messages=messages)
 
 
 class _LoadOrUnload(Response):
@@ -229,6 +235,14 @@ class _ChatTranslator(_OllamaTranslator):
 
 class _GenerateTranslator(_OllamaTranslator):
     report_key = "thinking_report"  # on this route, `thinking` holds the reasoning text
+
+    def __init__(self, messages: Sequence[Message] = ()) -> None:
+        super().__init__()
+        self._messages = messages
+
+    def _ending(self, end: Finished) -> Json:
+        context = {"context": to_context([*self._messages, end.message])} if self._messages else {}
+        return super()._ending(end) | context
 
     def message_fields(self, message: Message) -> Json:
         return {"response": message.content} | ({"thinking": message.reasoning} if message.reasoning else {})

@@ -18,10 +18,12 @@ from mlxserve.errors import MlxserveError, RequestError
 from mlxserve.models.matching import without_tag
 from mlxserve.models.names import Entry
 from mlxserve.server.client import EngineClient
+from mlxserve.server.frontend import Frontend
 
 # Clients gate features on this, and parse it as three integers. Codex wants 0.13.4 or later.
 _OLLAMA_VERSION = "0.13.4"
 _MAX_NAME_LENGTH = 1024
+_INSERTING_TEMPLATE = "{{ .Prompt }}{{ .Suffix }}"  # Continue sends a suffix only if it finds one here
 _NEVER = "2262-01-01T00:00:00+00:00"
 
 
@@ -58,7 +60,13 @@ async def running(http: Request) -> Response:
 async def show(http: Request) -> Response:
     engine: EngineClient = http.app.state.engine
     entry = await engine.resolve(await _model_named(http))
-    spec, fields = entry.model, await asyncio.to_thread(_fields, await _with_probed_thinking(entry, engine))
+    frontend = await _frontend_if_it_opens(entry, engine)
+    if frontend and entry.model.task == "chat":  # a template's text may not show that it thinks
+        entry = replace(
+            entry, model=replace(entry.model, seems_to_think=frontend.template.facts.style.declared)
+        )
+    spec, fields = entry.model, await asyncio.to_thread(_fields, entry)
+    inserts = bool(frontend and frontend.infill)
     family, context = fields["details"]["family"], fields["details"]["context_length"]
     width = spec.encoder.dimensions if spec.encoder else spec.checkpoint.text_config.get("hidden_size")
     facts = {"context_length": context} | ({"embedding_length": width} if width else {})
@@ -66,10 +74,10 @@ async def show(http: Request) -> Response:
         {
             "details": fields["details"],
             "modified_at": fields["modified_at"],
-            "template": "",
+            "template": _INSERTING_TEMPLATE if inserts else "",
             "parameters": f"num_ctx {context}",
             "model_info": {"general.architecture": family} | {f"{family}.{key}": facts[key] for key in facts},
-            "capabilities": fields["capabilities"],
+            "capabilities": fields["capabilities"] + ["insert"] * inserts,
             **({"system": entry.preset.system} if entry.preset and entry.preset.system else {}),
         }
     )
@@ -101,14 +109,12 @@ async def _model_named(http: Request) -> str:
     return await read_body(http, _Named, lambda body: without_tag(body.model or "")[:_MAX_NAME_LENGTH])
 
 
-async def _with_probed_thinking(entry: Entry, engine: EngineClient) -> Entry:
-    """A template's text may not show that it thinks. An app loses its whole list if one model fails here."""
-    if entry.model.task == "chat":
+async def _frontend_if_it_opens(entry: Entry, engine: EngineClient) -> Frontend | None:
+    """An app loses its whole list if one model fails here."""
+    if not entry.model.encoder:
         with contextlib.suppress(MlxserveError):
-            frontend = await engine.frontend(entry)
-            thinks = frontend.template.facts.style.declared
-            return replace(entry, model=replace(entry.model, seems_to_think=thinks))
-    return entry
+            return await engine.frontend(entry)
+    return None
 
 
 def _fields(entry: Entry) -> Json:

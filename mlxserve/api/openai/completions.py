@@ -84,6 +84,7 @@ class _Chat(_Generation):
 
 class _Completion(_Generation):
     prompt: str | Items[Integer] | Items[str] | Items[Items[Integer]]
+    suffix: str = ""
     logprobs: Integer | None = Field(None, ge=0, le=MAX_TOP_LOGPROBS)
     add_special_tokens: Literal[True] = True
 
@@ -122,7 +123,7 @@ def _chat_reply(body: _Chat) -> Response:
 
 
 def _text_reply(body: _Completion) -> Response:
-    request = body.request(raw_prompt=body.raw_prompt(), top_logprobs=body.logprobs)
+    request = body.request(raw_prompt=body.raw_prompt(), suffix=body.suffix, top_logprobs=body.logprobs)
     translator = _TextTranslator(body.stream_options if body.stream else _WHOLE, body.logprobs is not None)
     return ReplyResponse(request, translator, stream=body.stream)
 

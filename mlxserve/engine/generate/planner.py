@@ -31,7 +31,9 @@ def retire(sequences: list[Sequence], workspace: Workspace, *, has_cache: bool) 
             continue
         has_reply = sequence.output.num_tokens > 0
         ends_in_a_tail = 1 < sequence.num_pending <= MAX_TAIL and len(sequence.tokens) <= sequence.reserved
-        if has_reply and not sequence.reply_may_return:
+        if (cursor := sequence.request.cursor) is not None and sequence.num_computed > cursor:
+            step.stores.append(Store(sequence.id, cursor))
+        elif has_reply and not sequence.reply_may_return:
             step.stores.append(Store(sequence.id, min(sequence.num_computed, len(sequence.request.prompt))))
         # The reply ended in forced tokens. Compute them first, so that the next turn finds them cached.
         elif has_reply and ends_in_a_tail and not sequence.next_picture:

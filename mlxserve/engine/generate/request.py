@@ -32,6 +32,8 @@ class GenerationRequest:
     """The defaults are filled in, and a seed is drawn if the client gave none."""
     top_logprobs: int | None = None
     stops: tuple[str, ...] = ()
+    stop_tokens: tuple[int, ...] = ()
+    """Besides the model's own."""
     tool_use: ToolUse = field(default_factory=ToolUse)
     grammar: Grammar | None = None
     verbatim: bool = False
@@ -41,6 +43,8 @@ class GenerationRequest:
     keeps_reasoning: bool = True
     """False if the template drops this reply's reasoning once the user writes again."""
     is_prewarm: bool = False
+    cursor: int | None = None
+    """For an editor's autocomplete, how many tokens come before the cursor. Only those will be sent again."""
     pictures: tuple[PlacedPicture, ...] = ()
 
     def keys(self, tokens: Iterable[int]) -> list[int]:
@@ -49,6 +53,10 @@ class GenerationRequest:
         for picture in self.pictures:
             keys[picture.start : picture.end] = picture.keys[: max(0, len(keys) - picture.start)]
         return keys
+
+    @property
+    def is_autocomplete(self) -> bool:
+        return self.cursor is not None
 
     @property
     def max_snapshots(self) -> int:
@@ -95,4 +103,5 @@ def output_processor_for(
             with_logprobs=request.top_logprobs is not None,
         ),
         request.max_tokens,
+        request.stop_tokens,
     )

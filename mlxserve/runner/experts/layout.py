@@ -4,7 +4,7 @@ import contextlib
 import math
 import re
 import shlex
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -79,8 +79,13 @@ def expert_parameters(model: Any) -> dict[str, list[ExpertParameter]]:
             if isinstance(value, mx.array)
         ]
         for path, module in reversed(model.named_modules())
-        if type(module).__name__ in _SWITCH_MODULES
+        if _is_streamable(module)
     }
+
+
+def _is_streamable(module: Any) -> bool:
+    projections = {type(part).__name__ for part in module.values() if "Switch" in type(part).__name__}
+    return type(module).__name__ in _SWITCH_MODULES and set() < projections <= set(_SWITCH_LINEARS)
 
 
 def expert_bytes(model: Any) -> int:
@@ -92,7 +97,8 @@ def locate_experts(model: Any, checkpoint: Checkpoint) -> list[ExpertLayer]:
     parameters = expert_parameters(model)
     if not parameters:
         raise MlxserveError(
-            f"{checkpoint.name} is a dense model, or has no switch layers of experts; drop --stream-experts."
+            f"{checkpoint.name} is a dense model, or its kind of experts cannot be streamed; "
+            "drop --stream-experts."
         )
     stored = _renamed(
         _stored(checkpoint), [name for entries in parameters.values() for name, _, _ in entries]
@@ -107,16 +113,30 @@ def locate_experts(model: Any, checkpoint: Checkpoint) -> list[ExpertLayer]:
 
 
 def locate_tables(model: Any, checkpoint: Checkpoint) -> list[ExpertLayer]:
-    """The tables of n-gram embeddings. One that is not stored as the model holds it is left out."""
-    modules = {path: module for path, module in model.named_modules() if ".ngram_embedding.shards." in path}
-    stored = {_table_name(name): place for name, place in _stored(checkpoint).items()} if modules else {}
-    tables = []
-    for path, module in modules.items():
-        with contextlib.suppress(MlxserveError):
-            parameters = [(_table_name(f"{path}.{key}"), module, key) for key in module.parameters()]
-            stacks = tuple(_locate_stack(checkpoint, stored, parameter) for parameter in parameters)
-            tables.append(ExpertLayer(module, stacks, len(module.weight)))
-    return tables
+    """The shards of the n-gram embeddings. One that is not stored as the model holds it is left out."""
+    tables = {path: module for path, module in model.named_modules() if hasattr(module, "shard_offsets")}
+    stored = {_table_name(name): place for name, place in _stored(checkpoint).items()} if tables else {}
+    located = []
+    for path, table in tables.items():
+        for number, shard in enumerate(table.shards):
+            names = {key: _table_name(f"{path}.{number}.{key}") for key in shard.parameters()}
+            for key, name in names.items():
+                if joined := stored.get(_table_name(f"{path}.{key}")):
+                    stored[name] = _rows_of(joined, table.shard_offsets[number], len(shard.weight))
+            with contextlib.suppress(MlxserveError):
+                stacks = tuple(
+                    _locate_stack(checkpoint, stored, (name, shard, key)) for key, name in names.items()
+                )
+                located.append(ExpertLayer(shard, stacks, len(shard.weight)))
+    return located
+
+
+def _rows_of(tensor: Stored, first: int, count: int) -> Stored:
+    file, at = tensor
+    stride = at.size // at.shape[0]
+    return file, replace(
+        at, shape=(count, *at.shape[1:]), offset=at.offset + first * stride, size=count * stride
+    )
 
 
 def table_bytes(model: Any, checkpoint: Checkpoint) -> int:

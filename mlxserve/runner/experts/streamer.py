@@ -56,7 +56,9 @@ class ExpertStreamer:
         self._memory: dict[ExpertLayer, tuple[list[Slots], HotExperts | None]] = {}
         for layer in layers:
             unbind(layer)  # the lazy weights are dropped, so they are never read
-            stream_experts(layer.module, partial(self._run, layer))
+            stream_experts(
+                layer.module, [stack.projection for stack in layer.stacks], partial(self._run, layer)
+            )
 
     @property
     def num_layers(self) -> int:

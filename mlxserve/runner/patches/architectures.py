@@ -93,7 +93,7 @@ def _rope_keys(parameters: Json) -> Json:
 def _is_tied(checkpoint: Checkpoint) -> bool:
     """Either level of the config may say so, and the two can disagree. Then the tensors settle it."""
     levels = checkpoint.config, checkpoint.config["text_config"]
-    stated = {bool(level["tie_word_embeddings"]) for level in levels if "tie_word_embeddings" in level}
-    if len(stated) == 1:
-        return stated.pop()
-    return not any("lm_head." in name for file in checkpoint.weight_files for name in tensors_in(file))
+    top, text = (level.get("tie_word_embeddings") for level in levels)
+    if any("lm_head." in name for file in checkpoint.weight_files for name in tensors_in(file)):
+        return bool(text) and top is not False  # to use a stored output layer is never wrong
+    return bool(top or text) or (top is None and text is None)

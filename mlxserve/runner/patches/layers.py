@@ -95,13 +95,13 @@ def tapping(layers: Sequence[Any]) -> Iterator[list[mx.array]]:
     outputs += [by_layer[id(layer)] for layer in layers]
 
 
-def stream_experts(module: Any, run: Callable[..., mx.array]) -> None:
+def stream_experts(module: Any, projections: list[Any], run: Callable[..., mx.array]) -> None:
     """`run` gets the module's own function, its input and the experts that were chosen.
 
     The projections move to a copy of the module, so that no model can go round `run` to the wrong experts.
     """
     original = copy.copy(module)
-    for name in [name for name, part in module.items() if isinstance(part, nn.Module) and "weight" in part]:
+    for name in [name for name, part in module.items() if any(part is each for each in projections)]:
         del module[name]
     module.__class__, module.stream = _streamed(module.__class__), partial(run, original)
 

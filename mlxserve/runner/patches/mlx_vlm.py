@@ -67,8 +67,9 @@ class VlmLanguageModel(nn.Module):  # type: ignore[misc]
         for module in self.modules():
             if type(module).__name__ == "OffloadedNGramEmbedding":  # it would not notice a changed file
                 module.__class__ = nn.Embedding
+                del vars(module)["_source_weight"], vars(module)["_rows"]
         if glm := sys.modules.get("mlx_vlm.models.glm5_next.language"):
-            # Up to that length it would also keep every prompt expanded, at 64 times the memory.
+            # It would also keep prompts of up to 32,768 tokens expanded, at 64 times the memory.
             vars(glm)["_MAX_PROJECTED_PREFILL_TOKENS"] = 0
 
     def __call__(self, inputs: mx.array, cache: list[Any]) -> Any:

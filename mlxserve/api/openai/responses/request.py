@@ -1,7 +1,7 @@
 """OpenAI's Responses API: the request side."""
 
 from dataclasses import replace
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 from starlette.requests import Request
@@ -48,6 +48,7 @@ class _Create(SamplingFields, ThinkingFields, ConstraintFields):
     conversation: Any = None
     prompt: Any = None
     background: bool = False
+    truncation: Literal["auto", "disabled"] | None = None
     include: Items[str] = Field(default_factory=list)
 
 
@@ -63,6 +64,7 @@ def _reply(body: _Create, store: ResponseStore) -> Response:
     system = [Message("system", body.instructions)] if body.instructions else []
     request = ChatRequest(
         messages=(*system, *messages),
+        may_truncate=body.truncation == "auto" if body.truncation else None,
         model=body.model,
         max_tokens=body.max_output_tokens,
         max_tokens_name="max_output_tokens",
