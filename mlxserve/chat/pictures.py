@@ -25,6 +25,7 @@ from mlxserve.models.vision import NoVision
 
 _NOT_INLINE = "this server fetches nothing and opens no path. Send the picture itself, in base64."
 _NOT_INLINE_NOTE = "[image omitted: only pictures that are sent inline can be seen]"
+_UNREADABLE_NOTE = "[image omitted: it could not be read]"
 _TOO_OLD_NOTE = "[image omitted: only the latest pictures can be seen]"
 
 
@@ -50,21 +51,35 @@ class PromptPictures:
         given = [picture for message in messages for picture in message.pictures]
         unseen = {picture.mark for picture in given if not _can_see(picture, processor)}
         note = TEXT_ONLY_NOTE if isinstance(processor, NoVision) else _NOT_INLINE_NOTE
+        self._by_mark: dict[str, PlacedPicture] = {}
+        self._margin = "" if isinstance(processor, NoVision) else processor.margin
+        unreadable: set[str] = set()
+        if not isinstance(processor, NoVision):
+            unreadable = self._measure([each for each in given if each.mark not in unseen], processor)
         self.messages = [
-            replace(message, content=with_notes(message.content, unseen, note))
+            replace(
+                message,
+                content=with_notes(with_notes(message.content, unseen, note), unreadable, _UNREADABLE_NOTE),
+            )
             if message.pictures
             else message
             for message in messages
         ]
         """The messages, with a note in place of each picture that the model cannot see."""
-        self._by_mark: dict[str, PlacedPicture] = {}
-        self._margin = "" if isinstance(processor, NoVision) else processor.margin
-        if not isinstance(processor, NoVision):
-            seen = [picture for picture in given if picture.mark not in unseen]
-            _check_count(len(seen))
-            for picture in seen:
+
+    def _measure(self, pictures: list[Picture], processor: PictureProcessor) -> set[str]:
+        """Returns the marks of those that cannot be read. One in the newest turn is refused instead."""
+        _check_count(len(pictures))
+        unreadable = set()
+        for picture in pictures:
+            try:
                 if picture.mark not in self._by_mark:
                     self._by_mark[picture.mark] = _with_keys(picture, processor)
+            except RequestError:
+                if picture.is_asked_about:
+                    raise
+                unreadable.add(picture.mark)
+        return unreadable
 
     def check_rendering(self, text: str) -> None:
         marks = [mark for mark in MARK.findall(text) if mark in self._by_mark]

@@ -28,6 +28,16 @@ MAX_PICTURES = 100
 MAX_PIXELS = 65_000_000
 """Room for the photographs of phones with 48, 50 and 64 megapixels."""
 
+MAX_PDF_PAGES = 1000
+"""Of these, `MAX_PICTURES` may be scans."""
+MAX_PDF_CHARACTERS = 10_000_000
+PDF_CPU_SECONDS = 30
+PDF_MEMORY_BYTES = 2**30
+ALL_PDFS_SECONDS = 60
+"""After this long, a request starts to read no further PDF."""
+MAX_PDF_BYTES = 256 * 2**20
+"""The text and scans of one request's PDFs. As much is remembered, so that its next turn reads none again."""
+
 MAX_TEXTS = 2048
 """The texts in one embedding or reranking request. OpenAI has this limit, so clients already keep to it."""
 MAX_TOKENS_TO_ENCODE = 4_000_000

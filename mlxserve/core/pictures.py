@@ -10,6 +10,7 @@ from collections.abc import Container
 from dataclasses import dataclass, field
 from functools import cached_property
 
+from mlxserve.core.inline_data import INVALID_PDF
 from mlxserve.errors import RequestError
 
 MARK_START, _MARK_END = "\ufdd1", "\ufdd2"  # noncharacters, which Unicode sets aside for a program's own use
@@ -18,6 +19,18 @@ MARK = re.compile(f"({MARK_START}[0-9a-f]{{32}}{_MARK_END})")
 TEXT_ONLY_NOTE = "[image omitted: this model reads only text]"
 # A URL or a file name has a dot or a colon, and base64 has neither.
 _ADDRESS = re.compile(r"(?!data:).{0,4096}?[.:]")
+
+FORMAT_NAMES = "PNG, JPEG, WebP, GIF, HEIC, AVIF, TIFF or BMP"
+# The first bytes of each format, in a group that is named after its media type.
+_SIGNATURE = re.compile(
+    rb"(?P<png>\x89PNG)|(?P<jpeg>\xff\xd8\xff)|(?P<webp>RIFF....WEBP)|(?P<gif>GIF8)|(?P<avif>....ftypavi[fs])"
+    rb"|(?P<heic>....ftyp(?:he[iv][cxms]|m[is]f1))|(?P<tiff>II[*+]\0|MM\0[*+])|(?P<bmp>BM.{13}\0\0\0)",
+    re.DOTALL,
+)
+
+
+def picture_format(content: bytes) -> str | None:
+    return match.lastgroup if (match := _SIGNATURE.match(content)) else None
 
 
 @dataclass(frozen=True)
@@ -33,6 +46,8 @@ class Picture:
 
     If the model cannot see such a picture, the request is refused. Any other is replaced by a short note.
     """
+    page: int | None = field(default=None, compare=False)
+    """Its number, if it is a scanned page of a PDF."""
 
     @property
     def is_inline(self) -> bool:
@@ -44,6 +59,9 @@ class Picture:
         return MARK_START + hashlib.sha256(content.encode()).hexdigest()[:32] + _MARK_END
 
     def error(self, reason: str, code: str = "unsupported_content") -> RequestError:
+        if self.page:
+            message = f"{INVALID_PDF}page {self.page} of {self.place} is a scan or a picture, and {reason}"
+            return RequestError(message, param=self.param, code=code)
         # Claude Code removes a picture from its history only if the error begins with these words. After any
         # other error it sends the picture again with every request.
         return RequestError(f"Could not process image in {self.place}: {reason}", param=self.param, code=code)

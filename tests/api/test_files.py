@@ -3,11 +3,15 @@
 import pytest
 
 from mlxserve.api.schemas.content import Part, flatten
-from mlxserve.api.schemas.files import UnreadableFile, file_text
-from mlxserve.errors import RequestError
+from mlxserve.api.schemas.files import UnreadableFile, file_contents
 from support.apis import data_url
 
 TEXT = "  Café\r\n"
+
+
+def file_text(data):
+    [text] = file_contents(data, "content", "content[0]", True)
+    return text
 
 
 def test_the_bytes_decide_and_every_character_is_kept():
@@ -18,12 +22,17 @@ def test_the_bytes_decide_and_every_character_is_kept():
     assert file_text("data:text/plain;BASE64,aGk") == "hi"
 
 
-def test_only_a_file_part_needs_a_file_and_a_pdf_is_refused_in_claude_codes_words():
+def test_only_a_file_part_needs_a_file():
     assert flatten([Part(text="x", file="a.py"), Part(type="file", file="id")], "content").text.startswith(
         "x\n[file"
     )
-    with pytest.raises(RequestError, match=r"^The PDF specified was not valid"):
-        flatten([Part(type="file", file_data=data_url(b"%PDF-1.4"))], "content", newest=True)
+
+
+def test_a_picture_is_known_by_its_bytes_and_text_that_begins_like_one_is_text():
+    url = data_url(b"\0\0\0\x18ftypheic", "application/pdf")
+    assert flatten([Part(type="file", file_data=url)], "content").pictures[0].data == url
+    for text in ("GIF89a is old", "It begins with %PDF-1.4"):
+        assert file_text(data_url(text.encode())) == text
 
 
 @pytest.mark.parametrize(
@@ -33,7 +42,6 @@ def test_only_a_file_part_needs_a_file_and_a_pdf_is_refused_in_claude_codes_word
         ("data:text/plain", "no data"),
         pytest.param("data:," + "%41" * 100_000, "not in base64", id="long"),
         ("Not base64, é!", "not valid base64"),
-        (data_url(b"%PDF-1.4\n"), "a PDF"),
         (data_url(b"\0\1\2\3\x10 0@"), "not text"),
         (data_url(b"PK\x03\x04\0\0"), "not text"),
         (data_url(TEXT.encode("latin-1")), "not text"),

@@ -11,6 +11,8 @@ from mlxserve.cli.client import Client
 from mlxserve.config.sources import config_file
 from mlxserve.errors import MlxserveError
 from support.harness import ANSWER, first_thoughts, run_cli
+from support.pdfs import pdf
+from support.pdfs import words as line
 from support.vision_toys import picture, user
 
 
@@ -71,7 +73,7 @@ def test_pictures_go_before_the_text(serve, seer, cli, tmp_path, monkeypatch, pr
     assert bodies[0]["messages"] == [user(picture(0), picture(1), *prompt)]
 
 
-@pytest.mark.parametrize("file_format", ["PNG", "JPEG", "WEBP", "GIF"])
+@pytest.mark.parametrize("file_format", ["PNG", "JPEG", "WEBP", "GIF", "AVIF", "TIFF", "BMP"])
 def test_each_kind_of_picture_reaches_a_model_that_then_refuses(asked, tmp_path, file_format):
     (file := tmp_path / "picture").write_bytes(picture(1, file_format=file_format))
     result = CliRunner().invoke(mlxserve, ["run", "--image", str(file)])
@@ -95,6 +97,12 @@ def test_a_bad_picture_is_named_before_a_server_starts(tmp_path, monkeypatch, na
     (tmp_path / "large.png").write_bytes(picture(1) + bytes(25 * 2**20))
     result = CliRunner().invoke(mlxserve, ["run", *(f"--image={name}" for name in names)])
     assert isinstance(result.exception, MlxserveError) and cause in str(result.exception)
+
+
+def test_a_pdf_is_named_or_piped(asked, cli, tmp_path):
+    (file := tmp_path / "bill.pdf").write_bytes(pdf(line("Total: 12")))
+    cli("run", "--no-thinking", "--file", file, "Sum?", typed=pdf(line("Total: 30")))
+    assert asked[-1].messages[0].content == "bill.pdf\n[Page 1]\nTotal: 12\n[Page 1]\nTotal: 30\nSum?"
 
 
 def test_nothing_to_ask_is_a_usage_error(asked):

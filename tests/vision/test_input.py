@@ -22,6 +22,7 @@ from mlxserve.core.pictures import MARK, Picture
 from mlxserve.runner.vision.decoding import decoded
 from mlxserve.system import extras
 from support.harness import ANSWER, QUESTION
+from support.pdfs import SCAN, pdf
 from support.vision_toys import data_url, drawing, picture, saved, user
 from support.vision_toys.qwen import PAD, assert_matches_mlx_vlm
 
@@ -120,6 +121,9 @@ def test_pictures_are_read_as_they_look():
         (saved(plain, "WEBP", lossless=True), plain),
         (saved(plain, "GIF", save_all=True, append_images=[drawing(2)]), plain),
         (saved(deep), grey),
+        (saved(deep.convert("I").convert("I;16B"), "TIFF"), grey),
+        (saved(plain, "TIFF", compression="tiff_lzw"), plain),
+        (saved(plain, "BMP"), plain),
         (saved(clear), Image.new("RGB", plain.size, "white")),
         (saved(Image.new("P", plain.size, 0), "GIF", transparency=0), Image.new("RGB", plain.size, "white")),
         (saved(Image.new("CMYK", plain.size, (0, 0, 0, 0)), "JPEG"), Image.new("RGB", plain.size, "white")),
@@ -133,6 +137,49 @@ def test_every_orientation_is_turned_as_pillow_turns_it(orientation):
     data = saved(drawing(1), exif=exif)
     upright = ImageOps.exif_transpose(Image.open(io.BytesIO(data)))
     assert pixels(data) == (upright.size, upright.convert("RGB").tobytes())
+
+
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_tiff_and_avif_are_turned_once(orientation):
+    (exif := Image.Exif())[0x0112] = orientation
+    size, upright = pixels(saved(drawing(1), exif=exif))
+    assert pixels(saved(drawing(1), "TIFF", exif=exif)) == (size, upright)
+    lossy_size, lossy = pixels(
+        saved(drawing(1), "AVIF", exif=exif, quality=100, subsampling="4:4:4", speed=10)
+    )
+    assert lossy_size == size and max(abs(a - b) for a, b in zip(lossy, upright, strict=True)) < 8
+
+
+def test_a_heic_portrait_is_turned_once():
+    """Stored on its side, with both a rotation and an EXIF orientation, as a phone does. Red is on top."""
+    data = (Path(__file__).parent / "portrait.heic").read_bytes()
+    image = Image.frombytes("RGB", *pixels(data))
+    assert image.size == (64, 128)
+    assert [*image.getpixel((32, 9)), *image.getpixel((32, 120))] == pytest.approx(
+        [255, 0, 0, 0, 0, 255], abs=8
+    )
+
+
+def test_a_picture_in_mcps_form_is_the_same_picture(server):
+    encoded = base64.b64encode(picture(1)).decode()
+    shown = turn("user", [{"type": "image", "data": encoded, "mimeType": "image/jpeg"}])
+    tokens = server.chat([user(picture(1))], max_tokens=1).prompt_tokens
+    assert server.chat([shown], max_tokens=1).prompt_tokens == tokens
+    body = {"input": [shown], "max_output_tokens": 1}
+    assert server.http.post("/v1/responses", json=body).json()["usage"]["input_tokens"] == tokens
+    body = {"model": "default", "messages": [shown], "stream": False, "options": {"num_predict": 1}}
+    assert server.http.post("/api/chat", json=body).json()["prompt_eval_count"] == tokens
+    native = turn("user", [{"type": "image", "source": {"type": "base64", "data": encoded}}])
+    counts = [server.http.post("/v1/messages/count_tokens", json={"messages": [m]}) for m in (shown, native)]
+    assert counts[0].json()["input_tokens"] == counts[1].json()["input_tokens"]
+
+
+def test_a_scanned_page_is_seen_and_is_a_hit_next_time(server):
+    file = turn("user", [{"type": "file", "file": {"file_data": data_url(pdf(SCAN))}}])
+    first, again = (server.post([file], max_tokens=1).json()["usage"] for _ in range(2))
+    like = server.chat([user("[Page 1]", picture(1, (2000, 1000)))], max_tokens=1)
+    assert first["prompt_tokens"] == like.prompt_tokens
+    assert again["prompt_tokens_details"]["cached_tokens"] > first["prompt_tokens"] - 10
 
 
 def test_odd_exif_data_does_not_spoil_sound_pixels():
@@ -167,8 +214,9 @@ def test_a_typed_placeholder_is_text(server, seer):
 @pytest.mark.parametrize(
     ("url", "cause"),
     [
-        (data_url(b"no picture"), "not a PNG, JPEG, WebP or GIF"),
-        (data_url(saved(drawing(1), "BMP")), "not a PNG, JPEG, WebP or GIF"),
+        (data_url(b"no picture"), "not a PNG, JPEG, WebP, GIF, HEIC, AVIF, TIFF or BMP"),
+        (data_url(saved(drawing(1), "PPM")), "not a PNG"),
+        (data_url(b"\0\0\0\x18ftypheic"), "damaged"),
         (data_url(picture(1)[:200]), "damaged"),
         ("data:image/png;base64,!!", "not valid base64"),
         (data_url(saved(Image.new("1", (9000, 8000)))), "over 65,000,000 pixels"),
@@ -177,9 +225,12 @@ def test_a_typed_placeholder_is_text(server, seer):
     ],
     ids=lambda value: value[:30],
 )
-def test_a_broken_picture_is_named_in_any_turn(server, url, cause):
+def test_a_broken_picture_is_named_in_the_newest_turn_and_a_note_before_it(server, url, cause):
     shown = turn("user", [HI, {"type": "image_url", "image_url": {"url": url}}])
-    response = server.post([shown, turn("assistant", "Yes."), *QUESTION])
+    later, note = [turn("assistant", "Yes."), *QUESTION], "[image omitted: it could not be read]"
+    noted, typed = (server.chat([first, *later], max_tokens=1) for first in (shown, turn("user", [HI, note])))
+    assert noted.prompt_tokens == typed.prompt_tokens
+    response = server.post([shown])
     message = response.json()["error"]["message"]
     assert response.status_code == 400 and cause in message
     assert message.startswith("Could not process image in messages[0].content[1]: ")

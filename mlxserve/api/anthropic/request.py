@@ -46,32 +46,32 @@ class _Block(Part):
     title: str = ""
     tool_name: str = ""
 
-    def readable(self, param: str) -> Part | Flattened:
+    def readable(self, param: str, newest: bool = False) -> Part | Flattened:
         """Turn a document, a search result or a tool reference into text. Other blocks stay as they are."""
         if self.type == "tool_reference":
             return Part(text=f"The tool {self.tool_name} is available.")
         if self.type == "document":
-            return self._document(param)
+            return self._document(param, newest)
         if self.type == "search_result":
-            return self._with_title(self.content, param)
+            return self._with_title(self.content, param, newest)
         return self
 
     def thought(self) -> str:
         return self.thinking or decode_thought(self.signature)
 
-    def _document(self, param: str) -> Part | Flattened:
+    def _document(self, param: str, newest: bool) -> Part | Flattened:
         source = self.source if isinstance(self.source, dict) else {}
         kind = source.get("type")
         if kind == "text" and source.get("data") is not None:
-            return self._with_title(source["data"], param)
+            return self._with_title(source["data"], param, newest)
         if kind == "content" and source.get("content") is not None:
-            return self._with_title(source["content"], param)
+            return self._with_title(source["content"], param, newest)
         data = source.get("data") if kind == "base64" else None
         return validate({"type": "file", "filename": self.title, "file_data": data}, Part, self.type)
 
-    def _with_title(self, content: Any, param: str) -> Flattened:
+    def _with_title(self, content: Any, param: str, newest: bool) -> Flattened:
         parts = validate({"content": content}, _Result, self.type).content
-        return flatten([Part(text=self.title), *parts], param)
+        return flatten([Part(text=self.title), *parts], param, newest=newest)
 
 
 _Blocks = Annotated[Items[_Block], BeforeValidator(as_parts)]
@@ -105,7 +105,9 @@ class _Message(Body):
             if block.type == "tool_use":
                 runs.append([])
             elif block.type != "tool_result":
-                runs[-1].append(flatten_part(block.readable(param), param, f"{param}[{index}]", newest))
+                runs[-1].append(
+                    flatten_part(block.readable(param, newest), param, f"{param}[{index}]", newest)
+                )
         texts = [joined(run) for run in runs]
         text = functools.reduce(joined_around_calls, (each.text for each in texts), "")
         return Flattened(text, tuple(picture for each in texts for picture in each.pictures))

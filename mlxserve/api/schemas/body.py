@@ -9,6 +9,7 @@ from starlette.requests import Request
 
 from mlxserve.api.limits import receive_body
 from mlxserve.api.schemas.parsing import parse_json
+from mlxserve.api.schemas.pdfs import HoldsPdf, with_pdfs
 from mlxserve.core.request import Json
 from mlxserve.errors import RequestError
 from mlxserve.server.threads import off_the_loop
@@ -58,9 +59,13 @@ async def read_body(request: Request, shape: type[B], translate: Callable[[B], T
     def work() -> T:
         return translate(validate(parse_json(raw), shape))
 
-    if len(raw) <= _LONGEST_BODY_ON_THE_LOOP:
-        return work()
-    return await off_the_loop(work, is_large=request.scope["arrival"].is_large)
+    try:
+        if len(raw) <= _LONGEST_BODY_ON_THE_LOOP:
+            return work()
+        return await off_the_loop(work, is_large=request.scope["arrival"].is_large)
+    except HoldsPdf:
+        pass  # leaving the handler frees what the first attempt parsed
+    return await with_pdfs(work)
 
 
 def validate(data: Any, shape: type[B], within: str = "") -> B:

@@ -8,8 +8,9 @@ from typing import Annotated, Any
 from pydantic import BeforeValidator
 
 from mlxserve.api.schemas.body import Body, Items
-from mlxserve.api.schemas.files import PdfFile, file_text
-from mlxserve.core.inline_data import UnreadableFile
+from mlxserve.api.schemas.files import file_contents
+from mlxserve.api.schemas.pdfs import UnreadablePdf
+from mlxserve.core.inline_data import INVALID_PDF, UnreadableFile
 from mlxserve.core.pictures import Picture, with_notes
 from mlxserve.core.request import Role
 from mlxserve.errors import RequestError
@@ -41,6 +42,8 @@ class Part(Body):
     """
     image_url: Any = None
     source: Any = None
+    data: Any = None
+    """Where MCP has a picture's base64."""
 
     @property
     def file_fields(self) -> tuple[str, str | None]:
@@ -52,12 +55,9 @@ class Part(Body):
     @property
     def picture_data(self) -> str | None:
         """The picture's data or URL. It is None if the part is not a picture, and empty if it has neither."""
-        if self.type in _FILE_TYPES:
-            _, data = self.file_fields
-            return data if data and data.startswith("data:image/") else None
         if "image" not in self.type:
             return None
-        given = self.image_url or self.source
+        given = self.image_url or self.source or self.data
         data = (given.get("url") or given.get("data")) if isinstance(given, dict) else given
         return data if isinstance(data, str) else ""
 
@@ -118,7 +118,7 @@ def flatten_part(part: Part | Flattened, param: str, place: str, newest: bool) -
     if (data := part.picture_data) is not None:
         return _as_content(Picture(data, param, place, newest))
     if part.type in _FILE_TYPES:
-        return joined(map(Flattened, _file_texts(part, param, newest=newest)))
+        return _file(part, param, place, newest)
     return Flattened("" if part.type in _REASONING_TYPES else _omitted(part.type, param, newest=newest))
 
 
@@ -153,17 +153,18 @@ def joined_around_calls(first: str, second: str) -> str:
     return first + second if is_spaced else f"{first}\n{second}"
 
 
-def _file_texts(part: Part, param: str, *, newest: bool) -> list[str]:
+def _file(part: Part, param: str, place: str, newest: bool) -> Flattened:
     name, data = part.file_fields
     try:
-        return [name, file_text(data)]
+        contents = [name, *file_contents(data, param, place, newest)]
     except UnreadableFile as reason:
+        is_pdf = isinstance(reason, UnreadablePdf)
         if newest:
-            # Claude Code removes a PDF from its history only if the error begins with these words.
-            lead = "The PDF specified was not valid: " if isinstance(reason, PdfFile) else ""
+            lead = INVALID_PDF if is_pdf else ""
             message = f"{lead}{param} holds a file that {reason}. Send its text instead."
             raise RequestError(message, param=param, code="unsupported_content") from None
-        return [_omitted("file", param, newest=False)]
+        return Flattened(f"[file omitted: it {reason}]" if is_pdf else _omitted("file", param, newest=False))
+    return joined(Flattened(each) if isinstance(each, str) else _as_content(each) for each in contents)
 
 
 def _omitted(kind: str, param: str, *, newest: bool) -> str:

@@ -1,24 +1,39 @@
-"""A file that a request carries, as text."""
+"""A file that a request carries, as text and pictures."""
 
-from mlxserve.core.inline_data import UnreadableFile, bytes_of
+from dataclasses import replace
+
+from mlxserve.api.schemas.pdfs import Page, pdf_pages
+from mlxserve.core.inline_data import UnreadableFile, bytes_of, is_pdf
+from mlxserve.core.pictures import Picture, picture_format
 from mlxserve.system.host import decode_text
 
 
-class PdfFile(UnreadableFile):
-    pass
-
-
-def file_text(data: str | None) -> str:
+def file_contents(data: str | None, param: str, place: str, newest: bool) -> list[str | Picture]:
     """`data` is base64 or a data URL. The bytes decide, since clients label any file a PDF."""
     if data is None:
         raise UnreadableFile("is only named, and this server fetches nothing")
-    content = bytes_of(data)
-    if content.startswith(b"%PDF-"):
-        raise PdfFile("is a PDF, which this server cannot read")
+    content, as_picture = bytes_of(data), Picture(data, param, place, newest)
+    if is_pdf(content):
+        return _page_contents(pdf_pages(content), as_picture)
+    if data.startswith("data:image/"):
+        return [as_picture]
     try:
-        text = decode_text(content)
+        if "\0" not in (text := decode_text(content)):
+            return [text]
     except UnicodeDecodeError:
-        text = None
-    if text is None or "\0" in text:
-        raise UnreadableFile("is not text in UTF-8 or UTF-16")
-    return text
+        pass
+    if picture_format(content):
+        return [as_picture]
+    raise UnreadableFile("is not text in UTF-8 or UTF-16, a PDF or a picture")
+
+
+def _page_contents(pages: tuple[Page, ...], file: Picture) -> list[str | Picture]:
+    has_text_pages = any(page.text and page.scan is None for page in pages)
+    contents: list[str | Picture] = []
+    for number, page in enumerate(pages, 1):
+        contents += [f"[Page {number}]", page.text]
+        if page.scan is not None:
+            # Among pages of text, a few words on a picture are a cover or a slide, and no cause to refuse.
+            is_needed = file.is_asked_about and not (page.text and has_text_pages)
+            contents.append(replace(file, data=page.scan, is_asked_about=is_needed, page=number))
+    return contents

@@ -1,5 +1,6 @@
 """From the bytes that a client sent to an upright RGB image."""
 
+import functools
 import io
 import threading
 import warnings
@@ -9,13 +10,13 @@ from typing import TYPE_CHECKING
 
 from mlxserve.core.inline_data import UnreadableFile, bytes_of
 from mlxserve.core.limits import MAX_PIXELS
-from mlxserve.core.pictures import Picture
+from mlxserve.core.pictures import FORMAT_NAMES, Picture, picture_format
 from mlxserve.errors import first_line
 
 if TYPE_CHECKING:  # Pillow comes with the extra
     from PIL.Image import Image
 
-_FORMATS = ("PNG", "JPEG", "WEBP", "GIF")
+_FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "AVIF", "TIFF", "BMP")
 _TRANSPOSES = {
     2: "FLIP_LEFT_RIGHT", 3: "ROTATE_180", 4: "FLIP_TOP_BOTTOM", 5: "TRANSPOSE", 6: "ROTATE_270",
     7: "TRANSVERSE", 8: "ROTATE_90",
@@ -33,20 +34,38 @@ def decoded(picture: Picture) -> Iterator["Image"]:
     warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # our own limit is lower
     with _one_at_a_time:
         try:
-            image = Image.open(io.BytesIO(bytes_of(picture.data)), formats=_FORMATS)
+            content = bytes_of(picture.data)
+            image = Image.open(io.BytesIO(content), formats=_formats())
             if image.width * image.height > MAX_PIXELS:
                 raise Image.DecompressionBombError
             upright = _on_white(_upright(image))
         except UnreadableFile as reason:
             raise picture.error(f"it {reason}.") from None
         except UnidentifiedImageError:
-            raise picture.error("it is not a PNG, JPEG, WebP or GIF picture.") from None
+            raise picture.error(_why_unidentified(content)) from None
         except Image.DecompressionBombError:
             raise picture.error(_TOO_LARGE) from None
         except Exception as error:  # each decoder has errors of its own
             raise picture.error(f"it is damaged ({first_line(error)}).") from None
         del image
         yield upright
+
+
+@functools.cache
+def _formats() -> tuple[str, ...]:
+    try:
+        from pi_heif import register_heif_opener
+    except ImportError:  # mlx-vlm can be installed without the rest of the extra
+        return _FORMATS
+    register_heif_opener()
+    return (*_FORMATS, "HEIF")
+
+
+def _why_unidentified(content: bytes) -> str:
+    kind = picture_format(content)
+    if kind == "heic" and "HEIF" not in _formats():
+        return "HEIC needs the package pi-heif. Install mlxserve again, with its vision extra."
+    return "it is damaged." if kind else f"it is not a {FORMAT_NAMES} picture."
 
 
 def _upright(image: "Image") -> "Image":
@@ -65,7 +84,7 @@ def _on_white(image: "Image") -> "Image":
     from PIL import Image
 
     if image.mode.startswith("I"):  # 16 bits of grey, which converting would clip to white
-        image = image.point(lambda level: level / 257).convert("L")
+        image = image.convert("I").point(lambda level: level / 257).convert("L")
     if not image.has_transparency_data:
         return image.convert("RGB")
     front, white = image.convert("RGBA"), Image.new("RGB", image.size, "white")
