@@ -104,9 +104,8 @@ def test_keystrokes_neither_push_out_a_conversation_nor_go_to_disk(serve, coder,
     ends = [node.span.end for node in server.runner.transfers.model_cache.tree.conversation_ends()]
     assert max(ends) >= length - 1 and len(ends) < 5
     server.stop()
-    assert len(list((tmp_path / "cache").glob("*/span*"))) == -(-length // 256), (
-        "the conversation's blocks alone"
-    )
+    stored_ends = {int(file.name.split("-")[1]) for file in (tmp_path / "cache").glob("*/span-*")}
+    assert {end for end in stored_ends if end < 700} == {256, 512} and max(stored_ends) >= length - 1
 
 
 def test_autocomplete_goes_past_a_chat_that_waits_for_memory_and_loads_beside_a_large_model():

@@ -1,4 +1,7 @@
-"""`make test-browser`: the page in real Chromium, against a real server. SCREENSHOTS=DIR saves each state."""
+"""`make test-browser`: the page in real Chromium, against a real server.
+
+SCREENSHOTS=DIR saves each state, and FIREFOX=firefox uses that browser instead.
+"""
 
 import os
 import shutil
@@ -12,6 +15,10 @@ MAC_CHROME = "/Applications/Google Chrome.app/Contents/MacOS/Google Chrome"
 
 @pytest.fixture(scope="package")
 def browser():
+    if firefox := os.environ.get("FIREFOX"):
+        with sync_playwright() as playwright:
+            yield playwright.firefox.launch(channel="moz-firefox", executable_path=shutil.which(firefox))
+        return
     names = (os.environ.get("CHROMIUM", "chromium"), "google-chrome", MAC_CHROME)
     path = next(filter(None, map(shutil.which, names)), None)
     assert path, "Install Chromium or Chrome, or name it in CHROMIUM."
