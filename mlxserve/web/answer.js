@@ -27,13 +27,20 @@ function lengthOfLines(text, lines) {
   return lineBreak.lastIndex;
 }
 
+// Rendering shares the server with the model, so a slow one is done less often.
+function pauseAfterRendering(began) {
+  const pause = Math.min(1000, Math.max(SHORTEST_PAUSE_MS, 3 * (performance.now() - began)));
+  return new Promise((resolve) => setTimeout(resolve, pause));
+}
+
 export class AnswerView {
   node = element("div", { className: "answer", onclick: copyCode });
   #around;
   #blocks = [];
   #settled = { blocks: 0, length: 0 };
   #next = null;
-  #isRendering = false;
+  #turn = Promise.resolve(); // resolves when the next rendering may begin
+  #shown;
   #retry = { timer: 0, pause: FIRST_RETRY_MS };
 
   // Every change to the page is passed to `around` as a function, so that the chat can keep its scroll position.
@@ -41,24 +48,22 @@ export class AnswerView {
     this.#around = around;
   }
 
-  async show(text, isWhole) {
+  // Resolves once this text, or a later one that took its place, is on the page.
+  show(text, isWhole) {
     clearTimeout(this.#retry.timer);
-    this.#next = { text, isWhole };
-    if (this.#isRendering) return;
-    this.#isRendering = true;
-    while (this.#next) {
-      const [next, began] = [this.#next, performance.now()];
-      this.#next = null;
-      await this.#render(next);
-      // Rendering shares the server with the model, so a slow one is done less often.
-      const pause = Math.min(1000, Math.max(SHORTEST_PAUSE_MS, 3 * (performance.now() - began)));
-      await new Promise((resolve) => setTimeout(resolve, pause));
+    if (!this.#next) {
+      const began = this.#turn.then(() => performance.now());
+      this.#shown = began.then(() => this.#render());
+      this.#turn = Promise.allSettled([this.#shown]).then(() => began).then(pauseAfterRendering);
     }
-    this.#isRendering = false;
+    this.#next = { text, isWhole };
+    return this.#shown;
   }
 
   // A finished answer is rendered again from its start, since a formula may span blocks that had seemed settled.
-  async #render({ text, isWhole }) {
+  async #render() {
+    const { text, isWhole } = this.#next;
+    this.#next = null;
     const start = isWhole ? { blocks: 0, length: 0 } : this.#settled;
     // If the server is gone or refuses, the text is shown as it was written.
     const rendering = await this.#renderFrom(start, text).catch((error) => {
