@@ -6,6 +6,7 @@ finds what the last one stored.
 """
 
 import logging
+import sys
 import time
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
@@ -120,15 +121,15 @@ class PromptCache:
         resume_points: Iterable[int],
         *,
         is_prewarm: bool = False,
-        is_keystroke: bool = False,
+        is_autocomplete: bool = False,
     ) -> Iterator[None]:
         """A transfer that keeps `entry` in memory if it outranks enough of what is there, or else on disk."""
         if not len(entry := cache.resumable(entry)):
             return
         conversation = Conversation(
-            frozenset([*resume_points, len(entry)]), time.time_ns(), is_for_disk=not is_keystroke
+            frozenset([*resume_points, len(entry)]), time.time_ns(), is_for_disk=not is_autocomplete
         )
-        if is_keystroke:
+        if is_autocomplete:
             self._num_requests += _KEYSTROKE_TICK
             rank = IN_MEMORY.rank(self._num_requests, KEYSTROKE_TOKENS)
         else:
@@ -162,13 +163,22 @@ class PromptCache:
         while True:  # evicting pauses, and the room may be gone afterwards, so look again
             added = cache.tree.measure.beyond(entry, cache.tree.find(entry.tokens))
             excess = self._excess(self._room - self.held_bytes, cache, added)
-            victims = choose_victims(excess, self._awaited_prompts(), below=rank) if added else []
+            victims = self._victims(excess, rank, conversation) if added else []
             if victims is None:
                 return False
             if not victims:
                 cache.tree.insert(entry, conversation, rank, spare_rank)
                 return True
             yield from self._evict(victims)
+
+    def _victims(self, excess: Excess, rank: float, newcomer: Conversation) -> list[Victim] | None:
+        victims = choose_victims(excess, self._awaited_prompts(), below=rank)
+        if victims is not None or newcomer.is_for_disk:
+            return victims
+        # A keystroke has no other place, so it may send to disk what outranks it.
+        victims = choose_victims(excess, self._awaited_prompts(), below=sys.float_info.max) or []
+        is_safe = victims and all(cache.disk or part.rank < rank for cache, part in victims)
+        return victims if is_safe else None
 
     def _shrink(self, room: int) -> Iterator[None]:
         yield from self._evict(choose_victims(self._excess(room), self._awaited_prompts()) or [])

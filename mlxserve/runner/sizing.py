@@ -33,6 +33,7 @@ _MASK_COPIES = 4  # a sliding window's mask, while it is built
 _BIAS_COPIES = 2  # MPNet's bias on the scores, before and after the padding is masked
 _LOGIT_COPIES = 3  # float32 logits, while a sampler filters them
 _ACTIVATION_COPIES = 8  # the widest activation in a layer
+_RESIDUAL_COPIES = 4  # the several residual streams of hyper-connections, while they are mixed
 _ENCODER_ACTIVATION_COPIES = 12  # the widest activation in an encoder's layer
 _HIDDEN_COPIES = 2  # the hidden states that a drafter reads, as the layers gave them and then joined
 _ROOM_TO_WORK = 2 * 2**30
@@ -147,7 +148,9 @@ def _activation_bytes(model: Model) -> int:
     widest = max((len(matrix) for matrix in matrices if len(matrix) != model.vocabulary_size), default=hidden)
     routed = int(config.get("num_experts_per_tok") or 1) * hidden
     windows = sum(layer.bytes_per_token for layer in model.example_state.snapshot_footprint().layers)
-    return _ACTIVATION_COPIES * max(widest, routed) * _float_size(model) + windows
+    streams = max(getattr(each, "hc_count", getattr(each, "hc_mult", 0)) for each in model.module.modules())
+    residuals = _RESIDUAL_COPIES * streams * hidden * mx.float32.size
+    return _ACTIVATION_COPIES * max(widest, routed) * _float_size(model) + windows + residuals
 
 
 def _score_bytes(model: Model) -> int:

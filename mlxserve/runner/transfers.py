@@ -59,7 +59,7 @@ class Transfers:
             entry,
             points,
             is_prewarm=state.request.is_prewarm,
-            is_keystroke=state.request.is_autocomplete,
+            is_autocomplete=state.request.is_autocomplete,
         )
         measure = self.model_cache.tree.measure
         held_bytes = measure.context(state.context, len(state.tokens)) + measure.snapshots(state.snapshots)

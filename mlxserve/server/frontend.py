@@ -3,7 +3,7 @@
 import copy
 import logging
 import secrets
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -37,7 +37,6 @@ from mlxserve.thinking.plan import Allowance, ThinkingPlan, allowance_for, plan_
 
 log = logging.getLogger(__name__)
 
-_MOST_KEPT_FOR_A_REPLY = 4  # truncation leaves up to a quarter of the context
 _TOKENS_OF_A_WORD = 4  # the next keystroke may change these last tokens before the cursor
 
 OpenProcessor = Callable[[VisionSpec, Vocabulary], PictureProcessor]
@@ -133,12 +132,10 @@ class Frontend:
         )
 
     def _truncated(self, request_id: str, request: ChatRequest) -> ChatRequest:
-        for_reply = min(request.max_tokens or self._context, self._context // _MOST_KEPT_FOR_A_REPLY)
+        def count_tokens(messages: tuple[Message, ...]) -> int:
+            return self.count_tokens(replace(request, messages=messages))
 
-        def fits(messages: Sequence[Message]) -> bool:
-            return self.count_tokens(replace(request, messages=tuple(messages))) + for_reply <= self._context
-
-        kept = truncated(request.messages, fits, self.model.vocabulary, self._context)
+        kept = truncated(request.messages, count_tokens, self._context, request.max_tokens or self._context)
         if dropped := len(request.messages) - len(kept):
             log.info("%s: the oldest %d messages are dropped, to fit the context.", request_id, dropped)
         return replace(request, messages=kept)

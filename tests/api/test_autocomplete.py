@@ -108,6 +108,17 @@ def test_keystrokes_neither_push_out_a_conversation_nor_go_to_disk(serve, coder,
     assert {end for end in stored_ends if end < 700} == {256, 512} and max(stored_ends) >= length - 1
 
 
+def test_a_keystroke_finds_room_in_a_full_cache_and_no_conversation_is_lost(serve, coder, tmp_path):
+    sizes = serve(coder()).runner.sizes
+    server = serve(coder(), cache_size=sizes.context.of(2400), cache_dir=tmp_path / "cache", prewarm=False)
+    chats, briefly = [[user(filler(900, name))] for name in "ab"], {"enable_thinking": False, "max_tokens": 2}
+    for chat in chats:
+        server.chat(chat, **briefly)
+    complete(server, "1" * 800)
+    assert cached(complete(server, "1" * 800 + "2")) >= 797
+    assert all(server.chat(chat, **briefly).cached >= 900 for chat in chats)
+
+
 def test_autocomplete_goes_past_a_chat_that_waits_for_memory_and_loads_beside_a_large_model():
     settings = Settings(disk_cache_size=0)
     large = paper_resident("large", ModelSizes(8000, BYTE_A_TOKEN.context), settings)

@@ -38,6 +38,17 @@ def test_a_filled_form_has_its_values():
     assert read(form).text.split() == ["[Page", "1]", "Name:", "Heron"]
 
 
+def test_a_page_with_a_link_and_an_inherited_size_keeps_all_its_text():
+    link = "/Annots[<</Type/Annot/Subtype/Link/F 4/Rect[10 10 90 30]>>]"
+    file = pdf(f"q 1 0 0 1 700 720 cm {words('Corner')} Q {words('Body')}", on_each_page=link)
+    file = file.replace(b"/MediaBox[0 0 200 100]", b"").replace(b"/Kids", b"/MediaBox[0 0 842 842]/Kids")
+    assert read(file).text.split()[2:] == ["Corner", "Body"]
+
+
+def test_bytes_before_the_header_are_passed_over():
+    assert read(b"\0\xff junk\n" + pdf(words("A"))).text == "[Page 1]\nA"
+
+
 def test_a_scan_is_an_upright_picture_in_its_place():
     content = read(pdf(words("A"), SCAN, on_each_page="/Rotate 90"))
     assert content.text == f"[Page 1]\nA\n[Page 2]{content.pictures[0].mark}"
@@ -50,8 +61,8 @@ def test_a_scan_is_an_upright_picture_in_its_place():
 
 def test_a_stamp_does_not_hide_a_scan_but_a_cover_is_not_needed():
     stamped = f"{SCAN} {words('Scanned by phone')}"
-    needed = [each.is_asked_about for each in read(pdf(stamped), pdf(stamped, words("Text"))).pictures]
-    assert needed == [True, False]
+    files = pdf(stamped), pdf(stamped, words("Text")), pdf(SCAN, words("A")), pdf(SCAN, *[words("A")] * 2)
+    assert [each.is_asked_about for each in read(*files).pictures] == [True, False, True, False]
 
 
 @pytest.mark.parametrize(

@@ -10,15 +10,11 @@ SYSTEM = Message("system", "Be brief.")
 CONTEXT = 1000
 
 
-class Characters:
-    encode_text = list
+def kept_of(messages, max_tokens=0):
+    def count(some):
+        return sum(len(each.content) for each in some)
 
-
-def kept_of(messages):
-    def fits(some):
-        return sum(len(each.content) for each in some) <= CONTEXT
-
-    return truncated(messages, fits, Characters, CONTEXT)
+    return truncated(tuple(messages), count, CONTEXT, max_tokens)
 
 
 def round_of_calls(number):
@@ -29,16 +25,24 @@ def round_of_calls(number):
     ]
 
 
-def test_most_requests_of_a_growing_chat_begin_like_the_one_before():
-    messages, starts = [SYSTEM], []
+@pytest.mark.parametrize(("system_length", "turns_that_fit"), [(0, 20), (500, 10), (730, 6)])
+def test_most_requests_of_a_growing_chat_begin_like_the_one_before(system_length, turns_that_fit):
+    messages, starts = [system := Message("system", "s" * system_length)], []
     for number in range(200):
         messages.append(Message("user", f"{number:20}"))
         kept = kept_of(messages)
-        assert kept[0] is SYSTEM and kept[1].role == "user" and list(kept[1:]) == messages[1 - len(kept) :]
-        assert min(len(messages), 20) <= len(kept)
-        starts.append(kept[1])
+        assert kept[0] is system and kept[1].role == "user" and list(kept[1:]) == messages[1 - len(kept) :]
+        assert len(kept) / 2 >= min(number + 1, turns_that_fit / 3)
+        starts.append(int(kept[1].content))
         messages.append(Message("assistant", "a" * 30))
-    assert 20 < len(set(starts)) < 35
+    assert starts == sorted(starts) and len(set(starts)) <= 200 * 3 / turns_that_fit
+
+
+def test_a_long_system_message_leaves_room_for_both_history_and_a_reply():
+    turns = [Message(("user", "assistant")[number % 2], "t" * 20) for number in range(21)]
+    short, long = ([Message("system", "s" * 760), *turns[:length]] for length in (5, 21))
+    assert kept_of(short, CONTEXT) == tuple(short)
+    assert 4 <= len(kept_of(long, CONTEXT)) <= 10
 
 
 def test_a_long_run_of_calls_keeps_its_question_and_each_call_its_results():
@@ -46,7 +50,7 @@ def test_a_long_run_of_calls_keeps_its_question_and_each_call_its_results():
     kept = kept_of(
         [SYSTEM, question, *(message for number in range(50) for message in round_of_calls(number))]
     )
-    assert kept[:2] == (SYSTEM, question) and 20 < len(kept) < 52
+    assert kept[:2] == (SYSTEM, question) and 16 < len(kept) < 52
     calls = [call.id for message in kept for call in message.tool_calls]
     assert (
         calls == [message.tool_call_id for message in kept if message.role == "tool"] and calls[-1] == "49b"

@@ -24,16 +24,19 @@ def file_contents(data: str | None, param: str, place: str, newest: bool) -> lis
         pass
     if picture_format(content):
         return [as_picture]
+    if b"%PDF-" in content[:1024]:  # readers allow other bytes before the header
+        return _page_contents(pdf_pages(content), as_picture)
     raise UnreadableFile("is not text in UTF-8 or UTF-16, a PDF or a picture")
 
 
 def _page_contents(pages: tuple[Page, ...], file: Picture) -> list[str | Picture]:
-    has_text_pages = any(page.text and page.scan is None for page in pages)
+    num_textual = sum(bool(page.text) and page.scan is None for page in pages)
+    num_scans = sum(page.scan is not None for page in pages)
     contents: list[str | Picture] = []
     for number, page in enumerate(pages, 1):
         contents += [f"[Page {number}]", page.text]
         if page.scan is not None:
-            # Among pages of text, a few words on a picture are a cover or a slide, and no cause to refuse.
-            is_needed = file.is_asked_about and not (page.text and has_text_pages)
+            # Among pages of text, a picture is a cover, a plate or a slide: a note will do for it.
+            is_needed = file.is_asked_about and num_textual <= (0 if page.text else num_scans)
             contents.append(replace(file, data=page.scan, is_asked_about=is_needed, page=number))
     return contents

@@ -35,10 +35,7 @@ def _read(
         raise _Refusal(f"has {len(document)} pages; the limit is {max_pages}")
     texts, scans, characters = [], [], 0
     for index in range(len(document)):
-        # What was typed into a form or onto a page is not among its text until it is flattened and reopened.
-        pdfium.raw.FPDFPage_Flatten(page := document[index], pdfium.raw.FLAT_NORMALDISPLAY)
-        page.close()
-        page = document[index]
+        page = _flattened(document, index)
         # PDFium writes \x02 for a hyphen at the end of a line.
         text = page.get_textpage().get_text_bounded().replace("\r\n", "\n").replace("\x02", "-\n").strip()
         texts.append(text)
@@ -54,6 +51,15 @@ def _read(
     if all(page == ("", None) for page in pages):
         raise _Refusal("has only blank pages")
     return pages
+
+
+def _flattened(document: pdfium.PdfDocument, index: int) -> pdfium.PdfPage:
+    """What was typed into a form or onto a page is not among its text until it is flattened and reopened."""
+    page = document[index]
+    page.set_mediabox(*page.get_bbox())  # flattening takes an inherited size for US Letter, and clips to that
+    pdfium.raw.FPDFPage_Flatten(page, pdfium.raw.FLAT_NORMALDISPLAY)
+    page.close()
+    return document[index]
 
 
 def _may_be_a_scan(page: pdfium.PdfPage, text: str) -> bool:

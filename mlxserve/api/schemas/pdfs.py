@@ -27,7 +27,8 @@ from mlxserve.errors import MlxserveError
 T = TypeVar("T")
 
 _PROGRAM = Path(__file__).with_name("pdf_reader.py")
-_THREADS = ThreadPoolExecutor(4, "pdf")
+_THREADS = ThreadPoolExecutor(32, "pdf")  # more than readers, so that a file already read waits for none
+_READERS = threading.Semaphore(4)
 _BYTES_PER_RECORD = 512
 
 
@@ -113,12 +114,16 @@ def _read(content: bytes) -> _Reading:
     costs = (limits.PDF_CPU_SECONDS, limits.PDF_MEMORY_BYTES)
     sizes = (limits.MAX_PDF_PAGES, limits.MAX_PICTURES, limits.MAX_PDF_CHARACTERS)
     command = [sys.executable, "-P", str(_PROGRAM), *map(str, costs + sizes)]
-    # close_fds=False makes it a posix_spawn, not a fork of all the weights.
-    done = subprocess.run(command, input=content, capture_output=True, close_fds=False)
+    with _READERS:
+        # close_fds=False makes it a posix_spawn, not a fork of all the weights.
+        done = subprocess.run(command, input=content, capture_output=True, close_fds=False)
     if done.returncode == -signal.SIGPROF:
         return _Reading(problem=f"takes over {costs[0]} seconds or {costs[1] >> 20} MB to read")
-    if b"ModuleNotFoundError" in done.stderr:
-        raise MlxserveError("Reading a PDF needs pypdfium2, which is missing. Install mlxserve again.")
+    # Neither of these is the file's fault, so neither is remembered.
+    if done.returncode == -signal.SIGKILL:
+        raise MlxserveError("The system ended the process that was reading a PDF. Memory may be short.")
+    if b"ModuleNotFoundError" in done.stderr or b"ImportError" in done.stderr:
+        raise MlxserveError("Reading a PDF needs pypdfium2, which does not load. Install mlxserve again.")
     if done.returncode:
         return _Reading(problem="is damaged")
     lines = [json.loads(line) for line in done.stdout.splitlines()]
