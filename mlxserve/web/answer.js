@@ -60,7 +60,7 @@ export class AnswerView {
     return this.#shown;
   }
 
-  // A finished answer is rendered again from its start, since a formula may span blocks that had seemed settled.
+  // A finished answer is rendered again from its start, since a formula or a reference link may span settled blocks.
   async #render() {
     const { text, isWhole } = this.#next;
     this.#next = null;

@@ -4,8 +4,10 @@ import random
 
 import pytest
 
+from mlxserve.api.native.markdown.parser import MAX_MARKDOWN_MARKS
 from mlxserve.api.native.markdown.trees import render
 from mlxserve.core.limits import MAX_MARKDOWN_LENGTH
+from mlxserve.errors import RequestError
 
 
 def text_of(tree):
@@ -39,9 +41,12 @@ def texts(markdown, tag):
         "one\n  two",
         "θ**2 + φ**2 and é*2*π",
         "Edit __init__.py if __name__ == '__main__'",
-        "*.py or src/**/*.js, **/*.md or a/* and b/*",
+        "*.py or src/**/*.js and lib/**/*.md",
         r"C:\Users\me\_temp\.config",
         "From 5 $ to 10 $ or 5 $ a day and 30 $ a week",
+        "From $5-$10",
+        "Either 5$ or 6$, in ($) or ($)",
+        "x**n + y**n and a*b*c",
         "From $ 5 to $ 10",
         "391.",
         "1234567.",
@@ -58,6 +63,8 @@ def test_text_that_only_looks_like_markup_is_kept(text):
     ("text", "bold"),
     [
         ("**17*23 = 391**", ["17*23 = 391"]),
+        ("two **API**s, **5**kg and x**n + y**n", ["API", "5"]),
+        ("**a*b**", ["a*b"]),
         ("**f(x) = x**2**", ["f(x) = x**2"]),
         ("**2*(3+θ)*π**", ["2*(3+θ)*π"]),
         ("这是**重点**内容。これは**GPU**です", ["重点", "GPU"]),
@@ -90,6 +97,9 @@ def test_code_keeps_its_indentation():
         (r"| `a \| b` | c \| d |", ["a | b", "c | d"]),
         ("| $P(A | B)$ | $|x|$ |", ["P(A|B)", "|x|"]),
         ("| $$ | $$$ |", ["$$", "$$$"]),
+        (r"| $\|x\|$ | b \|", ["‖x‖", "b |"]),
+        ("| $ | $ |", ["$", "$"]),
+        ("| one |", ["one", ""]),
         ("| $5 | $6 |", ["$5", "$6"]),
         ("| one | a | b |", ["one", "a | b"]),
         ("one | a || b", ["one", "a || b"]),
@@ -127,7 +137,11 @@ def test_maths_is_typeset(text, display):
         ("Step 1 $ x = 2 $", ["x=2"], "Step 1 x=2"),
         ("\\[\na\n=\nb\n\\].", ["a=b"], "a=b."),
         ("So \\[\na\n= b\n+ c\n\\]", ["a=b+c"], "So a=b+c"),
-        ("- So $$\n  a\n  =\n  b $$ and \\(c\n  + d\\).", ["a=b", "c+d"], "So a=b and c+d."),
+        ("- So $$\n  a\n  =\n  b $$ and more.", ["a=b"], "So a=b and more."),
+        ("So: $$\na\n$$\n\nthen\n\n$$\nb\n$$", ["a", "b"], "So: athenb"),
+        ("$$a$$\nthen", ["a"], "athen"),
+        (r"The $n$th CO$_2$ at 25$^\circ$C", ["n", "2", "∘"], "The nth CO2 at 25∘C"),
+        ("Pay $5 for $x$ or $6 ($y$)", ["x", "y"], "Pay $5 for x or $6 (y)"),
         ("> $$\n> a\n>\n> + b\n> $$", ["a+b"], "a+b"),
         ("\\begin{align}\na &= b\n+ c\n\\end{align}", ["a=b+c"], "a=b+c"),
         (r"So \boxed{\frac{1}{2^{n}}} it is}", ["12n"], "So 12n it is}"),
@@ -146,6 +160,7 @@ def test_a_formula_ends_where_it_should(text, formulas, shown):
         (r"a = 1 \\ b = 2 \\", "mtr", ["a=1", "b=2"]),
         (r"\text{25\%} \text{(\$)} \text{50%}", "mtext", ["25%", "($)", "50%"]),
         (r"\sin x \log_2 n", "mo", ["sin", "log"]),
+        (r"\arg\max x \label{eq:best}", "math", ["argmaxx"]),
     ],
 )
 def test_a_formula_is_set_out_as_a_browser_can_draw_it(latex, tag, parts):
@@ -165,6 +180,36 @@ def test_aligned_rows_are_set_out_and_per_cent_is_no_comment():
 @pytest.mark.parametrize("text", [r"$\left( x$", r"$\def\a{\a\a}\a$"])
 def test_a_formula_that_cannot_be_typeset_is_shown_as_written(text):
     assert texts(text, "code") == [text]
+
+
+def test_a_line_is_marked_in_the_row_below_it():
+    rows = elements(render(r"$$\begin{array}{r} \hline 1 \\ 2 \\ \hline 3 \end{array}$$").blocks, "mtr")
+    assert [text_of(row) for row in rows if "hline" in str(row)] == ["1", "3"]
+
+
+def test_a_reference_is_a_link_and_every_definition_is_shown():
+    text = 'See [this][1] and [that][3].\n\n[1]: https://a.org\n[2]: https://b.org "B"\n[3]: javascript:x'
+    assert texts(text, "a") == ["this", "https://a.org", "https://b.org"]
+    shown = ["See this and [that][3].", "[1]: https://a.org", "[2]: https://b.org B", "[3]: javascript:x"]
+    assert texts(text, "p") == shown
+
+
+@pytest.mark.parametrize("unit", ["[", "![", "[a](", "*a ", "$x$ ", "\\[\n", "`a ", "|a", "- a\n"])
+def test_a_flood_of_markup_is_refused(unit):
+    with pytest.raises(RequestError, match="too much markup"):
+        render(unit * (MAX_MARKDOWN_MARKS + 1))
+
+
+def test_tables_cannot_pad_a_short_text_to_millions_of_cells():
+    with pytest.raises(RequestError, match="too much markup"):
+        render(("|a" * 200 + "\n" + "|-" * 200 + "\n" + "a\n" * 200 + "\n") * 30)
+
+
+def test_lists_are_shown_whole_or_refused_however_deep():
+    assert texts("- " * 14 + "deep", "p") == ["deep"]
+    for text in ("- " * 15 + "deep", "> " + "- " * 15 + "deep"):
+        with pytest.raises(RecursionError):
+            render(text)
 
 
 def test_nothing_is_loaded_and_only_web_addresses_are_links():

@@ -1,4 +1,8 @@
-"""The parser's rules that find where a formula begins and ends."""
+"""Where a formula begins and ends. Dollars follow dollarmath's inline rule.
+
+The plugins' block rules are not used: they cannot follow a line of prose, and texmath's drops the rest of a
+formula's last line.
+"""
 
 import re
 
@@ -7,87 +11,62 @@ from markdown_it.rules_inline import StateInline
 
 from mlxserve.core.limits import MAX_FORMULA_LENGTH
 
-# A lazy "one or more", bounded so that an opener with no closer is not searched to the end of the text.
+_BODY = r"(?: \\. | [^\\$`\n] )*+"
+# dollarmath pairs any two dollars. Its options against prices would also refuse 25$^\circ$C and $ x $.
+PRICE = rf"""
+      \$ (?!\$) (?= \) | {_BODY} (?: [`\n] | \$\d ) )   # ($), and $5-$10
+    | \$ (?= [^\s$] ) (?= {_BODY} (?<= [\s(/:] ) \$ )   # $HOME and $PATH
+    | \$ (?= [ ] {_BODY} (?<= \S ) \$ | [ ]\d {_BODY} \$[ ]\d | [ ]\|[ ] )  # 5$ or 6$, $ 5 or $ 6, | $ | $ |
+    | (?: (?<= \d ) | (?<= \d[ ] ) ) \$ (?= [,.] | [ ][a-z]+[ ]\w )        # 5 $ a day
+"""
+# Models also write LaTeX's own delimiters anywhere in a line, where CommonMark reads them as escapes.
 _SOME = f"{{1,{MAX_FORMULA_LENGTH}}}?"
-_IN_DOLLARS = rf"(?: \\[^`\n] | [^\\$`\n] ){_SOME}"
-_ALGEBRA = r"\\ | \d* [A-Za-z] [ ]? [-+*/=<>^_($]"
-_ENVIRONMENT = r"(?: align | aligned | array | cases | equation | gather | [pbvBV]?matrix ) \*?"
+_NAME = r"(?: align | aligned | array | cases | equation | gather | [pbvBV]?matrix ) \*?"
+_BRACES = r"\{ (?: [^{}`\n] | " * 4 + "(?!)" + r" )*+ \}" * 4
+_FORMULA = re.compile(rf"""
+      \\\[ (?P<displayed> (?: \\[^\[`] | [^\\`] ){_SOME} ) \\\]
+    | \\\( (?P<inline> (?: \\[^(`] | [^\\`] ){_SOME} ) \\\)
+    | \\begin\{{ (?P<name> {_NAME} ) \}} (?: (?! \\begin\{{ (?P=name) \}} ) [^`] ){_SOME}
+      \\end\{{ (?P=name) \}}
+    | \\boxed {_BRACES}
+""", re.VERBOSE)  # fmt: skip
+_DOLLARS = rf"\\[$\\] | {PRICE} | \$\$ (?![ ]\|) [^$]+ \$\$ | \$ (?!\$) {_BODY} \$"
+CODE_OR_FORMULA = re.compile(rf"(?P<code> `[^`]+` ) | {_FORMULA.pattern} | {_DOLLARS}", re.VERBOSE)
+_OPENER = re.compile(rf"\$\$ | \\\[ | \\\( | \\begin\{{ {_NAME} \}}", re.VERBOSE)
 
 
-def _braces(depth: int) -> str:
-    nested = f"| {_braces(depth - 1)}" if depth > 1 else ""
-    return rf"\{{ (?: \\. | [^\\{{}}`\n] {nested} ){_SOME} \}}"
-
-
-_FORMULA = re.compile(
-    rf"""
-      \$\$ (?!\$) (?P<dollars> (?: \\[^`] | [^\\$`] | \$(?!\$) ){_SOME} ) \$\$
-    | \\\[ (?P<brackets> (?: \\[^\[`] | [^\\`] ){_SOME} ) \\\]
-    | \\\( (?P<parentheses> (?: (?!\\\() [^`] ){_SOME} ) \\\)
-    | (?P<environment>
-        \\begin\{{ (?P<name> {_ENVIRONMENT} ) \}}
-        (?: (?! \\begin\{{ (?P=name) \}} ) [^`] ){_SOME}
-        \\end\{{ (?P=name) \}}
-      )
-    | (?P<boxed> \\boxed {_braces(4)} )
-    # One dollar may be money or a shell's variable. Maths has a space inside both ends, or neither.
-    | (?<![\w$]) \$ (?![\s)]) (?P<tight> {_IN_DOLLARS} ) (?<!\s) \$ (?![\w{{])
-    # Beside a number a spaced dollar is a price, unless what it opens begins like algebra.
-    | (?<![\w$]) \$ [ ] (?= {_ALGEBRA} ) (?P<algebra> {_IN_DOLLARS} ) (?<!\|) [ ] \$ (?!\w)
-    | (?<![\w$]) (?<!\d[ ]) \$ [ ] (?![|\s]) (?P<spaced> {_IN_DOLLARS} ) (?<!\|) [ ] \$ (?![ ]?\d|\w)
-    """,
-    re.VERBOSE | re.ASCII,
-)
-CODE_OR_FORMULA = re.compile(
-    rf"(?<!`) (?P<ticks> `{{1,3}} ) (?!`) [^\n]{_SOME} (?<!`) (?P=ticks) (?!`) | {_FORMULA.pattern}",
-    _FORMULA.flags,
-)
-_DISPLAYED = ("dollars", "brackets", "environment")
-_OPENER = re.compile(r"\$\$|\\\[|\\\(|\\begin\{")
-
-
-def inline_formula(state: StateInline, silent: bool) -> bool:
+def latex_formula(state: StateInline, silent: bool) -> bool:
+    """Makes the same tokens as dollarmath."""
     if not (found := _FORMULA.match(state.src, state.pos, state.posMax)):
         return False
     if not silent:
-        assert found.lastgroup
-        token = state.push("formula", "math", 0)
-        token.content, token.markup = found[found.lastgroup], found[0]
-        token.block = found.lastgroup in _DISPLAYED
-    # A displayed formula ends its line, so the line break after it would show as an empty one.
-    ends_line = found.lastgroup in _DISPLAYED and state.src.startswith("\n", found.end(), state.posMax)
-    state.pos = found.end() + ends_line
+        token = state.push(
+            "math_inline_double" if found["displayed"] or found["name"] else "math_inline", "math", 0
+        )
+        token.content = found["displayed"] or found["inline"] or found[0]
+        token.info = found[0]  # shown if it cannot be typeset
+    state.pos = found.end()
     return True
 
 
-def paragraph_with_long_formula(state: StateBlock, first: int, end: int, silent: bool) -> bool:
-    """Keeps a formula's lines together, which might otherwise be read as a list or a heading."""
-    last, position = first, state.bMarks[first]
-    while found := _formula_left_open(state.src, position, state.eMarks[last]):
-        lines = range(last + 1, last + 1 + found[0].count("\n"))
-        begins_line = found.start() == state.bMarks[last] + state.tShift[last]
-        # An opener in the middle of a line may be a price, so its formula may not cross an empty line or
-        # leave its list item.
-        breaks = (state.isEmpty(line) or state.sCount[line] < state.blkIndent for line in lines)
-        if lines.stop > end or (not begins_line and any(breaks)):
-            break
-        last, position = last + len(lines), found.end()
-    if last == first or state.is_code_block(first):
+def long_formula(state: StateBlock, first: int, end: int, silent: bool) -> bool:
+    """Keeps a formula's lines together, since "+ c" would begin a list and "=" would make a heading."""
+    line, start = _line(state, first), state.eMarks[first]
+    if state.is_code_block(first) or not (opener := _OPENER.search(CODE_OR_FORMULA.sub("", line))):
+        return False
+    closer = opener[0].replace("[", "]").replace("(", ")").replace("begin", "end")
+    stop = max(start, state.src.find(closer, start, start + MAX_FORMULA_LENGTH))
+    lines = range(first, first + 1 + state.src.count("\n", start, stop))
+    # In the middle of a line $$ may be a price, so it does not reach past an empty line or its list item.
+    breaks = (state.isEmpty(number) or state.sCount[number] < state.blkIndent for number in lines[1:])
+    if stop == start or lines.stop > end or (not line.startswith(opener[0]) and any(breaks)):
         return False
     if not silent:
-        state.line = last + 1
+        state.line = lines.stop
         state.push("paragraph_open", "p", 1).map = [first, state.line]
-        inline = state.push("inline", "", 0)
-        inline.content = "\n".join(_line(state, line) for line in range(first, state.line))
-        inline.children = []
+        state.push("inline", "", 0).content = "\n".join(_line(state, number) for number in lines)
         state.push("paragraph_close", "p", -1)
     return True
-
-
-def _formula_left_open(text: str, start: int, line_end: int) -> re.Match[str] | None:
-    outside = CODE_OR_FORMULA.sub(lambda found: " " * len(found[0]), text[start:line_end])
-    opener = _OPENER.search(outside)
-    return _FORMULA.match(text, start + opener.start()) if opener else None
 
 
 def _line(state: StateBlock, number: int) -> str:

@@ -17,6 +17,10 @@ _RESPELLINGS = (
     (r"(?<!\\)%", r"\\%"),  # a model means per cent, and LaTeX would drop the rest of the line
     (r"(\\begin|\\end)\{align(ed)?\}", r"\1{align*}"),  # the form that is laid out with no numbers
     (r"\\\\\[[\d.]+[a-z]{2}\]", r"\\\\"),  # the space after a row, which would show as text
+    (r"\\label\{[^{}]*\}|@\{[^{}]*\}", ""),  # a name and a space between columns, which are not for reading
+    (r"\\arg(?![A-Za-z])", r"\\operatorname{arg}"),  # latex2mathml does not know it
+    # Chrome ignores the rowlines that latex2mathml makes of these. An unknown command marks the row.
+    (r"\\h(dash)?line|\\cline\{[\d-]+\}", r"\\RowLine "),
 )
 # Only layout attributes are kept. None of these can link to, style or load anything.
 _ATTRIBUTES = frozenset({
@@ -50,6 +54,8 @@ def _tree(element: Element) -> list[Any]:
     text = html.unescape(element.text or "")
     if element.tag == "mtext":
         text = _ESCAPE_IN_TEXT.sub(r"\1", text)
+    elif text == r"\RowLine":
+        return ["mspace", {"class": "hline"}]
     elif element.tag == "mi" and f"\\{text}" in FUNCTIONS:
         return ["mo", {"lspace": _THIN_SPACE, "rspace": _THIN_SPACE}, text]
     elif element.tag in _LINES and html.unescape(element[-1].text or "") == _BAR:

@@ -1,74 +1,75 @@
 """CommonMark with tables and maths, and the few changes that keep what a model wrote."""
 
 import re
+from itertools import groupby, pairwise
 
 from markdown_it import MarkdownIt
 from markdown_it.rules_block import StateBlock, paragraph
 from markdown_it.rules_block.table import escapedSplit
 from markdown_it.rules_core import StateCore
-from markdown_it.rules_inline import StateInline, emphasis
+from markdown_it.rules_inline import StateInline
 from markdown_it.token import Token
+from mdit_py_plugins.dollarmath.index import math_inline_dollar
 
-from mlxserve.api.native.markdown.formulas import CODE_OR_FORMULA, inline_formula, paragraph_with_long_formula
+from mlxserve.api.native.markdown import formulas
 from mlxserve.core.limits import MAX_MARKDOWN_DEPTH
+from mlxserve.errors import RequestError
 
-# Digits, and Latin, Greek and mathematical letters. Scripts without spaces have emphasis between letters.
-_SYMBOL = (
-    r"0-9A-Za-z\u00b2\u00b3\u00b5\u00c0-\u024f\u0370-\u03ff\u2070-\u209c\u2100-\u214f\U0001d400-\U0001d7ff"
-)
-_OPERAND_END = re.compile(rf"[{_SYMBOL})\]]")
-_OPERAND_START = re.compile(rf"[{_SYMBOL}(]")
-_NAME_OR_PATH = re.compile(
-    r"""
-      __ [a-z] \w{0,40}? __                       # __init__
-    | (?: \*\*/ )? \* (?= \.\w )                  # *.py and **/*.py
-    | (?<= / ) \*\* (?= / ) | (?<= \w/ ) \* (?! \* )  # src/**/ and src/*
-    | (?<= \b[A-Za-z] ) : \\ [^\s`*]*             # C:\me\.config, from its colon
+MAX_MARKDOWN_MARKS = 2**15
+_TOO_MUCH = "text has too much markup to be shown as Markdown."
+_LONGEST_ADDRESS = 2048  # each reference repeats it
+_OPERAND = r"0-9A-Za-z\u00b2\u00b3\u0370-\u03ff"  # not \w: Chinese has emphasis between letters
+_AS_WRITTEN = re.compile(
+    rf"""{formulas.PRICE}
+    | (?<= [{_OPERAND})\]] ) (?P<operator> \*\*? ) (?= [{_OPERAND}(] )  # x**2 + y**2 would lose its powers
+    | __ [a-z]+ __                                                      # __init__.py, its underscores
+    | (?<= / ) \*\*/ \*?                                                # src/**/*.js, its asterisks
+    | (?<= \b[A-Z] ) : \\ [^\s`*]*                                      # C:\me\.config, a backslash
     """,
-    re.VERBOSE | re.ASCII,
+    re.VERBOSE,
 )
 _NUMBER_AND_NO_LIST = re.compile(r"\d{4,}[.)]|\d+[.)] *(\n\n|\n?\Z)")
-# The text cannot hold this character, because the parser has already replaced any NUL in it.
-_HIDDEN_PIPE = "\0"
+_MARK = re.compile(r"[-\n!#$%&*+:<=>@\[\\\]^_`{|}~]")  # the parser tries its rules at each of these
 
 
-def create_parser() -> MarkdownIt:
-    parser = MarkdownIt("js-default", {"html": False, "linkify": True, "maxNesting": MAX_MARKDOWN_DEPTH})
-    # The page keeps line breaks and indentation as written, and a link's definition would vanish from it.
-    parser.disable(["newline", "reference"])
+def parse(text: str) -> list[Token]:
+    if len(_MARK.findall(text)) > MAX_MARKDOWN_MARKS:
+        raise RequestError(_TOO_MUCH, param="text")
+    options = {"html": False, "linkify": True, "inline_definitions": True}
+    parser = MarkdownIt("js-default", options | {"maxNesting": MAX_MARKDOWN_DEPTH + 2})  # see _check_size
+    parser.disable("newline")  # the page keeps line breaks and indentation as written
     assert parser.linkify
     parser.linkify.set({"fuzzy_link": False, "fuzzy_email": False})  # main.py is not an address
     parser.validateLink = _is_web_address  # type: ignore[method-assign]
-    parser.inline.ruler.at("emphasis", _emphasis_unless_operator)
-    parser.inline.ruler.before("escape", "formula", inline_formula)
-    parser.inline.ruler.before("escape", "name_or_path", _name_or_path)
+    parser.inline.ruler.before("escape", "as_written", _as_written)
+    parser.inline.ruler.before("escape", "dollars", math_inline_dollar(allow_double=True))
+    parser.inline.ruler.before("escape", "latex", formulas.latex_formula)
+    parser.block.ruler.before("table", "size", _check_size)
     parser.block.ruler.before("list", "number", _number_as_paragraph)
-    parser.block.ruler.before("lheading", "formula", paragraph_with_long_formula, {"alt": ["paragraph"]})
-    parser.core.ruler.before("block", "hide_pipes", _hide_pipes)
-    parser.core.ruler.after("block", "keep_extra_cells", _keep_extra_cells)
-    parser.core.ruler.after("keep_extra_cells", "show_pipes", _show_pipes)
-    return parser
+    parser.block.ruler.before("lheading", "math", formulas.long_formula, {"alt": ["paragraph"]})
+    parser.core.ruler.after("block", "rows", _split_rows_again)
+    return parser.parse(text)
+
+
+def _check_size(state: StateBlock, first: int, end: int, silent: bool) -> bool:
+    if state.level >= MAX_MARKDOWN_DEPTH:  # the parser would silently drop what is deeper
+        raise RecursionError
+    if len(state.tokens) > 3 * MAX_MARKDOWN_MARKS:  # a table pads short rows, at three tokens a cell
+        raise RequestError(_TOO_MUCH, param="text")
+    return False
 
 
 def _is_web_address(url: str) -> bool:
-    return url.lower().startswith(("http://", "https://"))
+    return url.lower().startswith(("http://", "https://")) and len(url) <= _LONGEST_ADDRESS
 
 
-def _emphasis_unless_operator(state: StateInline, silent: bool) -> bool:
-    """Asterisks after an operand never begin emphasis. Between two, as in x**2, they do not end it either."""
-    follows_operand = state.pos > 0 and _OPERAND_END.match(state.src, state.pos - 1)
-    known = len(state.delimiters)
-    is_delimiter = emphasis.tokenize(state, silent)
-    if follows_operand:
-        for delimiter in state.delimiters[known:]:
-            delimiter.open = False
-            delimiter.close &= not _OPERAND_START.match(state.src, state.pos)
-    return is_delimiter
-
-
-def _name_or_path(state: StateInline, silent: bool) -> bool:
-    if not (found := _NAME_OR_PATH.match(state.src, state.pos, state.posMax)):
+def _as_written(state: StateInline, silent: bool) -> bool:
+    if not (found := _AS_WRITTEN.match(state.src, state.pos, state.posMax)):
         return False
+    if found["operator"] and state.delimiters and state.src[found.end()].isalpha():
+        last = state.delimiters[-1]
+        if last.open and not last.close and last.length == len(found[0]):  # it ends emphasis: **5**kg
+            return False
     if not silent:
         state.pending += found[0]
     state.pos = found.end()
@@ -81,40 +82,19 @@ def _number_as_paragraph(state: StateBlock, first: int, end: int, silent: bool) 
     return bool(is_number) and paragraph(state, first, end, silent)
 
 
-def _hide_pipes(state: StateCore) -> None:
-    """Hide the pipes in code and formulas from the table rule, which would split a cell at each of them."""
-
-    def hidden(found: re.Match[str]) -> str:
-        if found["ticks"]:
-            return re.sub(r"(?<!\\)\|", _HIDDEN_PIPE, found[0])  # a table unescapes the others itself
-        inside = found[0].strip("$")
-        spans_cells = inside.startswith(" | ") or inside.endswith(" | ")  # prices, as in | $$ | $$$ |
-        return found[0] if spans_cells else found[0].replace("|", _HIDDEN_PIPE)
-
+def _split_rows_again(state: StateCore) -> None:
+    """The table rule splits inside code and formulas, and drops cells that the head has no column for."""
     lines = state.src.split("\n")
-    state.src = "\n".join(CODE_OR_FORMULA.sub(hidden, line) if "|" in line else line for line in lines)
+    cells = (cell for before, cell in pairwise(state.tokens) if before.type == "td_open")
+    for line, group in groupby(cells, lambda cell: cell.map[0] if cell.map else 0):
+        row = formulas.CODE_OR_FORMULA.sub(_escape_pipes, lines[line].lstrip("> \t").rstrip())
+        texts = iter(escapedSplit(re.sub(r"^\||(?<!\\)\|$", "", row)))
+        *others, last = group
+        for cell in others:
+            cell.content = next(texts, "").strip()
+        last.content = "|".join(texts).strip()
 
 
-def _keep_extra_cells(state: StateCore) -> None:
-    """A table would drop the cells of a row that has more than its head. They join the last one."""
-    lines = state.src.split("\n")
-    cells: list[Token] = []
-    is_in_body = False  # the head has no extra cells, and its line may begin with a list's marker
-    for token in state.tokens:
-        if token.tag == "tbody":
-            is_in_body = token.nesting > 0
-        elif token.type == "tr_open":
-            cells = []
-        elif token.type == "inline":
-            cells.append(token)
-        elif token.type == "tr_close" and is_in_body and cells[-1].map:
-            row = lines[cells[-1].map[0]].lstrip("> \t").rstrip().removeprefix("|")
-            if extra := "|".join(escapedSplit(row)[len(cells) :]).removesuffix("|"):
-                cells[-1].content += f" |{extra.rstrip()}"
-
-
-def _show_pipes(state: StateCore) -> None:
-    for token in state.tokens:
-        token.content, token.markup, token.info = (
-            text.replace(_HIDDEN_PIPE, "|") for text in (token.content, token.markup, token.info)
-        )
+def _escape_pipes(found: re.Match[str]) -> str:
+    # In code \| is escaped already. In a formula it is a double bar.
+    return re.sub(r"(?<!\\)\|" if found["code"] else r"\|", r"\\|", found[0])
