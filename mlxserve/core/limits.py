@@ -72,6 +72,7 @@ PENALTY_WINDOW = 1024
 """The last tokens of the reply, to which the presence and frequency penalties apply."""
 
 MAX_MARKDOWN_LENGTH = 2**18
+MAX_MARKDOWN_MARKS = 2**15
 MAX_MARKDOWN_DEPTH = 30
 MAX_FORMULA_LENGTH = 4096
 """The page shows a longer or deeper answer, or a longer formula, as plain text.

@@ -3,6 +3,7 @@
 import logging
 import time
 from collections import deque
+from dataclasses import replace
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest
 
@@ -42,6 +43,9 @@ class Metrics:
 
     def finished(self, reply: Reply, end: Finished) -> None:
         self._count(reply.model, end)
+        if end.thinking.ended_by:  # with no budget set, the report gives the room that the token limit leaves
+            has_budget = reply.request.thinking.allowance.budget is not None
+            self.recent_thoughts.append(end.thinking if has_budget else replace(end.thinking, budget=None))
         label = _label(reply.id, reply.arrival, reply.model)
         log.info("%s: %s", label, _summary(end))
         answered = end.message.content.strip() or end.message.tool_calls or reply.request.is_autocomplete
@@ -89,7 +93,6 @@ class Metrics:
         self.prompt_tokens += usage.prompt_tokens
         self.cached_tokens += usage.cached_tokens
         if end.thinking.ended_by:
-            self.recent_thoughts.append(end.thinking)
             self._thoughts.labels(model, end.thinking.ended_by).inc()
         if usage.completion_tokens:
             self._first_token.labels(model).observe(

@@ -1,10 +1,11 @@
 // The chat view.
 
-import { refreshModels, requestFields } from "./controls.js";
-import { messages, newReply, save, turns } from "./conversation.js";
-import { byId, element, setEnabled, tokens } from "./dom.js";
+import { attachmentNode } from "./attachments.js";
+import { currentModel, refreshModels, requestFields } from "./controls.js";
+import * as conversation from "./conversation.js";
+import { byId, element, setEnabled } from "./dom.js";
+import { endingOf, figuresOf } from "./endings.js";
 import { Follower } from "./following.js";
-import { pictureNode } from "./pictures.js";
 import { ReplyView } from "./reply.js";
 import { answerNow, streamChat } from "./server.js";
 import { Tray } from "./tray.js";
@@ -12,41 +13,62 @@ import { Tray } from "./tray.js";
 // Safari gives this code to the Enter that confirms a word in an input method, such as Japanese.
 const INPUT_METHOD_KEY_CODE = 229;
 
+const { turns } = conversation;
 const [transcript, box] = [byId("transcript"), byId("message")];
 const follower = new Follower(transcript);
 const tray = new Tray(follower.around);
-const views = new WeakMap();
+const previousChatButtons = document.querySelectorAll(".previous-chat");
+const views = new WeakMap(); // of turns' questions, and of replies
 let running = null; // the request whose reply is streaming
 
 export const resumeChat = () => follower.resume();
 
-function viewOf(turn) {
+function questionNode(turn) {
   if (!views.has(turn)) {
-    const reply = new ReplyView(hurry, follower.around);
-    const pictures = element("div", { className: "pictures" }, ...turn.pictures.map(pictureNode));
-    views.set(turn, { question: element("article", { className: "question" }, pictures, turn.question), reply });
-    reply.draw(turn.reply);
+    const attachments = element("div", { className: "attachments" }, ...turn.attachments.map(attachmentNode));
+    views.set(turn, element("article", { className: "question" }, attachments, turn.question));
   }
+  views.get(turn).classList.toggle("left-out", Boolean(turn.reply.ending?.isLeftOut));
   return views.get(turn);
+}
+
+// An earlier answer stays until the new reply has begun.
+const shownReply = ({ earlier, reply }) => (earlier && !reply.thought && !reply.answer ? earlier : reply);
+
+function viewOf(reply) {
+  if (!views.has(reply)) views.set(reply, new ReplyView(hurry, follower.around)).get(reply).draw(reply);
+  return views.get(reply);
+}
+
+function showTurns() {
+  const nodes = new Set(turns.flatMap((turn) => [questionNode(turn), viewOf(shownReply(turn)).node]));
+  for (const node of transcript.querySelectorAll(":scope > article")) if (!nodes.delete(node)) node.remove();
+  byId("last-turn").before(...nodes);
 }
 
 // Call this after a turn is added, ended or taken back.
 function showConversation() {
-  const losesFocus = document.activeElement.matches("body, #send, #stop, #last-turn button, .hurry");
+  const losesFocus = document.activeElement.matches("body, #send, #stop, #transcript button:not(.copy)");
   follower.around(() => {
-    const nodes = new Set(turns.map(viewOf).flatMap(({ question, reply }) => [question, reply.node]));
-    for (const node of transcript.querySelectorAll(":scope > article")) if (!nodes.delete(node)) node.remove();
-    byId("last-turn").before(...nodes);
+    showTurns();
     byId("welcome").hidden = turns.length > 0;
     byId("last-turn").hidden = !turns.length || Boolean(running);
+    for (const button of previousChatButtons) button.hidden = !conversation.hasPreviousChat();
   });
   setEnabled(byId("send"), !running);
   byId("stop").classList.toggle("absent", !running);
-  byId("unsaved").hidden = save();
+  byId("unsaved").hidden = conversation.save();
+  tray.showNote();
   if (losesFocus) box.focus();
 }
 
-const drawReply = (turn) => follower.around(() => viewOf(turn).reply.draw(turn.reply));
+function drawReply(turn) {
+  const reply = shownReply(turn);
+  follower.around(() => {
+    if (!viewOf(reply).node.isConnected) showTurns();
+    viewOf(reply).draw(reply);
+  });
+}
 
 // Asks the server to end the thinking and answer now.
 function hurry() {
@@ -62,23 +84,12 @@ function hurry() {
   if (id) answerNow(id).catch((error) => error.code === "request_not_found" || note(error.message, true));
 }
 
-function figures({ usage, timings }, reply, wasCut) {
-  const cached = Math.round((100 * usage.prompt_tokens_details.cached_tokens) / usage.prompt_tokens);
-  const parts = [
-    tokens(usage.completion_tokens),
-    `${cached}% of ${tokens(usage.prompt_tokens, "prompt token")} cached`,
-    `${timings.predicted_per_second.toFixed(1)} tok/s`,
-  ];
-  if (wasCut) parts.push("cut off at the token limit");
-  else if (!reply.answer) parts.push("ended with no answer");
-  return parts.join(" · ");
-}
-
 // Fills in `reply` from the server's stream, and returns its figures.
 async function receive(reply, request, onChange) {
   await refreshModels(request.aborter.signal); // the server may have restarted with another model
+  const lacksPictures = currentModel()?.vision === false && conversation.hasPictures();
   let wasCut = false;
-  for await (const chunk of streamChat({ ...requestFields(), messages: messages() }, request.aborter.signal)) {
+  for await (const chunk of streamChat({ ...requestFields(), messages: conversation.messages() }, request.aborter.signal)) {
     const isFirst = !request.id;
     request.id = chunk.id;
     if (isFirst && reply.hurried) hurry();
@@ -89,24 +100,24 @@ async function receive(reply, request, onChange) {
     reply.thought += choice?.delta.reasoning_content ?? "";
     reply.answer += choice?.delta.content ?? "";
     wasCut ||= choice?.finish_reason === "length";
-    if (chunk.usage) return figures(chunk, reply, wasCut);
+    if (chunk.usage) return figuresOf(chunk, { hasAnswer: Boolean(reply.answer), wasCut, lacksPictures });
     onChange();
   }
   throw new Error("The server went away before the reply ended.");
 }
 
-function endingOf(error) {
-  if (error.name === "AbortError") return { text: "Stopped." };
-  if (error.code === "request_cancelled") return { text: "Cancelled from Status, or by another app." };
-  return { text: error.message, isError: true };
+async function announce(reply) {
+  const note = reply.retry ?? (reply.answer && !reply.ending.isError ? null : reply.ending);
+  byId("announcer").textContent = note?.text ?? (await viewOf(reply).spokenAnswer(reply));
 }
 
-async function ask({ question, pictures }) {
-  const turn = { question, pictures, reply: newReply() };
+async function ask(turn) {
+  turn.earlier = turn.reply?.answer ? Object.assign(turn.reply, { retry: { text: "Trying again…" } }) : null;
+  turn.reply = conversation.newReply();
   const request = { aborter: new AbortController(), id: null, turn };
-  turns.push(turn);
   running = request;
   showConversation();
+  drawReply(turn);
   follower.goToEnd();
   byId("announcer").textContent = "Working on a reply. Escape answers now.";
 
@@ -116,27 +127,36 @@ async function ask({ question, pictures }) {
     drawReply(turn);
   };
   const drawInNextFrame = () => (frame ||= requestAnimationFrame(draw));
-  try {
-    turn.reply.ending = { text: await receive(turn.reply, request, drawInNextFrame) };
-    byId("announcer").textContent = turn.reply.answer;
-  } catch (error) {
-    turn.reply.ending = endingOf(error);
-    byId("announcer").textContent = turn.reply.ending.text;
-  }
+  conversation.endTurn(turn, await receive(turn.reply, request, drawInNextFrame).catch(endingOf));
   cancelAnimationFrame(frame);
   draw();
   running = null;
   showConversation();
+  announce(turn.reply);
+}
+
+// The first line keeps its indentation, since it may be code.
+const withoutBlankEnds = (text) => text.trimEnd().replace(/^\s*\n/, "");
+
+function changeChat(change) {
+  running?.aborter.abort();
+  change();
+  showConversation();
+  tray.set(tray.attachments); // there may be room to keep them now
+  location.hash = "#chat";
+  follower.goToEnd();
+  box.focus();
 }
 
 byId("composer").onsubmit = async (event) => {
   event.preventDefault();
   if (!(await tray.isReady())) return;
-  const [question, { pictures }] = [box.value.trim(), tray];
-  if (running || !(question || pictures.length)) return;
+  const [question, { attachments }] = [withoutBlankEnds(box.value), tray];
+  if (running || !(question || attachments.length)) return;
   box.value = "";
   tray.set([]);
-  ask({ question, pictures });
+  turns.push({ question, attachments });
+  ask(turns.at(-1));
 };
 box.onkeydown = (event) => {
   if (event.key !== "Enter" || event.shiftKey || event.isComposing || event.keyCode === INPUT_METHOD_KEY_CODE) return;
@@ -145,26 +165,20 @@ box.onkeydown = (event) => {
 };
 document.addEventListener("keydown", (event) => event.key === "Escape" && running && hurry());
 byId("stop").onclick = () => running?.aborter.abort();
-byId("try-again").onclick = () => ask(turns.pop());
+byId("try-again").onclick = () => ask(turns.at(-1));
 byId("edit").onclick = () => {
-  const { question, pictures } = turns.pop();
+  const { question, attachments } = turns.pop();
   box.value = [question, box.value].filter(Boolean).join("\n\n");
-  showConversation(); // first, since it frees the storage that the pictures took
-  tray.set([...pictures, ...tray.pictures]);
+  showConversation(); // first, since it frees the storage that the attachments took
+  tray.set([...attachments, ...tray.attachments]);
   box.focus();
 };
-byId("new-chat").onclick = () => {
-  running?.aborter.abort();
-  turns.length = 0;
-  showConversation();
-  tray.set(tray.pictures); // there may be room to keep them now
-  location.hash = "#chat";
-  box.focus();
-};
+byId("new-chat").onclick = () => changeChat(conversation.startNewChat);
+for (const button of previousChatButtons) button.onclick = () => changeChat(conversation.swapChats);
 // Stop the reply before leaving. Otherwise the browser breaks the stream, which looks like a fault of the server.
 addEventListener("beforeunload", () => running?.aborter.abort());
 addEventListener("pagehide", () => {
-  save();
+  conversation.save();
   sessionStorage.draft = box.value;
 });
 

@@ -1,4 +1,4 @@
-// The model, the budget and pacing. Each follows the server until the user changes it.
+// The model, and how it thinks. Each follows the server until the user changes it.
 
 import { byId, element } from "./dom.js";
 import { getModels } from "./server.js";
@@ -16,6 +16,11 @@ function serverBudget() {
   return limits.length ? Math.min(...limits) : null;
 }
 
+function serverManner() {
+  const { pace_thinking: isPaced, stop_thinking_when_sure: stopsWhenSure } = currentModel() ?? {};
+  return [isPaced && "paced", stopsWhenSure && "sure"].filter(Boolean).join(" ");
+}
+
 const typedBudget = () => (byId("budget").value === "" ? null : Number(byId("budget").value));
 
 function moveSlider() {
@@ -29,10 +34,10 @@ function moveSlider() {
 
 function show() {
   byId("model").value = currentModel()?.id ?? "";
-  byId("pace").checked = chosen.pace ?? currentModel()?.pace_thinking ?? false;
+  byId("manner").value = chosen.manner ?? serverManner();
   const budget = String(chosen.budget ?? serverBudget() ?? "");
   if (byId("budget").value !== budget) byId("budget").value = budget;
-  byId("budget").placeholder = serverBudget() ?? "none";
+  byId("budget").placeholder = serverBudget() ?? "any";
   moveSlider();
   dispatchEvent(new Event("modelchange"));
 }
@@ -42,11 +47,23 @@ function choose(choice) {
   show();
 }
 
+// A preset is a way of thinking, so choosing one sets the controls to it.
+function chooseModel(id) {
+  const isPreset = models.find((model) => model.id === id)?.is_preset;
+  choose({ model: id, ...(isPreset && { budget: undefined, manner: undefined }) });
+}
+
+function group(label, members) {
+  const options = members.map(({ id }) => element("option", { value: id }, id));
+  return options.length ? [element("optgroup", { label }, ...options)] : [];
+}
+
 export async function refreshModels(signal) {
   models = await getModels(signal);
-  const [menu, ids] = [byId("model"), models.map(({ id }) => id)];
+  const [plain, presets] = [false, true].map((isPreset) => models.filter((model) => model.is_preset === isPreset));
+  const [menu, ids] = [byId("model"), [...plain, ...presets].map(({ id }) => id)];
   if (String(ids) !== String([...menu.options].map((option) => option.value))) {
-    menu.replaceChildren(...ids.map((id) => element("option", { value: id }, id)));
+    menu.replaceChildren(...group("Models", plain), ...group("Presets", presets));
   }
   show();
 }
@@ -55,10 +72,11 @@ export const requestFields = () => ({
   model: byId("model").value,
   // Send a budget only if the user chose one, since the server does not lower an explicit one to keep room for the answer.
   thinking_budget: chosen.budget === undefined ? null : typedBudget(),
-  pace_thinking: byId("pace").checked,
+  pace_thinking: byId("manner").value.includes("paced"),
+  stop_thinking_when_sure: byId("manner").value.includes("sure"),
 });
 
-byId("model").onchange = ({ target }) => choose({ model: target.value });
-byId("pace").onchange = ({ target }) => choose({ pace: target.checked });
+byId("model").onchange = ({ target }) => chooseModel(target.value);
+byId("manner").onchange = ({ target }) => choose({ manner: target.value });
 byId("budget").oninput = ({ target }) => choose({ budget: target.value });
 byId("budget-slider").oninput = ({ target }) => choose({ budget: BUDGET_STEPS[target.value] });

@@ -1,6 +1,10 @@
 // The conversation: the one record that is both shown and sent. It is kept for the life of the tab.
 
-export const turns = JSON.parse(sessionStorage.turns ?? "[]");
+import { asPart, isPicture } from "./attachments.js";
+
+// A turn has a question, its attachments and a reply. While that is a second try, it also has the earlier reply.
+export const turns = JSON.parse(sessionStorage.chat ?? "[]");
+let previousChat = JSON.parse(sessionStorage.previousChat ?? "[]");
 
 export const newReply = () => ({
   model: null,
@@ -9,24 +13,43 @@ export const newReply = () => ({
   progress: { state: "waiting", thinking_tokens: 0, thinking_budget: null, has_budget: false },
   endedBy: null,
   hurried: null, // { text, isError } once Answer now is pressed
-  ending: null, // { text, isError } once it is over
+  ending: null, // { text, isError, isLeftOut } once it is over
+  retry: null, // { text, isError } about another try that has given no answer
 });
 
-for (const turn of turns) {
-  turn.reply.ending ??= { text: "Stopped by a reload." };
-  turn.pictures ??= []; // an older version of the page may have stored the turn
+// A try that gave no answer does not replace one that did.
+export function endTurn(turn, ending) {
+  if (turn.earlier && !turn.reply.answer) turn.reply = Object.assign(turn.earlier, { retry: ending });
+  else turn.reply.ending = ending;
+  turn.earlier = null;
 }
 
-function contentOf(text, pictures) {
-  if (!pictures.length) return text;
-  const parts = pictures.map(({ url }) => ({ type: "image_url", image_url: { url } }));
-  return text ? [...parts, { type: "text", text }] : parts;
+for (const turn of [...turns, ...previousChat]) if (!turn.reply.ending) endTurn(turn, { text: "Stopped by a reload." });
+
+export const hasPreviousChat = () => previousChat.length > 0;
+
+export function swapChats() {
+  previousChat = turns.splice(0, Infinity, ...previousChat);
 }
 
-// Every question is sent, answered or not, and so is an answer that was cut.
+export function startNewChat() {
+  if (turns.length) previousChat = turns.splice(0);
+}
+
+// A question that the server refuses would have every later one refused too.
+const turnsToSend = () => turns.filter(({ reply }) => !reply.ending?.isLeftOut);
+
+export const hasPictures = () => turnsToSend().some(({ attachments }) => attachments.some(isPicture));
+
+function contentOf(text, attachments) {
+  if (!attachments.length) return text;
+  return [...attachments.map(asPart), ...(text ? [{ type: "text", text }] : [])];
+}
+
+// A question is sent even if it has no answer, and so is an answer that was cut.
 export const messages = () =>
-  turns.flatMap(({ question, pictures, reply }) => [
-    { role: "user", content: contentOf(question, pictures) },
+  turnsToSend().flatMap(({ question, attachments, reply }) => [
+    { role: "user", content: contentOf(question, attachments) },
     ...(reply.answer ? [{ role: "assistant", content: reply.answer, reasoning_content: reply.thought }] : []),
   ]);
 
@@ -40,4 +63,10 @@ export function keep(name, value) {
   }
 }
 
-export const save = () => keep("turns", turns);
+// The previous chat gets only the room that this one leaves.
+export function save() {
+  sessionStorage.removeItem("previousChat");
+  const isSaved = keep("chat", turns);
+  keep("previousChat", previousChat);
+  return isSaved;
+}

@@ -6,6 +6,8 @@ import { byId } from "./dom.js";
 import { getStatus } from "./server.js";
 import { showNoStatus, showStatus } from "./status.js";
 
+const SETTINGS = ["default_model", "thinking_budget", "max_thinking_budget", "pace_thinking", "stop_thinking_when_sure"];
+
 let knownSettings = null;
 let isRefreshing = false;
 
@@ -17,7 +19,7 @@ async function refresh() {
     if (!byId("status-view").hidden) await showStatus(status);
     byId("connection").hidden = true;
     // Listing the models reads the disk, so it is done only when the server's settings have changed.
-    const settings = String([status.default_model, status.thinking_budget, status.max_thinking_budget, status.pace_thinking]);
+    const settings = String(SETTINGS.map((name) => status[name]));
     if (status.status === "ok" && settings !== knownSettings) {
       await refreshModels();
       knownSettings = settings;

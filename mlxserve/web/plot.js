@@ -4,13 +4,13 @@ import { byId, count, drawing, tokens } from "./dom.js";
 
 const LEFT_PX = 48; // room for the axis labels
 
-const isComplete = (thought) => ["model", "sure"].includes(thought.ended_by);
+const kindOf = ({ ended_by: cause }) => (["model", "sure"].includes(cause) ? cause : "cut");
 
 function summary(thoughts) {
   if (!thoughts.length) return "Nothing has thought yet.";
-  const natural = thoughts.filter(isComplete).map((thought) => thought.tokens);
-  natural.sort((first, second) => first - second);
-  const cut = `Cut short: ${thoughts.length - natural.length} of the last ${thoughts.length}.`;
+  const ofKind = (kind) => thoughts.filter((thought) => kindOf(thought) === kind).map((thought) => thought.tokens);
+  const [natural, sure] = [ofKind("model").sort((first, second) => first - second), ofKind("sure").length];
+  const cut = `Cut short: ${ofKind("cut").length} of the last ${thoughts.length}.${sure ? ` Stopped when sure: ${sure}.` : ""}`;
   const most = natural[Math.ceil(0.9 * natural.length) - 1];
   const share = natural.length < 10 ? "The others" : "Nine in ten of the others";
   return natural.length ? `${cut} ${share} ended within ${tokens(most)}.` : cut;
@@ -34,7 +34,7 @@ function gridShapes({ step, top }, y, width) {
 function barShapes(thought, budget, x, slot, y) {
   const box = { x: x + slot * 0.15, width: slot * 0.7, y: y(thought.tokens), height: y(0) - y(thought.tokens) + 1, rx: 2 };
   const title = drawing("title", {}, `${tokens(thought.tokens)}, ended by ${thought.ended_by}`);
-  const bar = drawing("rect", { ...box, class: isComplete(thought) ? "model" : "cut" }, title);
+  const bar = drawing("rect", { ...box, class: kindOf(thought) }, title);
   if (budget === null) return [bar];
   return [bar, drawing("line", { class: "cap", x1: x, x2: x + slot, y1: y(budget), y2: y(budget) })];
 }

@@ -11,7 +11,7 @@ const ENDINGS = {
   reserve: "room kept for the answer",
   time: "time limit reached",
   loop: "going in circles",
-  sure: "sure of the answer",
+  sure: "stopped when sure",
   client: "answered on request",
   shutdown: "server stopping",
 };
@@ -40,9 +40,15 @@ export class ReplyView {
     this.#model.textContent = reply.model ?? "";
     this.#drawThought(reply);
     if (reply.answer) this.#answer.show(reply.answer, Boolean(ending));
-    const note = ending ?? (progress.state === "answering" ? null : reply.hurried);
+    const note = reply.retry ?? ending ?? (progress.state === "answering" ? null : reply.hurried);
     this.#footer.textContent = note?.text ?? STATES[progress.state] ?? "";
     this.#footer.classList.toggle("error", Boolean(note?.isError));
+  }
+
+  // The answer as it is shown, without Markdown's signs.
+  async spokenAnswer(reply) {
+    await this.#answer.show(reply.answer, true);
+    return this.#answer.node.innerText;
   }
 
   #drawThought({ thought, progress, endedBy, ending }) {

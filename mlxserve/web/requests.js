@@ -26,6 +26,7 @@ class Row {
   #cancel = element("button", { type: "button" }, "Cancel");
   #pending = null; // "answer" or "cancel", from the click until the server has acted on it
   #failure = null;
+  #failedAt = 0;
   node = element("li", { role: "group" }, this.#who, element("div", {}, this.#doing, this.#meter), this.#hurry, this.#cancel);
 
   constructor(id) {
@@ -39,6 +40,7 @@ class Row {
     this.#who.replaceChildren(client, element("p", {}, details));
     this.node.ariaLabel = `${client}, ${request.model}`;
     this.endedAt = null;
+    if (Date.now() - this.#failedAt > LINGER_MS) this.#failure = null; // the server answers again
     const isThinking = request.state === "thinking";
     if (this.#pending === "answer" && request.state === "answering") this.#pending = null;
     showProgress(this.#meter, { ...request, has_budget: isThinking && request.has_budget });
@@ -48,6 +50,7 @@ class Row {
   end(word) {
     this.endedAt ??= Date.now();
     this.#doing.textContent = word ?? (this.#pending === "cancel" ? "Cancelled" : "Ended");
+    this.#doing.classList.remove("error");
     this.#meter.hidden = true;
     for (const button of [this.#hurry, this.#cancel]) setEnabled(button, false);
   }
@@ -69,7 +72,7 @@ class Row {
     } catch (error) {
       this.#pending = null;
       if (error.code === "request_not_found") return this.end();
-      this.#failure = error.message;
+      [this.#failure, this.#failedAt] = [error.message, Date.now()];
       if (!this.endedAt) this.#say(null, true);
     }
   }
@@ -84,7 +87,11 @@ export function showRequests(requests, word) {
   for (const [id, row] of rows) {
     if (requests.some((request) => request.id === id)) continue;
     row.end(word);
-    if (!isAiming && Date.now() - row.endedAt > LINGER_MS && rows.delete(id)) row.node.remove();
+    if (isAiming || Date.now() - row.endedAt <= LINGER_MS) continue;
+    // Not the next row, where one more Enter would cancel another app's request.
+    if (row.node.contains(document.activeElement)) byId("running-title").focus();
+    rows.delete(id);
+    row.node.remove();
   }
   for (const request of requests) {
     if (!rows.has(request.id)) rows.set(request.id, new Row(request.id));

@@ -1,25 +1,6 @@
 // Calls to the server, asking for the API key when it wants one.
 
-import { byId } from "./dom.js";
-
-let askingForKey = null;
-
-function askForKey() {
-  askingForKey ??= new Promise((resolve) => {
-    const dialog = byId("key-dialog");
-    byId("key-note").textContent = sessionStorage.apiKey ? "That key was refused." : "It is kept in this tab only.";
-    byId("key").value = "";
-    dialog.oncancel = () => (byId("key").value = "");
-    dialog.onclose = () => {
-      // A header holds bytes, so spell the key's UTF-8 one byte to a character.
-      sessionStorage.apiKey = String.fromCharCode(...new TextEncoder().encode(byId("key").value.trim()));
-      askingForKey = null;
-      resolve();
-    };
-    dialog.showModal();
-  });
-  return askingForKey;
-}
+import { askForKey } from "./key.js";
 
 // A server that is hung accepts the connection, and then says nothing.
 const TIMEOUT_MS = 4000;
@@ -35,12 +16,13 @@ const noAnswer = explainAs("The server does not answer.");
 // Without a `signal` of the caller's, it gives up after a few seconds.
 async function send(path, { signal, ...options } = {}) {
   for (;;) {
-    const headers = sessionStorage.apiKey ? { Authorization: `Bearer ${sessionStorage.apiKey}` } : {};
+    const key = sessionStorage.apiKey;
+    const headers = key ? { Authorization: `Bearer ${key}` } : {};
     const all = { ...options, headers, signal: signal ?? AbortSignal.timeout(TIMEOUT_MS) };
     const response = await fetch(path, all).catch(noAnswer);
     if (response.ok) return response;
     if (response.status !== 401) throw serverError(await response.json().catch(noAnswer), response.status);
-    await askForKey();
+    if (key === sessionStorage.apiKey) await askForKey(signal); // unless another call has just got one
   }
 }
 

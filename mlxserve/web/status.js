@@ -16,7 +16,10 @@ function showCards(status) {
   byId("cache").textContent = bytes(status.cache_bytes);
   const share = Math.round((100 * status.cached_tokens) / status.prompt_tokens);
   byId("cache-share").textContent = status.prompt_tokens ? `${share}% of prompt tokens came from it` : "No requests yet";
-  const models = Object.entries(status.loaded).map(([name, size]) => element("li", {}, name, element("p", {}, bytes(size))));
+  const wanted = new Set([...status.in_use, ...(status.status === "loading" ? [status.default_model] : [])]);
+  const models = [...new Set([...Object.keys(status.loaded), ...wanted])].map((name) =>
+    element("li", {}, name, element("p", {}, name in status.loaded ? bytes(status.loaded[name]) : "Loading…")),
+  );
   byId("loaded").replaceChildren(...(models.length ? models : [element("p", {}, "Nothing until the next request")]));
 }
 

@@ -1,12 +1,12 @@
-// The pictures of the question that is being written: pasted, dropped or chosen.
+// The attachments of the question that is being written: pasted, dropped or chosen.
 
+import { ACCEPTED, attachmentNode, isPicture, readAttachment } from "./attachments.js";
 import { currentModel } from "./controls.js";
-import { keep } from "./conversation.js";
+import { hasPictures, keep } from "./conversation.js";
 import { byId, element } from "./dom.js";
-import { PICTURE_TYPES, pictureNode, readPicture } from "./pictures.js";
 
 export class Tray {
-  pictures = JSON.parse(sessionStorage.pictures ?? "[]");
+  attachments = JSON.parse(sessionStorage.attachments ?? "[]");
   #list = byId("tray");
   #around;
   #refusals = [];
@@ -17,7 +17,7 @@ export class Tray {
   // Every change to the page is passed to `around` as a function, so that the chat can keep its scroll position.
   constructor(around) {
     this.#around = around;
-    const chooser = Object.assign(byId("chooser"), { accept: PICTURE_TYPES.join() });
+    const chooser = Object.assign(byId("chooser"), { accept: ACCEPTED });
     byId("attach").onclick = () => chooser.click();
     chooser.onchange = () => {
       this.#read([...chooser.files]);
@@ -30,9 +30,9 @@ export class Tray {
     });
     addEventListener("dragover", (event) => event.dataTransfer.types.includes("Files") && event.preventDefault());
     addEventListener("drop", (event) => this.#receive(event, event.dataTransfer));
-    addEventListener("modelchange", () => this.#showNote());
+    addEventListener("modelchange", () => this.showNote());
     this.#list.onpointerleave = ({ pointerType }) => pointerType === "mouse" && this.#closeGaps();
-    this.#showPictures();
+    this.#showAttachments();
   }
 
   // Waits for the files that are still being read. False if one of them was refused.
@@ -42,9 +42,9 @@ export class Tray {
     return !this.#refusals.length;
   }
 
-  set(pictures, refusals = []) {
-    this.#store(pictures, refusals);
-    this.#showPictures();
+  set(attachments, refusals = []) {
+    this.#store(attachments, refusals);
+    this.#showAttachments();
   }
 
   #receive(event, { files }) {
@@ -57,34 +57,34 @@ export class Tray {
   #read(files) {
     this.#unread += files.length;
     this.#reading = this.#reading.then(async () => {
-      const [pictures, refusals] = [[], []];
+      const [attachments, refusals] = [[], []];
       for (const file of files) {
         try {
-          pictures.push(await readPicture(file));
+          attachments.push(await readAttachment(file));
         } catch (error) {
           refusals.push(error.message);
         }
       }
       this.#unread -= files.length;
-      this.set([...this.pictures, ...pictures], refusals);
+      this.set([...this.attachments, ...attachments], refusals);
     });
     byId("message").focus();
   }
 
-  #store(pictures, refusals) {
-    [this.pictures, this.#refusals] = [pictures, refusals];
-    sessionStorage.removeItem("pictures"); // if these do not fit, a reload must not bring back others
-    this.#isKept = !pictures.length || keep("pictures", pictures);
+  #store(attachments, refusals) {
+    [this.attachments, this.#refusals] = [attachments, refusals];
+    sessionStorage.removeItem("attachments"); // if these do not fit, a reload must not bring back others
+    this.#isKept = !attachments.length || keep("attachments", attachments);
   }
 
-  #thumbnail(picture) {
-    const remove = element("button", { type: "button", ariaLabel: `Remove ${picture.name}` }, "×");
-    const item = element("li", {}, pictureNode(picture), remove);
+  #thumbnail(attachment) {
+    const remove = element("button", { type: "button", ariaLabel: `Remove ${attachment.name}` }, "×");
+    const item = element("li", {}, attachmentNode(attachment), remove);
     remove.onclick = ({ detail: clicks }) => {
-      this.#store(this.pictures.filter((other) => other !== picture), []);
+      this.#store(this.attachments.filter((other) => other !== attachment), []);
       item.classList.add("absent"); // closing the gap now would slide the next one's button under the pointer
-      if (!clicks || !this.pictures.length) this.#closeGaps();
-      this.#showNote();
+      if (!clicks || !this.attachments.length) this.#closeGaps();
+      this.showNote();
       byId("message").focus();
     };
     return item;
@@ -94,16 +94,19 @@ export class Tray {
     for (const gap of this.#list.querySelectorAll(".absent")) gap.remove();
   }
 
-  #showPictures() {
-    this.#around(() => this.#list.replaceChildren(...this.pictures.map((picture) => this.#thumbnail(picture))));
-    this.#showNote();
+  #showAttachments() {
+    this.#around(() => this.#list.replaceChildren(...this.attachments.map((attachment) => this.#thumbnail(attachment))));
+    this.showNote();
   }
 
-  #showNote() {
+  showNote() {
     const notes = [...this.#refusals];
     const model = currentModel();
-    if (this.pictures.length && model?.vision === false) notes.push(`${model.id} cannot see pictures. Choose another model.`);
-    if (!this.#isKept) notes.push("The browser has no room to keep these pictures, so a reload would lose them.");
+    if (model?.vision === false) {
+      if (this.attachments.some(isPicture)) notes.push(`${model.id} cannot see pictures. Choose another model.`);
+      else if (hasPictures()) notes.push(`${model.id} cannot see the pictures in this chat, and will answer without them.`);
+    }
+    if (!this.#isKept) notes.push("The browser has no room to keep these files, so a reload would lose them.");
     const [note, text] = [byId("tray-note"), notes.join("\n")];
     if (note.textContent !== text) this.#around(() => (note.textContent = text));
   }

@@ -4,9 +4,8 @@ import random
 
 import pytest
 
-from mlxserve.api.native.markdown.parser import MAX_MARKDOWN_MARKS
 from mlxserve.api.native.markdown.trees import render
-from mlxserve.core.limits import MAX_MARKDOWN_LENGTH
+from mlxserve.core.limits import MAX_MARKDOWN_LENGTH, MAX_MARKDOWN_MARKS
 from mlxserve.errors import RequestError
 
 

@@ -28,7 +28,9 @@ def browser():
 
 @pytest.fixture
 def page(browser, request):
-    page = browser.new_page(viewport={"width": 1000, "height": 680}, **getattr(request, "param", {}))
+    # Firefox cannot emulate these, so they are left as the system has them.
+    media = dict.fromkeys(("color_scheme", "reduced_motion", "forced_colors", "contrast"), "null")
+    page = browser.new_page(viewport={"width": 1000, "height": 680}, **media, **getattr(request, "param", {}))
     problems = []
     page.on("pageerror", lambda error: problems.append(error))
     page.on("dialog", lambda dialog: problems.append(dialog))

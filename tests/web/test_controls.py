@@ -5,6 +5,7 @@ import shutil
 import pytest
 from playwright.sync_api import expect
 
+from mlxserve.config.settings import Preset
 from support.browsing import PHONE, button, respell, say, say_and_wait, think_for_ever
 from support.harness import ANSWER, until
 
@@ -43,12 +44,12 @@ def test_a_chat_by_keyboard(page, serve, toy):
     expect(page.locator("article")).to_have_count(0)
 
 
-def test_the_pacing_switch_follows_the_server_and_then_the_user(page, serve, toy):
+def test_the_way_of_thinking_follows_the_server_and_then_the_user(page, serve, toy):
     page.goto(serve(toy("plain", "runaway"), thinking_budget=8, pace_thinking=True).url)
-    expect(switch := page.get_by_role("switch", name="Pace")).to_be_checked()
+    expect(page.locator("#manner")).to_have_value("paced")
     say_and_wait(page, "Six times seven?")
     expect(page.locator(".reply details")).to_contain_text("Room is short")
-    switch.uncheck()
+    page.locator("#manner").select_option(label="freely")
     say_and_wait(page, "And now?")
     expect(page.locator(".reply details").nth(1)).to_contain_text("Okay")
     expect(page.locator(".reply details").nth(1)).not_to_contain_text("Room is short")
@@ -60,7 +61,7 @@ def test_an_api_key_and_a_second_model(page, serve, toy, tmp_path):
     for key, note in (("wrong", "this tab only"), ("sesame", "refused")):
         expect(page.locator("#key-note")).to_contain_text(note)
         page.keep("key")
-        page.locator("#key").fill(key)
+        page.locator("#key").press_sequentially(key)
         page.keyboard.press("Enter")
     page.get_by_label("Model").select_option("team/other")
     say_and_wait(page, "Who are you?")
@@ -180,3 +181,54 @@ def test_status_shows_and_steers_other_apps(page, runaway):
     assert list(stream)[-2]["thinking"]["ended_by"] == "client"
     page.mouse.move(0, 0)
     expect(page.locator("#requests li")).to_have_count(0)
+
+
+def test_a_preset_sets_the_controls_and_a_sure_thought_is_told_apart(page, serve, toy):
+    presets = {"quick": Preset(settings={"thinking_budget": 900, "stop_thinking_when_sure": True})}
+    server = serve(toy("plain", "sure"), presets=presets)
+    page.goto(server.url)
+    page.locator("#budget").fill("5")
+    say_and_wait(page, "One.")
+    expect(page.locator("optgroup[label=Presets]")).to_have_text("quick")
+    page.get_by_label("Model").select_option("quick")
+    expect(page.locator("#manner")).to_have_value("sure")
+    expect(page.locator("#budget")).to_have_value("900")
+    say_and_wait(page, "Two.")
+    expect(page.locator("summary").last).to_contain_text("stopped when sure")
+    page.keep("sure")
+    page.get_by_role("link", name="Status").click()
+    expect(page.locator("#thoughts-summary")).to_have_text(
+        "Cut short: 1 of the last 2. Stopped when sure: 1."
+    )
+    expect(page.locator("#plot rect.sure")).to_have_count(1)
+    page.keep("status-sure")
+
+
+def test_a_row_forgets_a_lost_answer_and_hands_on_the_focus(page, runaway):
+    stream, _ = runaway.start_thinking()
+    page.goto(f"{runaway.url}/#status")
+    page.route("**/answer-now", lambda route: route.abort())
+    button(page, "Answer now").press("Enter")
+    expect(row := page.locator("#requests li")).to_contain_text("The server does not answer.")
+    expect(row).to_contain_text("Thinking")
+    stream.close()
+    expect(row).to_have_count(0)
+    expect(page.get_by_role("heading", name="Running requests")).to_be_focused()
+
+
+def test_the_header_takes_two_lines_on_a_phone(page, thinker):
+    page.set_viewport_size(PHONE)
+    page.goto(thinker.url)
+    expect(page.get_by_label("Model")).to_contain_text(thinker.spec.name)
+    assert (
+        page.locator("header").bounding_box()["height"]
+        < 3 * button(page, "New chat").bounding_box()["height"]
+    )
+    assert page.evaluate("document.documentElement.scrollWidth") == PHONE["width"]
+
+
+def test_a_screen_reader_gets_no_markdown(page, thinker, monkeypatch):
+    respell(thinker, monkeypatch, {b"The": "## Result\n\n**The**"})
+    page.goto(thinker.url)
+    say_and_wait(page, "Well?")
+    expect(page.locator("#announcer")).to_have_text(f"Result {ANSWER}")

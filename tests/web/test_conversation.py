@@ -76,3 +76,46 @@ def test_a_refused_question_can_be_taken_back(page, serve, toy):
     expect(page.get_by_label("Message")).to_have_value("7" * 70)
     expect(page.locator("article")).to_have_count(0)
     assert say_and_wait(page, "7") == [("user", "7")]
+
+
+def test_an_answer_stays_until_another_has_come(page, serve, toy):
+    page.goto(serve(toy("plain", "runaway"), max_tokens=20_000, thinking_budget=4).url)
+    say_and_wait(page, BISCUIT)
+    page.locator("#budget").fill("30000")
+    button(page, "Try again").click()
+    expect(footer := page.locator(".reply footer")).to_contain_text("Lower it, and try again.")
+    expect(footer).not_to_contain_text("max_tokens")
+    expect(page.locator(".answer")).to_have_text(ANSWER)
+    page.keep("retry-refused")
+    page.locator("#budget").fill("15000")
+    for interrupt in (button(page, "Stop").click, page.reload):
+        button(page, "Try again").click()
+        expect(page.locator("summary")).to_contain_text("Thinking")
+        interrupt()
+        expect(footer).to_contain_text("Stopped")
+        expect(page.locator(".answer")).to_have_text(ANSWER)
+    page.locator("#budget").fill("4")
+    assert say_and_wait(page, "More.")[1] == ("assistant", ANSWER)
+
+
+def test_a_new_chat_can_be_undone_and_code_keeps_its_indentation(page, thinker):
+    page.goto(thinker.url)
+    assert say_and_wait(page, "\n    x = 1\n    y = 2\n") == [("user", "    x = 1\n    y = 2")]
+    for _ in range(2):
+        button(page, "New chat").click()
+    page.reload()
+    page.keep("new-chat")
+    say_and_wait(page, BISCUIT)
+    for question in ("x = 1 y = 2", BISCUIT):
+        button(page, "Previous chat").click()
+        expect(page.locator(".question")).to_have_text([question])
+        expect(page.locator(".answer")).to_have_text([ANSWER])
+
+
+def test_a_refused_question_does_not_spoil_the_next(page, serve, toy):
+    page.goto(serve(toy(max_position_embeddings=64)).url)
+    say_and_wait(page, "7" * 70)
+    expect(page.locator("footer.error")).to_contain_text("Later messages go without this question.")
+    assert say_and_wait(page, "7") == [("user", "7")]
+    expect(page.locator(".answer").last).to_have_text(ANSWER)
+    page.keep("left-out")

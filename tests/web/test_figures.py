@@ -1,10 +1,12 @@
 """The figures on the page are the server's own."""
 
 import re
+import threading
 
 import pytest
 from playwright.sync_api import expect
 
+from mlxserve.runner.runner import ModelRunner
 from support.browsing import button, say, think_for_ever
 from support.toys import REASONING
 
@@ -46,3 +48,18 @@ def test_a_queued_request_says_that_it_waits(page, serve, toy):
     expect(page.locator(".reply footer")).to_have_text("Waiting…")
     stream.close()
     expect(page.locator("summary")).to_have_text("Thought · 1 of 1 token · budget reached")
+
+
+def test_status_says_that_a_model_is_loading_and_draws_no_budget_that_nobody_set(
+    page, serve, toy, monkeypatch
+):
+    may_load, load_slice = threading.Event(), ModelRunner.load_slice
+    monkeypatch.setattr(ModelRunner, "load_slice", lambda runner: may_load.wait(30) and load_slice(runner))
+    server = serve(toy(), wait=False, max_tokens=300)
+    page.goto(f"{server.url}/#status")
+    expect(page.locator("#loaded")).to_contain_text("Loading…")
+    may_load.set()
+    assert server.chat()["thinking"]["budget"] < 300
+    expect(page.locator("#plot rect")).to_have_count(1)
+    expect(page.locator("#plot .cap")).to_have_count(0)
+    expect(page.locator("#loaded")).not_to_contain_text("Loading…")

@@ -3,12 +3,16 @@
 import base64
 import io
 import random
+import re
+import shutil
+from pathlib import Path
 
 import pytest
 from PIL import Image
 from playwright.sync_api import expect
 
 from support.browsing import PHONE, button, say_and_wait
+from support.pdfs import pdf, words
 from support.vision_toys import picture, saved, user
 
 pytestmark = pytest.mark.browser
@@ -30,7 +34,7 @@ def deliver(page, kind, data, texts=()):
 
 def choose(page, *contents, name="chosen.png", media_type="image/png"):
     with page.expect_file_chooser() as chooser:
-        button(page, "Add a picture").click()
+        button(page, "Add a picture or PDF").click()
     chooser.value.set_files([{"name": name, "mimeType": media_type, "buffer": data} for data in contents])
 
 
@@ -104,9 +108,9 @@ def test_a_refusal_names_its_cause_and_loses_nothing(page, thinker):
     page.set_viewport_size(PHONE)
     page.goto(thinker.url)
     page.get_by_label("Message").fill("What is it?")
-    choose(page, b"%PDF", name="paper.pdf", media_type="application/pdf")
+    choose(page, b"PK", name="paper.zip", media_type="application/zip")
     expect(note := page.locator("#tray-note")).to_have_text(
-        "paper.pdf is not a PNG, JPEG, WebP or GIF picture."
+        "paper.zip is not a PDF, or a picture such as a PNG, JPEG or HEIC."
     )
     choose(page, b"broken", picture(1))
     expect(note).to_contain_text("chosen.png cannot be read")
@@ -133,3 +137,31 @@ def test_a_large_picture_is_made_smaller_and_a_full_storage_is_named(page, seein
     expect(page.locator("#unsaved")).to_be_visible()
     page.reload()
     expect(page.locator(".question img")).to_have_count(1)
+
+
+def test_a_text_only_model_is_not_asked_about_an_earlier_picture_unawares(page, serve, seer, toy, tmp_path):
+    shutil.copytree(toy(), tmp_path / "models" / "team" / "blind")
+    page.goto(serve(seer(), thinking_budget=4, max_tokens=24, models_dir=[tmp_path / "models"]).url)
+    choose(page, picture(1))
+    say_and_wait(page, "Look.")
+    page.get_by_label("Model").select_option("team/blind")
+    expect(page.locator("#tray-note")).to_contain_text("team/blind cannot see the pictures in this chat")
+    say_and_wait(page, "What was in it?")
+    expect(page.locator(".reply footer").last).to_contain_text("without seeing the pictures")
+    page.keep("pictures-unseen")
+
+
+def test_a_pdf_and_a_phones_picture_are_read(page, seeing):
+    choose(page, pdf(words(*["7" * 40] * 5)), name="invoice.pdf", media_type="application/pdf")
+    choose(
+        page,
+        (Path(__file__).parents[1] / "vision" / "portrait.heic").read_bytes(),
+        name="IMG.HEIC",
+        media_type="",
+    )
+    expect(page.locator("#tray .file")).to_have_text(["invoice.pdf", "IMG.HEIC"])
+    page.keep("files")
+    [(_, parts)] = say_and_wait(page, "What is the total?")
+    assert [part["type"] for part in parts] == ["file", "image_url", "text"]
+    expect(page.locator(".reply footer")).to_have_text(re.compile(r"of [2-9]\d\d prompt tokens"))
+    page.keep("files-sent")

@@ -54,3 +54,25 @@ def test_a_hang_and_a_crash_are_named(page, toy):
             ("user", "Its name?"),
         ]
         expect(page.locator(".answer").last).to_have_text(ANSWER)
+
+
+def test_a_new_key_is_asked_for_without_taking_the_keyboard(page, toy):
+    with Server(toy(), port=(port := free_port())) as server:
+        page.goto(server.url)
+        say_and_wait(page, "One.")
+    button(page, "Try again").click()
+    expect(page.locator("footer.error")).to_have_text("The server does not answer.")
+    expect(page.locator(".answer")).to_have_text(ANSWER)
+    page.keyboard.type("Half a ")
+    with Server(toy(), port=port, api_key="sesame"):
+        expect(key := page.get_by_label("API key")).to_be_visible()
+        page.keyboard.type("sentence.")
+        expect(page.get_by_label("Message")).to_have_value("Half a sentence.")
+        page.keep("key-again")
+        page.keyboard.press("Enter")
+        key.press("Escape")
+        for typed in ("k" * 200_000, "sesame"):
+            key.fill(typed)
+            key.press("Enter")
+        expect(page.locator(".answer")).to_have_text([ANSWER, ANSWER])
+        expect(page.locator("summary").last).not_to_contain_text("answered on request")

@@ -46,5 +46,7 @@ def _fields(entry: Entry) -> Json:
     }
     if spec.encoder:
         return fields
-    thinking = spec.settings.model_dump(include={"thinking_budget", "max_thinking_budget", "pace_thinking"})
-    return fields | {"vision": spec.sees, **thinking}
+    thinking = spec.settings.model_dump(
+        include={"thinking_budget", "max_thinking_budget", "pace_thinking", "stop_thinking_when_sure"}
+    )
+    return fields | {"vision": spec.sees, "is_preset": entry.preset is not None, **thinking}

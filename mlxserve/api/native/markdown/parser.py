@@ -12,10 +12,9 @@ from markdown_it.token import Token
 from mdit_py_plugins.dollarmath.index import math_inline_dollar
 
 from mlxserve.api.native.markdown import formulas
-from mlxserve.core.limits import MAX_MARKDOWN_DEPTH
+from mlxserve.core.limits import MAX_MARKDOWN_DEPTH, MAX_MARKDOWN_MARKS
 from mlxserve.errors import RequestError
 
-MAX_MARKDOWN_MARKS = 2**15
 _TOO_MUCH = "text has too much markup to be shown as Markdown."
 _LONGEST_ADDRESS = 2048  # each reference repeats it
 _OPERAND = r"0-9A-Za-z\u00b2\u00b3\u0370-\u03ff"  # not \w: Chinese has emphasis between letters
