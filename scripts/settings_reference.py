@@ -1,7 +1,6 @@
 """Writes docs/settings.md from the `Settings` class. A test checks that the page is current."""
 
 import itertools
-from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from mlxserve.cli.options import ORDERED_NAMES, choices_of, option_for
@@ -22,34 +21,18 @@ _INTRODUCTION = """\
 
 <!-- Generated from mlxserve/config/settings.py. To update it, run: python scripts/settings_reference.py -->
 
-Each of these lines gives the server a thinking budget of 64 tokens:
+A flag's key in the [config file](configuration.md) is its name with underscores, and its variable is
+`MLXSERVE_` and the key in capitals. A `SIZE` is like `4GB`, and a `DURATION` like `90s` or `15m`. A switch is
+turned off with `no-`, as in `--no-prewarm`. In a variable, commas separate repeated values.
 
-```sh
-mlxserve --thinking-budget 64           # a flag
-MLXSERVE_THINKING_BUDGET=64 mlxserve    # an environment variable
-```
-
-So does the line `thinking_budget = 64` in the config file. Every flag below can be given in these three ways.
-Its key in the file is its name with underscores, and its variable is `MLXSERVE_` and the key in capitals.
-[Configuration](configuration.md) says where the file is, and which of the three wins.
-
-- **Per model** says whether a model's own section of the config file can set the key.
-- A `SIZE` is a number of bytes, or has a unit, as in `500MB`, `4GB` or `4GiB`.
-- A `DURATION` is a number of seconds, or has a unit, as in `90s`, `15m` or `2h`.
-- A flag that takes no value is `true` or `false` in a variable or the file. To turn one off on the command
-  line, put `no-` before its name, as in `--no-pace-thinking`. `--no-vision` has no such opposite."""
+A model's section can hold any setting but those marked \\*, which are for the whole server."""
 
 
 def render_page() -> str:
     parts = [_INTRODUCTION, _default_model_note()]
     for heading, names in itertools.groupby(ORDERED_NAMES, key=lambda name: option_for(name).heading):
-        columns = ("Flag", "Key", "Default", "Per model", "Description")
-        parts += [f"## {heading}", _table(columns, map(_setting_row, names))]
-    parts += [
-        "## Only in a model's section",
-        "These keys have no flag or variable.",
-        _table(("Key", "Values", "Description"), map(_section_key_row, SECTION_ONLY)),
-    ]
+        parts += [f"## {heading}", "\n".join(map(_setting_line, names))]
+    parts += ["## Only in a model's section", "\n".join(map(_section_key_line, SECTION_ONLY))]
     return "\n\n".join(parts) + "\n"
 
 
@@ -61,14 +44,14 @@ def _default_model_note() -> str:
     )
 
 
-def _setting_row(name: str) -> Sequence[str]:
-    per_model = "no" if name in SERVER_WIDE else "yes"
-    return _flag(name), f"`{name}`", _default(name), per_model, _description(name)
+def _setting_line(name: str) -> str:
+    mark, default = "\\*" * (name in SERVER_WIDE), _default(name)
+    return f"- {_flag(name)}{mark}: {_description(name)}" + (f" Default: {default}." if default else "")
 
 
-def _section_key_row(name: str) -> Sequence[str]:
-    values = ", ".join(f'`"{choice}"`' for choice in choices_of(name)) or "A list of names"
-    return f"`{name}`", values, _description(name)
+def _section_key_line(name: str) -> str:
+    values = ", ".join(f'`"{choice}"`' for choice in choices_of(name)) or "a list"
+    return f"- `{name}` ({values}): {_description(name)}"
 
 
 def _flag(name: str) -> str:
@@ -80,22 +63,13 @@ def _default(name: str) -> str:
     if name == "model":  # its default depends on the machine, and the page must not
         return f"`{DEFAULT_MODEL_ON_APPLE_SILICON}` on Apple Silicon, `{DEFAULT_MODEL_ELSEWHERE}` elsewhere"
     default = Settings.model_fields[name].get_default(call_default_factory=True)
-    if isinstance(default, bool):
-        return "on" if default else "off"
-    return "unset" if default in (None, "", (), {}) else f"`{default}`"
+    is_described = isinstance(default, bool) or default in (None, "", (), {}, 0)
+    return "" if is_described else f"`{default}`"
 
 
 def _description(name: str) -> str:
     """Markdown would take <think> for an HTML tag."""
     return str(Settings.model_fields[name].description).replace("<", "&lt;")
-
-
-def _table(columns: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
-    return "\n".join([_table_line(columns), "|---" * len(columns) + "|", *map(_table_line, rows)])
-
-
-def _table_line(cells: Sequence[str]) -> str:
-    return "| " + " | ".join(cell.replace("|", r"\|") for cell in cells) + " |"
 
 
 if __name__ == "__main__":

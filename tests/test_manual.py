@@ -136,7 +136,7 @@ def test_a_command_runs(command, shared_thinker, small_toy, cli, monkeypatch, tm
 @pytest.mark.skipif(not shutil.which("curl"), reason="no curl here")
 def test_the_readmes_request(serve, small_toy):
     [command] = [text for text in commands("curl") if text in PAGES[ROOT / "README.md"]]
-    server = serve(small_toy(), thinking_budget=64, temperature=0)
+    server = serve(small_toy(), temperature=0)
     words = shlex.split(command.replace("http://127.0.0.1:8080", server.url))
     reply = json.loads(subprocess.run([*words, "--noproxy", "*"], capture_output=True, check=True).stdout)
     assert f'"thinking": {json.dumps(reply["thinking"])}' in PAGES[ROOT / "README.md"]
@@ -154,9 +154,6 @@ def test_the_request_for_embeddings(serve, small_toy, tmp_path):
 def test_the_python_examples(shared_thinker, small_toy, capsys, monkeypatch):
     monkeypatch.setenv("no_proxy", "*")
     for example in blocks("python"):
-        if "get_weather" in example:  # a recipe for a framework that the tests do not install
-            compile(example, "recipe", "exec")
-            continue
         example = MODEL.sub(str(small_toy()), example).replace("http://127.0.0.1:8080", shared_thinker.url)
         names = {"openai": openai, "anthropic": anthropic, "ollama": ollama, "messages": QUESTION}
         exec(
@@ -169,8 +166,11 @@ def test_the_python_examples(shared_thinker, small_toy, capsys, monkeypatch):
 
 def test_the_config_examples():
     config_file().parent.mkdir()
-    config_file().write_text("\n".join(blocks("toml")))
-    settings = load_configuration({}).settings
-    [name] = settings.per_model
-    quick = settings.with_preset(settings.presets["quick"])
-    assert [each.thinking_budget for each in (settings, settings.for_model(name), quick)] == [512, 128, 64]
+    budgets = []
+    for example in blocks("toml"):
+        config_file().write_text(example)
+        settings = load_configuration({}).settings
+        sections = [*map(settings.for_model, settings.per_model)]
+        presets = map(settings.with_preset, settings.presets.values())
+        budgets.append([each.thinking_budget for each in (settings, *sections, *presets)])
+    assert budgets == [[None, 64, 8192], [512, 128], [None, 64]]

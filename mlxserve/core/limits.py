@@ -1,4 +1,4 @@
-"""Every limit on a request, in the order of the table in docs/limits.md.
+"""Every limit on a request. docs/limits.md states them.
 
 `api/limits.py` checks a body until it is parsed, and the fields of each protocol's schema declare their own
 limits. `chat/limits.py` checks what depends on the model or on the whole conversation.
