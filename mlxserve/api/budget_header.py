@@ -14,6 +14,7 @@ _COUNT = re.compile(r"[0-9]{1,10}")
 
 
 def with_header_budget(request: ChatRequest, headers: Headers) -> ChatRequest:
+    """The header never turns thinking on, since an agent also sends it for titles and summaries."""
     if _NAME not in headers:
         return request
     value = ", ".join(headers.getlist(_NAME))

@@ -1,4 +1,8 @@
-"""The disk cache's files: where they lie, and reading and writing one."""
+"""The disk cache's files: where they lie, and reading and writing one.
+
+No name depends on mlx-lm's version, so the files outlive an upgrade. `tests/runner/test_stored_states.py`
+fails if one changes what a stored state means.
+"""
 
 import contextlib
 import hashlib
@@ -27,8 +31,8 @@ SUFFIX = ".safetensors"
 
 _MODEL_FOLDER = re.compile(r".+-[0-9a-f]{16}")
 _OUR_FILE = re.compile(r"(span|state|turn)-[0-9a-f-]+\.(safetensors|\w+\.partial)")
-_SPARE_DISK = 2**30
-_CLEARED = ".cleared"
+_SPARE_DISK = 2**30  # nothing is written while the disk has less than this free
+_CLEARED = ".cleared"  # an empty file, whose time says when the cache was last cleared
 
 Tensors = Mapping[str, RawTensor]
 

@@ -1,6 +1,7 @@
 """How a thought is steered to fit its budget, and the built-in wordings of `pace_thinking`.
 
 The wordings were chosen with `mlxserve bench --sweep`, so measure again before changing a word.
+The opening, the sentence cut and the wrap-up were scored only together, so each one's share is unknown.
 """
 
 from dataclasses import dataclass

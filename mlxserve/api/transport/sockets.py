@@ -57,6 +57,7 @@ def is_loopback(name: str) -> bool:
 def _bind(address: str, port: int) -> socket.socket:
     family = socket.AF_INET6 if ":" in address else socket.AF_INET
     # macOS lets a wildcard address and a specific one share a port, and the specific one gets the clients.
+    # This is checked only here, so a program that takes the specific address later still gets them.
     if port and _is_answered(address, port, family):
         raise OSError(errno.EADDRINUSE, "in use")
     listener = socket.create_server((address, port), family=family, backlog=512)

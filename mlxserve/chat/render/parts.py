@@ -28,6 +28,7 @@ def taking_parts(render: Render) -> Render:
         content = message.get("content")
         if not isinstance(content, str):
             return message
+        # A tool's pictures stay as marks in its text: Gemma 4's template would move parts after the result.
         if message["role"] == "user" and MARK_START in content:
             return message | {"content": _parts(content)}
         return message if takes_strings else message | {"content": [_text(content)]}

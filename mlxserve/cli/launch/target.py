@@ -9,8 +9,8 @@ from mlxserve.config.settings import Settings
 from mlxserve.errors import MlxserveError
 from mlxserve.models.names import Entry
 
-MIN_CONTEXT = 16_384
-_MIN_OUTPUT = 4096
+MIN_CONTEXT = 16_384  # an agent's opening prompt alone takes about 4,000 to 12,000 tokens
+_MIN_OUTPUT = 4096  # the limit also bounds the file that an agent can write in one call
 _MAX_OUTPUT = 32_000  # what the agents ask for by themselves
 
 

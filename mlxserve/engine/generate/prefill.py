@@ -80,7 +80,7 @@ class PrefillPolicy:
     ) -> int:
         if abilities.streams_experts:  # each chunk reads all the experts, and a cancel can interrupt it
             size = self._max_chunk
-        elif sequence.request.is_prewarm:
+        elif sequence.request.is_prewarm:  # a real request must wait for the chunk that is running
             size = MIN_CHUNK
         elif sequence.chunk_size:
             is_narrowed = sequence.chunk_size < min(self._max_chunk, sequence.num_pending // 2)

@@ -1,4 +1,10 @@
-"""The socket between rank 0 and another rank. We use our own, since waiting inside MLX keeps a core busy."""
+"""The socket between rank 0 and another rank. We use our own, since waiting inside MLX keeps a core busy.
+
+Heartbeats pass only on these sockets. So a cut cable between two other ranks, or a GPU that hangs while its
+process lives, shows only as a stalled engine, and no rank can be named.
+
+The key decides only who may join. What follows is plain JSON, and MLX's own link has no key at all.
+"""
 
 import contextlib
 import hmac

@@ -102,6 +102,7 @@ class AssistantDrafter(Drafter):
         network, masks = self._network, [None] * len(rows)
         keys = {kind: self._target_keys(rows, *source) for kind, source in self._sources.items()}
         # Every step of a draft stands at its first token's position, as in Google's code in transformers.
+        # Some other engines use the position before that, so their drafts can differ from ours.
         positions = mx.array([row.state.length for row in rows])
         hidden = mx.concatenate([row.state.last_hidden for row in rows])  # type: ignore[misc]
         tokens = [mx.array([row.tokens for row in rows], mx.uint32)]

@@ -46,4 +46,7 @@ class Drafter(ABC):
 
     @abstractmethod
     def draft(self, rows: list[DraftRow], depth: int) -> mx.array:
-        """Draft `depth` lazy tokens for each row. No drafted token stays in a drafter's state."""
+        """Draft `depth` lazy tokens for each row. No drafted token stays in a drafter's state.
+
+        They are the likeliest tokens even if the reply is sampled, so a high temperature lowers the gain.
+        """

@@ -15,6 +15,8 @@ from mlxserve.runner.vision.family import Family, Row
 from mlxserve.runner.vision.tower import Tower
 from mlxserve.system import macos
 
+# Recent features are kept, since the prompt cache misses a picture when the text before it changes, as when a
+# template drops earlier reasoning.
 _MOST_KEPT_BYTES = 512 * 2**20
 _KEPT_SHARE_OF_MEMORY = 1 / 32
 _ACTIVATION_COPIES = 8
