@@ -23,7 +23,7 @@ _INTRODUCTION = """\
 
 A flag's key in the [config file](configuration.md) is its name with underscores, and its variable is
 `MLXSERVE_` and the key in capitals. A `SIZE` is like `4GB`, and a `DURATION` like `90s` or `15m`. A switch is
-turned off with `no-`, as in `--no-prewarm`. In a variable, commas separate repeated values.
+turned off with `no-`, as in `--no-prewarm`, or with `false`. In a variable, commas separate repeated values.
 
 A model's section can hold any setting but those marked \\*, which are for the whole server."""
 

@@ -24,8 +24,12 @@ from mlxserve.cli.options import current_settings, given_flags
 from mlxserve.config.sources import config_file, load_configuration
 from mlxserve.models.hub_cache import snapshot_folder
 from support import encoder_toys
+from support.adapters import train
 from support.harness import ANSWER, QUESTION, Server
+from support.pdfs import pdf
+from support.pdfs import words as words_of_a_pdf
 from support.ranks import Cluster
+from support.vision_toys import picture
 
 ROOT = Path(__file__).parents[1]
 PAGES = {page: page.read_text() for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
@@ -67,6 +71,17 @@ def flags_of(command):
     return own.union(*map(flags_of, inner))
 
 
+def with_its_files(command, folder, model):
+    """Makes the files that the command names, and names a toy in place of an embedding model."""
+    (folder / "report.pdf").write_bytes(pdf(words_of_a_pdf("Total: 42")))
+    (folder / "shot.png").write_bytes(picture(1))
+    if "tunes" in command:
+        train(model, folder / "tunes" / "support")
+    if "--embedding-model" in command and "bench" not in command:
+        return f"mlxserve --embedding-model {encoder_toys.build(folder / 'encoder', 'bert')}"
+    return command.replace("~/.lmstudio/models", str(folder))
+
+
 @contextlib.contextmanager
 def server_in_this_process(api_key, **settings):
     """For `temporary_server`, whose own process takes seconds to start. test_bench.py runs the real one."""
@@ -93,7 +108,7 @@ def test_flags_and_make_targets_exist():
 
 # The service's commands would change the real launchd of a Mac. test_service.py runs them against a stand-in.
 @pytest.mark.parametrize("command", [text for text in commands("mlxserve") if " service" not in text])
-def test_a_command_runs(command, shared_thinker, small_toy, cli, monkeypatch, tmp_path):
+def test_a_command_runs(command, shared_thinker, small_toy, seer, serve, cli, monkeypatch, tmp_path):
     monkeypatch.setattr("mlxserve.cli.bench.command.temporary_server", server_in_this_process)
     monkeypatch.setenv("MLXSERVE_MODEL", str(small_toy()))
     monkeypatch.setenv("MLXSERVE_PORT", str(httpx.URL(shared_thinker.url).port))
@@ -101,10 +116,13 @@ def test_a_command_runs(command, shared_thinker, small_toy, cli, monkeypatch, tm
         " > "
     )[0]
     command = re.sub(r"--url$", f"--url {shared_thinker.url}", command)
-    words = shlex.split(re.sub(r"PUBLISHER/\S+", str(small_toy("moe")), command))[1:]
-    if words == ["--help"]:
-        assert "Usage: mlxserve" in cli(*words).stdout
-    elif words[0] in ("load", "unload"):
+    monkeypatch.chdir(tmp_path)
+    command = with_its_files(command, tmp_path, small_toy())
+    words = shlex.split(command)[1:]
+    if "--image" in words:
+        words[words.index("--model") + 1] = str(seer())
+        monkeypatch.setenv("MLXSERVE_PORT", str(httpx.URL(serve(seer()).url).port))
+    if words[0] in ("load", "unload"):
         assert cli(*words).stdout.endswith(f" is {words[0]}ed.\n")
         cli("load")
     elif "--shard" in words:
@@ -112,9 +130,9 @@ def test_a_command_runs(command, shared_thinker, small_toy, cli, monkeypatch, tm
         with Cluster(tmp_path, small_toy(), "--shard", "auto", each=each) as cluster:
             assert cluster.chat().content == ANSWER
     elif words[0].startswith("--"):
-        with mock.patch("mlxserve.cli.app.serve") as serve:
+        with mock.patch("mlxserve.cli.app.serve") as served:
             cli(*words)
-        with Server(**{"model": small_toy()} | serve.call_args.args[0]) as server:
+        with Server(**{"model": small_toy()} | served.call_args.args[0] | {"port": 0}) as server:
             assert server.chat().content == ANSWER
     elif words[0] == "rm":  # it deletes only what was downloaded
         snapshot = shutil.copytree(small_toy(), snapshot_folder("team/toy", "a" * 40))

@@ -25,6 +25,10 @@ from mlxserve.models.table import ModelTable
 OWN_SERVER_FLAGS = ("models_dir", "context_size")
 """The flags of a command that starts a server if none runs. A running server cannot be given them."""
 _HUB_ID = re.compile(r"[A-Za-z][\w-]*/[A-Za-z][\w.]*-[\w.-]+")  # the hyphen tells it from "and/or"
+_OLLAMA_NAME = re.compile(
+    r"(code|tiny)?(llama|llava|gemma|qwen|qwq|phi|granite|smollm|glm|olmo|deepseek|gpt-oss|nemotron"
+    r"|(mis|mix|codes|devs|magis|minis)tral)([\d-][\w.-]*)?"
+)
 
 
 class UnknownModel(MlxserveError):
@@ -92,7 +96,8 @@ def names_a_model(word: str, settings: Settings) -> bool:
         client.model(word) if client.health() else ModelTable(settings).resolve(word, None)
     except RequestError as error:
         is_tagged = word.endswith(":latest") or (bool({":", "/"} & set(word)) and parts_of(word).details)
-        if error.status != 404 or is_tagged or (_HUB_ID.fullmatch(word) and not Path(word).exists()):
+        is_familiar = (_HUB_ID.fullmatch(word) or _OLLAMA_NAME.fullmatch(word)) and not Path(word).exists()
+        if error.status != 404 or is_tagged or is_familiar:
             raise
         return False
     return True

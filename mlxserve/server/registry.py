@@ -142,8 +142,6 @@ class Registry:
             raise MlxserveError(f"Cannot load {spec.name}: {first_line(error)}") from error
 
     def _open_encoder(self, spec: ModelSpec, encoder: EncoderSpec) -> EncoderFrontend:
-        if encoder.is_pooling_assumed:
-            log.warning("%s has no 1_Pooling/config.json, so it is given mean pooling.", spec.name)
         return EncoderFrontend(spec, self._read_encoder_tokenizer(encoder))
 
     def _open_language_model(self, spec: ModelSpec, drafter: DrafterSpec | None) -> Frontend:

@@ -8,6 +8,7 @@ import { endingOf, figuresOf } from "./endings.js";
 import { Follower } from "./following.js";
 import { ReplyView } from "./reply.js";
 import { answerNow, streamChat } from "./server.js";
+import { keep, kept } from "./storage.js";
 import { Tray } from "./tray.js";
 
 // Safari gives this code to the Enter that confirms a word in an input method, such as Japanese.
@@ -77,6 +78,7 @@ function hurry() {
   const { id, turn } = running;
   const note = (text, isError) => {
     turn.reply.hurried = { text, isError };
+    if (turn.earlier) turn.earlier.retry = turn.reply.hurried;
     drawReply(turn);
   };
   note("Asked to answer…");
@@ -88,6 +90,7 @@ function hurry() {
 async function receive(reply, request, onChange) {
   await refreshModels(request.aborter.signal); // the server may have restarted with another model
   const lacksPictures = currentModel()?.vision === false && conversation.hasPictures();
+  reply.couldSee = currentModel()?.vision;
   let wasCut = false;
   for await (const chunk of streamChat({ ...requestFields(), messages: conversation.messages() }, request.aborter.signal)) {
     const isFirst = !request.id;
@@ -107,8 +110,9 @@ async function receive(reply, request, onChange) {
 }
 
 async function announce(reply) {
-  const note = reply.retry ?? (reply.answer && !reply.ending.isError ? null : reply.ending);
-  byId("announcer").textContent = note?.text ?? (await viewOf(reply).spokenAnswer(reply));
+  const answer = reply.answer && !reply.retry ? await viewOf(reply).spokenAnswer(reply) : "";
+  const { spoken, text } = reply.retry ?? reply.ending;
+  byId("announcer").textContent = `${spoken ?? text} ${answer}`;
 }
 
 async function ask(turn) {
@@ -155,6 +159,10 @@ byId("composer").onsubmit = async (event) => {
   if (running || !(question || attachments.length)) return;
   box.value = "";
   tray.set([]);
+  if (turns.length) {
+    turns.at(-1).reply.retry = null;
+    drawReply(turns.at(-1));
+  }
   turns.push({ question, attachments });
   ask(turns.at(-1));
 };
@@ -179,8 +187,8 @@ for (const button of previousChatButtons) button.onclick = () => changeChat(conv
 addEventListener("beforeunload", () => running?.aborter.abort());
 addEventListener("pagehide", () => {
   conversation.save();
-  sessionStorage.draft = box.value;
+  keep("draft", box.value);
 });
 
-box.value = sessionStorage.draft ?? "";
+box.value = kept("draft", "");
 showConversation();

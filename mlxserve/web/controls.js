@@ -2,14 +2,18 @@
 
 import { byId, element } from "./dom.js";
 import { getModels } from "./server.js";
+import { keep, kept } from "./storage.js";
 
 const BUDGET_STEPS = [0, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, ""];
 
-const chosen = JSON.parse(sessionStorage.controls ?? "{}");
+const chosen = kept("controls", { thinking: {} });
 let models = [];
 
 // A chosen model that the server no longer has gives way to the default, which is listed first.
 export const currentModel = () => models.find(({ id }) => id === chosen.model) ?? models[0];
+
+// A preset is a way of thinking, so each has choices of its own. Models share theirs.
+const chosenThinking = () => (chosen.thinking[currentModel()?.is_preset ? `:${currentModel().id}` : ""] ??= {});
 
 function serverBudget() {
   const limits = [currentModel()?.thinking_budget, currentModel()?.max_thinking_budget].filter(Number.isInteger);
@@ -34,23 +38,18 @@ function moveSlider() {
 
 function show() {
   byId("model").value = currentModel()?.id ?? "";
-  byId("manner").value = chosen.manner ?? serverManner();
-  const budget = String(chosen.budget ?? serverBudget() ?? "");
+  byId("manner").value = chosenThinking().manner ?? serverManner();
+  const budget = String(chosenThinking().budget ?? serverBudget() ?? "");
   if (byId("budget").value !== budget) byId("budget").value = budget;
-  byId("budget").placeholder = serverBudget() ?? "any";
+  byId("budget").placeholder = serverBudget() ?? "∞";
   moveSlider();
   dispatchEvent(new Event("modelchange"));
 }
 
-function choose(choice) {
-  sessionStorage.controls = JSON.stringify(Object.assign(chosen, choice));
+function choose(choice, choices = chosenThinking()) {
+  Object.assign(choices, choice);
+  keep("controls", chosen);
   show();
-}
-
-// A preset is a way of thinking, so choosing one sets the controls to it.
-function chooseModel(id) {
-  const isPreset = models.find((model) => model.id === id)?.is_preset;
-  choose({ model: id, ...(isPreset && { budget: undefined, manner: undefined }) });
 }
 
 function group(label, members) {
@@ -71,12 +70,12 @@ export async function refreshModels(signal) {
 export const requestFields = () => ({
   model: byId("model").value,
   // Send a budget only if the user chose one, since the server does not lower an explicit one to keep room for the answer.
-  thinking_budget: chosen.budget === undefined ? null : typedBudget(),
+  thinking_budget: chosenThinking().budget === undefined ? null : typedBudget(),
   pace_thinking: byId("manner").value.includes("paced"),
   stop_thinking_when_sure: byId("manner").value.includes("sure"),
 });
 
-byId("model").onchange = ({ target }) => chooseModel(target.value);
+byId("model").onchange = ({ target }) => choose({ model: target.value }, chosen);
 byId("manner").onchange = ({ target }) => choose({ manner: target.value });
 byId("budget").oninput = ({ target }) => choose({ budget: target.value });
 byId("budget-slider").oninput = ({ target }) => choose({ budget: BUDGET_STEPS[target.value] });

@@ -1,10 +1,11 @@
 // The conversation: the one record that is both shown and sent. It is kept for the life of the tab.
 
 import { asPart, isPicture } from "./attachments.js";
+import { forget, isKept, keep, kept } from "./storage.js";
 
 // A turn has a question, its attachments and a reply. While that is a second try, it also has the earlier reply.
-export const turns = JSON.parse(sessionStorage.chat ?? "[]");
-let previousChat = JSON.parse(sessionStorage.previousChat ?? "[]");
+export const turns = kept("chat", []);
+let previousChat = kept("previousChat", []);
 
 export const newReply = () => ({
   model: null,
@@ -12,6 +13,7 @@ export const newReply = () => ({
   answer: "",
   progress: { state: "waiting", thinking_tokens: 0, thinking_budget: null, has_budget: false },
   endedBy: null,
+  couldSee: false,
   hurried: null, // { text, isError } once Answer now is pressed
   ending: null, // { text, isError, isLeftOut } once it is over
   retry: null, // { text, isError } about another try that has given no answer
@@ -41,6 +43,9 @@ const turnsToSend = () => turns.filter(({ reply }) => !reply.ending?.isLeftOut);
 
 export const hasPictures = () => turnsToSend().some(({ attachments }) => attachments.some(isPicture));
 
+// Only the server knows whether a PDF has scans. It refuses them at once, unless the model can see.
+export const mayHaveScans = () => turnsToSend().some(({ attachments, reply }) => reply.couldSee && attachments.length);
+
 function contentOf(text, attachments) {
   if (!attachments.length) return text;
   return [...attachments.map(asPart), ...(text ? [{ type: "text", text }] : [])];
@@ -53,19 +58,10 @@ export const messages = () =>
     ...(reply.answer ? [{ role: "assistant", content: reply.answer, reasoning_content: reply.thought }] : []),
   ]);
 
-// Stores a value for the life of the tab. Returns false if the browser has no room for it.
-export function keep(name, value) {
-  try {
-    sessionStorage[name] = JSON.stringify(value);
-    return true;
-  } catch {
-    return false;
-  }
-}
+export const wouldLosePreviousChat = () => hasPreviousChat() && !isKept("previousChat");
 
-// The previous chat gets only the room that this one leaves.
 export function save() {
-  sessionStorage.removeItem("previousChat");
+  forget("previousChat");
   const isSaved = keep("chat", turns);
   keep("previousChat", previousChat);
   return isSaved;

@@ -5,6 +5,7 @@ import { element } from "./dom.js";
 import { Follower } from "./following.js";
 import { describeProgress, newMeter, showProgress } from "./progress.js";
 
+const LEFT_OUT = { text: "Later messages go without this question." };
 const STATES = { waiting: "Waiting…", reading: "Reading…" };
 const ENDINGS = {
   budget: "budget reached",
@@ -40,15 +41,19 @@ export class ReplyView {
     this.#model.textContent = reply.model ?? "";
     this.#drawThought(reply);
     if (reply.answer) this.#answer.show(reply.answer, Boolean(ending));
-    const note = reply.retry ?? ending ?? (progress.state === "answering" ? null : reply.hurried);
-    this.#footer.textContent = note?.text ?? STATES[progress.state] ?? "";
-    this.#footer.classList.toggle("error", Boolean(note?.isError));
+    const note = ending ?? (progress.state === "answering" ? null : reply.hurried);
+    const line = ({ text, isError }) => element("div", { className: isError ? "error" : "" }, text);
+    const notes = [note ?? { text: STATES[progress.state] ?? "" }, ending?.isLeftOut && LEFT_OUT, reply.retry];
+    this.#footer.replaceChildren(...notes.filter(Boolean).map(line));
   }
 
   // The answer as it is shown, without Markdown's signs.
   async spokenAnswer(reply) {
     await this.#answer.show(reply.answer, true);
-    return this.#answer.node.innerText;
+    const copy = this.#answer.node.cloneNode(true);
+    for (const button of copy.querySelectorAll("button")) button.remove();
+    for (const block of copy.querySelectorAll("p, h1, h2, h3, h4, h5, h6, li, th, td, pre")) block.append(" ");
+    return copy.textContent;
   }
 
   #drawThought({ thought, progress, endedBy, ending }) {

@@ -1,6 +1,6 @@
 // Calls to the server, asking for the API key when it wants one.
 
-import { askForKey } from "./key.js";
+import { askForKey, currentKey, stopAskingForKey } from "./key.js";
 
 // A server that is hung accepts the connection, and then says nothing.
 const TIMEOUT_MS = 4000;
@@ -16,13 +16,14 @@ const noAnswer = explainAs("The server does not answer.");
 // Without a `signal` of the caller's, it gives up after a few seconds.
 async function send(path, { signal, ...options } = {}) {
   for (;;) {
-    const key = sessionStorage.apiKey;
+    const key = currentKey();
     const headers = key ? { Authorization: `Bearer ${key}` } : {};
     const all = { ...options, headers, signal: signal ?? AbortSignal.timeout(TIMEOUT_MS) };
     const response = await fetch(path, all).catch(noAnswer);
+    if (response.status !== 401) stopAskingForKey();
     if (response.ok) return response;
     if (response.status !== 401) throw serverError(await response.json().catch(noAnswer), response.status);
-    if (key === sessionStorage.apiKey) await askForKey(signal); // unless another call has just got one
+    if (key === currentKey()) await askForKey(signal); // unless another call has just got one
   }
 }
 

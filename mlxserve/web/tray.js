@@ -2,11 +2,12 @@
 
 import { ACCEPTED, attachmentNode, isPicture, readAttachment } from "./attachments.js";
 import { currentModel } from "./controls.js";
-import { hasPictures, keep } from "./conversation.js";
+import { hasPictures, mayHaveScans, wouldLosePreviousChat } from "./conversation.js";
 import { byId, element } from "./dom.js";
+import { forget, keep, kept } from "./storage.js";
 
 export class Tray {
-  attachments = JSON.parse(sessionStorage.attachments ?? "[]");
+  attachments = kept("attachments", []);
   #list = byId("tray");
   #around;
   #refusals = [];
@@ -73,7 +74,7 @@ export class Tray {
 
   #store(attachments, refusals) {
     [this.attachments, this.#refusals] = [attachments, refusals];
-    sessionStorage.removeItem("attachments"); // if these do not fit, a reload must not bring back others
+    forget("attachments"); // if these do not fit, a reload must not bring back others
     this.#isKept = !attachments.length || keep("attachments", attachments);
   }
 
@@ -105,8 +106,10 @@ export class Tray {
     if (model?.vision === false) {
       if (this.attachments.some(isPicture)) notes.push(`${model.id} cannot see pictures. Choose another model.`);
       else if (hasPictures()) notes.push(`${model.id} cannot see the pictures in this chat, and will answer without them.`);
+      else if (mayHaveScans()) notes.push(`${model.id} cannot see, and will answer without any scanned pages.`);
     }
     if (!this.#isKept) notes.push("The browser has no room to keep these files, so a reload would lose them.");
+    if (wouldLosePreviousChat()) notes.push("The browser has no room for the previous chat, so a reload would lose it.");
     const [note, text] = [byId("tray-note"), notes.join("\n")];
     if (note.textContent !== text) this.#around(() => (note.textContent = text));
   }

@@ -47,6 +47,9 @@ def texts(markdown, tag):
         "Either 5$ or 6$, in ($) or ($)",
         "x**n + y**n and a*b*c",
         "From $ 5 to $ 10",
+        'echo "$HOME" and "$PATH"',
+        "=$A$1+$B$2 and $this->$name",
+        "5$/kg and 6$/kg, or 5$-10$",
         "391.",
         "1234567.",
         "1234567. That is all.",
@@ -64,6 +67,7 @@ def test_text_that_only_looks_like_markup_is_kept(text):
         ("**17*23 = 391**", ["17*23 = 391"]),
         ("two **API**s, **5**kg and x**n + y**n", ["API", "5"]),
         ("**a*b**", ["a*b"]),
+        ("**Note**(see) **$HOME** and **$PATH**", ["Note", "$HOME", "$PATH"]),
         ("**f(x) = x**2**", ["f(x) = x**2"]),
         ("**2*(3+θ)*π**", ["2*(3+θ)*π"]),
         ("这是**重点**内容。これは**GPU**です", ["重点", "GPU"]),
@@ -81,6 +85,10 @@ def test_a_list_may_begin_on_the_line_after_its_number():
 
 def test_a_table_may_begin_on_the_line_of_a_lists_marker():
     assert texts("- | a | b |\n  |---|---|\n  | 1 | 2 |", "tr") == ["ab", "12"]
+
+
+def test_a_tables_head_may_have_pipes_in_code_and_formulas():
+    assert texts("| `a || b` | $P(A|B)$ |\n|---|---|\n| a | 1 |", "th") == ["a || b", "P(A|B)"]
 
 
 def test_code_keeps_its_indentation():
@@ -140,6 +148,7 @@ def test_maths_is_typeset(text, display):
         ("So: $$\na\n$$\n\nthen\n\n$$\nb\n$$", ["a", "b"], "So: athenb"),
         ("$$a$$\nthen", ["a"], "athen"),
         (r"The $n$th CO$_2$ at 25$^\circ$C", ["n", "2", "∘"], "The nth CO2 at 25∘C"),
+        (r"$\approx$5, Na$^+$s, $a = b $ and $c$", ["≈", "+", "a=b", "c"], "≈5, Na+s, a=b and c"),
         ("Pay $5 for $x$ or $6 ($y$)", ["x", "y"], "Pay $5 for x or $6 (y)"),
         ("> $$\n> a\n>\n> + b\n> $$", ["a+b"], "a+b"),
         ("\\begin{align}\na &= b\n+ c\n\\end{align}", ["a=b+c"], "a=b+c"),

@@ -122,6 +122,13 @@ def test_the_first_word_is_the_model_if_it_names_one(asked, cli, small_toy):
     assert list(map(said, asked)) == [[("user", "Hi")], [("user", "Well Hi")]]
 
 
+@pytest.mark.parametrize("name", ["llama3.2", "mistral", "deepseek-r1"])
+def test_another_model_does_not_answer_for_one_that_is_missing(asked, cli, name):
+    with pytest.raises(AssertionError, match=name):
+        cli("run", name, "Hi")
+    assert not asked
+
+
 def test_a_running_server_keeps_its_own_image_tokens(asked, cli):
     result = cli("run", "--image-tokens", 100, "--no-thinking", "Hi")
     assert result.stdout == f"{ANSWER}\n" and result.stderr.startswith("--image-tokens is not used")

@@ -1,6 +1,9 @@
 """Answers are shown as they were written."""
 
+import io
+
 import pytest
+from PIL import Image, ImageChops
 from playwright.sync_api import expect
 
 from support.browsing import PHONE, button, respell, say, say_and_wait
@@ -134,9 +137,10 @@ def test_on_a_phone_only_what_is_wide_scrolls_and_a_table_shows_that_it_does(pag
     assert answer.locator("p").first.evaluate(IS_WIDER) and not page.locator("#transcript").evaluate(IS_WIDER)
 
     def has_shadow(table):
-        shaded = table.screenshot()
+        shaded = Image.open(io.BytesIO(table.screenshot())).convert("L")
         table.evaluate("node => node.style.background = 'none'")
-        return table.screenshot() != shaded
+        plain = Image.open(io.BytesIO(table.screenshot())).convert("L")
+        return ImageChops.difference(shaded, plain).getextrema()[1] > 8  # a browser dithers gradients
 
     assert [has_shadow(table) for table in answer.locator(".table").all()] == [True, False]
 

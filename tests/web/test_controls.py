@@ -61,7 +61,7 @@ def test_an_api_key_and_a_second_model(page, serve, toy, tmp_path):
     for key, note in (("wrong", "this tab only"), ("sesame", "refused")):
         expect(page.locator("#key-note")).to_contain_text(note)
         page.keep("key")
-        page.locator("#key").press_sequentially(key)
+        page.keyboard.type(key)
         page.keyboard.press("Enter")
     page.get_by_label("Model").select_option("team/other")
     say_and_wait(page, "Who are you?")
@@ -115,7 +115,7 @@ def test_answer_now_says_what_became_of_it(page, runaway):
     think_for_ever(page)
     page.keyboard.press("Escape")
     expect(page.locator(".reply footer")).to_have_text("Asked to answer…")
-    expect(page.locator(".reply footer.error")).to_have_text("The server does not answer.")
+    expect(page.locator(".reply footer .error")).to_have_text("The server does not answer.")
 
 
 def test_only_a_budget_that_the_user_set_is_sent(page, serve, toy):
@@ -196,6 +196,8 @@ def test_a_preset_sets_the_controls_and_a_sure_thought_is_told_apart(page, serve
     say_and_wait(page, "Two.")
     expect(page.locator("summary").last).to_contain_text("stopped when sure")
     page.keep("sure")
+    page.get_by_label("Model").select_option(server.spec.name)
+    expect(page.locator("#budget")).to_have_value("5")
     page.get_by_role("link", name="Status").click()
     expect(page.locator("#thoughts-summary")).to_have_text(
         "Cut short: 1 of the last 2. Stopped when sure: 1."

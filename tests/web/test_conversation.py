@@ -70,7 +70,7 @@ def test_a_finished_reply_can_be_tried_again(page, thinker):
 def test_a_refused_question_can_be_taken_back(page, serve, toy):
     page.goto(serve(toy(max_position_embeddings=64)).url)
     say_and_wait(page, "7" * 70)
-    expect(page.locator("footer.error")).to_contain_text("prompt is too long")
+    expect(page.locator("footer .error")).to_contain_text("too long for the model")
     page.keep("error")
     button(page, "Edit question").click()
     expect(page.get_by_label("Message")).to_have_value("7" * 70)
@@ -86,6 +86,7 @@ def test_an_answer_stays_until_another_has_come(page, serve, toy):
     expect(footer := page.locator(".reply footer")).to_contain_text("Lower it, and try again.")
     expect(footer).not_to_contain_text("max_tokens")
     expect(page.locator(".answer")).to_have_text(ANSWER)
+    expect(footer).to_contain_text("tok/s")
     page.keep("retry-refused")
     page.locator("#budget").fill("15000")
     for interrupt in (button(page, "Stop").click, page.reload):
@@ -96,6 +97,7 @@ def test_an_answer_stays_until_another_has_come(page, serve, toy):
         expect(page.locator(".answer")).to_have_text(ANSWER)
     page.locator("#budget").fill("4")
     assert say_and_wait(page, "More.")[1] == ("assistant", ANSWER)
+    expect(footer.first).not_to_contain_text("Stopped")
 
 
 def test_a_new_chat_can_be_undone_and_code_keeps_its_indentation(page, thinker):
@@ -115,7 +117,7 @@ def test_a_new_chat_can_be_undone_and_code_keeps_its_indentation(page, thinker):
 def test_a_refused_question_does_not_spoil_the_next(page, serve, toy):
     page.goto(serve(toy(max_position_embeddings=64)).url)
     say_and_wait(page, "7" * 70)
-    expect(page.locator("footer.error")).to_contain_text("Later messages go without this question.")
+    expect(page.locator("footer")).to_contain_text("Later messages go without this question.")
     assert say_and_wait(page, "7") == [("user", "7")]
     expect(page.locator(".answer").last).to_have_text(ANSWER)
     page.keep("left-out")

@@ -12,7 +12,7 @@ from PIL import Image
 from playwright.sync_api import expect
 
 from support.browsing import PHONE, button, say_and_wait
-from support.pdfs import pdf, words
+from support.pdfs import SCAN, pdf, words
 from support.vision_toys import picture, saved, user
 
 pytestmark = pytest.mark.browser
@@ -117,7 +117,7 @@ def test_a_refusal_names_its_cause_and_loses_nothing(page, thinker):
     expect(note).to_contain_text(f"{thinker.spec.name} cannot see pictures")
     page.keep("pictures-refused")
     button(page, "Send").click()
-    expect(page.locator("footer.error")).to_contain_text("Could not process image")
+    expect(page.locator("footer .error")).to_contain_text("Could not process image")
     button(page, "Edit question").click()
     expect(page.get_by_label("Message")).to_have_value("What is it?")
     button(page, "Remove chosen.png").click()
@@ -149,6 +149,12 @@ def test_a_text_only_model_is_not_asked_about_an_earlier_picture_unawares(page, 
     say_and_wait(page, "What was in it?")
     expect(page.locator(".reply footer").last).to_contain_text("without seeing the pictures")
     page.keep("pictures-unseen")
+    button(page, "New chat").click()
+    page.get_by_label("Model").select_option(index=0)
+    choose(page, pdf(SCAN), name="scan.pdf", media_type="application/pdf")
+    say_and_wait(page, "Read.")
+    page.get_by_label("Model").select_option("team/blind")
+    expect(page.locator("#tray-note")).to_contain_text("without any scanned pages")
 
 
 def test_a_pdf_and_a_phones_picture_are_read(page, seeing):
@@ -165,3 +171,11 @@ def test_a_pdf_and_a_phones_picture_are_read(page, seeing):
     assert [part["type"] for part in parts] == ["file", "image_url", "text"]
     expect(page.locator(".reply footer")).to_have_text(re.compile(r"of [2-9]\d\d prompt tokens"))
     page.keep("files-sent")
+
+
+def test_a_previous_chat_that_cannot_be_kept_is_named(page, seeing):
+    for _ in range(2):
+        button(page, "New chat").click()
+        choose(page, pdf(words("A")) + b" " * 2_500_000, name="large.pdf", media_type="application/pdf")
+        say_and_wait(page, "Well?")
+    expect(page.locator("#tray-note")).to_have_text(re.compile("^The browser has no room for the previous"))

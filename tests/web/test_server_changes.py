@@ -21,7 +21,7 @@ def test_the_page_follows_a_restart_with_another_model(page, toy, tmp_path):
         say_and_wait(page, "One.")
     expect(page.locator("#connection")).to_have_text("The server does not answer.")
     say(page, "Two.")
-    expect(page.locator("footer.error")).to_have_text("The server does not answer.")
+    expect(page.locator("footer .error")).to_have_text("The server does not answer.")
     with Server(tmp_path / "second", port=port, thinking_budget=7):
         expect(page.get_by_label("Model")).to_contain_text("second")
         expect(page.locator("#budget")).to_have_value("7")
@@ -46,7 +46,7 @@ def test_a_hang_and_a_crash_are_named(page, toy):
         finally:
             server.process.kill()
         page.get_by_role("link", name="Chat").click()
-        expect(page.locator("footer.error")).to_have_text("The server went away before the reply ended.")
+        expect(page.locator("footer .error")).to_have_text("The server went away before the reply ended.")
         page.keep("crashed")
     with Server(toy(), port=int(server.url.rpartition(":")[2])):
         assert say_and_wait(page, "Its name?") == [
@@ -61,13 +61,14 @@ def test_a_new_key_is_asked_for_without_taking_the_keyboard(page, toy):
         page.goto(server.url)
         say_and_wait(page, "One.")
     button(page, "Try again").click()
-    expect(page.locator("footer.error")).to_have_text("The server does not answer.")
+    expect(page.locator("footer .error")).to_have_text("The server does not answer.")
     expect(page.locator(".answer")).to_have_text(ANSWER)
     page.keyboard.type("Half a ")
     with Server(toy(), port=port, api_key="sesame"):
         expect(key := page.get_by_label("API key")).to_be_visible()
         page.keyboard.type("sentence.")
         expect(page.get_by_label("Message")).to_have_value("Half a sentence.")
+        expect(page.locator("#connection")).to_be_hidden()
         page.keep("key-again")
         page.keyboard.press("Enter")
         key.press("Escape")

@@ -69,7 +69,6 @@ class EncoderSpec:
     lowercases: bool
     pooling: Pooling | None = None
     """This field and those below apply only to embedding models."""
-    is_pooling_assumed: bool = False
     dense_layers: tuple[DenseLayer, ...] = ()
     dimensions: int | None = None
     prefix: str = ""
@@ -127,8 +126,7 @@ def _with_embedding_head(spec: EncoderSpec, given_pooling: Pooling | None) -> En
         sizes = _dense_sizes([layer.file for layer in layers], r"linear\.weight")
     return replace(
         spec,
-        pooling=pooling or "mean",
-        is_pooling_assumed=not pooling,
+        pooling=pooling,
         dense_layers=layers,
         dimensions=sizes[-1] if sizes else spec.config.get("hidden_size"),
         prefix=_default_prompt(checkpoint),
@@ -200,7 +198,7 @@ def _modules(checkpoint: Checkpoint) -> list[_Module]:
         raise UnsupportedModel(f"Cannot use {file}: it is not a list of paths and types.") from None
 
 
-def _pooling(checkpoint: Checkpoint, modules: list[_Module]) -> Pooling | None:
+def _pooling(checkpoint: Checkpoint, modules: list[_Module]) -> Pooling:
     declared = next((module.path for module in modules if module.kind == "Pooling"), None)
     file = checkpoint.folder / (declared or "1_Pooling") / "config.json"
     if file.is_file():
@@ -212,10 +210,9 @@ def _pooling(checkpoint: Checkpoint, modules: list[_Module]) -> Pooling | None:
         return _POOLINGS[modes[0]]
     if usual := _POOLING_OF_FAMILY.get(checkpoint.config["model_type"]):
         return usual
-    if declared:  # BERTs differ in this, and a wrong guess would spoil an index without a sign
-        setting = f'pooling = "cls" or "mean", as its model card says, under [models."{checkpoint.name}"]'
-        raise _incomplete(checkpoint, file, f"write {setting} in the config file")
-    return None
+    # BERTs differ in this, and a wrong guess would spoil an index without a sign.
+    setting = f'pooling = "cls" or "mean", as its model card says, under [models."{checkpoint.name}"]'
+    raise _incomplete(checkpoint, file, f"write {setting} in the config file")
 
 
 def _pooling_modes(config: Json) -> list[str]:

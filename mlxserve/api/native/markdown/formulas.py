@@ -14,10 +14,11 @@ from mlxserve.core.limits import MAX_FORMULA_LENGTH
 _BODY = r"(?: \\. | [^\\$`\n] )*+"
 # dollarmath pairs any two dollars. Its options against prices would also refuse 25$^\circ$C and $ x $.
 PRICE = rf"""
-      \$ (?!\$) (?= \) | {_BODY} (?: [`\n] | \$\d ) )   # ($), and $5-$10
-    | \$ (?= [^\s$] ) (?= {_BODY} (?<= [\s(/:] ) \$ )   # $HOME and $PATH
+      \$ (?![$\\]) (?= \) | {_BODY} (?: [`\n] | \$\d ) )     # ($), and $5-$10
+    | \$ (?= [^\s$] ) (?= {_BODY} (?<= [\s(/:] ) \$ \S )     # $HOME and $PATH
+    | \$ (?= {_BODY} (?<= [^^_$]["*>+=-] ) \$ \w )           # "$A" or "$B", and $this->$name
     | \$ (?= [ ] {_BODY} (?<= \S ) \$ | [ ]\d {_BODY} \$[ ]\d | [ ]\|[ ] )  # 5$ or 6$, $ 5 or $ 6, | $ | $ |
-    | (?: (?<= \d ) | (?<= \d[ ] ) ) \$ (?= [,.] | [ ][a-z]+[ ]\w )        # 5 $ a day
+    | (?: (?<= \d ) | (?<= \d[ ] ) ) \$ (?= [,./] | -\d | [ ][a-z]+[ ]\w )  # 5 $ a day, 5$/kg
 """
 # Models also write LaTeX's own delimiters anywhere in a line, where CommonMark reads them as escapes.
 _SOME = f"{{1,{MAX_FORMULA_LENGTH}}}?"

@@ -5,7 +5,7 @@ from itertools import groupby, pairwise
 
 from markdown_it import MarkdownIt
 from markdown_it.rules_block import StateBlock, paragraph
-from markdown_it.rules_block.table import escapedSplit
+from markdown_it.rules_block.table import escapedSplit, table
 from markdown_it.rules_core import StateCore
 from markdown_it.rules_inline import StateInline
 from markdown_it.token import Token
@@ -28,6 +28,7 @@ _AS_WRITTEN = re.compile(
     re.VERBOSE,
 )
 _NUMBER_AND_NO_LIST = re.compile(r"\d{4,}[.)]|\d+[.)] *(\n\n|\n?\Z)")
+_UNDER_A_HEAD = re.compile(r"\n[> \t]*[|:-][ |:-]*$", re.MULTILINE)
 _MARK = re.compile(r"[-\n!#$%&*+:<=>@\[\\\]^_`{|}~]")  # the parser tries its rules at each of these
 
 
@@ -43,6 +44,7 @@ def parse(text: str) -> list[Token]:
     parser.inline.ruler.before("escape", "as_written", _as_written)
     parser.inline.ruler.before("escape", "dollars", math_inline_dollar(allow_double=True))
     parser.inline.ruler.before("escape", "latex", formulas.latex_formula)
+    parser.block.ruler.at("table", _table, {"alt": ["paragraph", "reference"]})
     parser.block.ruler.before("table", "size", _check_size)
     parser.block.ruler.before("list", "number", _number_as_paragraph)
     parser.block.ruler.before("lheading", "math", formulas.long_formula, {"alt": ["paragraph"]})
@@ -65,7 +67,7 @@ def _is_web_address(url: str) -> bool:
 def _as_written(state: StateInline, silent: bool) -> bool:
     if not (found := _AS_WRITTEN.match(state.src, state.pos, state.posMax)):
         return False
-    if found["operator"] and state.delimiters and state.src[found.end()].isalpha():
+    if found["operator"] and state.delimiters and not state.src[found.end()].isdigit():
         last = state.delimiters[-1]
         if last.open and not last.close and last.length == len(found[0]):  # it ends emphasis: **5**kg
             return False
@@ -79,6 +81,20 @@ def _number_as_paragraph(state: StateBlock, first: int, end: int, silent: bool) 
     """A long number, or one that nothing follows, is an answer and not the marker of a list."""
     is_number = _NUMBER_AND_NO_LIST.match(state.src, state.bMarks[first] + state.tShift[first])
     return bool(is_number) and paragraph(state, first, end, silent)
+
+
+def _table(state: StateBlock, first: int, end: int, silent: bool) -> bool:
+    """Hides the pipes in the head's code and formulas, which the table rule would count as columns."""
+    text, start, stop, num_tokens = state.src, state.bMarks[first], state.eMarks[first], len(state.tokens)
+    if not _UNDER_A_HEAD.match(text, stop):
+        return False
+    head = formulas.CODE_OR_FORMULA.sub(lambda found: re.sub(r"(?<!\\)\|", "\0", found[0]), text[start:stop])
+    state.src = text[:start] + head + text[stop:] if "\0" in head else text
+    is_table = table(state, first, end, silent)
+    state.src = text
+    for token in state.tokens[num_tokens:]:
+        token.content = token.content.replace("\0", "|")
+    return is_table
 
 
 def _split_rows_again(state: StateCore) -> None:
