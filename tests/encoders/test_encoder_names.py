@@ -132,6 +132,15 @@ def test_what_would_give_wrong_vectors_is_refused_by_name(
     assert message.startswith("odd ") and cause in message and "mlxserve pull" in message
 
 
+def test_a_pooling_that_nothing_states_is_not_guessed(shared, small_toy, odd_models):
+    shutil.rmtree(odd_models / "odd", ignore_errors=True)
+    folder = encoder_toys.build(odd_models / "odd", "bert")
+    shutil.rmtree(folder / "1_Pooling")
+    (folder / "modules.json").unlink()
+    server = shared(small_toy(), models_dir=[odd_models])
+    assert 'pooling = "cls" or "mean"' in refusal(server, "/api/embed", model="odd", input="a")
+
+
 @pytest.mark.parametrize("content", ["", "[7]"])
 @pytest.mark.parametrize(
     "file",
