@@ -86,7 +86,7 @@ def assess(spec: ModelSpec, *, is_downloaded: bool) -> Assessment:
             except MlxserveError:
                 drafting, refusal = None, f"There is no memory for {drafter.description}."
         sizes = sizes_of(model, drafting)
-        fit = _fit(model, served, drafting, sizes, settings)
+        fit = _fit(model, served, drafting, sizes, spec.settings)
         return Assessment(model, streamed_weight_bytes, frontend, drafter, refusal, sizes, fit)
 
 
@@ -141,7 +141,8 @@ def _fit(
     try:
         check_fit(served, settings, drafting)
     except MlxserveError as refusal:
-        if served.experts or not streamed or streamed > available:
+        # Unless it is forbidden, a model that could be streamed has been.
+        if settings.stream_experts is not False or not streamed or streamed > available:
             return Fit("too_large", needed, streamed, available, str(refusal))
         return Fit("needs_stream_experts", needed, streamed, available, str(refusal))
     explanation += f" It will stream {served.streamed_part}." if served.experts else ""

@@ -43,8 +43,8 @@ def _request_line(request: Json) -> str:
     budget = f" of {request['thinking_budget']}" if request["has_budget"] else ""
     thought = f", thought {request['thinking_tokens']}{budget}" if request["thinking_tokens"] else ""
     return (
-        f"{request['id']} from {client_label(request['client'])} for {request['model']}: {request['state']} "
-        f"after {request['seconds']} s, prompt {request['prompt_tokens']}{thought}"
+        f"{request['id']} from {client_label(request['client'])} for {request['model']}: {request['state']}, "
+        f"{request['seconds']} s old, prompt {request['prompt_tokens']}{thought}"
     )
 
 

@@ -177,10 +177,15 @@ class Model:
         return [weight for name, weight in tree_flatten(self.module.parameters()) if name not in streamed]
 
     def _choose_dtype(self, settings: Settings) -> mx.Dtype | None:
+        is_on_cpu = mx.default_device() == mx.cpu
+        if is_on_cpu and any(type(each).__name__ == "SwitchLinear" for each in self.module.modules()):
+            if settings.dtype not in ("auto", "float32"):
+                raise MlxserveError("On a CPU, MLX runs experts that are not quantised only in float32.")
+            return mx.float32
         if settings.dtype != "auto":
             dtype: mx.Dtype = getattr(mx, settings.dtype)
             return dtype
-        if mx.default_device() != mx.cpu:
+        if not is_on_cpu:
             return None
         # On a CPU, MLX uses BLAS for float32 alone.
         weights = self._weights(with_experts=not settings.stream_experts)

@@ -10,6 +10,8 @@ const TOUCH_LINGER_MS = 60_000;
 
 const rows = new Map();
 let touchedAt = 0;
+let usesMouse = false; // what a finger has touched stays in :hover
+addEventListener("pointerover", ({ pointerType }) => (usesMouse = pointerType === "mouse"));
 
 // A finger does not hover, so it counts as over the list until it touches something else.
 addEventListener("pointerdown", ({ pointerType, target }) => {
@@ -82,7 +84,7 @@ class Row {
 export function showRequests(requests, word) {
   const list = byId("requests");
   // Taking a row away would slide another app's Cancel under the pointer.
-  const isHovering = list.matches(":hover") && matchMedia("(hover: hover)").matches;
+  const isHovering = list.matches(":hover") && usesMouse;
   const isAiming = isHovering || Date.now() - touchedAt < TOUCH_LINGER_MS;
   for (const [id, row] of rows) {
     if (requests.some((request) => request.id === id)) continue;

@@ -142,3 +142,8 @@ def test_a_hosted_tool_is_logged_once(server, caplog):
         server.chat(tools=[{"type": "code_interpreter"}], user=" " * padding)
     [line] = [line for line in caplog.messages if "hosted" in line]
     assert "'code_interpreter'" in line and "SomeApp/1.0" in line
+
+
+def test_a_modelfile_is_pointed_to_presets(server):
+    response = server.http.post("/api/create", json={"model": "mine", "from": "default"})
+    assert response.status_code == 400 and "[presets.NAME]" in response.json()["error"]

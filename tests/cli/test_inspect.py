@@ -3,10 +3,12 @@
 import json
 import shutil
 
+import mlx_lm
 import pytest
 
 from mlxserve.errors import MlxserveError
 from mlxserve.models.tensorfile import RawTensor, write_tensors
+from mlxserve.system import macos
 from support.drafter_toys.qwen import build_qwen3_5
 from support.harness import ANSWER
 
@@ -85,3 +87,13 @@ def test_a_model_over_metals_working_set_is_told_the_remedy(cli, toy, monkeypatc
     monkeypatch.setattr("mlxserve.runner.memory.machine_capacity", lambda: 900_000)
     monkeypatch.setattr("mlxserve.system.macos.gpu_working_set", lambda: 900_000)
     assert "sudo sysctl iogpu.wired_limit_mb=" in cli("inspect", toy()).stdout
+
+
+@pytest.mark.skipif(macos.runs_on_gpu(), reason="Metal runs experts in any precision")
+def test_experts_that_a_cpu_cannot_run_are_not_promised(cli, small_toy, tmp_path):
+    mlx_lm.convert(str(small_toy("moe")), str(half := tmp_path / "half"), dtype="bfloat16", dequantize=True)
+    needed = report(cli, half, "--dtype", "float32")["fit"]["needed_bytes"]
+    short = report(cli, half, "--memory-limit", needed - 1, "--no-stream-experts")["fit"]
+    assert short["needed_bytes"] == needed and short["verdict"] != "fits"
+    with pytest.raises(MlxserveError, match="only in float32"):
+        cli("inspect", half, "--dtype", "bfloat16")

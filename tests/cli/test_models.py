@@ -102,9 +102,7 @@ def test_status_says_why_a_reply_is_slow_and_that_the_config_has_changed(cli, se
     words = ("status", "--port", server.http.base_url.port)
     stream, _ = server.start_thinking(thinking_budget=20_000)
     shown = cli(*words).stdout
-    assert re.search(
-        r"chatcmpl-\w+ from .+: thinking after [\d.]+ s, prompt \d+, thought \d+ of 20000", shown
-    )
+    assert re.search(r"chatcmpl-\w+ from .+: thinking, [\d.]+ s old, prompt \d+, thought \d+ of 20000", shown)
     assert "has changed" not in shown
     stream.close()
     config_file().parent.mkdir(parents=True, exist_ok=True)

@@ -9,7 +9,7 @@ from click.testing import CliRunner
 from mlxserve.cli.app import mlxserve
 from mlxserve.cli.client import Client
 from mlxserve.config.sources import config_file
-from mlxserve.errors import MlxserveError
+from mlxserve.errors import MlxserveError, RequestError
 from support.harness import ANSWER, first_thoughts, run_cli
 from support.pdfs import pdf
 from support.pdfs import words as line
@@ -124,7 +124,7 @@ def test_the_first_word_is_the_model_if_it_names_one(asked, cli, small_toy):
 
 @pytest.mark.parametrize("name", ["llama3.2", "mistral", "deepseek-r1"])
 def test_another_model_does_not_answer_for_one_that_is_missing(asked, cli, name):
-    with pytest.raises(AssertionError, match=name):
+    with pytest.raises(RequestError, match=f"no model {name}"):
         cli("run", name, "Hi")
     assert not asked
 

@@ -1,6 +1,7 @@
 """`make test-browser`: the page in real Chromium, against a real server.
 
-SCREENSHOTS=DIR saves each state, and FIREFOX=firefox uses that browser instead.
+SCREENSHOTS=DIR saves each state, and FIREFOX=firefox uses that browser instead. Firefox 157 needs
+Playwright 1.60, since later ones send it a command that it lacks.
 """
 
 import os
@@ -10,6 +11,10 @@ from pathlib import Path
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
+from support.browsing import RECORD_BODIES
+
+# The hash of `body {}`, which Playwright adds for a screenshot in Firefox, and the page's policy refuses.
+PLAYWRIGHTS_STYLE = "sha256-YjaKGiklmzC6wjXA513HAMmzus8VE61XCOT+SmwNZWA="
 MAC_CHROME = "/Applications/Google Chrome.app/Contents/MacOS/Google Chrome"
 
 
@@ -28,11 +33,10 @@ def browser():
 
 @pytest.fixture
 def page(browser, request):
-    # Firefox cannot emulate these, so they are left as the system has them.
-    media = dict.fromkeys(("color_scheme", "reduced_motion", "forced_colors", "contrast"), "null")
-    page = browser.new_page(viewport={"width": 1000, "height": 680}, **media, **getattr(request, "param", {}))
+    page = browser.new_page(viewport={"width": 1000, "height": 680}, **getattr(request, "param", {}))
+    page.add_init_script(RECORD_BODIES)
     problems = []
-    page.on("pageerror", lambda error: problems.append(error))
+    page.on("pageerror", lambda error: PLAYWRIGHTS_STYLE in str(error) or problems.append(error))
     page.on("dialog", lambda dialog: problems.append(dialog))
     page.on("console", lambda entry: "Content Security" in entry.text and problems.append(entry.text))
     page.on("request", lambda sent: sent.url.startswith("http://127.0.0.1:") or problems.append(sent.url))

@@ -6,7 +6,7 @@ import pytest
 from PIL import Image, ImageChops
 from playwright.sync_api import expect
 
-from support.browsing import PHONE, button, respell, say, say_and_wait
+from support.browsing import PHONE, button, respell, say, say_and_wait, sent
 from support.harness import ANSWER
 
 pytestmark = pytest.mark.browser
@@ -172,13 +172,12 @@ def endless_answer(serve, toy, monkeypatch):
 
 def test_a_long_answer_is_rendered_by_its_end_and_earlier_nodes_stay(page, endless_answer):
     page.goto(endless_answer("First.\n\n", "Some *more* words.\n\n").url)
-    lengths = []
-    page.on("request", lambda sent: sent.url.endswith("markdown") and lengths.append(len(sent.post_data)))
     say(page, "Go on.")
     first = page.locator(".answer p").first.element_handle()
     page.wait_for_function("() => document.querySelectorAll('.answer p').length > 600")
     assert first.evaluate("node => node.isConnected")
-    assert sum(lengths) < 3 * len(page.locator(".answer").text_content()) + 100 * len(lengths)
+    lengths = [len(body["text"]) for body in sent(page, "/page/markdown")]
+    assert lengths and sum(lengths) < 3 * len(page.locator(".answer").text_content()) + 100 * len(lengths)
 
 
 def test_a_block_that_still_streams_can_be_copied_and_the_button_resets(page, endless_answer):

@@ -1,12 +1,13 @@
 """The controls work, and stay under the pointer."""
 
+import os
 import shutil
 
 import pytest
 from playwright.sync_api import expect
 
 from mlxserve.config.settings import Preset
-from support.browsing import PHONE, button, respell, say, say_and_wait, think_for_ever
+from support.browsing import PHONE, button, respell, say, say_and_wait, sent, think_for_ever
 from support.harness import ANSWER, until
 
 pytestmark = pytest.mark.browser
@@ -94,6 +95,7 @@ def test_cancel_says_so_and_a_second_click_spares_the_next_row(page, runaway):
     assert [entry["id"] for entry in runaway.http.get("/v1/requests").json()["data"]] == [streams[1][1]]
 
 
+@pytest.mark.skipif("FIREFOX" in os.environ, reason="Playwright cannot touch in Firefox")
 @pytest.mark.parametrize("page", [{"has_touch": True, "is_mobile": True}], indirect=True)
 def test_a_second_tap_spares_the_next_row(page, runaway):
     streams = [runaway.start_thinking() for _ in range(2)]
@@ -121,14 +123,10 @@ def test_answer_now_says_what_became_of_it(page, runaway):
 def test_only_a_budget_that_the_user_set_is_sent(page, serve, toy):
     page.goto(serve(toy(), max_thinking_budget=64).url)
     expect(page.locator("#budget")).to_have_value("64")
-    budgets = []
-    page.on(
-        "request", lambda sent: "chat/" in sent.url and budgets.append(sent.post_data_json["thinking_budget"])
-    )
     say_and_wait(page, "One.")
     page.locator("#budget").fill("8")
     say_and_wait(page, "Two.")
-    assert budgets == [None, 8]
+    assert [body["thinking_budget"] for body in sent(page)] == [None, 8]
 
 
 def test_a_thought_can_be_read_while_it_grows(page, runaway):

@@ -3,7 +3,7 @@
 import pytest
 from playwright.sync_api import expect
 
-from support.browsing import button, say_and_wait, think_for_ever
+from support.browsing import button, say_and_wait, sent, think_for_ever
 from support.harness import ANSWER
 
 pytestmark = pytest.mark.browser
@@ -61,9 +61,9 @@ def test_a_finished_reply_can_be_tried_again(page, thinker):
     page.goto(thinker.url)
     say_and_wait(page, BISCUIT)
     page.locator("#budget").fill("5")
-    with page.expect_request("**/chat/completions") as sent:
+    with page.expect_request("**/chat/completions"):
         button(page, "Try again").click()
-    assert sent.value.post_data_json["messages"] == [{"role": "user", "content": BISCUIT}]
+    assert [body["messages"] for body in sent(page)] == [[{"role": "user", "content": BISCUIT}]] * 2
     expect(page.locator("summary")).to_have_text("Thought · 5 of 5 tokens · budget reached")
 
 

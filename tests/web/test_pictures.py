@@ -11,19 +11,20 @@ import pytest
 from PIL import Image
 from playwright.sync_api import expect
 
-from support.browsing import PHONE, button, say_and_wait
+from support.browsing import PHONE, button, say_and_wait, sent
 from support.pdfs import SCAN, pdf, words
 from support.vision_toys import picture, saved, user
 
 pytestmark = pytest.mark.browser
 
 
+WATCH_CLICKS = "input => { input.onclick = event => { event.preventDefault(); input.opened = true } }"
 DELIVER = """(box, [kind, bytes, texts]) => {
     const data = new DataTransfer();
     data.items.add(new File([new Uint8Array(bytes)], `${kind}.png`, { type: "image/png" }));
     for (const type of texts) data.setData(type, "words");
-    const options = { bubbles: true, cancelable: true, clipboardData: data, dataTransfer: data };
-    return !box.dispatchEvent(new (kind === "paste" ? ClipboardEvent : DragEvent)(kind, options));
+    const event = new Event(kind, { bubbles: true, cancelable: true });
+    return !box.dispatchEvent(Object.assign(event, { clipboardData: data, dataTransfer: data }));
 }"""
 
 
@@ -33,9 +34,11 @@ def deliver(page, kind, data, texts=()):
 
 
 def choose(page, *contents, name="chosen.png", media_type="image/png"):
-    with page.expect_file_chooser() as chooser:
-        button(page, "Add a picture or PDF").click()
-    chooser.value.set_files([{"name": name, "mimeType": media_type, "buffer": data} for data in contents])
+    files = [{"name": name, "mimeType": media_type, "buffer": data} for data in contents]
+    page.locator("#chooser").evaluate(WATCH_CLICKS)
+    button(page, "Add a picture or PDF").click()
+    assert page.locator("#chooser").evaluate("input => input.opened")
+    page.locator("#chooser").set_input_files(files)
 
 
 def question(*parts):
@@ -65,9 +68,9 @@ def test_pictures_stay_with_their_question(page, seeing):
 
     page.reload()
     expect(page.locator(".question img")).to_have_count(3)
-    with page.expect_request("**/chat/completions") as sent:
+    with page.expect_request("**/chat/completions"):
         button(page, "Try again").click()
-    assert sent.value.post_data_json["messages"][0]["content"] == first[1]
+    assert sent(page)[-1]["messages"][0]["content"] == first[1]
     button(page, "Edit question").click()
     expect(page.locator("#tray img")).to_have_count(3)
     assert say_and_wait(page, "Which?") == [first]

@@ -6,7 +6,7 @@ import signal
 import pytest
 from playwright.sync_api import expect
 
-from support.browsing import button, say, say_and_wait, think_for_ever
+from support.browsing import button, paste, say, say_and_wait, think_for_ever
 from support.harness import ANSWER, Server, ServerProcess, free_port
 
 pytestmark = pytest.mark.browser
@@ -73,7 +73,7 @@ def test_a_new_key_is_asked_for_without_taking_the_keyboard(page, toy):
         page.keyboard.press("Enter")
         key.press("Escape")
         for typed in ("k" * 200_000, "sesame"):
-            key.fill(typed)
+            paste(key, typed)
             key.press("Enter")
         expect(page.locator(".answer")).to_have_text([ANSWER, ANSWER])
         expect(page.locator("summary").last).not_to_contain_text("answered on request")

@@ -14,6 +14,7 @@ ROUTES = [
     Route("/api/embeddings", embeddings.older_embeddings, methods=["POST"]),
     Route("/api/show", models.show, methods=["POST"]),
     Route("/api/pull", models.pull, methods=["POST"]),
+    Route("/api/create", models.create, methods=["POST"]),
     Route("/api/delete", models.delete, methods=["DELETE"]),
     Route("/api/tags", models.tags),
     Route("/api/ps", models.running),

@@ -99,6 +99,13 @@ async def delete(http: Request) -> Response:
     raise _use_the_terminal("delete", f"mlxserve rm {shlex.quote(await _model_named(http) or 'MODEL')}")
 
 
+async def create(http: Request) -> Response:
+    raise RequestError(
+        "A request cannot create a model. Write a [presets.NAME] section in the config file instead.",
+        code="unsupported_route",
+    )
+
+
 def _use_the_terminal(action: str, command: str) -> RequestError:
     return RequestError(
         f"A request cannot {action} a model. In a terminal, run: {command}", code="unsupported_route"
