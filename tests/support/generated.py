@@ -160,7 +160,7 @@ def generate(chance, routes, nasty=NASTY):
             inner, place = chance.choice(list(places(holder[key][:1])))
             inner[place] = chance.choice(["word " * 400, None, 5])
     else:
-        for holder, key in chance.choices(everywhere, k=chance.choice([1, 1, 2, 3])):
+        for holder, key in chance.choices(everywhere, k=chance.choice([1, 1, 1, 2, 3])):
             holder[key] = chance.choice(nasty)
     raw = json.dumps(body).encode()
     if chance.random() < 0.05:
