@@ -6,6 +6,8 @@ short sequences share, and only with others of like length.
 
 MAX_SHARED_LENGTH = 2048
 MAX_LENGTH_GAP = 256
+SPARE_SLOTS = 128
+"""The room to grow in each row of a shared buffer, in sliding layers too."""
 
 
 def group_sizes(lengths: list[int]) -> list[int]:

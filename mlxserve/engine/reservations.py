@@ -4,7 +4,7 @@ import bisect
 from dataclasses import replace
 
 from mlxserve.cache.footprint import BLOCK
-from mlxserve.cache.grouping import MAX_LENGTH_GAP, MAX_SHARED_LENGTH
+from mlxserve.cache.grouping import MAX_LENGTH_GAP, MAX_SHARED_LENGTH, SPARE_SLOTS
 from mlxserve.cache.policy import SHORTEST_ON_DISK
 from mlxserve.config.settings import Settings
 from mlxserve.engine.generate.chunk_sizes import CAUTIOUS_CHUNK, MIN_CHUNK
@@ -101,10 +101,11 @@ def reserved_bytes(sizes: ModelSizes, scheduler: Scheduler, lengths: dict[Sequen
 def _shared_buffer_bytes(sizes: ModelSizes, abilities: Abilities, lengths: dict[Sequence, int]) -> int:
     """A shared buffer pads its rows, and exists twice while it is copied for a changed batch."""
     total, longest = 0, max(lengths.values())
+    spare = SPARE_SLOTS * (sizes.context.of(1) - sizes.context.of(0))
     for sequence, length in lengths.items():
         if not abilities.grouped or len(sequence.tokens) <= MAX_SHARED_LENGTH:
             padded = min(longest, length + MAX_LENGTH_GAP) if abilities.grouped else longest
-            total += 2 * sizes.context.of(padded) - sizes.context.of(length)
+            total += 2 * (sizes.context.of(padded) + spare) - sizes.context.of(length)
     return total
 
 

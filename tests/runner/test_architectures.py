@@ -78,7 +78,7 @@ def test_rows_that_join_draft_and_leave_get_the_serial_loops_reply(
     tmp_path, passes, monkeypatch, name, settings
 ):
     monkeypatch.setattr("mlxserve.cache.grouping.MAX_LENGTH_GAP", 20)
-    monkeypatch.setattr("mlxserve.runner.batch.padded._SPARE_SLOTS", 6)
+    monkeypatch.setattr("mlxserve.runner.batch.padded.SPARE_SLOTS", 6)
     runner = loaded(tmp_path, name, **settings)
     assert replace(runner.abilities, needs_snapshots=False) == ARCHITECTURES[name][1]
     passes.clear()

@@ -51,6 +51,20 @@ def test_a_prefill_shrinks_its_chunks_to_stay_within_the_limit(serve, toy, passe
     assert max(width for _, width in passes) <= 256
 
 
+@pytest.mark.parametrize("arch", ["plain", "sliding"])
+@as_a_cpu_frees
+def test_a_crowd_of_short_replies_stays_within_the_limit(serve, toy, arch):
+    """Most of their shared buffer is room to grow."""
+
+    def ask(number):
+        return server.chat([user(f"{number}?")], enable_thinking=False, max_tokens=2 + number % 4)
+
+    folder = toy(arch, **WIDE)
+    with peak_within(80e6):
+        server = serve(folder, memory_limit="80MB", max_concurrency=32, speculate="off")
+        assert all(ANSWER.startswith(reply.content) for reply in server.at_once(ask, 32))
+
+
 @pytest.mark.parametrize(
     ("arch", "cache_size"), [*((kind, 1) for kind in KINDS), ("hybrid", None), ("hybrid", 0)]
 )

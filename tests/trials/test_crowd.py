@@ -7,6 +7,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
+from mlxserve.cache.grouping import MAX_SHARED_LENGTH
 from support.harness import ANSWER, ServerProcess, assert_same_scores, filler, user
 from support.memory_watch import WITHOUT_A_HEAP, MemoryWatch, needs_proc
 
@@ -26,9 +27,11 @@ def test_the_process_does_not_outgrow_the_machine(serve, toy):
     options = {"command": [sys.executable, "-c", ON_A_SMALL_MACHINE], "env": os.environ | WITHOUT_A_HEAP}
 
     def ask(server, number):
-        question = filler(60 if number < 32 else 240) + filler(20, str(number))
+        # The long ones hold all that they reserve. The others share buffers, which peak only when copied.
+        length = MAX_SHARED_LENGTH if number < 12 else 60 if number < 40 else 240
+        question = filler(length) + filler(20, str(number))
         budget = random.Random(number).randint(2, 70)
-        return server.chat([user(question)], thinking_budget=budget, max_tokens=200, top_logprobs=5)
+        return server.chat([user(question)], thinking_budget=budget, max_tokens=budget + 40, top_logprobs=5)
 
     with ServerProcess(folder, *flags, timeout=600, stderr=subprocess.DEVNULL, **options) as server:
         watch = MemoryWatch(server)

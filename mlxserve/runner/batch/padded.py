@@ -10,8 +10,7 @@ import mlx.core as mx
 from mlx.utils import tree_map
 
 from mlxserve.cache.adapters import TOKEN_AXIS, KeyValueAdapter, empty_entries
-
-_SPARE_SLOTS = 128
+from mlxserve.cache.grouping import SPARE_SLOTS
 
 
 class Layout:
@@ -21,7 +20,7 @@ class Layout:
         self.window = window
         self.lengths = lengths
         self._dropped = [max(0, length - window) if window else 0 for length in lengths]
-        self.capacity = max(self.filled) + width + _SPARE_SLOTS
+        self.capacity = max(self.filled) + width + SPARE_SLOTS
 
     @property
     def filled(self) -> list[int]:
