@@ -48,18 +48,22 @@ class EncoderFrontend:
             raise RequestError(
                 f"dimensions must be at most {size} for {self._spec.name}.", param="dimensions"
             )
-        texts, total = [], 0
-        for text in self._pairs(request) if request.task == "rerank" else self._singles(request_id, request):
+        texts, total, num_cut = [], 0, 0
+        for text, is_cut in self._pairs(request) if request.task == "rerank" else self._singles(request):
             if (total := total + len(text.tokens)) > MAX_TOKENS_TO_ENCODE:
                 message = (
                     f"{request.param} has over {MAX_TOKENS_TO_ENCODE:,} tokens. Send it in several requests."
                 )
                 raise RequestError(message, param=request.param)
             texts.append(text)
+            num_cut += is_cut
+        if num_cut:
+            length = self._spec.max_tokens
+            log.warning("%s: %d of %d texts are cut to %d tokens.", request_id, num_cut, len(texts), length)
         return EncoderRequest(request_id, tuple(texts))
 
-    def _singles(self, request_id: str, request: EncodeRequest) -> Iterator[TokenizedText]:
-        num_cut = 0
+    def _singles(self, request: EncodeRequest) -> Iterator[tuple[TokenizedText, bool]]:
+        """Each text, and whether the model's length cut it."""
         for index, tokens in enumerate(self._tokenize(request.texts, part=0)):
             place = f"{request.param}[{index}]" if len(request.texts) > 1 else request.param
             is_too_long = len(tokens) > self._room or len(request.texts[index]) > self._max_characters
@@ -73,16 +77,15 @@ class EncoderFrontend:
                 )
             if not (tokens or self._frame.num_tokens):
                 raise RequestError(f"{place} has no tokens. Leave it out.", param=request.param)
-            num_cut += is_too_long
-            yield self._frame.around(tokens[: self._room])
-        if num_cut:
-            count, length = len(request.texts), self._spec.max_tokens
-            log.warning("%s: %d of %d texts are cut to %d tokens.", request_id, num_cut, count, length)
+            yield self._frame.around(tokens[: self._room]), is_too_long
 
-    def _pairs(self, request: EncodeRequest) -> Iterator[TokenizedText]:
+    def _pairs(self, request: EncodeRequest) -> Iterator[tuple[TokenizedText, bool]]:
         [query] = self._tokenize([request.query], part=0)
-        for document in self._tokenize(request.texts, part=1):
-            yield self._frame.around(*cut_pair(query, document[: request.max_tokens], self._room))
+        for text, tokens in zip(request.texts, self._tokenize(request.texts, part=1), strict=True):
+            document = tokens[: request.max_tokens]
+            lost_characters = len(text) > self._max_characters and document == tokens
+            is_too_long = len(query) + len(document) > self._room or lost_characters
+            yield self._frame.around(*cut_pair(query, document, self._room)), is_too_long
 
     def _tokenize(self, texts: Sequence[str], part: int) -> Iterator[list[int]]:
         for start in range(0, len(texts), _TEXTS_AT_ONCE):

@@ -127,6 +127,11 @@ def test_the_log_and_the_metrics_count_but_hold_no_text(server, caplog):
 def test_the_log_says_how_many_texts_were_cut(server, caplog):
     embed(server, "bert", ["short", LONG, LONG])
     assert "2 of 3 texts are cut to 96 tokens" in caplog.text
+    request = {"model": "bert_reranker", "query": "a", "documents": ["short", LONG]}
+    server.http.post("/v1/rerank", json=request | {"max_tokens_per_doc": 9}).raise_for_status()
+    assert "of 2 texts" not in caplog.text
+    server.http.post("/v1/rerank", json=request).raise_for_status()
+    assert "1 of 2 texts are cut to 96 tokens" in caplog.text
 
 
 def test_a_document_is_read_up_to_max_tokens_per_doc_and_a_top_n_of_0_is_all(server):
