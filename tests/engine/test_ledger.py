@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import pytest
 
+from mlxserve.cache.grouping import SPARE_SLOTS
 from mlxserve.config.settings import Settings
 from mlxserve.engine.generate.sequence import Status
 from mlxserve.engine.generate.step import Abilities
@@ -120,7 +121,11 @@ def test_the_cache_gives_way_first_and_no_further_than_it_must(claim):
 
 @pytest.mark.parametrize(
     ("abilities", "needed"),
-    [(Abilities(), 9000 + 2 * 306), (Abilities(grouped=False), 4 * 9000), (Abilities(batches=False), 9050)],
+    [
+        (Abilities(), 9000 + 2 * (306 + SPARE_SLOTS)),
+        (Abilities(grouped=False), 4 * (9000 + SPARE_SLOTS)),
+        (Abilities(batches=False), 9050),
+    ],
 )
 def test_padding_is_counted_only_where_there_is_some(abilities, needed):
     pooled = model("a", LOADED, running={0: 9000, 1: 50})
