@@ -11,7 +11,7 @@ from support.harness import assert_matches_mlx_lm, assert_same_scores, filler, t
 from support.injected import assert_survives_mlx_errors, scored_chat
 
 # Two long thoughts can begin together in this, and only one can end.
-TIGHT = {"memory_limit": "3150KB", "speculate": "lookup"}
+TIGHT = {"memory_limit": "3700KB", "speculate": "lookup"}
 LONG_THOUGHT = {"enable_thinking": True, "thinking_budget": 320, "max_tokens": 340}
 
 
