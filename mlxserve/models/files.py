@@ -69,6 +69,16 @@ class FileSet:
     def first_changed(self) -> Path | None:
         return next((file for file, stamp in self.stamps.items() if Stamp.of(file) != stamp), None)
 
+    def was_half_copied(self, shards: Iterable[Path]) -> bool:
+        """Whether the `shards` were a mixture of two models, and more of the newer one has arrived since.
+
+        Nothing in a shard says which model it belongs to, but a model's shards are written together.
+        """
+        pairs = [(then, now) for file in shards if (then := self.stamps[file]) and (now := Stamp.of(file))]
+        if not any(then == now for then, now in pairs):
+            return False
+        return _spread(now for _, now in pairs) < _spread(then for then, _ in pairs)
+
     def check(self) -> None:
         if file := self.first_changed():
             raise FilesChanged(file)
@@ -80,3 +90,8 @@ class FileSet:
             yield
         finally:
             self.check()
+
+
+def _spread(stamps: Iterable[Stamp]) -> int:
+    times = [stamp.modified_at for stamp in stamps]
+    return max(times) - min(times)

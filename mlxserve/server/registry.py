@@ -20,7 +20,7 @@ from mlxserve.models.drafters.fit import check_vocabulary
 from mlxserve.models.encoders.spec import EncoderSpec
 from mlxserve.models.fetch import fetch_default
 from mlxserve.models.names import Entry
-from mlxserve.models.spec import ModelSpec
+from mlxserve.models.spec import ModelSpec, OpenModel
 from mlxserve.models.table import DEFAULT_TASKS, ModelTable
 from mlxserve.server.encoder_frontend import EncoderFrontend
 from mlxserve.server.frontend import Frontend, OpenProcessor, files_of
@@ -78,12 +78,12 @@ class Registry:
     async def frontend(
         self, spec: ModelSpec, *, reads_files: bool = False, reloads: bool = False
     ) -> AnyFrontend:
-        """A loaded model serves as it is, unless it must go back to files that have changed, or `reloads`."""
+        """A loaded model serves as it is, unless it is outdated or `reloads`."""
         known, loaded = self.frontends.get(spec.name), self.loaded.get(spec.name)
         if known and loaded and known.model.key == loaded.model.key and not reloads:
             self._replaced.pop(spec.name, None)
             needs_files = reads_files or loaded.abilities.streams_experts
-            if not needs_files or await asyncio.to_thread(loaded.model.files.first_changed) is None:
+            if not await asyncio.to_thread(_is_outdated, loaded.model, needs_files=needs_files):
                 return known
         async with self._opening:
             frontend = self.frontends[spec.name] = await asyncio.to_thread(self._open_as_it_is_now, spec.name)
@@ -160,3 +160,10 @@ class Registry:
             log.info("%s has no drafter. %s", spec.name, how_to_get_one(checkpoint))
         spec = replace(spec, settings=with_mode(settings, drafter))
         return Frontend(spec, tokenizer, self._open_processor, drafter)
+
+
+def _is_outdated(model: OpenModel, *, needs_files: bool) -> bool:
+    """Whether it must go back to files that have changed, or was loaded in the middle of a copy."""
+    if needs_files:
+        return model.files.first_changed() is not None
+    return model.files.was_half_copied(model.checkpoint.weight_files)

@@ -63,6 +63,37 @@ def test_new_weights_never_meet_the_old_cache(serve, small_toy, copy, streams):
     assert server.score(LONG).top_logprobs == close_to(new)
 
 
+def in_two_shards(folder, gain, written_at):
+    """`gain` changes a tensor in each."""
+    weights = mx.load(str(file := folder / "model.safetensors"))
+    weights |= {name: gain * weights[name] for name in weights if "v_proj" in name or "o_proj" in name}
+    shards = [folder / f"model-0000{number}-of-00002.safetensors" for number in (1, 2)]
+    for at, shard in enumerate(shards):
+        part = {name: array for name, array in weights.items() if ("v_proj" in name) == (at == 0)}
+        mx.save_safetensors(str(shard), part, {"format": "mlx"})
+        os.utime(shard, (written_at + at,) * 2)
+    file.unlink()
+    return shards
+
+
+@pytest.mark.parametrize("new_written_at", [1e9, 2e9], ids=["older", "newer"])
+@pytest.mark.parametrize("loads_midway", [False, True])
+def test_no_mixture_of_shards_outlasts_a_copy(serve, small_toy, copy, loads_midway, new_written_at):
+    folder, source = copy(small_toy()), copy(small_toy(), "source")
+    first, second = in_two_shards(source, 1.5, new_written_at)
+    in_two_shards(folder, 1, 1.5e9)
+    server, new = serve(folder), serve(source).score(LONG)
+    old = server.score(LONG)
+    shutil.copy2(first, folder)
+    if loads_midway:
+        unload(server)
+        assert server.score(LONG).top_logprobs not in (close_to(old), close_to(new))
+    else:
+        assert server.score(LONG).top_logprobs == close_to(old)
+    shutil.copy2(second, folder)
+    assert server.score(LONG).top_logprobs == close_to(new if loads_midway else old)
+
+
 def test_experts_that_are_overwritten_during_a_reply_end_it_and_nothing_is_kept(serve, small_toy, copy):
     folder = copy(small_toy("moe", "runaway"))
     server, file = serve(folder, stream_experts=True, expert_cache_size="1KB"), folder / "model.safetensors"
