@@ -13,7 +13,7 @@ from pathlib import Path
 from unittest import mock
 
 import pytest
-from PIL import Image, ImageOps
+from PIL import ExifTags, Image, ImageOps
 
 from mlxserve.chat.pictures import PromptPictures
 from mlxserve.core.inline_data import bytes_of
@@ -131,6 +131,12 @@ def test_pictures_are_read_as_they_look():
         assert pixels(data) == (looks.size, looks.convert("RGB").tobytes())
 
 
+def test_a_tiffs_thumbnail_is_no_page():
+    plain, thumbnail = drawing(1), drawing(2).reduce(2)
+    thumbnail.encoderinfo = {"tiffinfo": {ExifTags.Base.NewSubfileType: 1}}
+    assert pixels(saved(plain, "TIFF", save_all=True, append_images=[thumbnail])) == pixels(saved(plain))
+
+
 @pytest.mark.parametrize("orientation", range(1, 9))
 def test_every_orientation_is_turned_as_pillow_turns_it(orientation):
     (exif := Image.Exif())[0x0112] = orientation
@@ -217,6 +223,7 @@ def test_a_typed_placeholder_is_text(server, seer):
         (data_url(b"no picture"), "not a PNG, JPEG, WebP, GIF, HEIC, AVIF, TIFF or BMP"),
         (data_url(saved(drawing(1), "PPM")), "not a PNG"),
         (data_url(b"\0\0\0\x18ftypheic"), "damaged"),
+        (data_url(saved(drawing(1), "TIFF", save_all=True, append_images=[drawing(2)])), "of several pages"),
         (data_url(picture(1)[:200]), "damaged"),
         ("data:image/png;base64,!!", "not valid base64"),
         (data_url(saved(Image.new("1", (9000, 8000)))), "over 65,000,000 pixels"),

@@ -2,6 +2,7 @@
 
 import functools
 import io
+import itertools
 import threading
 import warnings
 from collections.abc import Iterator
@@ -22,6 +23,8 @@ _TRANSPOSES = {
     7: "TRANSVERSE", 8: "ROTATE_90",
 }  # fmt: skip
 """The transposition that makes a picture upright, for each EXIF orientation."""
+_THUMBNAIL_OR_MASK = 0b101
+_MOST_TIFF_FRAMES = 32
 _TOO_LARGE = f"it has over {MAX_PIXELS:,} pixels. Scale it down."
 _one_at_a_time = threading.Lock()  # a small file can hold hundreds of megabytes of pixels
 
@@ -38,6 +41,8 @@ def decoded(picture: Picture) -> Iterator["Image"]:
             image = Image.open(io.BytesIO(content), formats=_formats())
             if image.width * image.height > MAX_PIXELS:
                 raise Image.DecompressionBombError
+            if image.format == "TIFF" and _has_more_pages(image):
+                raise UnreadableFile("is a TIFF of several pages. Send them one by one, or as a PDF")
             upright = _on_white(_upright(image))
         except UnreadableFile as reason:
             raise picture.error(f"it {reason}.") from None
@@ -66,6 +71,18 @@ def _why_unidentified(content: bytes) -> str:
     if kind == "heic" and "HEIF" not in _formats():
         return "HEIC needs the package pi-heif. Install mlxserve again, with its vision extra."
     return "it is damaged." if kind else f"it is not a {FORMAT_NAMES} picture."
+
+
+def _has_more_pages(tiff: "Image") -> bool:
+    """A camera's TIFF has a few thumbnails and masks after its picture, and marks them as such."""
+    from PIL import ExifTags, ImageSequence
+
+    later = itertools.islice(ImageSequence.Iterator(tiff), 1, _MOST_TIFF_FRAMES)
+    has_more = any(
+        not frame.getexif().get(ExifTags.Base.NewSubfileType, 0) & _THUMBNAIL_OR_MASK for frame in later
+    )
+    tiff.seek(0)
+    return has_more
 
 
 def _upright(image: "Image") -> "Image":
