@@ -39,7 +39,7 @@ def peak_bytes(server):
     return psutil.Process(server.process.pid).memory_info().rss  # macOS reports no peak
 
 
-def compare(folder, sentences, tokens, rounds, caches):
+def compare(model, folder, sentences, tokens, rounds, caches):
     common = ["--cache-size", 0, "--reply-reserve", 0]
     flags = {"resident": common}
     flags |= {f"cache {size}": [*common, "--stream-experts", "--expert-cache-size", size] for size in caches}
@@ -60,7 +60,7 @@ def compare(folder, sentences, tokens, rounds, caches):
         streamed = [name for name in servers if name != "resident"]
 
         timings = warm[-1]["resident"]["timings"]
-        print(f"resident: {peak_bytes(servers['resident']) / 1e6:.0f} MB, {timings}")
+        print(f"{model}, resident: {peak_bytes(servers['resident']) / 1e6:.0f} MB, {timings}")
         for name in streamed:
             speeds, pairs = [], [(turn[name], turn["resident"]) for turn in warm]
             for phase in ("prompt", "predicted"):
@@ -68,7 +68,8 @@ def compare(folder, sentences, tokens, rounds, caches):
                 ratios = [ours["timings"][key] / theirs["timings"][key] for ours, theirs in pairs]
                 speeds.append(f"{statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})")
             print(
-                f"{name}: same text {all(ours.message == theirs.message for ours, theirs in pairs)}, "
+                f"{model}, {name}: "
+                f"same text {all(ours.message == theirs.message for ours, theirs in pairs)}, "
                 f"memory {peak_bytes(servers[name]) / peak_bytes(servers['resident']):.0%}, "
                 f"prefill {speeds[0]}, decode {speeds[1]}, "
                 f"hits {pairs[-1][0]['timings']['expert_hit_rate']:.0%}",
@@ -83,12 +84,12 @@ def main():
     parser.add_argument("--expert-cache-size", dest="cache", nargs="+", default=["0"])
     arguments = parser.parse_args()
     if "granite" in arguments.models:
-        compare(granite(), 1, 16, arguments.rounds, arguments.cache)
-    for name in TOYS.keys() & set(arguments.models):
+        compare("granite", granite(), 1, 16, arguments.rounds, arguments.cache)
+    for name in [name for name in TOYS if name in arguments.models]:
         shapes, tokens = TOYS[name]
         with tempfile.TemporaryDirectory() as scratch:
             folder = toys.build(Path(scratch), "moe", "runaway", num_experts=64, **shapes)
-            compare(folder, 4, tokens, arguments.rounds, arguments.cache)
+            compare(name, folder, 4, tokens, arguments.rounds, arguments.cache)
 
 
 if __name__ == "__main__":
