@@ -170,3 +170,31 @@ def test_a_drafter_of_hidden_states_waits_one_pass_after_a_whole_pass_is_undone(
     simulation.add(0, 9)
     passes = [step.split()[-1] for step in simulation.driver.finish() if "decode" in step]
     assert passes[:5] == ["0:4", "0:1+2", "0:2", "0:1+2", "0:2"]
+
+
+def phrases(row):
+    """Text that reuses its phrases, as a thought does. Lookup finds long matches that soon end."""
+    draw = random.Random(row)
+    pool = [draw.choices(text(0, 0), k=draw.choice([2, 4, 8, 16])) for _ in range(30)]
+    return [token for phrase in draw.choices(pool, k=200) for token in phrase]
+
+
+def lookups_speedup(curve, texts):
+    def seconds(mode):
+        simulation = Simulation(Machine(curve), abilities=Abilities(), speculate=mode, max_concurrency=16)
+        for letters in texts:
+            simulation.add(0, 600, letters)
+        simulation.driver.finish()
+        return simulation.now
+
+    return seconds("off") / seconds("auto")
+
+
+@pytest.mark.parametrize(("curve", "rows"), [("m4", 2), ("m4", 4), ("linear", 4), ("linear", 16)])
+def test_lookup_costs_a_batch_little_where_it_cannot_pay(curve, rows):
+    assert lookups_speedup(curve, list(map(phrases, range(rows)))) > 0.85
+
+
+def test_lookup_comes_back_after_a_pause_and_pays_in_a_batch_that_copies():
+    assert lookups_speedup("m4", [phrases(0)[:150] + text(0, 0)[:50] * 10]) > 1.15
+    assert lookups_speedup("gentle", [text(0, row)[:50] * 13 for row in range(4)]) > 1.5

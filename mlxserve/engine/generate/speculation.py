@@ -1,8 +1,8 @@
 """What a sequence drafts: a passage of its own text, some tokens from the model's drafter, or nothing.
 
 A round is a forward pass and the draws from it. It takes one step if the pass runs ahead, and otherwise two.
-With `auto`, the rounds' times set the drafter's depth. They also pause a sequence's prompt lookup when it
-loses time, and each further loss doubles the pause.
+With `auto`, the rounds' times set the drafter's depth, and pause prompt lookup when it has lost more time
+than it saved. A draft widens the pass for every row, so the whole batch has one account of that.
 """
 
 import statistics
@@ -18,7 +18,9 @@ from mlxserve.engine.generate.step import Abilities, Chunk, Step
 _LONG_MATCH = 12
 _LONGEST_LOOKUP = 31  # with the token before it, a draft then fills one tile of Metal's quantised product
 _MAX_LOSSES = 8
-_MAX_CREDIT_IN_PASSES = 4
+# Lookup's account, in plain rounds. Each request that ends adds to it, and plain rounds repay a debt.
+_CREDIT_FOR_A_REQUEST, _MAX_CREDIT, _MAX_DEBT = 8, 32, 8
+_REPAID_BY_A_ROUND = 1 / 10
 
 
 @dataclass
@@ -27,8 +29,7 @@ class _LookupHistory:
 
     lookup: PromptLookup = field(default_factory=PromptLookup)
     losses: int = 0
-    seconds_saved: float = 0.0
-    paused_until: int = 0
+    """Each one asks for a longer match."""
 
 
 @dataclass(slots=True)
@@ -49,6 +50,7 @@ class DraftPolicy:
         self._depths = DepthController(depths) if depths else None
         self._histories: defaultdict[str, _LookupHistory] = defaultdict(_LookupHistory)
         self._batch_size = 0
+        self._lookup_credit: float = _CREDIT_FOR_A_REQUEST
         # The seconds for each token, in this batch's latest rounds without lookup.
         self._token_seconds: deque[float] = deque(maxlen=5)
         self._pass: _Pass | None = None
@@ -88,6 +90,9 @@ class DraftPolicy:
 
     def forget(self, request_id: str) -> None:
         if self._histories.pop(request_id, None):
+            share = _CREDIT_FOR_A_REQUEST / (1 + len(self._histories))
+            carried = self._lookup_credit if self._histories else 0
+            self._lookup_credit = min(carried + share, _MAX_CREDIT)
             self._expect_change()
 
     def _expect_change(self) -> None:
@@ -105,7 +110,7 @@ class DraftPolicy:
 
     def _look_up(self, sequence: Sequence, history: _LookupHistory, min_match: int) -> list[int]:
         is_unmeasured = self._mode == "auto" and len(self._token_seconds) < 2
-        if is_unmeasured or len(sequence.tokens) < history.paused_until:
+        if is_unmeasured or self._lookup_credit < 0:
             return []
         return history.lookup.propose(sequence.tokens, min_match + 2 * history.losses)
 
@@ -113,7 +118,10 @@ class DraftPolicy:
         if looked_up := [chunk.id for chunk in drawn_from.chunks if chunk.draft]:
             if self._mode == "auto" and self._token_seconds:
                 self._record_lookup_round(looked_up, seconds, accepted)
-        elif self._depths:
+            return
+        if self._lookup_credit < 0:
+            self._lookup_credit += _REPAID_BY_A_ROUND / self._batch_size  # lookup seldom pays in a batch
+        if self._depths:
             self._record_drafter_round(self._depths, drawn_from, seconds, accepted)
         else:
             self._token_seconds.append(seconds)
@@ -138,20 +146,13 @@ class DraftPolicy:
     def _record_lookup_round(
         self, looked_up: list[str], seconds: float, accepted: dict[Sequence, int]
     ) -> None:
-        """Credit each lookup with the time that it saved, and pause one whose credit has run out."""
-        usual = statistics.median(self._token_seconds)
         tokens_per_row = 1 + sum(accepted.values()) / self._batch_size
-        saved = tokens_per_row * usual - seconds
+        saved = tokens_per_row - seconds / statistics.median(self._token_seconds)
+        self._lookup_credit = min(max(self._lookup_credit + saved, -_MAX_DEBT), _MAX_CREDIT)
         for sequence in accepted:
-            if sequence.id not in looked_up:
-                continue
-            history = self._histories[sequence.id]
-            history.seconds_saved = min(history.seconds_saved + saved, _MAX_CREDIT_IN_PASSES * usual)
-            if saved > 0:
-                history.losses = max(0, history.losses - 1)
-            elif history.seconds_saved < 0:
-                history.losses, history.seconds_saved = min(history.losses + 1, _MAX_LOSSES), 0.0
-                history.paused_until = len(sequence.tokens) + 2**history.losses
+            if sequence.id in looked_up:
+                history = self._histories[sequence.id]
+                history.losses = min(max(history.losses + (-1 if saved > 0 else 1), 0), _MAX_LOSSES)
 
 
 def _usable_mode(settings: Settings, abilities: Abilities) -> str:
