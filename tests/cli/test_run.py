@@ -35,9 +35,9 @@ def said(request):
 
 def test_the_prompt_and_all_input_are_one_message(asked, cli):
     piped = "one\n\n/usr/bin is a path\nthree\n"
-    result = cli("run", "--system", "Be brief.", "--thinking-budget", 4, "Sum", "up.", typed=piped)
+    result = cli("run", "--system", "Be brief.", "--thinking-budget", 4, "Sum", "it", "up.", typed=piped)
     assert (result.stdout, result.stderr.strip()) == (f"{ANSWER}\n", first_thoughts(4)[0])
-    assert list(map(said, asked)) == [[("system", "Be brief."), ("user", f"Sum up.\n\n{piped}")]]
+    assert list(map(said, asked)) == [[("system", "Be brief."), ("user", f"Sum it up.\n\n{piped}")]]
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
@@ -117,9 +117,17 @@ def test_an_unknown_name_is_refused(asked, cli, small_toy):
 
 
 def test_the_first_word_is_the_model_if_it_names_one(asked, cli, small_toy):
-    for first in (small_toy().name, "Well"):
-        cli("run", "--no-thinking", first, "Hi")
+    named, unnamed = (cli("run", "--no-thinking", first, "Hi") for first in (small_toy().name, "Well"))
     assert list(map(said, asked)) == [[("user", "Hi")], [("user", "Well Hi")]]
+    assert "is taken as the model" in named.stderr and "Well names no model" in unnamed.stderr
+
+
+@pytest.mark.parametrize("words", [["我的密码安全吗"], ["hunter2", "is", "my", "password"]])
+def test_no_word_of_a_prompt_reaches_the_log(asked, cli, caplog, words):
+    caplog.set_level("INFO", "mlxserve")
+    cli("run", "--no-thinking", *words)
+    assert said(asked[0]) == [("user", " ".join(words))]
+    assert not any(words[0] in line for name, _, line in caplog.record_tuples if name.startswith("mlxserve"))
 
 
 @pytest.mark.parametrize("name", ["llama3.2", "mistral", "deepseek-r1"])

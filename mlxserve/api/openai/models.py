@@ -6,6 +6,8 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 
 from mlxserve.api import anthropic
+from mlxserve.api.openai.errors import error_body
+from mlxserve.api.streaming import ErrorResponse
 from mlxserve.core.request import Json
 from mlxserve.errors import RequestError
 from mlxserve.models.names import Entry
@@ -28,7 +30,10 @@ async def list_all(http: Request) -> Response:
 
 
 async def retrieve(http: Request) -> Response:
-    entry = await http.app.state.engine.resolve(http.path_params["name"])
+    try:
+        entry = await http.app.state.engine.resolve(http.path_params["name"])
+    except RequestError as error:  # not logged: `mlxserve run` asks this about a prompt's first word
+        return ErrorResponse(error, error_body(error))
     return JSONResponse(await asyncio.to_thread(_fields, entry))
 
 
