@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import os
+import time
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -69,15 +70,11 @@ class FileSet:
     def first_changed(self) -> Path | None:
         return next((file for file, stamp in self.stamps.items() if Stamp.of(file) != stamp), None)
 
-    def was_half_copied(self, shards: Iterable[Path]) -> bool:
-        """Whether the `shards` were a mixture of two models, and more of the newer one has arrived since.
-
-        Nothing in a shard says which model it belongs to, but a model's shards are written together.
-        """
-        pairs = [(then, now) for file in shards if (then := self.stamps[file]) and (now := Stamp.of(file))]
-        if not any(then == now for then, now in pairs):
-            return False
-        return _spread(now for _, now in pairs) < _spread(then for then, _ in pairs)
+    def is_partly_replaced(self, shards: Iterable[Path]) -> bool:
+        """If so, either these shards or those on disk are a mixture of two models, and nothing says which."""
+        pairs = ((self.stamps[file], Stamp.of(file)) for file in shards)
+        kept = {then == now._replace(changed_at=then.changed_at) for then, now in pairs if then and now}
+        return kept == {True, False}
 
     def check(self) -> None:
         if file := self.first_changed():
@@ -92,6 +89,7 @@ class FileSet:
             self.check()
 
 
-def _spread(stamps: Iterable[Stamp]) -> int:
-    times = [stamp.modified_at for stamp in stamps]
-    return max(times) - min(times)
+def seconds_since_a_write(folder: Path) -> float:
+    """Hidden files count, since programs that copy or download write to those first."""
+    stamps = filter(None, map(Stamp.of, folder.rglob("*")))
+    return time.time() - max((stamp.changed_at for stamp in stamps), default=0) / 1e9

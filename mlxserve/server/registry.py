@@ -11,7 +11,7 @@ from tokenizers import Tokenizer
 from mlxserve.config.settings import Settings
 from mlxserve.core.encoders import Task
 from mlxserve.engine.commands import LoadedModel
-from mlxserve.errors import FilesChanged, MlxserveError, first_line
+from mlxserve.errors import FilesChanged, MlxserveError, RequestError, first_line
 from mlxserve.models.checkpoint import Checkpoint
 from mlxserve.models.config_check import check_config
 from mlxserve.models.drafters import DrafterSpec
@@ -19,6 +19,7 @@ from mlxserve.models.drafters.choice import choose_drafter, has_a_published_draf
 from mlxserve.models.drafters.fit import check_vocabulary
 from mlxserve.models.encoders.spec import EncoderSpec
 from mlxserve.models.fetch import fetch_default
+from mlxserve.models.files import seconds_since_a_write
 from mlxserve.models.names import Entry
 from mlxserve.models.spec import ModelSpec, OpenModel
 from mlxserve.models.table import DEFAULT_TASKS, ModelTable
@@ -30,6 +31,7 @@ log = logging.getLogger(__name__)
 AnyFrontend = Frontend | EncoderFrontend
 
 _MOST_UNUSED_FRONTENDS = 4
+_SECONDS_TO_SETTLE = 30
 
 
 class Registry:
@@ -163,7 +165,14 @@ class Registry:
 
 
 def _is_outdated(model: OpenModel, *, needs_files: bool) -> bool:
-    """Whether it must go back to files that have changed, or was loaded in the middle of a copy."""
-    if needs_files:
-        return model.files.first_changed() is not None
-    return model.files.was_half_copied(model.checkpoint.weight_files)
+    """Whether it must go back to files that have changed, or may have been loaded in the middle of a copy."""
+    folder = model.checkpoint.folder
+    if not model.files.is_partly_replaced(model.checkpoint.weight_files):
+        return needs_files and model.files.first_changed() is not None
+    if seconds_since_a_write(folder) < _SECONDS_TO_SETTLE:
+        message = (
+            f"Only some of the shards in {folder} have been replaced. Try again {_SECONDS_TO_SETTLE} seconds "
+            "after the copy ends, or run `mlxserve load` if it has ended."
+        )
+        raise RequestError(message, param="model", code="model_changed", status=503)
+    return True

@@ -11,6 +11,7 @@ import psutil
 import pytest
 
 from mlxserve.runner.runner import ModelRunner
+from mlxserve.server import registry
 from support import vision_toys
 from support.harness import ANSWER, QUESTION, TOLERANCE, filler, until, user
 
@@ -63,7 +64,7 @@ def test_new_weights_never_meet_the_old_cache(serve, small_toy, copy, streams):
     assert server.score(LONG).top_logprobs == close_to(new)
 
 
-def in_two_shards(folder, gain, written_at):
+def in_two_shards(folder, gain):
     """`gain` changes a tensor in each."""
     weights = mx.load(str(file := folder / "model.safetensors"))
     weights |= {name: gain * weights[name] for name in weights if "v_proj" in name or "o_proj" in name}
@@ -71,27 +72,44 @@ def in_two_shards(folder, gain, written_at):
     for at, shard in enumerate(shards):
         part = {name: array for name, array in weights.items() if ("v_proj" in name) == (at == 0)}
         mx.save_safetensors(str(shard), part, {"format": "mlx"})
-        os.utime(shard, (written_at + at,) * 2)
     file.unlink()
     return shards
 
 
-@pytest.mark.parametrize("new_written_at", [1e9, 2e9], ids=["older", "newer"])
-@pytest.mark.parametrize("loads_midway", [False, True])
-def test_no_mixture_of_shards_outlasts_a_copy(serve, small_toy, copy, loads_midway, new_written_at):
+@pytest.fixture
+def update(serve, small_toy, copy):
+    """A served folder of two shards, the shards that will replace them, and what those score."""
     folder, source = copy(small_toy()), copy(small_toy(), "source")
-    first, second = in_two_shards(source, 1.5, new_written_at)
-    in_two_shards(folder, 1, 1.5e9)
-    server, new = serve(folder), serve(source).score(LONG)
+    in_two_shards(folder, 1)
+    shards = in_two_shards(source, 1.5)
+    return serve(folder), folder, shards, serve(source).score(LONG)
+
+
+def test_a_copy_in_progress_gets_an_error_and_a_change_of_mode_does_not(update):
+    server, folder, (first, second), _ = update
     old = server.score(LONG)
-    shutil.copy2(first, folder)
-    if loads_midway:
-        unload(server)
-        assert server.score(LONG).top_logprobs not in (close_to(old), close_to(new))
+    (folder / first.name).chmod(0o600)
+    assert server.score(LONG).top_logprobs == close_to(old)
+    shutil.copyfile(first, folder / first.name)
+    assert server.post().json()["error"]["code"] == "model_changed"
+    shutil.copyfile(second, folder / second.name)
+    assert server.score(LONG).top_logprobs == close_to(old)
+
+
+@pytest.mark.parametrize("waits", [False, True])
+def test_a_mixture_that_was_loaded_does_not_outlast_the_copy(update, monkeypatch, waits):
+    server, folder, (first, second), new = update
+    shutil.copyfile(first, folder / first.name)
+    unload(server)
+    assert server.score(LONG).top_logprobs != close_to(new)
+    shutil.copyfile(second, folder / second.name)
+    (folder / first.name).chmod(0o600)
+    assert server.post().status_code == 503
+    if waits:
+        monkeypatch.setattr(registry, "_SECONDS_TO_SETTLE", 0)
     else:
-        assert server.score(LONG).top_logprobs == close_to(old)
-    shutil.copy2(second, folder)
-    assert server.score(LONG).top_logprobs == close_to(new if loads_midway else old)
+        server.http.post("/api/generate", json={"model": "default"})
+    assert server.score(LONG).top_logprobs == close_to(new)
 
 
 def test_experts_that_are_overwritten_during_a_reply_end_it_and_nothing_is_kept(serve, small_toy, copy):
