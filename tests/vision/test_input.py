@@ -131,10 +131,13 @@ def test_pictures_are_read_as_they_look():
         assert pixels(data) == (looks.size, looks.convert("RGB").tobytes())
 
 
-def test_a_tiffs_thumbnail_is_no_page():
+@pytest.mark.parametrize("mark", [{ExifTags.Base.NewSubfileType: 1}, {ExifTags.Base.SubfileType: 2}])
+def test_a_tiffs_thumbnail_is_no_page(mark):
     plain, thumbnail = drawing(1), drawing(2).reduce(2)
-    thumbnail.encoderinfo = {"tiffinfo": {ExifTags.Base.NewSubfileType: 1}}
-    assert pixels(saved(plain, "TIFF", save_all=True, append_images=[thumbnail])) == pixels(saved(plain))
+    for first, second in [(plain, thumbnail), (thumbnail, plain)]:
+        plain.encoderinfo, thumbnail.encoderinfo = {"tiffinfo": {}}, {"tiffinfo": mark}
+        data = saved(first, "TIFF", save_all=True, append_images=[second], **first.encoderinfo)
+        assert pixels(data) == (plain.size, plain.tobytes())
 
 
 @pytest.mark.parametrize("orientation", range(1, 9))

@@ -23,7 +23,7 @@ _TRANSPOSES = {
     7: "TRANSVERSE", 8: "ROTATE_90",
 }  # fmt: skip
 """The transposition that makes a picture upright, for each EXIF orientation."""
-_THUMBNAIL_OR_MASK = 0b101
+_THUMBNAIL_OR_MASK, _OLD_THUMBNAIL = 0b101, 2
 _MOST_TIFF_FRAMES = 32
 _TOO_LARGE = f"it has over {MAX_PIXELS:,} pixels. Scale it down."
 _one_at_a_time = threading.Lock()  # a small file can hold hundreds of megabytes of pixels
@@ -39,10 +39,10 @@ def decoded(picture: Picture) -> Iterator["Image"]:
         try:
             content = bytes_of(picture.data)
             image = Image.open(io.BytesIO(content), formats=_formats())
+            if image.format == "TIFF":
+                _seek_only_page(image)
             if image.width * image.height > MAX_PIXELS:
                 raise Image.DecompressionBombError
-            if image.format == "TIFF" and _has_more_pages(image):
-                raise UnreadableFile("is a TIFF of several pages. Send them one by one, or as a PDF")
             upright = _on_white(_upright(image))
         except UnreadableFile as reason:
             raise picture.error(f"it {reason}.") from None
@@ -73,16 +73,19 @@ def _why_unidentified(content: bytes) -> str:
     return "it is damaged." if kind else f"it is not a {FORMAT_NAMES} picture."
 
 
-def _has_more_pages(tiff: "Image") -> bool:
-    """A camera's TIFF has a few thumbnails and masks after its picture, and marks them as such."""
+def _seek_only_page(tiff: "Image") -> None:
+    """A camera's TIFF also holds a few thumbnails and masks, and marks them in one of two tags."""
     from PIL import ExifTags, ImageSequence
 
-    later = itertools.islice(ImageSequence.Iterator(tiff), 1, _MOST_TIFF_FRAMES)
-    has_more = any(
-        not frame.getexif().get(ExifTags.Base.NewSubfileType, 0) & _THUMBNAIL_OR_MASK for frame in later
-    )
-    tiff.seek(0)
-    return has_more
+    pages = [
+        frame.tell()
+        for frame in itertools.islice(ImageSequence.Iterator(tiff), _MOST_TIFF_FRAMES)
+        if not frame.getexif().get(ExifTags.Base.NewSubfileType, 0) & _THUMBNAIL_OR_MASK
+        and frame.getexif().get(ExifTags.Base.SubfileType) != _OLD_THUMBNAIL
+    ]
+    if len(pages) > 1:
+        raise UnreadableFile("is a TIFF of several pages. Send them one by one, or as a PDF")
+    tiff.seek(pages[0] if pages else 0)
 
 
 def _upright(image: "Image") -> "Image":
