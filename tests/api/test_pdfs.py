@@ -59,6 +59,13 @@ def test_a_scan_is_an_upright_picture_in_its_place():
     )
 
 
+def test_a_figure_among_text_leaves_a_note_and_a_logo_none():
+    figure, logo = (SCAN.replace("200 0 0 100", size) for size in ("80 0 0 50", "20 0 0 20"))
+    content = read(pdf(f"{figure} {words('A')}", f"{logo} {words('B')}"))
+    assert content.text == "[Page 1]\nA\n[figure omitted: only this page's text is shown]\n[Page 2]\nB"
+    assert not content.pictures
+
+
 def test_a_stamp_does_not_hide_a_scan_but_a_cover_is_not_needed():
     stamped = f"{SCAN} {words('Scanned by phone')}"
     files = pdf(stamped), pdf(stamped, words("Text")), pdf(SCAN, words("A")), pdf(SCAN, *[words("A")] * 2)

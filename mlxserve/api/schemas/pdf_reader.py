@@ -20,6 +20,7 @@ import pypdfium2 as pdfium
 _PIXELS = 2_000_000  # about 145 dots an inch on A4, and as many as a model sees by default
 _LONGEST_SIDE = 8000
 _LONGEST_STAMP = 100  # a scan often has a little text, such as a page number or the scanning app's name
+_LARGEST_LOGO = 0.05  # as a share of the page
 
 
 class _Refusal(Exception):
@@ -38,8 +39,12 @@ def _read(
         page = _flattened(document, index)
         # PDFium writes \x02 for a hyphen at the end of a line.
         text = page.get_textpage().get_text_bounded().replace("\r\n", "\n").replace("\x02", "-\n").strip()
+        share = _share_of_pictures(page)
+        if _may_be_a_scan(page, text, share):
+            scans.append(index)
+        elif share > _LARGEST_LOGO:
+            text += "\n[figure omitted: only this page's text is shown]"
         texts.append(text)
-        scans += [index] if _may_be_a_scan(page, text) else []
         page.close()
         if (characters := characters + len(text)) > max_characters:
             raise _Refusal(f"has over {max_characters:,} characters")
@@ -62,14 +67,16 @@ def _flattened(document: pdfium.PdfDocument, index: int) -> pdfium.PdfPage:
     return document[index]
 
 
-def _may_be_a_scan(page: pdfium.PdfPage, text: str) -> bool:
+def _may_be_a_scan(page: pdfium.PdfPage, text: str, share_of_pictures: float) -> bool:
     if not text:
         return any(True for _ in page.get_objects())
-    if len(text) > _LONGEST_STAMP:
-        return False
+    return len(text) <= _LONGEST_STAMP and share_of_pictures > 1 / 2
+
+
+def _share_of_pictures(page: pdfium.PdfPage) -> float:
     boxes = (image.get_bounds() for image in page.get_objects([pdfium.raw.FPDF_PAGEOBJ_IMAGE]))
     area = sum((right - left) * (top - bottom) for left, bottom, right, top in boxes)
-    return bool(area > math.prod(page.get_size()) / 2)
+    return float(area / max(1, math.prod(page.get_size())))
 
 
 def _picture(page: pdfium.PdfPage) -> str | None:
