@@ -3,7 +3,6 @@
 import contextlib
 import hashlib
 import os
-import time
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -70,11 +69,10 @@ class FileSet:
     def first_changed(self) -> Path | None:
         return next((file for file, stamp in self.stamps.items() if Stamp.of(file) != stamp), None)
 
-    def is_partly_replaced(self, shards: Iterable[Path]) -> bool:
-        """If so, either these shards or those on disk are a mixture of two models, and nothing says which."""
-        pairs = ((self.stamps[file], Stamp.of(file)) for file in shards)
-        kept = {then == now._replace(changed_at=then.changed_at) for then, now in pairs if then and now}
-        return kept == {True, False}
+    def is_rewritten(self, file: Path) -> bool:
+        """A new mode or attribute does not count, nor does a disk that is unplugged."""
+        then, now = self.stamps[file], Stamp.of(file)
+        return bool(then and now and then != now._replace(changed_at=then.changed_at))
 
     def check(self) -> None:
         if file := self.first_changed():
@@ -87,9 +85,3 @@ class FileSet:
             yield
         finally:
             self.check()
-
-
-def seconds_since_a_write(folder: Path) -> float:
-    """Hidden files count, since programs that copy or download write to those first."""
-    stamps = filter(None, map(Stamp.of, folder.rglob("*")))
-    return time.time() - max((stamp.changed_at for stamp in stamps), default=0) / 1e9

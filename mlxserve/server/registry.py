@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import shlex
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from typing import Any
@@ -19,7 +20,6 @@ from mlxserve.models.drafters.choice import choose_drafter, has_a_published_draf
 from mlxserve.models.drafters.fit import check_vocabulary
 from mlxserve.models.encoders.spec import EncoderSpec
 from mlxserve.models.fetch import fetch_default
-from mlxserve.models.files import seconds_since_a_write
 from mlxserve.models.names import Entry
 from mlxserve.models.spec import ModelSpec, OpenModel
 from mlxserve.models.table import DEFAULT_TASKS, ModelTable
@@ -31,7 +31,6 @@ log = logging.getLogger(__name__)
 AnyFrontend = Frontend | EncoderFrontend
 
 _MOST_UNUSED_FRONTENDS = 4
-_SECONDS_TO_SETTLE = 30
 
 
 class Registry:
@@ -166,13 +165,17 @@ class Registry:
 
 def _is_outdated(model: OpenModel, *, needs_files: bool) -> bool:
     """Whether it must go back to files that have changed, or may have been loaded in the middle of a copy."""
-    folder = model.checkpoint.folder
-    if not model.files.is_partly_replaced(model.checkpoint.weight_files):
-        return needs_files and model.files.first_changed() is not None
-    if seconds_since_a_write(folder) < _SECONDS_TO_SETTLE:
+    if needs_files:
+        return model.files.first_changed() is not None
+    shards = model.checkpoint.weight_files
+    if len(shards) == 1 or model.settings.shard:  # ranks cannot load again
+        return False
+    rewritten = list(map(model.files.is_rewritten, shards))
+    if any(rewritten) and not all(rewritten):
+        # The shards in memory or those on disk may be a mixture of two models, and nothing says which.
         message = (
-            f"Only some of the shards in {folder} have been replaced. Try again {_SECONDS_TO_SETTLE} seconds "
-            "after the copy ends, or run `mlxserve load` if it has ended."
+            f"Only some of the shards in {model.checkpoint.folder} have changed. Let the copy finish, or if "
+            f"the folder is whole, run: mlxserve load {shlex.quote(model.name)}"
         )
         raise RequestError(message, param="model", code="model_changed", status=503)
-    return True
+    return all(rewritten)

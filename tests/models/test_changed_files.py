@@ -11,7 +11,6 @@ import psutil
 import pytest
 
 from mlxserve.runner.runner import ModelRunner
-from mlxserve.server import registry
 from support import vision_toys
 from support.harness import ANSWER, QUESTION, TOLERANCE, filler, until, user
 
@@ -85,30 +84,31 @@ def update(serve, small_toy, copy):
     return serve(folder), folder, shards, serve(source).score(LONG)
 
 
-def test_a_copy_in_progress_gets_an_error_and_a_change_of_mode_does_not(update):
-    server, folder, (first, second), _ = update
+def test_a_copy_gets_an_error_until_it_ends_and_a_change_of_mode_does_not(update):
+    server, folder, (first, second), new = update
     old = server.score(LONG)
+    assert old.top_logprobs != close_to(new)
     (folder / first.name).chmod(0o600)
     assert server.score(LONG).top_logprobs == close_to(old)
     shutil.copyfile(first, folder / first.name)
     assert server.post().json()["error"]["code"] == "model_changed"
     shutil.copyfile(second, folder / second.name)
-    assert server.score(LONG).top_logprobs == close_to(old)
+    assert server.score(LONG).top_logprobs == close_to(new)
 
 
-@pytest.mark.parametrize("waits", [False, True])
-def test_a_mixture_that_was_loaded_does_not_outlast_the_copy(update, monkeypatch, waits):
+@pytest.mark.parametrize("copies_again", [False, True])
+def test_a_mixture_that_was_loaded_does_not_outlast_the_copy(update, copies_again):
     server, folder, (first, second), new = update
     shutil.copyfile(first, folder / first.name)
     unload(server)
     assert server.score(LONG).top_logprobs != close_to(new)
     shutil.copyfile(second, folder / second.name)
     (folder / first.name).chmod(0o600)
-    assert server.post().status_code == 503
-    if waits:
-        monkeypatch.setattr(registry, "_SECONDS_TO_SETTLE", 0)
+    assert server.post().json()["error"]["message"].endswith("mlxserve load model")
+    if copies_again:
+        shutil.copyfile(first, folder / first.name)
     else:
-        server.http.post("/api/generate", json={"model": "default"})
+        server.http.post("/api/generate", json={"model": "model"})
     assert server.score(LONG).top_logprobs == close_to(new)
 
 
