@@ -16,7 +16,10 @@ class BindRequestLog:
         self._noted: dict[str, None] = {}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        route = f"{scope['method']} {scope['path'][:100]}"
+        path = scope["path"][:100]
+        if path.startswith("/v1/models/"):  # `mlxserve run` sends a prompt's first word here
+            path = "/v1/models/NAME"
+        route = f"{scope['method']} {path}"
         request_log.current.set(request_log.RequestLog(client_name(scope), route, self._noted))
         await self._app(scope, receive, send)
 

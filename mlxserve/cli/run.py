@@ -57,7 +57,7 @@ def run(
     if prompt and not typed and names_a_model(prompt[0], settings):
         typed, prompt = prompt[0], prompt[1:]
         click.secho(f"{typed} is taken as the model.", dim=True, err=True)
-    elif not typed and len(prompt) == 2 and len(prompt[0].split()) == 1:  # as in `run MODEL "PROMPT"`
+    elif not typed and len(prompt) == 2 and " " in prompt[1] and " " not in prompt[0]:  # as in MODEL "PROMPT"
         click.echo(f"{prompt[0]} names no model, so it begins a prompt for the default model.", err=True)
     piped = _piped()
     piped_text = "" if is_pdf(piped) else _as_text(piped)

@@ -35,9 +35,9 @@ def said(request):
 
 def test_the_prompt_and_all_input_are_one_message(asked, cli):
     piped = "one\n\n/usr/bin is a path\nthree\n"
-    result = cli("run", "--system", "Be brief.", "--thinking-budget", 4, "Sum", "it", "up.", typed=piped)
+    result = cli("run", "--system", "Be brief.", "--thinking-budget", 4, "Sum", "up.", typed=piped)
     assert (result.stdout, result.stderr.strip()) == (f"{ANSWER}\n", first_thoughts(4)[0])
-    assert list(map(said, asked)) == [[("system", "Be brief."), ("user", f"Sum it up.\n\n{piped}")]]
+    assert list(map(said, asked)) == [[("system", "Be brief."), ("user", f"Sum up.\n\n{piped}")]]
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
@@ -117,8 +117,8 @@ def test_an_unknown_name_is_refused(asked, cli, small_toy):
 
 
 def test_the_first_word_is_the_model_if_it_names_one(asked, cli, small_toy):
-    named, unnamed = (cli("run", "--no-thinking", first, "Hi") for first in (small_toy().name, "Well"))
-    assert list(map(said, asked)) == [[("user", "Hi")], [("user", "Well Hi")]]
+    named, unnamed = (cli("run", "--no-thinking", first, "Hi you") for first in (small_toy().name, "Well"))
+    assert list(map(said, asked)) == [[("user", "Hi you")], [("user", "Well Hi you")]]
     assert "is taken as the model" in named.stderr and "Well names no model" in unnamed.stderr
 
 
@@ -128,6 +128,13 @@ def test_no_word_of_a_prompt_reaches_the_log(asked, cli, caplog, words):
     cli("run", "--no-thinking", *words)
     assert said(asked[0]) == [("user", " ".join(words))]
     assert not any(words[0] in line for name, _, line in caplog.record_tuples if name.startswith("mlxserve"))
+
+
+def test_a_prompt_that_lacks_the_key_stays_out_of_the_log(serve, small_toy, cli, caplog):
+    with pytest.raises(MlxserveError):
+        cli("run", "--port", httpx.URL(serve(small_toy(), api_key="key").url).port, "hunter2")
+    refusals = [line for line in caplog.messages if line.startswith("Refused")]
+    assert refusals and not any("hunter2" in line for line in refusals)
 
 
 @pytest.mark.parametrize("name", ["llama3.2", "mistral", "deepseek-r1"])

@@ -244,7 +244,9 @@ class Call:
         return (yield from sees_another_call())
 
     def _log_mistake(self) -> None:
-        log.warning("The model wrote a malformed call to %s.", self._name.decode(errors="replace"))
+        # Any other name is the model's own text, which the log must not hold.
+        name = self._name.decode(errors="replace") if self._name in self._tools else "an unknown tool"
+        log.warning("The model wrote a malformed call to %s.", name)
 
     def _begin(self, name: bytes) -> None:
         if name not in self._tools and not (self._has_start and re.fullmatch(rb"\S+", name)):
