@@ -62,8 +62,19 @@ def test_a_scan_is_an_upright_picture_in_its_place():
 def test_a_figure_among_text_leaves_a_note_and_a_logo_none():
     figure, logo = (SCAN.replace("200 0 0 100", size) for size in ("80 0 0 50", "20 0 0 20"))
     content = read(pdf(f"{figure} {words('A')}", f"{logo} {words('B')}"))
-    assert content.text == "[Page 1]\nA\n[figure omitted: only this page's text is shown]\n[Page 2]\nB"
+    assert content.text == "[Page 1]\nA\n[picture omitted: only this page's text is shown]\n[Page 2]\nB"
     assert not content.pictures
+
+
+@pytest.mark.parametrize(("scale", "has_note"), [(0.5, True), (0.1, False)])
+def test_a_figure_in_a_form_counts_at_its_size_on_the_page(scale, has_note):
+    form = (
+        f"9 0 obj\n<</Subtype/Form/BBox[0 0 200 100]/Length {len(SCAN)}>>stream\n{SCAN}\nendstream\nendobj\n"
+    )
+    file = pdf(f"q {scale} 0 0 {scale} 0 0 cm /X Do Q {words('A')}")
+    file = file.replace(b"/Resources<<", b"/Resources<</XObject<</X 9 0 R>>")
+    content = read(file.replace(b"trailer", form.encode() + b"trailer"))
+    assert ("[picture omitted" in content.text, content.pictures) == (has_note, ())
 
 
 def test_a_stamp_does_not_hide_a_scan_but_a_cover_is_not_needed():

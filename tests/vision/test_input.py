@@ -140,6 +140,13 @@ def test_a_tiffs_thumbnail_is_no_page(mark):
         assert pixels(data) == (plain.size, plain.tobytes())
 
 
+def test_a_tiff_that_points_to_no_further_frame_is_read():
+    data = bytearray(saved(plain := drawing(1), "TIFF"))
+    next_frame = 10 + 12 * data[8]  # after the header, the count of tags and the tags
+    data[next_frame : next_frame + 4] = len(data).to_bytes(4, "little")
+    assert pixels(bytes(data + bytes(6))) == (plain.size, plain.tobytes())
+
+
 @pytest.mark.parametrize("orientation", range(1, 9))
 def test_every_orientation_is_turned_as_pillow_turns_it(orientation):
     (exif := Image.Exif())[0x0112] = orientation

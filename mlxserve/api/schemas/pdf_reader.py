@@ -43,7 +43,7 @@ def _read(
         if _may_be_a_scan(page, text, share):
             scans.append(index)
         elif share > _LARGEST_LOGO:
-            text += "\n[figure omitted: only this page's text is shown]"
+            text += "\n[picture omitted: only this page's text is shown]"
         texts.append(text)
         page.close()
         if (characters := characters + len(text)) > max_characters:
@@ -74,9 +74,16 @@ def _may_be_a_scan(page: pdfium.PdfPage, text: str, share_of_pictures: float) ->
 
 
 def _share_of_pictures(page: pdfium.PdfPage) -> float:
-    boxes = (image.get_bounds() for image in page.get_objects([pdfium.raw.FPDF_PAGEOBJ_IMAGE]))
-    area = sum((right - left) * (top - bottom) for left, bottom, right, top in boxes)
+    area = sum(map(_area, page.get_objects([pdfium.raw.FPDF_PAGEOBJ_IMAGE])))
     return float(area / max(1, math.prod(page.get_size())))
+
+
+def _area(image: pdfium.PdfObject) -> float:
+    """A picture is a unit square, scaled by its own matrix and those of the forms around it."""
+    matrix = image.get_matrix()
+    return float(
+        abs(matrix.a * matrix.d - matrix.b * matrix.c) * (_area(image.container) if image.container else 1)
+    )
 
 
 def _picture(page: pdfium.PdfPage) -> str | None:

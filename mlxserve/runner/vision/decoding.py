@@ -2,11 +2,10 @@
 
 import functools
 import io
-import itertools
 import threading
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING
 
 from mlxserve.core.inline_data import UnreadableFile, bytes_of
@@ -23,7 +22,6 @@ _TRANSPOSES = {
     7: "TRANSVERSE", 8: "ROTATE_90",
 }  # fmt: skip
 """The transposition that makes a picture upright, for each EXIF orientation."""
-_THUMBNAIL_OR_MASK, _OLD_THUMBNAIL = 0b101, 2
 _MOST_TIFF_FRAMES = 32
 _TOO_LARGE = f"it has over {MAX_PIXELS:,} pixels. Scale it down."
 _one_at_a_time = threading.Lock()  # a small file can hold hundreds of megabytes of pixels
@@ -40,7 +38,7 @@ def decoded(picture: Picture) -> Iterator["Image"]:
             content = bytes_of(picture.data)
             image = Image.open(io.BytesIO(content), formats=_formats())
             if image.format == "TIFF":
-                _seek_only_page(image)
+                image.seek(_only_page(content))
             if image.width * image.height > MAX_PIXELS:
                 raise Image.DecompressionBombError
             upright = _on_white(_upright(image))
@@ -73,19 +71,22 @@ def _why_unidentified(content: bytes) -> str:
     return "it is damaged." if kind else f"it is not a {FORMAT_NAMES} picture."
 
 
-def _seek_only_page(tiff: "Image") -> None:
-    """A camera's TIFF also holds a few thumbnails and masks, and marks them in one of two tags."""
-    from PIL import ExifTags, ImageSequence
+def _only_page(tiff: bytes) -> int:
+    """A camera's TIFF also holds a few thumbnails, and marks them in one of two tags."""
+    from PIL import ExifTags, Image
 
-    pages = [
-        frame.tell()
-        for frame in itertools.islice(ImageSequence.Iterator(tiff), _MOST_TIFF_FRAMES)
-        if not frame.getexif().get(ExifTags.Base.NewSubfileType, 0) & _THUMBNAIL_OR_MASK
-        and frame.getexif().get(ExifTags.Base.SubfileType) != _OLD_THUMBNAIL
-    ]
+    image, pages = Image.open(io.BytesIO(tiff), formats=["TIFF"]), []
+    for frame in range(_MOST_TIFF_FRAMES):
+        with suppress(Exception):  # past the last frame, or at a mask, which Pillow cannot open
+            image.seek(frame)
+            tags = image.getexif()
+            if not (
+                tags.get(ExifTags.Base.NewSubfileType, 0) & 1 or tags.get(ExifTags.Base.SubfileType) == 2
+            ):
+                pages.append(frame)
     if len(pages) > 1:
         raise UnreadableFile("is a TIFF of several pages. Send them one by one, or as a PDF")
-    tiff.seek(pages[0] if pages else 0)
+    return pages[0] if pages else 0
 
 
 def _upright(image: "Image") -> "Image":
