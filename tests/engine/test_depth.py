@@ -1,6 +1,7 @@
 """The drafter's depth, as the scheduler chooses it on simulated machines."""
 
 import random
+import re
 from collections import Counter
 from dataclasses import replace
 
@@ -195,6 +196,13 @@ def test_lookup_costs_a_batch_little_where_it_cannot_pay(curve, rows):
     assert lookups_speedup(curve, list(map(phrases, range(rows)))) > 0.85
 
 
-def test_lookup_comes_back_after_a_pause_and_pays_in_a_batch_that_copies():
-    assert lookups_speedup("m4", [phrases(0)[:150] + text(0, 0)[:50] * 10]) > 1.15
+def test_lookup_pays_in_a_batch_that_copies():
     assert lookups_speedup("gentle", [text(0, row)[:50] * 13 for row in range(4)]) > 1.5
+
+
+def test_lookup_pauses_after_a_large_loss_and_comes_back():
+    simulation = Simulation(Machine("linear"), noise=0, abilities=Abilities())
+    simulation.add(0, 600, text(0, 0)[:50] * 2 + text(0, 1)[:20] * 30)
+    simulation.driver.finish()
+    marks = "".join("+" if step.chunks[0].draft else "." for step in simulation.driver.steps if step.chunks)
+    assert re.search(r"\+\.{60,90}\+", marks), marks

@@ -120,7 +120,8 @@ class DraftPolicy:
                 self._record_lookup_round(looked_up, seconds, accepted)
             return
         if self._lookup_credit < 0:
-            self._lookup_credit += _REPAID_BY_A_ROUND / self._batch_size  # lookup seldom pays in a batch
+            # A larger batch waits longer, since lookup seldom pays there.
+            self._lookup_credit += _REPAID_BY_A_ROUND / self._batch_size
         if self._depths:
             self._record_drafter_round(self._depths, drawn_from, seconds, accepted)
         else:
